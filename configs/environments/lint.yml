@@ -1,0 +1,7 @@
+# Apart from the build environments, whose libraries would hold clang-tools at an old version.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - clang-tools=22.1
+  - ruff=0.16
+  - mypy=1.20
+  - shellcheck=0.11

@@ -1,0 +1,7 @@
+foreach(library base config memory ops comm optim offload zero checkpoint models)
+  add_subdirectory(${library})
+endforeach()
+if(NOT SHARDRUN_ENGINE_ONLY)
+  add_subdirectory(data)
+  add_subdirectory(hub)
+endif()

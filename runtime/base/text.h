@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardrun {
+
+/// The candidate at the least edit distance from `word`, ignoring case; empty if there are none.
+std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
+
+/// ASCII letters only.
+std::string lower_case(std::string_view text);
+
+/// "1.88 GB": decimal units, three significant digits.
+std::string format_bytes(std::int64_t bytes);
+
+/// "66.9M": three significant digits.
+std::string format_count(std::int64_t count);
+
+}  // namespace shardrun

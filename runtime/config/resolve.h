@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "runtime/config/job.h"
+
+namespace shardrun::config {
+
+/// What the user gave, unresolved, with the content of every settings file read and every path made
+/// absolute. The coordinator sends it to the workers, so they never read those files themselves.
+struct JobSource {
+  std::string json;
+};
+
+/// From the arguments after the command: `[JOB.json] [--key value | --key=value | --switch]...`.
+/// Throws InputError.
+JobSource read_job(const std::vector<std::string>& arguments);
+
+/// What settings can depend on but the user does not write. The coordinator knows only the world
+/// size; a worker resolves again as it learns the rest.
+struct Facts {
+  int world_size = 1;
+  std::optional<std::int64_t> hidden_size;
+  std::optional<std::int64_t> total_steps;
+  /// The global batch of the checkpoint being continued, which wins over a derived one.
+  std::optional<std::int64_t> resumed_global_batch;
+};
+
+/// The settings that decide the world size. Throws InputError.
+LaunchConfig resolve_launch(const JobSource& source);
+
+/// Throws InputError.
+Job resolve(const JobSource& source, const Facts& facts);
+
+}  // namespace shardrun::config

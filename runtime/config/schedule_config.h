@@ -1,0 +1,7 @@
+#pragma once
+
+namespace shardrun::config {
+
+struct ScheduleConfig {};
+
+}  // namespace shardrun::config

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace shardrun::data {
+
+/// One micro-batch, padded on the right to its longest row. The matrices are [rows, length], row-major.
+struct Batch {
+  std::int64_t rows = 0;
+  std::int64_t length = 0;
+  std::vector<std::int64_t> input_ids;
+  /// 1 for a real token. Empty when all are real.
+  std::vector<std::int64_t> attention_mask;
+  /// Empty when all are 0.
+  std::vector<std::int64_t> token_type_ids;
+  /// Classification: [rows]. Language models: [rows, length], not shifted. -100 marks no label.
+  std::vector<std::int64_t> labels;
+  /// Regression: [rows].
+  std::vector<float> targets;
+  /// The number of terms in the loss; a causal model predicts no row's first token.
+  std::int64_t loss_terms = 0;
+  /// Real tokens.
+  std::int64_t tokens = 0;
+};
+
+}  // namespace shardrun::data

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "runtime/data/batch.h"
+
+namespace shardrun::models {
+
+struct Parameter {
+  /// As in transformers' state_dict. Tied weights are one parameter, under the name that is saved.
+  std::string name;
+  /// A contiguous leaf that requires a gradient, with its full shape, type and device, and a storage
+  /// of its own that holds no bytes. The engine supplies the values.
+  at::Tensor tensor;
+  /// Whether the Trainer's optimizer applies weight decay to it.
+  bool decays = true;
+};
+
+struct Output {
+  /// The fp32 sum over the batch's loss terms.
+  at::Tensor loss_sum;
+  /// Outside training, except in regression: how many terms' likeliest class is the label (int64).
+  at::Tensor correct;
+};
+
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  /// In the order of their first use in the forward pass.
+  virtual const std::vector<Parameter>& parameters() const = 0;
+
+  /// Dropout draws from the device's default generator.
+  virtual Output forward(const data::Batch& batch, bool training) = 0;
+};
+
+}  // namespace shardrun::models

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include "runtime/base/progress.h"
+#include "runtime/base/state.h"
+#include "runtime/config/job.h"
+#include "runtime/data/dataset.h"
+#include "runtime/models/model.h"
+
+namespace shardrun::models {
+
+/// A checked config.json. Everything here throws InputError.
+struct Description {
+  std::string model_type;
+  std::string config_json;
+  std::int64_t hidden_size = 0;
+  data::ModelFacts facts;
+};
+
+/// `overrides` as in config::ModelConfig.
+Description describe(const std::filesystem::path& config_file, const std::string& overrides);
+
+/// The description with a task's head and labels; its config.json is the one to export.
+Description for_task(const Description& description, config::Task task,
+                     const std::vector<std::string>& label_names);
+
+struct BuildOptions {
+  config::Task task{};
+  c10::Device device = c10::kCPU;
+  c10::ScalarType dtype = c10::kFloat;
+  bool gradient_checkpointing = false;
+};
+
+/// From a description that for_task() gave. Allocates no weights.
+std::unique_ptr<Model> build(const Description& description, const BuildOptions& options);
+
+struct WeightOptions {
+  std::filesystem::path folder;
+  std::uint64_t seed = 0;
+  bool ignore_mismatched_sizes = false;
+};
+
+/// Reads any range of any master: from the folder's weights, or else drawn as a function of the seed,
+/// the name and the element. Checks all names and shapes at once, and says what starts from scratch.
+StateReader initial_weights(const Model& model, const WeightOptions& options, const Notify& notify);
+
+}  // namespace shardrun::models

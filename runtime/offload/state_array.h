@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+
+#include <ATen/core/Tensor.h>
+
+namespace shardrun::offload {
+
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t numel = 0;
+};
+
+/// One rank's flat array of one kind of state, wherever it lives. It starts as zeros. Ranges may
+/// overlap in any way, and a load always sees the stores before it. Safe from several threads.
+class StateArray {
+ public:
+  virtual ~StateArray() = default;
+
+  /// Where the tensors below are.
+  virtual c10::Device device() const = 0;
+  /// A hint that load(range) will follow. Does not block.
+  virtual void prefetch(Range range) = 0;
+  /// The elements: the array's own memory, or a buffer. Changes count only once they are stored.
+  virtual at::Tensor load(Range range) = 0;
+  /// As load(), for a caller that will overwrite every element.
+  virtual at::Tensor blank(Range range) = 0;
+  /// Takes back a tensor from load() or blank(), which the caller must not change again. A write
+  /// may finish later; its failure is thrown by a later call.
+  virtual void store(Range range, const at::Tensor& values) = 0;
+  /// Waits for the writes under way.
+  virtual void flush() = 0;
+};
+
+/// In the memory of `device`. `pinned` is for host memory that a GPU will copy to and from.
+std::unique_ptr<StateArray> in_memory(std::int64_t numel, at::ScalarType dtype, c10::Device device, bool pinned);
+
+/// In a nameless file in `folder`, through a bounded number of host buffers.
+std::unique_ptr<StateArray> on_disk(std::int64_t numel, at::ScalarType dtype, const std::filesystem::path& folder,
+                                    bool pinned);
+
+}  // namespace shardrun::offload

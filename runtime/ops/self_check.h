@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <c10/core/Device.h>
+
+namespace shardrun::ops {
+
+struct KernelCheck {
+  std::string kernel;
+  /// Empty when the kernel agrees with ATen.
+  std::string problem;
+};
+
+/// Compares each of our kernels with its ATen equivalent on `device`, in well under a second.
+std::vector<KernelCheck> check_kernels(c10::Device device);
+
+}  // namespace shardrun::ops

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "runtime/config/engine_config.h"
+
+namespace shardrun::optim {
+
+/// PyTorch's names for the fp32 arrays that this optimizer keeps per element. They start as zeros.
+std::vector<std::string> moment_names(const config::OptimizerConfig& config);
+
+/// Flat, contiguous runs of equal length on one device, at any element offset.
+struct Segment {
+  at::Tensor master;
+  at::Tensor gradient;
+  std::vector<at::Tensor> moments;
+  /// Optional: receives the new master, rounded to its type.
+  at::Tensor compute;
+};
+
+struct Step {
+  /// The number of updates of this parameter, this one included.
+  std::int64_t count = 1;
+  /// Multiplies the gradient: unscaling and clipping in one.
+  float gradient_scale = 1;
+  /// Lamb only; from trust_ratio().
+  float trust_ratio = 1;
+};
+
+/// One fused pass: unscale, clip, update, and write `compute`. On a GPU it only enqueues.
+void update(const config::OptimizerConfig& config, const Step& step, const Segment& segment);
+
+/// Lamb needs norms of whole parameters before it can update. This changes no state, and adds the
+/// segment's sums of squares of the master and of the update to `sums`: two doubles on its device.
+void add_lamb_norms(const config::OptimizerConfig& config, const Step& step, const Segment& segment,
+                    const at::Tensor& sums);
+
+float trust_ratio(const config::OptimizerConfig& config, double master_squares, double update_squares);
+
+}  // namespace shardrun::optim

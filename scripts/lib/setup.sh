@@ -1,0 +1,94 @@
+# shellcheck shell=bash
+# Sourced by the entry points: creates environments and builds, with progress on stderr.
+
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../.." && pwd)
+cache=${SHARDRUN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardrun}
+
+say() { printf 'shardrun: %s\n' "$*" >&2; }
+
+die() {
+  say "$*"
+  exit 2
+}
+
+choose_flavor() {
+  if [[ -n ${SHARDRUN_FLAVOR:-} ]]; then
+    flavor=$SHARDRUN_FLAVOR
+  elif [[ -e /proc/driver/nvidia/version || -e /usr/lib/wsl/lib/libcuda.so.1 ]]; then
+    flavor=cuda
+  else
+    flavor=cpu
+  fi
+  [[ $flavor == cpu || $flavor == cuda ]] || die "SHARDRUN_FLAVOR is '$flavor'; use cpu or cuda"
+  build=${SHARDRUN_BUILD_DIR:-$root/build}/$flavor
+}
+
+# create_environment PREFIX FILE...
+create_environment() {
+  local target=$1 file tool specs=()
+  shift
+  tool=$(type -P micromamba mamba conda | head -n 1) || true
+  tool=${tool:-${MAMBA_EXE:-${CONDA_EXE:-}}}
+  [[ -n $tool ]] || die "found no micromamba, mamba or conda on PATH; install one of them and run this again"
+  # The three tools merge several YAML files differently, but all take specs as arguments.
+  for file in "$@"; do
+    mapfile -t -O "${#specs[@]}" specs < <(sed -n 's/^  - //p' "$file")
+  done
+  say "creating the environment in $target (once; it takes a few minutes)"
+  rm -rf "$target"
+  # The override lets the CUDA flavour install on a host without a driver.
+  CONDA_OVERRIDE_CUDA=12.9 "$tool" create --yes --prefix "$target" \
+    --override-channels --channel conda-forge "${specs[@]}" >&2 </dev/null ||
+    die "$tool could not create the environment; its message is above"
+  touch "$target/.complete"
+}
+
+# ensure_environment NAME...: sets `prefix` to the environment made from configs/environments/NAME.yml.
+# The path holds a hash of the files, so checkouts share an environment only when they agree on it.
+ensure_environment() {
+  local name files=()
+  for name in "$@"; do files+=("$root/configs/environments/$name.yml"); done
+  prefix=$cache/envs/$name-$(grep -h '^  - ' "${files[@]}" | sha256sum | cut -c1-10)
+  [[ -e $prefix/.complete ]] && return
+  mkdir -p "$cache/envs"
+  (
+    flock 9
+    [[ -e $prefix/.complete ]] || create_environment "$prefix" "${files[@]}"
+  ) 9>"$prefix.lock"
+}
+
+activate() {
+  choose_flavor
+  ensure_environment common "$flavor"
+  export PATH=$build/bin:$prefix/bin:$PATH
+  export CONDA_PREFIX=$prefix CMAKE_PREFIX_PATH=$prefix PKG_CONFIG_PATH=$prefix/lib/pkgconfig
+  export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
+  export CUDAHOSTCXX=$CXX PYTHONNOUSERSITE=1
+  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+  # Flags from another active environment would point at its libraries.
+  unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS
+}
+
+configure() {
+  local cuda=OFF
+  [[ $flavor == cuda ]] && cuda=ON
+  say "configuring the $flavor build in $build"
+  rm -rf "$build/CMakeCache.txt" "$build/CMakeFiles"
+  cmake -S "$root" -B "$build" -G Ninja -DSHARDRUN_CUDA=$cuda >"$build/configure.log" 2>&1 || {
+    cat "$build/configure.log" >&2
+    die "CMake failed"
+  }
+  echo "$root $prefix" >"$build/.configured"
+}
+
+# build_targets TARGET...: silent when there is nothing to do.
+build_targets() {
+  mkdir -p "$build"
+  (
+    flock 9
+    [[ -e $build/.configured && $(<"$build/.configured") == "$root $prefix" ]] || configure
+    [[ $(ninja -C "$build" -n "$@" 2>&1) == *"no work to do"* ]] && exit
+    say "building"
+    ninja -C "$build" -j "${SHARDRUN_JOBS:-$(nproc)}" "$@" >&2 || die "the build failed"
+  ) 9>"$build/.lock"
+}

@@ -1,0 +1,11 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+foreach(folder base config kernels memory ops comm optim offload zero checkpoint models)
+  add_subdirectory(${folder})
+endforeach()
+if(NOT SHARDRUN_ENGINE_ONLY)
+  foreach(folder data hub launcher)
+    add_subdirectory(${folder})
+  endforeach()
+endif()

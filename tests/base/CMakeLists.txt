@@ -1,0 +1,1 @@
+shardrun_test(base LABEL unit SOURCES base_test.cpp LIBRARIES shardrun::base)

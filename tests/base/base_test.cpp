@@ -1,0 +1,55 @@
+#include <array>
+
+#include <fcntl.h>
+#include <gmock/gmock.h>
+
+#include "runtime/base/error.h"
+#include "runtime/base/files.h"
+#include "runtime/base/seeds.h"
+#include "runtime/base/text.h"
+#include "tests/support/temp_folder.h"
+
+namespace shardrun {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+TEST(Files, AnAtomicWriteReplacesTheContentAndLeavesNothingElse) {
+  const test::TempFolder folder;
+  folder.write("a", "old and long");
+  EXPECT_EQ(read_file(folder.write("a", "new")), "new");
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
+}
+
+TEST(Files, FailuresNameThePathAndTheCause) {
+  const test::TempFolder folder;
+  std::array<std::byte, 8> bytes{};
+  EXPECT_THAT([&] { read_file(folder.path() / "gone"); },
+              ThrowsMessage<InputError>(HasSubstr("gone: No such file")));
+  EXPECT_THAT([&] { read_file(folder.path()); }, ThrowsMessage<InputError>(HasSubstr("Is a directory")));
+  EXPECT_THAT([&] { File(folder.write("short", "abc"), O_RDONLY).read_at(0, bytes); },
+              ThrowsMessage<Error>(HasSubstr("short ends at byte 3")));
+  EXPECT_THAT([&] { File("/dev/full", O_WRONLY).write_at(0, bytes); },
+              ThrowsMessage<Error>(HasSubstr("No space left")));
+}
+
+TEST(Text, NearestIgnoresCase) {
+  EXPECT_EQ(nearest("Learning_Rte", {"logging_steps", "learning_rate"}), "learning_rate");
+}
+
+TEST(Text, FiguresHaveThreeDigits) {
+  EXPECT_EQ(format_bytes(1'875'000'000), "1.88 GB");
+  EXPECT_EQ(format_bytes(999'700), "1 MB");
+  EXPECT_EQ(format_count(66'955'010), "67M");
+}
+
+TEST(Seeds, MixIsSplitMix64) { EXPECT_EQ(mix(0), 0xe220a8397b1dcdafU); }
+
+TEST(Seeds, PurposeAndOrderOfCountersMatter) {
+  EXPECT_NE(derive_seed(1, "a", 1, 2), derive_seed(1, "a", 2, 1));
+  EXPECT_NE(derive_seed(1, "a", 1, 2), derive_seed(1, "b", 1, 2));
+}
+
+}  // namespace
+}  // namespace shardrun
