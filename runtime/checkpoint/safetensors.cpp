@@ -1,0 +1,259 @@
+#include "runtime/checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include <fcntl.h>
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/error.h"
+
+namespace shardrun::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr std::int64_t kLengthBytes = 8;
+/// The limit of the format's own implementation.
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
+/// Keeps products with an element's size from overflowing.
+constexpr std::int64_t kMaxNumel = std::int64_t{1} << 56;
+constexpr std::size_t kConversionNumel = 1 << 18;
+
+File open_input(const fs::path& path) {
+  try {
+    // Without O_NONBLOCK, opening a pipe would wait for its writer.
+    File file(path, O_RDONLY | O_NONBLOCK);
+    if (!fs::is_regular_file(path)) throw Error("{} is not a regular file", path.string());
+    return file;
+  } catch (const Error& error) {
+    throw InputError("{}", error.what());
+  }
+}
+
+/// What a file that begins with `start` is, if it is one of the usual mistakes.
+std::string_view recognise(std::string_view start) {
+  if (start.empty()) return "is empty; download or copy it again";
+  if (start.starts_with("version https://git-lfs")) {
+    return "is a Git LFS pointer, not the weights; run `git lfs pull` in its repository";
+  }
+  if (start.starts_with("PK\x03\x04") || start.starts_with("\x80\x02")) {
+    return "is a PyTorch pickle, not safetensors; load it with transformers and call save_pretrained";
+  }
+  if (start.starts_with("GGUF")) return "is a GGUF file, not safetensors";
+  if (start.starts_with("<")) return "is a web page, not safetensors; download it again";
+  return "does not begin with a safetensors header; download or copy it again";
+}
+
+std::string read_header(const File& file) {
+  const std::int64_t size = file.size();
+  std::string start(std::min<std::int64_t>(size, 64), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(start)));
+  std::uint64_t length = 0;
+  if (size > kLengthBytes) std::memcpy(&length, start.data(), kLengthBytes);
+  if (length == 0 || length > kMaxHeaderBytes || start[kLengthBytes] != '{') {
+    throw InputError("{} {}", file.path().string(), recognise(start));
+  }
+  if (std::cmp_greater(length, size - kLengthBytes)) {
+    throw InputError(
+        "{} is cut short: it has {} bytes, and its header alone takes {}; download or copy it again",
+        file.path().string(), size, length + kLengthBytes);
+  }
+  std::string header(length, '\0');
+  file.read_at(kLengthBytes, std::as_writable_bytes(std::span(header)));
+  return header;
+}
+
+bool is_list_of_sizes(const json& entry, const char* key) {
+  const auto list = entry.find(key);
+  return list != entry.end() && list->is_array() && std::ranges::all_of(*list, [](const json& size) {
+           return size.is_number_unsigned() && size.get<std::uint64_t>() <= kMaxNumel;
+         });
+}
+
+/// Returns the tensor and where it ends. Throws the reason alone.
+std::pair<TensorInfo, std::int64_t> parse_tensor(const json& entry, std::int64_t data_offset) {
+  if (!entry.contains("dtype") || !entry["dtype"].is_string()) throw Error("has no dtype");
+  if (!is_list_of_sizes(entry, "shape")) throw Error("has no valid shape");
+  if (!is_list_of_sizes(entry, "data_offsets") || entry["data_offsets"].size() != 2 ||
+      entry["data_offsets"][0] > entry["data_offsets"][1]) {
+    throw Error("has no valid data_offsets");
+  }
+  TensorInfo info{.dtype = entry["dtype"], .shape = entry["shape"], .numel = 1};
+  for (const std::int64_t size : info.shape) {
+    if (__builtin_mul_overflow(info.numel, size, &info.numel) || info.numel > kMaxNumel) {
+      throw Error("has the impossible shape {}", info.shape);
+    }
+  }
+  info.offset = data_offset + entry["data_offsets"][0].get<std::int64_t>();
+  const std::int64_t end = data_offset + entry["data_offsets"][1].get<std::int64_t>();
+  if (const auto type = find_float_type(info.dtype);
+      type && end - info.offset != info.numel * element_bytes(*type)) {
+    throw Error("is {} of shape {} but takes {} bytes", info.dtype, info.shape, end - info.offset);
+  }
+  return {std::move(info), end};
+}
+
+void check_range(const std::string& name, const TensorInfo& info, std::int64_t begin, std::size_t numel) {
+  if (begin < 0 || begin > info.numel || std::cmp_greater(numel, info.numel - begin)) {
+    throw Error("tensor {} has {} elements, so it lacks the {} from element {}", name, info.numel, numel,
+                begin);
+  }
+}
+
+bool has_entry(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+std::map<std::string, std::string> read_weight_map(const fs::path& index) {
+  try {
+    std::map<std::string, std::string> files = json::parse(read_file(index)).at("weight_map");
+    if (files.empty()) throw InputError("{} lists no tensors in its weight_map", index.string());
+    return files;
+  } catch (const json::exception& error) {
+    throw InputError("{} has no weight_map from tensor names to files ({})", index.string(), error.what());
+  }
+}
+
+}  // namespace
+
+SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(open_input(path)) {
+  const std::string text = read_header(file_);
+  const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) {
+    throw InputError("{} has a header that is not valid JSON; download or copy it again", path.string());
+  }
+  const std::int64_t data_offset = kLengthBytes + std::ssize(text);
+  std::map<std::pair<std::int64_t, std::int64_t>, int> extents;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    try {
+      auto [info, end] = parse_tensor(entry, data_offset);
+      if (end > info.offset) ++extents[{info.offset, end}];
+      tensors_.emplace(name, std::move(info));
+    } catch (const Error& error) {
+      throw InputError("{} is damaged: tensor {} {}", path.string(), name, error.what());
+    }
+  }
+  std::int64_t end = data_offset;
+  for (const auto& [extent, count] : extents) {
+    if (count > 1 || extent.first < end) {
+      throw InputError("{} is damaged: two tensors share byte {}", path.string(), extent.first);
+    }
+    end = extent.second;
+  }
+  if (end > file_.size()) {
+    throw InputError(
+        "{} is cut short: it has {} bytes, and its header promises {}; download or copy it again",
+        path.string(), file_.size(), end);
+  }
+}
+
+void SafetensorsReader::read(const std::string& name, std::int64_t begin, std::span<float> out) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) throw InputError("{} has no tensor {}", path().string(), name);
+  const TensorInfo& info = found->second;
+  const std::optional<FloatType> type = find_float_type(info.dtype);
+  if (!type) {
+    throw InputError(
+        "tensor {} in {} is {}, and only F32, F16, BF16 and F64 can be trained; use unquantised weights",
+        name, path().string(), info.dtype);
+  }
+  check_range(name, info, begin, out.size());
+  const std::int64_t width = element_bytes(*type);
+  if (*type == FloatType::kF32)
+    return file_.read_at(info.offset + begin * width, std::as_writable_bytes(out));
+
+  std::vector<std::byte> bytes;
+  for (std::size_t done = 0; done < out.size(); done += kConversionNumel) {
+    const std::span part = out.subspan(done, std::min(kConversionNumel, out.size() - done));
+    bytes.resize(part.size() * width);
+    file_.read_at(info.offset + (begin + done) * width, bytes);
+    decode(*type, bytes, part);
+  }
+}
+
+bool ModelWeights::exist(const fs::path& folder) {
+  return has_entry(folder / kWeightsFile) || has_entry(folder / kWeightsIndexFile);
+}
+
+ModelWeights::ModelWeights(const fs::path& folder) : folder_(folder) {
+  if (!exist(folder)) {
+    throw InputError("{} has neither {} nor {}", folder.string(), kWeightsFile, kWeightsIndexFile);
+  }
+  // transformers also prefers the single file.
+  if (has_entry(folder / kWeightsFile)) {
+    const auto file = std::make_shared<const SafetensorsReader>(folder / kWeightsFile);
+    for (const auto& [name, info] : file->tensors()) add(name, file);
+    return;
+  }
+  const fs::path index = folder / kWeightsIndexFile;
+  std::map<std::string, std::shared_ptr<const SafetensorsReader>> opened;
+  for (const auto& [name, file_name] : read_weight_map(index)) {
+    const fs::path relative = fs::path(file_name).lexically_normal();
+    if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
+      throw InputError("{} puts {} in '{}', which is not a file in its folder", index.string(), name,
+                       file_name);
+    }
+    auto& file = opened[file_name];
+    if (!file) file = std::make_shared<const SafetensorsReader>(folder / relative);
+    if (!file->tensors().contains(name)) {
+      throw InputError("{} puts {} in {}, which has no such tensor", index.string(), name, file_name);
+    }
+    add(name, file);
+  }
+}
+
+void ModelWeights::add(const std::string& name, const std::shared_ptr<const SafetensorsReader>& file) {
+  tensors_.emplace(name, file->tensors().at(name));
+  files_.emplace(name, file);
+}
+
+void ModelWeights::read(const std::string& name, std::int64_t begin, std::span<float> out) const {
+  const auto file = files_.find(name);
+  if (file == files_.end()) throw InputError("the weights in {} have no tensor {}", folder_.string(), name);
+  file->second->read(name, begin, out);
+}
+
+SafetensorsLayout::SafetensorsLayout(const std::vector<ParameterShape>& tensors, FloatType type)
+    : type_(type) {
+  json header = {{"__metadata__", {{"format", "pt"}}}};
+  std::int64_t data_bytes = 0;
+  for (const ParameterShape& tensor : tensors) {
+    const TensorInfo info{.shape = tensor.shape, .numel = tensor.numel(), .offset = data_bytes};
+    if (!tensors_.emplace(tensor.name, info).second) throw Error("two tensors are named {}", tensor.name);
+    data_bytes += info.numel * element_bytes(type);
+    header[tensor.name] = {{"dtype", safetensors_name(type)},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {info.offset, data_bytes}}};
+  }
+  std::string text = header.dump();
+  // Readers that map the file want the data aligned.
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const std::uint64_t length = text.size();
+  header_ = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  for (auto& [name, info] : tensors_) info.offset += std::ssize(header_);
+  file_bytes_ = std::ssize(header_) + data_bytes;
+}
+
+void SafetensorsLayout::write(const File& file, const std::string& name, std::int64_t begin,
+                              std::span<const float> values) const {
+  const TensorInfo& info = tensors_.at(name);
+  check_range(name, info, begin, values.size());
+  const std::int64_t width = element_bytes(type_);
+  if (type_ == FloatType::kF32) return file.write_at(info.offset + begin * width, std::as_bytes(values));
+
+  std::vector<std::byte> bytes;
+  for (std::size_t done = 0; done < values.size(); done += kConversionNumel) {
+    const std::span part = values.subspan(done, std::min(kConversionNumel, values.size() - done));
+    bytes.resize(part.size() * width);
+    encode(type_, part, bytes);
+    file.write_at(info.offset + (begin + done) * width, bytes);
+  }
+}
+
+}  // namespace shardrun::checkpoint

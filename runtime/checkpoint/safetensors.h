@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/base/files.h"
+#include "runtime/base/state.h"
+#include "runtime/checkpoint/float_types.h"
+
+namespace shardrun::checkpoint {
+
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
+
+struct TensorInfo {
+  /// As the file spells it: "F32", "I64", ...
+  std::string dtype;
+  std::vector<std::int64_t> shape;
+  std::int64_t numel = 0;
+  /// Of the first element, from the start of the file.
+  std::int64_t offset = 0;
+
+  bool readable() const { return find_float_type(dtype).has_value(); }
+};
+
+/// One safetensors file. It is never mapped, so reading adds nothing to the process's resident memory.
+class SafetensorsReader {
+ public:
+  /// Checks the header against the file. Throws InputError.
+  explicit SafetensorsReader(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return file_.path(); }
+  const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
+
+  /// Elements [begin, begin + out.size()) of the flattened tensor. Safe from several threads. A tensor
+  /// that is absent or not readable() is an InputError.
+  void read(const std::string& name, std::int64_t begin, std::span<float> out) const;
+
+ private:
+  File file_;
+  std::map<std::string, TensorInfo> tensors_;
+};
+
+/// The weights in a Hugging Face folder, whether one file or several under an index.
+class ModelWeights {
+ public:
+  /// Whether the folder has either file. A dangling link counts, so that it is reported, not ignored.
+  static bool exist(const std::filesystem::path& folder);
+
+  /// Throws InputError.
+  explicit ModelWeights(const std::filesystem::path& folder);
+
+  const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
+  /// As SafetensorsReader::read.
+  void read(const std::string& name, std::int64_t begin, std::span<float> out) const;
+
+ private:
+  void add(const std::string& name, const std::shared_ptr<const SafetensorsReader>& file);
+
+  std::filesystem::path folder_;
+  std::map<std::string, TensorInfo> tensors_;
+  std::map<std::string, std::shared_ptr<const SafetensorsReader>> files_;
+};
+
+/// Where everything goes in a file to be written, so that several processes can each fill in a part.
+/// The tensors follow the header in the order given, with no gaps.
+class SafetensorsLayout {
+ public:
+  SafetensorsLayout(const std::vector<ParameterShape>& tensors, FloatType type);
+
+  /// The file's first bytes.
+  const std::string& header() const { return header_; }
+  std::int64_t file_bytes() const { return file_bytes_; }
+
+  /// Rounds `values` to the file's type, and writes them from element `begin` of the tensor.
+  void write(const File& file, const std::string& name, std::int64_t begin,
+             std::span<const float> values) const;
+
+ private:
+  FloatType type_;
+  std::string header_;
+  std::int64_t file_bytes_ = 0;
+  std::map<std::string, TensorInfo> tensors_;
+};
+
+}  // namespace shardrun::checkpoint
