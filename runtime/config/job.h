@@ -46,7 +46,8 @@ struct DataConfig {
   bool line_by_line = false;
   bool keep_linebreaks = true;
   double mlm_probability = 0.15;
-  /// Language models without a validation file hold out this much of the training file.
+  /// Language models without a validation file hold out this much of the training file. It is 0 in a job
+  /// that does not ask for evaluation.
   double validation_split_percentage = 5;
   bool shuffle = true;
   bool drop_last = false;
@@ -83,6 +84,17 @@ struct SaveConfig {
   std::filesystem::path resume_from;
 };
 
+enum class Origin { kDefault, kFlag, kJobFile, kDeepSpeedFile, kAccelerateFile, kAuto, kDerived };
+
+/// One resolved setting, as text for people.
+struct Setting {
+  std::string key;
+  std::string value;
+  Origin origin = Origin::kDefault;
+  /// Such as "--learning_rate", "optimizer.params.lr in ds.json" or "default".
+  std::string source;
+};
+
 /// A checked job with every setting resolved for one world size.
 struct Job {
   /// Unset: inferred from the model and the data.
@@ -109,6 +121,7 @@ struct Job {
   Precision export_dtype = Precision::kFp32;
   /// Lines for the console about settings that were ignored.
   std::vector<std::string> notes;
+  std::vector<Setting> settings;
 };
 
 }  // namespace shardrun::config

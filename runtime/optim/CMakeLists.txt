@@ -1,0 +1,1 @@
+shardrun_library(optim SOURCES loss_scaler.cpp schedule.cpp)
