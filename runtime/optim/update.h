@@ -13,7 +13,7 @@ namespace shardrun::optim {
 /// PyTorch's names for the fp32 arrays that this optimizer keeps per element. They start as zeros.
 std::vector<std::string> moment_names(const config::OptimizerConfig& config);
 
-/// Flat, contiguous runs of equal length on one device, at any element offset.
+/// Flat, contiguous runs of equal length on one device, at any element offset. All but `compute` are fp32.
 struct Segment {
   at::Tensor master;
   at::Tensor gradient;

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/passes.h"
+
+namespace shardrun::kernels::cpu {
+
+/// Elements, or for cross-entropy rows.
+struct Range {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// The kernels as compiled for one instruction set. Each does a range of its pass on the calling thread.
+struct Kernels {
+  const char* instruction_set;
+  void (*convert)(Convert, Range);
+  /// Returns the result's sum of squares if asked to, and otherwise 0.
+  double (*accumulate)(Accumulate, Range, bool squares);
+  void (*update)(Update, Range);
+  LambNorms (*lamb_norms)(Update, Range);
+  /// Returns the sum of the losses. Labels must be valid.
+  double (*cross_entropy_forward)(CrossEntropy, Range);
+  void (*cross_entropy_backward)(CrossEntropy, Range, float upstream);
+};
+
+/// Those named by SHARDRUN_CPU_ISA (avx512, avx2 or portable), or else the widest that this processor
+/// runs. Throws std::invalid_argument if it cannot run the ones named.
+const Kernels& kernels();
+
+extern const Kernels kPortable;
+extern const Kernels kAvx2;
+extern const Kernels kAvx512;
+
+}  // namespace shardrun::kernels::cpu

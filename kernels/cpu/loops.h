@@ -1,0 +1,165 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/vectors.h"
+
+namespace shardrun::kernels::cpu {
+
+/// See Note [One instruction set per object]. Passes come by value, so that the compiler knows that no
+/// store changes them, and kernels are flattened, so that the count of a whole vector is a constant.
+template <typename Isa>
+class Loops {
+ public:
+  static constexpr Kernels table(const char* instruction_set) {
+    return {.instruction_set = instruction_set,
+            .convert = convert,
+            .accumulate = accumulate,
+            .update = update,
+            .lamb_norms = lamb_norms,
+            .cross_entropy_forward = cross_entropy_forward,
+            .cross_entropy_backward = cross_entropy_backward};
+  }
+
+ private:
+  using V = Vectors<Isa>;
+  using Floats = typename V::Floats;
+
+  [[gnu::flatten]] static void convert(Convert pass, Range range) {
+    with_type(pass.from_type, [&]<typename From>(From) {
+      with_type(pass.to_type, [&]<typename To>(To) {
+        const auto* from = static_cast<const From*>(pass.from);
+        auto* to = static_cast<To*>(pass.to);
+        V::for_each(range,
+                    [&](std::int64_t i, int count) { V::store(V::load(from + i, count), to + i, count); });
+      });
+    });
+  }
+
+  [[gnu::flatten]] static double accumulate(Accumulate pass, Range range, bool with_squares) {
+    typename V::SumOfSquares squares;
+    float* const sum = pass.sum;
+    const int part_count = pass.part_count;
+    const bool onto_content = pass.onto_content;
+    const bool changes_sum = pass.changes_sum();
+    with_type(pass.part_type, [&]<typename Part>(Part) {
+      V::for_each(range, [&](std::int64_t i, int count) {
+        Floats x = onto_content ? V::load(sum + i, count) : Floats{};
+        for (int part = 0; part < part_count; ++part) {
+          x += V::load(static_cast<const Part*>(pass.parts[part]) + i, count);
+        }
+        if (changes_sum) V::store(x, sum + i, count);
+        if (with_squares) squares.add(x);
+      });
+    });
+    return squares.total();
+  }
+
+  template <Rule kRule>
+  static Slot<Floats> load_slot(const Update& pass, std::int64_t i, int count) {
+    return {.master = V::load(pass.master + i, count),
+            .first = moment_count(kRule) > 0 ? V::load(pass.moments[0] + i, count) : Floats{},
+            .second = moment_count(kRule) > 1 ? V::load(pass.moments[1] + i, count) : Floats{}};
+  }
+
+  [[gnu::flatten]] static void update(Update pass, Range range) {
+    with_rule(pass.rule, [&](auto rule) {
+      constexpr Rule kRule = decltype(rule)::value;
+      with_type(pass.compute_type, [&]<typename Compute>(Compute) {
+        auto* compute = static_cast<Compute*>(pass.compute);
+        V::for_each(range, [&](std::int64_t i, int count) {
+          Slot<Floats> slot = load_slot<kRule>(pass, i, count);
+          take_step<kRule, V>(slot, V::load(pass.gradient + i, count), pass.coefficients);
+          V::store(slot.master, pass.master + i, count);
+          if (moment_count(kRule) > 0) V::store(slot.first, pass.moments[0] + i, count);
+          if (moment_count(kRule) > 1) V::store(slot.second, pass.moments[1] + i, count);
+          if (compute != nullptr) V::store(slot.master, compute + i, count);
+        });
+      });
+    });
+  }
+
+  [[gnu::flatten]] static LambNorms lamb_norms(Update pass, Range range) {
+    typename V::SumOfSquares master;
+    typename V::SumOfSquares along;
+    V::for_each(range, [&](std::int64_t i, int count) {
+      Slot<Floats> slot = load_slot<Rule::kLamb>(pass, i, count);
+      master.add(slot.master);
+      along.add(direction<Rule::kLamb, V>(slot, V::load(pass.gradient + i, count), pass.coefficients));
+    });
+    return {.master = master.total(), .direction = along.total()};
+  }
+
+  template <typename T>
+  static Floats load_logits(const T* from, int count) {
+    return V::fill_from(count, V::load(from, count), -__builtin_inff());
+  }
+
+  /// Passes over NaNs; they surface in the sum.
+  template <typename T>
+  static float largest(const T* logits, std::int64_t classes) {
+    Floats lanes = V::broadcast(kLowestLogit);
+    V::for_each({0, classes}, [&](std::int64_t i, int count) {
+      const Floats x = load_logits(logits + i, count);
+      lanes = x > lanes ? x : lanes;
+    });
+    float max = kLowestLogit;
+    for (int lane = 0; lane < V::kLanes; ++lane) max = lanes[lane] > max ? lanes[lane] : max;
+    return max;
+  }
+
+  template <typename T>
+  static Normalizer normalizer(const T* logits, std::int64_t classes) {
+    // Short runs in fp32, so that the rounding error does not grow with the vocabulary.
+    constexpr std::int64_t kRun = 64 * V::kLanes;
+    const float max = largest(logits, classes);
+    double sum = 0;
+    for (std::int64_t begin = 0; begin < classes; begin += kRun) {
+      Floats run{};
+      V::for_each({begin, begin + kRun < classes ? begin + kRun : classes},
+                  [&](std::int64_t i, int count) { run += V::exp(load_logits(logits + i, count) - max); });
+      sum += V::sum_of_lanes(run);
+    }
+    return {.max = max, .log_sum = static_cast<float>(__builtin_log(sum))};
+  }
+
+  [[gnu::flatten]] static double cross_entropy_forward(CrossEntropy pass, Range rows) {
+    double loss = 0;
+    with_type(pass.type, [&]<typename T>(T) {
+      for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+        const std::int64_t label = pass.labels[row];
+        const T* logits = static_cast<const T*>(pass.logits) + row * pass.row_stride;
+        if (label == pass.ignored_label) {
+          pass.normalizers[row] = {};
+        } else {
+          pass.normalizers[row] = normalizer(logits, pass.classes);
+          loss -= pass.normalizers[row].log_probability(V::load(logits + label, 1))[0];
+        }
+      }
+    });
+    return loss;
+  }
+
+  [[gnu::flatten]] static void cross_entropy_backward(CrossEntropy pass, Range rows, float upstream) {
+    with_type(pass.type, [&]<typename T>(T) {
+      for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+        const std::int64_t label = pass.labels[row];
+        T* logits = static_cast<T*>(pass.logits) + row * pass.row_stride;
+        if (label == pass.ignored_label) {
+          std::memset(logits, 0, pass.classes * sizeof(T));
+          continue;
+        }
+        const Normalizer softmax = pass.normalizers[row];
+        const Floats label_logit = load_logits(logits + label, 1);
+        V::for_each({0, pass.classes}, [&](std::int64_t i, int count) {
+          V::store(logit_gradient<V>(load_logits(logits + i, count), 0, softmax, upstream), logits + i,
+                   count);
+        });
+        V::store(logit_gradient<V>(label_logit, 1, softmax, upstream), logits + label, 1);
+      }
+    });
+  }
+};
+
+}  // namespace shardrun::kernels::cpu
