@@ -1,0 +1,15 @@
+shardrun_library(config
+  SOURCES
+    accelerate_keys.cpp batch.cpp deepspeed_keys.cpp engine.cpp job_keys.cpp keys.cpp optimizer.cpp reader.cpp
+    reference.cpp resolve.cpp schedule.cpp settings.cpp sharding.cpp source.cpp syntax.cpp values.cpp
+  PUBLIC shardrun::base)
+# This code runs once, for a millisecond, so its time to compile matters more than its speed.
+target_compile_options(shardrun_config PRIVATE -O0)
+
+if(SHARDRUN_ENGINE_ONLY)
+  target_sources(shardrun_config PRIVATE no_yaml.cpp)
+else()
+  find_package(yaml-cpp REQUIRED)
+  target_sources(shardrun_config PRIVATE yaml.cpp)
+  target_link_libraries(shardrun_config PRIVATE yaml-cpp::yaml-cpp)
+endif()

@@ -36,4 +36,20 @@ LaunchConfig resolve_launch(const JobSource& source);
 /// Throws InputError.
 Job resolve(const JobSource& source, const Facts& facts);
 
+/// What a DeepSpeed configuration says when there is no job around it.
+struct DeepSpeedConfig {
+  BatchConfig batch;
+  EngineConfig engine;
+  /// Constant without a scheduler block.
+  ScheduleConfig schedule;
+  bool has_optimizer = false;
+  std::vector<std::string> notes;
+};
+
+/// From a path or from JSON text; "auto" takes a job's default. Throws InputError.
+DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts& facts);
+
+/// The job keys that have an effect, one to a line, for `--help`.
+std::string job_keys_help();
+
 }  // namespace shardrun::config

@@ -1,0 +1,94 @@
+#include <algorithm>
+
+#include "runtime/base/error.h"
+#include "runtime/config/keys.h"
+#include "runtime/config/parts.h"
+
+namespace shardrun::config {
+namespace {
+
+const std::string kGlobal = "global_batch_size";
+const std::string kMicro = "per_device_train_batch_size";
+const std::string kAccumulation = "gradient_accumulation_steps";
+
+std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
+/// A number that somebody wrote, not a default that "auto" stood for.
+bool is_stated(const Settings& settings, const std::string& key) {
+  return settings.has(key) && settings.find(key)->origin != Origin::kAuto;
+}
+
+/// The micro-batch that goes with a stated global batch.
+std::int64_t micro_batch_for(std::int64_t global, Settings& settings, std::int64_t ranks) {
+  const std::int64_t micro = settings.integer(kMicro);
+  if (is_stated(settings, kMicro)) return micro;
+  const bool accumulation_follows =
+      settings.given(kGlobal) || (settings.has(kMicro) && global % (micro * ranks) == 0);
+  if (accumulation_follows && !is_stated(settings, kAccumulation)) return micro;
+  const std::int64_t derived = divide_up(global, settings.integer(kAccumulation) * ranks);
+  settings.derive(kMicro, std::to_string(derived),
+                  "the global batch, over the ranks and the accumulation steps");
+  return derived;
+}
+
+void check_triad(const BatchConfig& batch, Settings& settings, std::int64_t ranks) {
+  const std::int64_t per_pass = batch.micro * ranks;
+  const bool fixed = is_stated(settings, kAccumulation);
+  if (batch.global % per_pass == 0 && (!fixed || batch.global / per_pass == settings.integer(kAccumulation)))
+    return;
+  throw InputError(
+      "{}, which is not the micro-batch size x the accumulation steps x {} rank{} ({}; {}); change one of "
+      "them, or "
+      "set global_batch_size to {} in the job, which holds at any world size",
+      settings.quote(kGlobal), ranks, ranks == 1 ? "" : "s",
+      is_stated(settings, kMicro) ? settings.quote(kMicro) : "the micro-batch size is free",
+      fixed ? settings.quote(kAccumulation) : "the accumulation steps are free", batch.global);
+}
+
+}  // namespace
+
+BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient) {
+  settings.adopt("deepspeed.train_batch_size", kGlobal);
+  settings.adopt("deepspeed.train_micro_batch_size_per_gpu", kMicro);
+  settings.adopt("deepspeed.gradient_accumulation_steps", kAccumulation);
+  const std::int64_t ranks = facts.world_size;
+  BatchConfig batch{.eval = settings.integer("per_device_eval_batch_size")};
+
+  if (settings.has(kGlobal)) {
+    batch.global = settings.integer(kGlobal);
+    batch.micro = micro_batch_for(batch.global, settings, ranks);
+    if (!settings.given(kGlobal) && !facts.resumed_global_batch && !lenient)
+      check_triad(batch, settings, ranks);
+  } else {
+    batch.micro = settings.integer(kMicro);
+    const std::int64_t per_rank = batch.micro * settings.integer(kAccumulation);
+    if (static_cast<double>(per_rank) * static_cast<double>(ranks) > kMaxCount) {
+      throw InputError("{} and {}, which make a step of more than {:g} rows", settings.quote(kMicro),
+                       settings.quote(kAccumulation), kMaxCount);
+    }
+    batch.global = per_rank * ranks;
+    settings.derive(kGlobal, std::to_string(batch.global),
+                    "the micro-batch x the accumulation steps x the ranks");
+  }
+
+  const bool kept = facts.resumed_global_batch.value_or(batch.global) != batch.global;
+  if (kept) {
+    settings.note(
+        fmt::format("keeping the checkpoint's global batch of {}; these settings alone would give {}",
+                    *facts.resumed_global_batch, batch.global));
+    batch.global = *facts.resumed_global_batch;
+    settings.derive(kGlobal, std::to_string(batch.global), "the checkpoint being continued");
+  }
+  const std::int64_t accumulation = divide_up(batch.global, batch.micro * ranks);
+  if (accumulation != settings.integer(kAccumulation)) {
+    if (is_stated(settings, kAccumulation) && !kept) {
+      settings.note(fmt::format("{}, but a global batch of {} takes {} here", settings.quote(kAccumulation),
+                                batch.global, accumulation));
+    }
+    settings.derive(kAccumulation, std::to_string(accumulation),
+                    "the global batch, over the ranks and the micro-batch");
+  }
+  return batch;
+}
+
+}  // namespace shardrun::config

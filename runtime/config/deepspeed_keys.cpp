@@ -1,0 +1,250 @@
+#include "runtime/config/keys.h"
+
+namespace shardrun::config {
+namespace {
+
+constexpr std::string_view kTuning = "They tune DeepSpeed's own buffers and transfers";
+constexpr std::string_view kReporting = "They change what DeepSpeed reports";
+constexpr std::string_view kFp32State = "Master weights and optimizer state are always fp32";
+constexpr std::string_view kFp32Sums = "Gradients are always summed in fp32";
+constexpr std::string_view kCheckpoints =
+    "Checkpoints have one format, and the exported model is always whole";
+
+void add_top_level_keys(KeyTable& t) {
+  t.enter("deepspeed");
+  t.honoured("train_batch_size", kPositiveCount, "", "Rows in a step; the job's global_batch_size");
+  t.honoured("train_micro_batch_size_per_gpu", kPositiveCount, "", "The job's per_device_train_batch_size");
+  t.honoured("gradient_accumulation_steps", kPositiveCount, "", "The job's gradient_accumulation_steps");
+  t.honoured("gradient_clipping", kNonNegative, "1", "The job's max_grad_norm");
+  t.honoured("dataloader_drop_last", kBoolean, "false", "The job's dataloader_drop_last");
+  t.honoured("allgather_size", kSize, "", "The old place of zero_optimization.allgather_bucket_size");
+  t.harmless("steps_per_print wall_clock_breakdown dump_state memory_breakdown log_level", kAnything,
+             kReporting);
+  t.harmless(
+      "communication_data_type seq_parallel_communication_data_type fp32_allreduce prescale_gradients "
+      "gradient_predivide_factor sparse_gradients",
+      kAnything, kFp32Sums);
+  t.harmless("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", kBoolean,
+             "Every optimizer works at every stage, with and without offload");
+  t.harmless("disable_allgather graph_harvesting use_data_before_expert_parallelism vocabulary_size",
+             kAnything, kTuning);
+  t.harmless("cuda_visible_devices", kAnything, "DeepSpeed ignores it too; set CUDA_VISIBLE_DEVICES");
+  t.unsupported("gradient_allreduce_op", "mean", "Gradients are averaged over the ranks");
+  t.unsupported("managed_gradient_accumulation", "true", "A step always takes train_batch_size rows");
+  t.unsupported("amp torch_autocast", "", "Use the bf16 or fp16 block");
+  t.unsupported("pipeline tensor_parallel expert_parallel sequence_parallel_size data_parallel_size", "0 1",
+                "Training is data parallel only");
+  t.unsupported("elasticity autotuning", "", "Use global_batch_size, which holds at any world size");
+  t.unsupported(
+      "compression_training quantize_training weight_quantization eigenvalue curriculum_learning "
+      "data_efficiency progressive_layer_drop sparse_attention hybrid_engine",
+      "", "It would change the model or its data");
+  t.unsupported("nebula datastates", "", kCheckpoints);
+}
+
+void add_precision_keys(KeyTable& t) {
+  t.enter("deepspeed.fp16");
+  t.honoured("enabled", kBoolean, "false", "The job's fp16");
+  t.honoured("loss_scale", {Shape::kNumber, 0, 1e37}, "0", "A fixed scale; 0 is dynamic");
+  t.honoured("initial_scale_power", {Shape::kInteger, 0, 126}, "16",
+             "The dynamic scale starts at 2 to this power");
+  t.honoured("loss_scale_window", kPositiveCount, "1000", "Clean steps between doublings");
+  t.honoured("hysteresis", kCount, "2", "Overflows until the scale is halved");
+  t.honoured("consecutive_hysteresis", kBoolean, "false", "Count only overflows in a row");
+  t.honoured("min_loss_scale", kNonNegative, "1", "An overflow at this scale ends the job");
+  t.harmless("auto_cast", kBoolean, "Inputs are token ids");
+  t.harmless("opt_level fp16_opt_level", kText, "They belong to Apex");
+  t.unsupported("fp16_master_weights_and_grads", "false", kFp32State);
+  t.enter("deepspeed.bf16");
+  t.honoured("enabled", kBoolean, "false", "The job's bf16");
+  t.harmless("check_grad_overflow check_overflow", kBoolean, "A non-finite step is always skipped");
+  t.harmless("immediate_grad_update", kBoolean, kFp32Sums);
+  t.harmless(
+      "auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
+      "min_loss_scale",
+      kAnything, "bf16 has no loss scale");
+  t.unsupported("bf16_master_weights_and_grads bf16_optimizer_states", "false", kFp32State);
+  t.enter("deepspeed.data_types");
+  t.harmless("grad_accum_dtype", kText, kFp32Sums);
+  t.unsupported("param_dtype buffer_dtype", "", "Use the bf16 or fp16 block");
+  t.enter("deepspeed");
+  t.alias("bfloat16", "bf16");
+}
+
+void add_zero_keys(KeyTable& t) {
+  t.enter("deepspeed.zero_optimization");
+  t.honoured("stage", kStage, "0", "The job's zero_stage. The whole block may be true for 1, or false for 0");
+  t.honoured("reduce_bucket_size", kSize, "500000000",
+             "An upper bound on the elements moved at once; \"auto\" is H², for the hidden size H");
+  t.honoured("allgather_bucket_size sub_group_size", kSize, "",
+             "Another such bound; 0 moves each parameter alone");
+  t.honoured("stage3_prefetch_bucket_size", kSize, "",
+             "Elements gathered ahead: a few units by default; \"auto\" is 0.9 H²");
+  t.honoured("stage3_max_live_parameters", kSize, "", "Elements resident at once: a few units by default");
+  t.honoured("stage3_param_persistence_threshold", kSize, "100000",
+             "Smaller parameters stay resident; \"auto\" is 10 H");
+  t.honoured("stage3_model_persistence_threshold", kSize, "", "The most elements that stay resident so");
+  t.honoured("cpu_offload", kBoolean, "", "The old form of offload_optimizer.device cpu");
+  t.honoured("cpu_offload_param", kBoolean, "", "The old form of offload_param.device cpu");
+  t.harmless(
+      "overlap_comm contiguous_gradients reduce_scatter allgather_partitions use_multi_rank_bucket_allreduce "
+      "round_robin_gradients ignore_unused_parameters memory_efficient_linear cpu_offload_use_pin_memory "
+      "mics_hierarchical_params_gather override_module_apply stage3_use_all_reduce_for_fetch_params "
+      "stage3_allgather_sequential save_muon_momentum_buffer_in_memory",
+      kBoolean, kTuning);
+  t.harmless(
+      "stage3_max_reuse_distance stage3_module_granularity_threshold zero_hpz_partition_size mics_shard_size",
+      kNumber, kTuning);
+  t.harmless(
+      "stage3_gather_16bit_weights_on_model_save load_from_fp32_weights elastic_checkpoint "
+      "pipeline_loading_checkpoint",
+      kBoolean, kCheckpoints);
+  t.harmless("log_trace_cache_warnings enable_sanity_checks", kBoolean, kReporting);
+  t.unsupported(
+      "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",
+      "false", "Nothing is quantised");
+  t.unsupported("zenflow", "", "Every parameter is updated in every step");
+  t.unsupported("legacy_stage1", "false", "DeepSpeed refuses it too");
+  for (const std::string& name : split(
+           "prefetch_bucket_size max_live_parameters param_persistence_threshold model_persistence_threshold "
+           "max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold "
+           "use_all_reduce_for_fetch_params allgather_sequential")) {
+    t.alias(name, "stage3_" + name);
+  }
+  t.alias("stage3_gather_fp16_weights_on_model_save", "stage3_gather_16bit_weights_on_model_save");
+  t.alias("cpu_offload_params", "cpu_offload_param");
+  t.enter("deepspeed.zero_optimization.offload_optimizer");
+  t.honoured("device", kOffloadDevice, "none", "The job's offload_optimizer");
+  t.honoured("nvme_path", kPath, "", "The folder for nvme, unless the job has an nvme_path");
+  t.harmless(
+      "pin_memory buffer_count pipeline pipeline_read pipeline_write fast_init super_offload "
+      "cpuadam_cores_perc",
+      kAnything, kTuning);
+  t.harmless("ratio", kFraction, "All of the state is offloaded");
+  t.enter("deepspeed.zero_optimization.offload_param");
+  t.honoured("device", kOffloadDevice, "none", "The job's offload_param; unused below stage 3");
+  t.honoured("nvme_path", kPath, "", "The folder for nvme, unless the job has an nvme_path");
+  t.harmless("pin_memory buffer_count buffer_size max_in_cpu", kAnything, kTuning);
+  t.enter("deepspeed.zero_optimization.leaf_module");
+  t.harmless("classes names name_suffixes", kAnything, "Stage 3 follows operators, not modules");
+}
+
+void add_optimizer_keys(KeyTable& t) {
+  t.enter("deepspeed.optimizer");
+  t.honoured(
+      "type",
+      one_of("Adam AdamW Lamb Lion Adagrad SGD",
+             "OneBitAdam OneBitLamb ZeroOneAdam Muon MuAdam MuAdamW MuSGD Adadelta Adafactor Adamax ASGD "
+             "LBFGS NAdam RAdam RMSprop Rprop SparseAdam"),
+      "", "With an optimizer block, every parameter decays, biases and norms too");
+  t.harmless("legacy_fusion", kBoolean, "Every optimizer is fused");
+  t.enter("deepspeed.optimizer.params");
+  t.honoured("lr", kNonNegative, "0.001", "The job's learning_rate. Adagrad's default is 0.01");
+  t.honoured("betas", {.shape = Shape::kPair, .min = 0, .max = 1, .excludes_max = true}, "[0.9, 0.999]",
+             "The job's adam_beta1 and adam_beta2");
+  t.honoured("eps", kNonNegative, "1e-08", "The job's adam_epsilon. Adagrad's default is 1e-10");
+  t.honoured("weight_decay", kNonNegative, "0",
+             "The job's weight_decay. With torch_adam, AdamW's default is 0.01");
+  t.honoured("adam_w_mode", kBoolean, "true", "Adam: false adds the decay to the gradient");
+  t.honoured("torch_adam", kBoolean, "false", "Adam and AdamW: take PyTorch's defaults");
+  t.honoured("bias_correction", kBoolean, "true", "Adam, AdamW and Lamb");
+  t.honoured("min_coeff", kNonNegative, "0.01", "Lamb: the least trust ratio");
+  t.honoured("max_coeff", kNonNegative, "10", "Lamb: the greatest trust ratio");
+  t.honoured("eps_inside_sqrt", kBoolean, "false", "Lamb");
+  t.honoured("momentum dampening", kNonNegative, "0", "SGD");
+  t.honoured("nesterov", kBoolean, "false", "SGD");
+  t.harmless("fused foreach capturable set_grad_none fp32_optimizer_states", kBoolean,
+             "Every optimizer is fused, over fp32 state");
+  t.unsupported("max_grad_norm", "0", "DeepSpeed refuses it too; use gradient_clipping at the top level");
+  t.unsupported("amsgrad maximize differentiable lr_decay initial_accumulator_value", "false 0",
+                "The optimizers have their plain form only");
+  t.alias("adamw_mode", "adam_w_mode");
+}
+
+void add_scheduler_keys(KeyTable& t) {
+  t.enter("deepspeed.scheduler");
+  t.honoured("type",
+             one_of("WarmupLR WarmupDecayLR WarmupCosineLR LRRangeTest OneCycle",
+                    "StepLR MultiStepLR ConstantLR LinearLR ExponentialLR PolynomialLR CosineAnnealingLR "
+                    "CosineAnnealingWarmRestarts CyclicLR OneCycleLR ReduceLROnPlateau"),
+             "", "Takes the place of the job's lr_scheduler_type");
+  t.enter("deepspeed.scheduler.params");
+  t.honoured("warmup_num_steps", kCount, "1000", "The job's warmup_steps; fewer than 2 count as 2");
+  t.honoured("warmup_type", one_of("log linear"), "log", "The shape of the warm-up");
+  t.honoured("warmup_min_lr", kNonNegative, "0", "WarmupLR and WarmupDecayLR");
+  t.honoured("warmup_max_lr", kNonNegative, "",
+             "The job's learning_rate. By default the optimizer's for WarmupLR, and 0.001 for WarmupDecayLR");
+  t.honoured("total_num_steps", kPositiveCount, "", "The length of the schedule; the job's steps by default");
+  t.honoured("warmup_min_ratio", kNonNegative, "0", "WarmupCosineLR");
+  t.honoured("cos_min_ratio", kNonNegative, "0.0001", "WarmupCosineLR");
+  t.honoured("lr_range_test_min_lr", kNonNegative, "0.001", "LRRangeTest");
+  t.honoured("lr_range_test_step_size", kPositiveCount, "2000", "LRRangeTest");
+  t.honoured("lr_range_test_step_rate", kNonNegative, "1", "LRRangeTest");
+  t.honoured("lr_range_test_staircase", kBoolean, "false", "LRRangeTest");
+  t.honoured("cycle_min_lr cycle_max_lr", kNonNegative, "", "OneCycle, which needs both");
+  t.honoured("cycle_first_step_size", kPositiveCount, "2000", "OneCycle");
+  t.honoured("cycle_second_step_size", kPositiveCount, "", "OneCycle; the first by default");
+  t.honoured("cycle_first_stair_count decay_step_size", kCount, "0", "OneCycle");
+  t.honoured("cycle_second_stair_count", kCount, "", "OneCycle; the first by default");
+  t.honoured("decay_lr_rate decay_mom_rate", kNonNegative, "0", "OneCycle");
+  t.honoured("cycle_momentum", kBoolean, "true",
+             "OneCycle: cycle the first beta, and set the second to 0.99");
+  t.honoured("cycle_min_mom", kBeta, "0.8", "OneCycle");
+  t.honoured("cycle_max_mom", kBeta, "0.9", "OneCycle");
+  t.unsupported("last_batch_iteration", "-1", "A checkpoint holds the schedule's position");
+}
+
+void add_ignored_block(KeyTable& t, const std::string& block, std::string_view names,
+                       std::string_view reason) {
+  t.enter("deepspeed." + block);
+  t.harmless(names, kAnything, reason);
+}
+
+void add_ignored_blocks(KeyTable& t) {
+  add_ignored_block(
+      t, "activation_checkpointing",
+      "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
+      "synchronize_checkpoint_boundary profile",
+      "As under the Trainer, the job's gradient_checkpointing decides");
+  add_ignored_block(
+      t, "aio",
+      "block_size queue_depth thread_count intra_op_parallelism single_submit overlap_events use_gds",
+      kTuning);
+  add_ignored_block(
+      t, "compile",
+      "enabled backend deepcompile free_activation free_activation_threshold offload_activation "
+      "offload_activation_pin_memory offload_opt_states offload_parameters double_buffer symmetric_memory "
+      "debug_log sync_before_reduce sync_after_reduce sync_before_allgather sync_after_allgather "
+      "keep_int_input_tensors keep_all_input_tensors passes",
+      kTuning);
+  add_ignored_block(
+      t, "checkpoint",
+      "tag_validation load_universal use_node_local_storage parallel_write writer checkpoint_serialization",
+      kCheckpoints);
+  add_ignored_block(t, "tensorboard", "enabled output_path job_name", kReporting);
+  add_ignored_block(t, "csv_monitor", "enabled output_path job_name", kReporting);
+  add_ignored_block(t, "wandb", "enabled group team project", kReporting);
+  add_ignored_block(
+      t, "comet",
+      "enabled samples_log_interval project workspace api_key experiment_name experiment_key online mode",
+      kReporting);
+  add_ignored_block(t, "comms_logger", "enabled verbose prof_all prof_ops debug", kReporting);
+  add_ignored_block(t, "flops_profiler",
+                    "enabled recompute_fwd_factor profile_step module_depth top_modules detailed output_file",
+                    kReporting);
+  add_ignored_block(t, "timers", "throughput", kReporting);
+}
+
+}  // namespace
+
+void add_deepspeed_keys(KeyTable& table) {
+  add_top_level_keys(table);
+  add_precision_keys(table);
+  add_zero_keys(table);
+  add_optimizer_keys(table);
+  add_scheduler_keys(table);
+  add_ignored_blocks(table);
+  table.enter("");
+}
+
+}  // namespace shardrun::config

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "runtime/config/keys.h"
+#include "runtime/config/settings.h"
+
+namespace shardrun::config {
+
+/// Where values are written.
+struct Place {
+  Origin origin = Origin::kFlag;
+  /// As messages name it; empty for flags.
+  std::string file;
+  /// Relative paths start here.
+  std::filesystem::path folder;
+  /// The part of a key's dotted name that the file does not spell out.
+  std::string prefix;
+
+  /// "--seed", or "fp16.enabled in ds.json".
+  std::string source(const std::string& name) const;
+};
+
+/// Throws InputError, with the nearest valid key, for an unknown one.
+const Key& find_key(const std::string& name, const Place& place);
+
+/// A key that only holds a remark, as people write them in strict JSON.
+bool is_comment(const std::string& key);
+
+/// Checks values against the key table, follows the files that they name, and flattens it all.
+class Reader {
+ public:
+  /// `name` is as written. Throws InputError.
+  void read(const std::string& name, const nlohmann::json& value, const Place& place);
+
+  const Entries& entries() const { return entries_; }
+  /// The harmless keys that were met, in short form.
+  const std::vector<std::string>& ignored() const { return ignored_; }
+  /// Where the Accelerate settings were read, if there were any.
+  const std::filesystem::path& accelerate_folder() const { return accelerate_folder_; }
+
+ private:
+  void read_document(const Key& key, const nlohmann::json& value, const Place& place);
+  void read_block(const Key& key, const nlohmann::json& value, const Place& place);
+  void store(const std::string& name, Entry entry);
+  void ignore(const std::string& name);
+
+  Entries entries_;
+  std::vector<std::string> ignored_;
+  std::filesystem::path accelerate_folder_;
+};
+
+}  // namespace shardrun::config

@@ -1,0 +1,158 @@
+#include <algorithm>
+
+#include "runtime/base/error.h"
+#include "runtime/base/text.h"
+#include "runtime/config/keys.h"
+#include "runtime/config/parts.h"
+
+namespace shardrun::config {
+namespace {
+
+/// Settings::imply for the job's own keys; Settings::suggest for an Accelerate file, which the job overrides.
+using Assign = void (Settings::*)(const std::string&, const std::string&, const std::string&);
+
+/// On one host, hybrid sharding is plain sharding.
+std::optional<int> stage_of(const std::string& strategy) {
+  static const std::map<std::string, int> stages = {{"full_shard", 3},
+                                                    {"shard_grad_op", 2},
+                                                    {"no_shard", 0},
+                                                    {"hybrid_shard", 3},
+                                                    {"hybrid_shard_zero2", 2},
+                                                    {"1", 3},
+                                                    {"2", 2},
+                                                    {"3", 0},
+                                                    {"4", 3},
+                                                    {"5", 2},
+                                                    {"true", 3},
+                                                    {"false", 2},
+                                                    {"simple", 2},
+                                                    {"zero_dp_2", 2},
+                                                    {"zero_dp_3", 3}};
+  const auto found = stages.find(lower_case(strategy));
+  return found == stages.end() ? std::nullopt : std::optional(found->second);
+}
+
+void offload_to_cpu(Settings& settings, Assign assign, const std::string& cause) {
+  (settings.*assign)("offload_optimizer", "cpu", cause);
+  if (settings.find("zero_stage")->value == "3") (settings.*assign)("offload_param", "cpu", cause);
+}
+
+/// `cause` is the key that turned FSDP on.
+void translate_fsdp_block(Settings& settings, const std::string& block, Assign assign,
+                          const std::string& cause) {
+  const std::string strategy = block + ".sharding_strategy";
+  const std::string reshard = block + ".reshard_after_forward";
+  // Converted files keep a default strategy beside the newer key; the one that shards less was chosen.
+  std::optional<std::pair<int, std::string>> least;
+  for (const std::string& key : {strategy, reshard}) {
+    if (!settings.has(key)) continue;
+    const std::pair choice(stage_of(settings.find(key)->value).value(), key);
+    least = std::min(choice, least.value_or(choice));
+  }
+  if (least) (settings.*assign)("zero_stage", std::to_string(least->first), least->second);
+  if (!settings.has("zero_stage")) settings.suggest("zero_stage", "3", cause);
+
+  const auto is_on = [&](const std::string& key) {
+    return settings.has(key) && settings.find(key)->value == "true";
+  };
+  if (is_on(block + ".offload_params")) offload_to_cpu(settings, assign, block + ".offload_params");
+  if (is_on(block + ".activation_checkpointing")) {
+    settings.suggest("gradient_checkpointing", "true", block + ".activation_checkpointing");
+  }
+}
+
+/// `fsdp` and `sharded_ddp`: a mode, and perhaps "offload".
+void translate_modes(Settings& settings, const std::string& key) {
+  const std::vector<std::string> words = split(settings.has(key) ? settings.find(key)->value : "", "\n");
+  if (words.empty()) return;
+  std::optional<int> stage;
+  for (const std::string& word : words) {
+    if (word == "true" || !stage_of(word)) continue;
+    if (stage && stage != stage_of(word))
+      throw InputError("{}, which are modes of different stages; keep one", settings.quote(key));
+    stage = stage_of(word);
+  }
+  if (key == "sharded_ddp") stage = stage.value_or(2);
+  if (stage) settings.imply("zero_stage", std::to_string(*stage), key);
+  if (key == "fsdp") translate_fsdp_block(settings, "fsdp_config", &Settings::imply, key);
+  if (std::ranges::count(words, "offload") > 0) offload_to_cpu(settings, &Settings::imply, key);
+}
+
+void suggest_from(Settings& settings, const std::string& key, const std::string& cause) {
+  if (const Entry* entry = settings.find(cause)) settings.suggest(key, entry->value, cause);
+}
+
+void translate_deepspeed_block(Settings& settings, const std::string& cause) {
+  const std::string block = "accelerate_config.deepspeed_config.";
+  suggest_from(settings, "zero_stage", block + "zero_stage");
+  suggest_from(settings, "gradient_accumulation_steps", block + "gradient_accumulation_steps");
+  suggest_from(settings, "max_grad_norm", block + "gradient_clipping");
+  for (const std::string offload : {"offload_optimizer", "offload_param"}) {
+    suggest_from(settings, offload, block + offload + "_device");
+    suggest_from(settings, "deepspeed.zero_optimization." + offload + ".nvme_path",
+                 block + offload + "_nvme_path");
+  }
+  if (settings.has("deepspeed")) return;
+  settings.suggest("zero_stage", "2", cause);
+  settings.suggest("deepspeed", "true", cause);
+}
+
+void translate_accelerate_precision(Settings& settings) {
+  const auto is = [&](const std::string& key, std::string_view value) {
+    return settings.has(key) && settings.find(key)->value == value;
+  };
+  if (is("fp16", "true") || is("bf16", "true")) return;
+  const std::string key = "accelerate_config.mixed_precision";
+  if (settings.has(key)) {
+    if (!is(key, "no")) settings.suggest(settings.find(key)->value, "true", key);
+  } else if (is("accelerate_config.fp16", "true")) {
+    settings.suggest("fp16", "true", "accelerate_config.fp16");
+  }
+}
+
+void translate_accelerate_processes(Settings& settings, const std::string& type_key) {
+  const std::string type = settings.find(type_key)->value;
+  const Entry* count = settings.find("accelerate_config.num_processes");
+  const Entry* ids = settings.find("accelerate_config.gpu_ids");
+  if (count != nullptr && std::stoi(count->value) > 0) {
+    settings.suggest("nproc_per_node", count->value, "accelerate_config.num_processes");
+  } else if (type == "no") {
+    settings.suggest("nproc_per_node", "1", type_key);
+  } else if (ids != nullptr && ids->value != "all") {
+    settings.suggest("nproc_per_node", std::to_string(split(ids->value, "\n[]").size()),
+                     "accelerate_config.gpu_ids");
+  }
+  if (settings.has("device")) return;
+  if (type == "MULTI_CPU") settings.suggest("use_cpu", "true", type_key);
+  suggest_from(settings, "use_cpu", "accelerate_config.use_cpu");
+}
+
+void translate_accelerate(Settings& settings) {
+  const std::string type_key = "accelerate_config.distributed_type";
+  if (!settings.has(type_key)) {
+    throw InputError("{} has no distributed_type; add one, such as MULTI_GPU, DEEPSPEED or FSDP",
+                     settings.find("accelerate_config")->source);
+  }
+  const std::string type = settings.text(type_key);
+  if (type == "DEEPSPEED") {
+    translate_deepspeed_block(settings, type_key);
+  } else if (type == "FSDP") {
+    translate_fsdp_block(settings, "accelerate_config.fsdp_config", &Settings::suggest, type_key);
+  } else if (!settings.has("deepspeed")) {
+    settings.suggest("zero_stage", "0", type_key);
+  }
+  translate_accelerate_precision(settings);
+  translate_accelerate_processes(settings, type_key);
+}
+
+}  // namespace
+
+void translate_sharding(Settings& settings) {
+  translate_modes(settings, "fsdp");
+  translate_modes(settings, "sharded_ddp");
+  const bool uses_fsdp = settings.has("fsdp") && !settings.find("fsdp")->value.empty();
+  if (settings.has("fsdp_config") && !uses_fsdp) settings.note("fsdp_config has no effect without fsdp");
+  if (settings.has("accelerate_config")) translate_accelerate(settings);
+}
+
+}  // namespace shardrun::config

@@ -1,0 +1,226 @@
+#include "runtime/config/source.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/error.h"
+#include "runtime/config/reader.h"
+#include "runtime/config/syntax.h"
+#include "runtime/config/values.h"
+
+namespace shardrun::config {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+/// A top-level key as it was written.
+struct Written {
+  std::string name;
+  Json value;
+  Place place;
+};
+
+struct CommandLine {
+  std::optional<std::string> job_file;
+  /// By the table's name. As with argparse, the last of a repeated flag counts.
+  std::map<std::string, Written> flags;
+};
+
+Place flag_place() { return {.origin = Origin::kFlag, .folder = fs::current_path()}; }
+
+bool is_switch(const Key& key) {
+  return key.type.shape == Shape::kBoolean ||
+         (key.key_class == KeyClass::kUnsupported && (key.fallback == "true" || key.fallback == "false"));
+}
+
+/// The value of the flag before `next`, which moves past it.
+Json take_value(const Key& key, const std::vector<std::string>& arguments, std::size_t& next) {
+  const auto available = [&] { return next < arguments.size() && !arguments[next].starts_with("--"); };
+  const Shape shape = key.type.shape;
+  const bool several = shape == Shape::kAny || shape == Shape::kList || shape == Shape::kChoices;
+  if (is_switch(key) || several) {
+    // Neither needs a value, so the job file may follow them.
+    Json values = Json::array();
+    while (available() && !arguments[next].ends_with(".json") && (values.empty() || !is_switch(key))) {
+      values.push_back(arguments[next++]);
+    }
+    if (values.size() > 1) return values;
+    if (values.size() == 1) return values[0];
+    if (shape != Shape::kList) return true;
+  }
+  if (available()) return arguments[next++];
+  if (key.name == "resume_from_checkpoint") return true;
+  throw InputError("--{} needs a value: {}", key.name, describe(key.type));
+}
+
+Written take_flag(const std::vector<std::string>& arguments, std::size_t& next) {
+  const std::string& argument = arguments[next++];
+  const std::size_t equals = argument.find('=');
+  std::string name = argument.substr(0, equals).substr(2);
+  std::ranges::replace(name, '-', '_');
+  if (name.find('.') != std::string::npos) {
+    throw InputError("unknown key --{}; only a job's top-level keys are flags", name);
+  }
+  const Place place = flag_place();
+  if (name.starts_with("no_") && equals == std::string::npos && key_table().find(name) == nullptr) {
+    const Key* negated = key_table().find(name.substr(3));
+    if (negated != nullptr && is_switch(*negated)) return {name.substr(3), false, place};
+  }
+  const Key& key = find_key(name, place);
+  Json value =
+      equals == std::string::npos ? take_value(key, arguments, next) : Json(argument.substr(equals + 1));
+  if (value == "None" || value == "null") value = nullptr;
+  return {name, std::move(value), place};
+}
+
+CommandLine parse_command_line(const std::vector<std::string>& arguments) {
+  CommandLine line;
+  for (std::size_t next = 0; next < arguments.size();) {
+    const std::string& argument = arguments[next];
+    if (argument.starts_with("--")) {
+      Written flag = take_flag(arguments, next);
+      const std::string& name = key_table().find(flag.name)->name;
+      line.flags.insert_or_assign(name, std::move(flag));
+    } else if (line.job_file || argument.starts_with('-')) {
+      throw InputError("unexpected argument \"{}\"; give one job file, and settings as --key value",
+                       argument);
+    } else {
+      line.job_file = arguments[next++];
+    }
+  }
+  return line;
+}
+
+/// The keys of the job file that no flag overrides; the files that the others name need not exist.
+void read_job_file(const CommandLine& line, Reader& reader) {
+  const fs::path path = absolute_path(*line.job_file, fs::current_path());
+  if (path.extension() == ".py") {
+    throw InputError(
+        "{} is a Python script; shardrun is the trainer itself, so give only the script's flags or its JSON "
+        "file",
+        *line.job_file);
+  }
+  const std::string content = read_settings_file(path);
+  const bool yaml = path.extension() == ".yaml" || path.extension() == ".yml";
+  const Json job = yaml ? parse_yaml(content, path.string()) : parse_json(content, path.string());
+  // A pipe has no folder that its paths could mean.
+  const Place place{
+      .origin = Origin::kJobFile,
+      .file = path.filename().string(),
+      .folder = fs::is_regular_file(path) && path != "/dev/stdin" ? path.parent_path() : fs::current_path()};
+  for (const auto& [name, value] : job.items()) {
+    if (is_comment(name)) continue;
+    if (name.find('.') != std::string::npos) {
+      throw InputError("unknown key {}; write nested objects in place of dots", place.source(name));
+    }
+    const std::string& key = find_key(name, place).name;
+    const bool other_warmup = key.starts_with("warmup_") &&
+                              (line.flags.contains("warmup_steps") || line.flags.contains("warmup_ratio"));
+    if (!line.flags.contains(key) && !other_warmup) reader.read(name, value, place);
+  }
+}
+
+void follow_deepspeed_config_file(const fs::path& accelerate_folder, Reader& reader) {
+  const auto named = reader.entries().find("accelerate_config.deepspeed_config.deepspeed_config_file");
+  if (named == reader.entries().end() || reader.entries().contains("deepspeed")) return;
+  const Entry entry = named->second;
+  // Accelerate itself looks in the working folder.
+  for (const fs::path& folder : {accelerate_folder, fs::current_path()}) {
+    const fs::path path = absolute_path(entry.value, folder);
+    if (path_exists(path)) return reader.read("deepspeed", path.string(), flag_place());
+  }
+  throw InputError("{} is \"{}\", which is neither in {} nor in the working folder", entry.source,
+                   entry.value, accelerate_folder.string());
+}
+
+/// Workers take the first visible GPUs, so any other choice has to be made in the environment.
+void check_gpu_ids(const Entries& entries) {
+  const auto entry = entries.find("accelerate_config.gpu_ids");
+  if (entry == entries.end()) return;
+  const std::vector<std::string> ids = split(entry->second.value, "\n[]");
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (ids == std::vector<std::string>{"all"} || (visible != nullptr && split(visible, ",") == ids)) return;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    if (ids[i] != std::to_string(i)) {
+      throw InputError("{0} is {1}, which is supported only together with CUDA_VISIBLE_DEVICES={1}; set that",
+                       entry->second.source, fmt::join(ids, ","));
+    }
+  }
+}
+
+void check_paths(const Entries& entries) {
+  for (const std::string name : {"train_file", "validation_file", "resume_from_checkpoint"}) {
+    const auto entry = entries.find(name);
+    if (entry == entries.end()) continue;
+    const auto& [path, origin, source, automatic] = entry->second;
+    if (!path_exists(path)) {
+      throw InputError("{} is {}, which does not exist{}", source, path,
+                       origin == Origin::kJobFile ? "; a relative path starts at the job file's folder" : "");
+    }
+    if (name.ends_with("_file") && fs::is_directory(path))
+      throw InputError("{} is {}, which is a folder; name a file", source, path);
+  }
+  const Entry& output = entries.at("output_dir");
+  if (path_exists(output.value) && !fs::is_directory(output.value)) {
+    throw InputError("{} is {}, which is a file; name a folder", output.source, output.value);
+  }
+}
+
+JobSource pack(const Entries& entries, const std::vector<std::string>& ignored) {
+  Json packed = {{"entries", Json::object()}, {"ignored", ignored}};
+  for (const auto& [name, entry] : entries) {
+    Json& item = packed["entries"][name] =
+        Json::array({entry.value, entry.origin, entry.source, entry.automatic});
+    if (item.dump(-1, ' ', false, Json::error_handler_t::ignore) !=
+        item.dump(-1, ' ', false, Json::error_handler_t::replace)) {
+      throw InputError("{} is {}, which is not UTF-8 text", entry.source, show(entry.value));
+    }
+  }
+  return {packed.dump()};
+}
+
+}  // namespace
+
+JobSource read_job(const std::vector<std::string>& arguments) {
+  if (arguments.empty())
+    throw InputError("no job was given; name a JSON file, or give --model_name_or_path and --train_file");
+  const CommandLine line = parse_command_line(arguments);
+  Reader reader;
+  if (line.job_file) read_job_file(line, reader);
+  for (const auto& [key, flag] : line.flags) reader.read(flag.name, flag.value, flag.place);
+  follow_deepspeed_config_file(reader.accelerate_folder(), reader);
+
+  Entries entries = reader.entries();
+  const fs::path default_output = fs::current_path() / key_table().find("output_dir")->fallback;
+  entries.try_emplace("output_dir", Entry{.value = default_output.string(), .source = "default"});
+  check_gpu_ids(entries);
+  check_paths(entries);
+  return pack(entries, reader.ignored());
+}
+
+JobSource read_deepspeed(const std::string& configuration) {
+  Reader reader;
+  reader.read("deepspeed", configuration,
+              {.origin = Origin::kDeepSpeedFile, .file = "the call", .folder = fs::current_path()});
+  return pack(reader.entries(), reader.ignored());
+}
+
+Settings unpack(const JobSource& source) {
+  const Json packed = Json::parse(source.json);
+  Entries entries;
+  for (const auto& [name, item] : packed.at("entries").items()) {
+    entries[name] = {item.at(0).get<std::string>(), item.at(1).get<Origin>(), item.at(2).get<std::string>(),
+                     item.at(3).get<bool>()};
+  }
+  Settings settings(std::move(entries));
+  const auto ignored = packed.at("ignored").get<std::vector<std::string>>();
+  if (!ignored.empty())
+    settings.note(fmt::format("ignored, as they do not change the result: {}", fmt::join(ignored, ", ")));
+  return settings;
+}
+
+}  // namespace shardrun::config
