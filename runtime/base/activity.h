@@ -14,6 +14,8 @@ struct Activity {
   std::atomic<std::int64_t> enqueued = 0;
   std::atomic<std::int64_t> reached = 0;
   std::atomic<std::int64_t> completed = 0;
+  /// How long collectives have blocked the calling thread. A straggler waits least.
+  std::atomic<std::int64_t> waited_nanoseconds = 0;
 };
 
 }  // namespace shardrun

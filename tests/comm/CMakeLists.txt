@@ -1,0 +1,1 @@
+shardrun_test(comm LABEL multirank SOURCES comm_test.cpp LIBRARIES shardrun::comm)

@@ -6,7 +6,7 @@
 
 #include "runtime/base/key_value_store.h"
 
-namespace shardrun::test {
+namespace shardrun::comm {
 
 /// A store for ranks that are threads of one process.
 class MemoryStore : public KeyValueStore {
@@ -47,4 +47,4 @@ class MemoryStore : public KeyValueStore {
   std::map<std::string, std::string> values_;
 };
 
-}  // namespace shardrun::test
+}  // namespace shardrun::comm

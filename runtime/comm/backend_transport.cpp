@@ -1,0 +1,155 @@
+#include "runtime/comm/backend_transport.h"
+
+#include <algorithm>
+#include <exception>
+#include <vector>
+
+#include <ATen/ops/empty.h>
+
+#include "runtime/base/error.h"
+
+namespace shardrun::comm {
+namespace {
+
+/// Keeps every piece of a staging buffer aligned for wide loads.
+constexpr std::int64_t kPieceUnit = 64;
+
+class BackendTransport final : public Transport {
+ public:
+  BackendTransport(c10::intrusive_ptr<c10d::Backend> backend, c10::Device device, Summing summing,
+                   std::int64_t staging_bytes)
+      : backend_(std::move(backend)),
+        rank_(backend_->getRank()),
+        world_size_(backend_->getSize()),
+        device_(device),
+        summing_(summing),
+        staging_bytes_(std::max<std::int64_t>(staging_bytes / sizeof(float), world_size_ * kPieceUnit) *
+                       sizeof(float)) {}
+
+  ~BackendTransport() override {
+    try {
+      // An orderly end flushes what peers still wait for, but may itself wait for them.
+      failed_ || std::uncaught_exceptions() > 0 ? backend_->abort() : backend_->shutdown();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the results are already in.
+    }
+  }
+
+  void all_gather(const Call& call, const at::Tensor& shard, const at::Tensor& full) override {
+    if (call.numel == 0) return;
+    const PlainDispatch plain;
+    at::Tensor whole = slice(full, 0, full.numel());
+    at::Tensor own = slice(full, rank_ * call.numel, call.numel);
+    copy_flat(shard, own);
+    run(call,
+        [&] { return backend_->_allgather_base(whole, own, on_current_stream<c10d::AllgatherOptions>()); });
+  }
+
+  void reduce_scatter(const Call& call, const Summation& sum) override {
+    const PlainDispatch plain;
+    const at::ScalarType dtype = summing_ == Summing::kWidened ? at::kFloat : call.dtype;
+    const std::int64_t room = staging_bytes_ / static_cast<std::int64_t>(c10::elementSize(dtype));
+    const std::int64_t most = room / world_size_ / kPieceUnit * kPieceUnit;
+    for (std::int64_t begin = 0; begin < call.numel; begin += most) {
+      const std::int64_t numel = std::min(most, call.numel - begin);
+      const std::vector<at::Tensor> parts = exchange(call, pack(sum.full, call, begin, numel, dtype));
+      ops::accumulate(parts, slice(sum.shard, begin, numel), sum.onto, sum.squares);
+    }
+  }
+
+ private:
+  /// Keeps the operators below from the caller's pager, autocast and the like.
+  struct PlainDispatch {
+    c10::impl::ForceDispatchKeyGuard guard{c10::default_included_set, c10::default_excluded_set};
+  };
+
+  template <typename Options>
+  static Options on_current_stream() {
+    Options options;
+    options.asyncOp = false;
+    return options;
+  }
+
+  /// On a GPU the wait only orders the current stream. There may be no work to wait for.
+  template <typename Start>
+  void run(const Call& call, const Start& start) {
+    try {
+      if (const c10::intrusive_ptr<c10d::Work> work = start()) work->wait();
+    } catch (const c10::DistBackendError& error) {
+      failed_ = true;
+      // NCCL names a lost peer in its text alone.
+      const std::string_view cause = error.what_without_backtrace();
+      if (cause.find("ncclRemoteError") != std::string_view::npos) {
+        throw PeerError("a rank went away during {}: {}", call.describe(), cause);
+      }
+      throw Error("{} failed: {}", call.describe(), cause);
+    }
+  }
+
+  /// Allocated at first use, and so on the stream that uses it.
+  at::Tensor staging(at::Tensor& buffer, std::int64_t numel, at::ScalarType dtype) const {
+    if (!buffer.defined()) buffer = at::empty({staging_bytes_}, at::TensorOptions(at::kByte).device(device_));
+    return slice(buffer.view(dtype), 0, numel);
+  }
+
+  /// Elements [begin, begin + numel) of every rank's slice, side by side.
+  at::Tensor pack(const at::Tensor& full, const Call& call, std::int64_t begin, std::int64_t numel,
+                  at::ScalarType dtype) {
+    if (numel == call.numel && full.numel() == numel * world_size_ && dtype == call.dtype) {
+      return slice(full, 0, full.numel());
+    }
+    at::Tensor packed = staging(outgoing_, numel * world_size_, dtype);
+    const std::int64_t whole_slices = full.numel() / call.numel;
+    if (whole_slices > 0) {
+      const at::Tensor slices = slice(full, 0, whole_slices * call.numel).view({whole_slices, call.numel});
+      slice(packed, 0, whole_slices * numel)
+          .view({whole_slices, numel})
+          .copy_(slices.narrow(1, begin, numel));
+    }
+    if (whole_slices < world_size_) {
+      const at::Tensor last = slice(full, whole_slices * call.numel + begin, numel);
+      copy_flat(last, slice(packed, whole_slices * numel, last.numel()));
+      slice(packed, whole_slices * numel + last.numel(), packed.numel()).zero_();
+    }
+    return packed;
+  }
+
+  /// What this rank must add onto its shard.
+  std::vector<at::Tensor> exchange(const Call& call, at::Tensor packed) {
+    const std::int64_t numel = packed.numel() / world_size_;
+    if (summing_ == Summing::kWidened) {
+      at::Tensor total = staging(incoming_, numel, at::kFloat);
+      run(call, [&] {
+        return backend_->_reduce_scatter_base(total, packed, on_current_stream<c10d::ReduceScatterOptions>());
+      });
+      return {total};
+    }
+    at::Tensor received = staging(incoming_, packed.numel(), packed.scalar_type());
+    std::vector<std::int64_t> even;
+    run(call, [&] {
+      return backend_->alltoall_base(received, packed, even, even,
+                                     on_current_stream<c10d::AllToAllOptions>());
+    });
+    std::vector<at::Tensor> parts(world_size_);
+    for (int peer = 0; peer < world_size_; ++peer) parts[peer] = slice(received, peer * numel, numel);
+    return parts;
+  }
+
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  int rank_;
+  int world_size_;
+  c10::Device device_;
+  Summing summing_;
+  std::int64_t staging_bytes_;
+  at::Tensor outgoing_;
+  at::Tensor incoming_;
+  bool failed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> backend_transport(c10::intrusive_ptr<c10d::Backend> backend, c10::Device device,
+                                             Summing summing, std::int64_t staging_bytes) {
+  return std::make_unique<BackendTransport>(std::move(backend), device, summing, staging_bytes);
+}
+
+}  // namespace shardrun::comm

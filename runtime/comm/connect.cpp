@@ -1,0 +1,106 @@
+#include "runtime/comm/connect.h"
+
+#include <algorithm>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/zeros.h>
+
+#include "runtime/base/error.h"
+#include "runtime/comm/gloo.h"
+#include "runtime/comm/group.h"
+#include "runtime/comm/nccl.h"
+#include "runtime/comm/shared_segment.h"
+#include "runtime/comm/shm_link.h"
+
+namespace shardrun::comm {
+namespace {
+
+using Choice = config::Transport;
+
+void check_options(const GroupOptions& options) {
+  if (options.rank < 0 || options.rank >= options.world_size) {
+    throw InputError("rank {} does not exist in a world of {}", options.rank, options.world_size);
+  }
+  if (options.device.is_cpu()) {
+    if (options.transport != Choice::kNccl) return;
+    throw InputError("collectives is nccl, which needs GPUs, but the device is cpu; use auto, shm or gloo");
+  }
+  if (options.transport == Choice::kShm || options.transport == Choice::kGloo) {
+    throw InputError("collectives is {}, which is for CPUs, but the device is {}; use auto or nccl",
+                     options.transport == Choice::kShm ? "shm" : "gloo", options.device.str());
+  }
+  if (!options.device.is_cuda() || nccl_device_count() == 0) {
+    throw InputError("the device is {}, but this build finds no GPU; set device to cpu",
+                     options.device.str());
+  }
+}
+
+/// The first rank that is not on rank 0's host, or 0 if all are.
+int find_remote_rank(KeyValueStore& store, const std::string& prefix, const GroupOptions& options) {
+  const std::string host = options.host.empty() ? host_identity() : options.host;
+  const auto host_key = [&](int rank) { return fmt::format("{}host/{}", prefix, rank); };
+  if (options.rank != 0) {
+    store.set(host_key(options.rank), host);
+    return std::stoi(store.get(prefix + "remote"));
+  }
+  int remote = 0;
+  for (int rank = 1; rank < options.world_size && remote == 0; ++rank) {
+    if (store.get(host_key(rank)) != host) remote = rank;
+  }
+  store.set(prefix + "remote", std::to_string(remote));
+  return remote;
+}
+
+/// As large as 16 MB for all of a rank's boxes allows, within what keeps a socket busy.
+std::int64_t gloo_message_bytes(int world_size) {
+  constexpr std::int64_t kUnit = 64 << 10;
+  return std::clamp<std::int64_t>(128 / world_size, 1, 16) * kUnit;
+}
+
+GroupParts connect_parts(KeyValueStore& store, const GroupOptions& options, Activity& activity) {
+  const std::string prefix =
+      fmt::format("comm/{}/", store.add(fmt::format("comm/groups/{}", options.rank), 1));
+  const int remote = find_remote_rank(store, prefix, options);
+  if (remote != 0 && options.transport == Choice::kShm) {
+    throw InputError(
+        "collectives is shm, but ranks 0 and {} are on different hosts or containers; use auto or gloo",
+        remote);
+  }
+  const bool shm = remote == 0 && options.transport != Choice::kGloo;
+  Links links = shm ? connect_shm(store, prefix, options)
+                    : Links{.rounds = connect_gloo(store, prefix + "rounds/", options, kRoundBytes)};
+  if (!options.device.is_cpu()) {
+    return {.rounds = std::move(links.rounds),
+            .transport = nccl_transport(store, prefix + "nccl/", options, remote == 0),
+            .runner = stream_runner(options.device, activity)};
+  }
+  if (!shm)
+    links.tensors = connect_gloo(store, prefix + "tensors/", options, gloo_message_bytes(options.world_size));
+  // Time spent waiting on a network is worth hiding even with one core.
+  const bool overlap = !shm || options.overlap.value_or(at::get_num_threads() > 1);
+  return {.rounds = std::move(links.rounds),
+          .transport = link_transport(std::move(links.tensors)),
+          .runner = overlap ? thread_runner(activity) : inline_runner(activity)};
+}
+
+}  // namespace
+
+std::unique_ptr<Collectives> connect(KeyValueStore& store, const GroupOptions& options) {
+  check_options(options);
+  static Activity unwatched;
+  Activity& activity = options.activity != nullptr ? *options.activity : unwatched;
+  if (options.world_size == 1) {
+    return make_group(options, activity, {.transport = solo_transport(), .runner = inline_runner(activity)});
+  }
+  auto group = make_group(options, activity, connect_parts(store, options, activity));
+  if (!options.device.is_cpu()) {
+    // A broken link between GPUs should show now, and not in the first step.
+    const at::Tensor full =
+        at::zeros({options.world_size}, at::TensorOptions(at::kFloat).device(options.device));
+    group->all_gather(slice(full, options.rank, 1), full)->wait();
+    full.cpu();
+  }
+  return group;
+}
+
+}  // namespace shardrun::comm

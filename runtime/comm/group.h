@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/comm/collectives.h"
+#include "runtime/comm/group_options.h"
+#include "runtime/comm/link.h"
+#include "runtime/comm/runner.h"
+#include "runtime/comm/transport.h"
+
+namespace shardrun::comm {
+
+struct GroupParts {
+  /// Null in a world of one.
+  std::unique_ptr<Link> rounds;
+  std::unique_ptr<Transport> transport;
+  std::unique_ptr<Runner> runner;
+};
+
+/// Checks and numbers the calls, and passes them on to the parts.
+std::unique_ptr<Collectives> make_group(const GroupOptions& options, Activity& activity, GroupParts parts);
+
+}  // namespace shardrun::comm

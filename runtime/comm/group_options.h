@@ -1,0 +1,37 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <c10/core/Device.h>
+
+#include "runtime/base/activity.h"
+#include "runtime/config/job.h"
+
+namespace shardrun::comm {
+
+/// A group on GPUs keeps two buffers of this size on each.
+inline constexpr std::int64_t kDeviceStagingBytes = 64 << 20;
+
+struct GroupOptions {
+  int rank = 0;
+  int world_size = 1;
+  c10::Device device = c10::kCPU;
+  /// kAuto: NCCL on GPUs; on CPUs, shared memory if all ranks share a host, and Gloo otherwise.
+  config::Transport transport = config::Transport::kAuto;
+  /// The address of this host that Gloo listens on.
+  std::string address = "127.0.0.1";
+  /// Longer than the coordinator's own, so that it speaks first.
+  std::chrono::seconds timeout{1800};
+  /// Optional; must outlive the group.
+  Activity* activity = nullptr;
+  /// For shared memory: whether tensor collectives run on a thread of their own, beside the caller's
+  /// work. By default they do if LibTorch has more than one thread. Ranks may differ.
+  std::optional<bool> overlap;
+  /// Ranks with different values are taken to be on different hosts. Empty: found out.
+  std::string host;
+};
+
+}  // namespace shardrun::comm

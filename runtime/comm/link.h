@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+
+#include "runtime/comm/call.h"
+
+namespace shardrun::comm {
+
+enum class Pattern {
+  /// Every rank gets what is in outbox(0).
+  kShare,
+  /// Rank r gets what is in outbox(r).
+  kScatter,
+};
+
+/// Bounded messages in host memory, from every rank to every rank, in lockstep: fill the outboxes,
+/// exchange, read the inboxes. For one thread at a time, except abort().
+class Link {
+ public:
+  Link(int rank, int world_size) : rank_(rank), world_size_(world_size) {}
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  virtual ~Link() = default;
+
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+
+  /// The most bytes in one message: a multiple of 64, and the same on every rank.
+  virtual std::int64_t capacity(Pattern pattern) const = 0;
+  /// Good for the next exchange only.
+  virtual std::byte* outbox(int peer) = 0;
+  /// What `peer`, which may be this rank, sent here. Good until an outbox is next written.
+  virtual std::byte* inbox(int peer, Pattern pattern) = 0;
+  /// Makes the exchange under way, and later ones, fail without waiting for a peer.
+  virtual void abort() = 0;
+
+  /// Blocks for the other ranks. After a failure the ranks are out of step, so it is thrown again.
+  void exchange(const Call& call, Pattern pattern, std::int64_t bytes) {
+    if (failure_) std::rethrow_exception(failure_);
+    try {
+      transfer(call, pattern, bytes);
+      for (int peer = 0; peer < world_size_; ++peer) {
+        if (peer != rank_) check_agreement(call, rank_, received_call(peer), peer);
+      }
+    } catch (...) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  }
+
+ private:
+  virtual void transfer(const Call& call, Pattern pattern, std::int64_t bytes) = 0;
+  virtual Call received_call(int peer) const = 0;
+
+  int rank_;
+  int world_size_;
+  std::exception_ptr failure_;
+};
+
+/// Separate, so that a host-side round never queues behind a tensor.
+struct Links {
+  std::unique_ptr<Link> rounds;
+  std::unique_ptr<Link> tensors;
+};
+
+inline constexpr std::int64_t kRoundBytes = 16 << 10;
+
+}  // namespace shardrun::comm

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include <ATen/core/Tensor.h>
+
+#include "runtime/comm/link.h"
+#include "runtime/ops/flat.h"
+
+namespace shardrun::comm {
+
+/// The arguments of Collectives::reduce_scatter.
+struct Summation {
+  at::Tensor full;
+  at::Tensor shard;
+  ops::Onto onto;
+  at::Tensor squares;
+};
+
+/// Carries out tensor collectives, whose arguments have been checked, on the calling thread and its
+/// current stream. When and where that happens is up to a Runner.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual void all_gather(const Call& call, const at::Tensor& shard, const at::Tensor& full) = 0;
+  virtual void reduce_scatter(const Call& call, const Summation& sum) = 0;
+  /// From any thread: makes a call that is blocked on a peer fail.
+  virtual void abort() {}
+};
+
+/// For a world of one, on any device.
+std::unique_ptr<Transport> solo_transport();
+
+/// For host tensors, one message's worth at a time.
+std::unique_ptr<Transport> link_transport(std::unique_ptr<Link> link);
+
+/// Elements [begin, begin + numel) of a flat tensor, as far as it reaches. Bypasses the dispatcher,
+/// where the caller may be in the middle of paging a parameter in.
+at::Tensor slice(const at::Tensor& flat, std::int64_t begin, std::int64_t numel);
+
+/// As ops::convert, for any type if both have the same. Does nothing if they are the same memory.
+void copy_flat(const at::Tensor& from, const at::Tensor& to);
+
+}  // namespace shardrun::comm
