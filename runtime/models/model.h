@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "runtime/data/batch.h"
+#include "runtime/models/origin.h"
 
 namespace shardrun::models {
 
@@ -18,6 +19,7 @@ struct Parameter {
   at::Tensor tensor;
   /// Whether the Trainer's optimizer applies weight decay to it.
   bool decays = true;
+  Origin origin;
 };
 
 struct Output {
@@ -34,8 +36,16 @@ class Model {
   /// In the order of their first use in the forward pass.
   virtual const std::vector<Parameter>& parameters() const = 0;
 
-  /// Dropout draws from the device's default generator.
+  /// What the names of the body's parameters start with, such as "bert.".
+  virtual std::string base_prefix() const = 0;
+
+  /// Dropout draws from the device's default generator. The caller sets the gradient mode. The loss can
+  /// be differentiated once, while the model lives; the batch is not needed for that.
   virtual Output forward(const data::Batch& batch, bool training) = 0;
+
+  /// An estimate of the most bytes alive at once in one training forward and backward pass, besides
+  /// the parameters and their gradients. A masked language model is taken to predict 15% of the tokens.
+  virtual std::int64_t activation_bytes(std::int64_t rows, std::int64_t length) const = 0;
 };
 
 }  // namespace shardrun::models

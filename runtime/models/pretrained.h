@@ -3,8 +3,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
@@ -12,25 +10,10 @@
 #include "runtime/base/progress.h"
 #include "runtime/base/state.h"
 #include "runtime/config/job.h"
-#include "runtime/data/dataset.h"
+#include "runtime/models/description.h"
 #include "runtime/models/model.h"
 
 namespace shardrun::models {
-
-/// A checked config.json. Everything here throws InputError.
-struct Description {
-  std::string model_type;
-  std::string config_json;
-  std::int64_t hidden_size = 0;
-  data::ModelFacts facts;
-};
-
-/// `overrides` as in config::ModelConfig.
-Description describe(const std::filesystem::path& config_file, const std::string& overrides);
-
-/// The description with a task's head and labels; its config.json is the one to export.
-Description for_task(const Description& description, config::Task task,
-                     const std::vector<std::string>& label_names);
 
 struct BuildOptions {
   config::Task task{};

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "runtime/config/job.h"
+#include "runtime/models/blocks.h"
+#include "runtime/models/settings.h"
+
+namespace shardrun::models {
+
+struct Traits {
+  std::int64_t hidden_size = 0;
+  std::int64_t max_positions = 0;
+  /// 0 when the model takes no token types.
+  std::int64_t type_vocab_size = 0;
+  /// Whether a token sees only those before it. That decides which kind of language model it can be.
+  bool causal = false;
+};
+
+struct Head {
+  config::Task task{};
+  /// The number of classes; 1 for regression.
+  std::int64_t outputs = 0;
+
+  bool predicts_tokens() const { return task == config::Task::kCausalLm || task == config::Task::kMaskedLm; }
+};
+
+/// One model_type of transformers.
+struct Architecture {
+  std::string model_type;
+  std::string base_prefix;
+  /// A JSON object: the value of each field that a config.json may leave out.
+  std::string defaults;
+  /// From a field's other name to its own.
+  std::map<std::string, std::string> aliases;
+  /// Its classes in transformers; empty where it has none.
+  std::string classifier_class;
+  std::string masked_lm_class;
+  std::string causal_lm_class;
+  /// The field that makes it causal, if there is one.
+  std::string causal_switch;
+
+  Traits (*traits)(const Settings& settings);
+  /// The blocks from a batch to its logits: a row for each labelled token, or for each row of the batch.
+  BlockPtr (*assemble)(const Settings& settings, const Head& head, Blueprint& blueprint);
+};
+
+/// A model's blocks and parameters, before any tensor is made.
+struct Assembly {
+  const Architecture* architecture = nullptr;
+  Blueprint blueprint;
+  BlockPtr blocks;
+};
+
+/// From a config.json that for_task() gave.
+Assembly assemble(const std::string& config_json, config::Task task);
+
+// To add one, declare it here and list it in description.cpp.
+Architecture bert();
+Architecture distilbert();
+Architecture gpt2();
+
+}  // namespace shardrun::models

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace shardrun::models {
+
+struct Step {
+  at::Tensor output;
+  /// From the output's gradient to the inputs'; an undefined one adds nothing. It runs once, and what it
+  /// captured is then freed. It must not capture the output, which would keep both alive for ever.
+  std::function<std::vector<at::Tensor>(const at::Tensor& gradient)> backward;
+};
+
+/// Runs `forward` without recording it, and records its own backward function in its place.
+at::Tensor differentiable(at::TensorList inputs, const std::function<Step()>& forward);
+
+/// `function(input)`, keeping only the input, and running it again with the same random numbers in the
+/// backward pass. The parameters that it uses get their gradients from a nested backward pass.
+at::Tensor recomputed(const at::Tensor& input, const std::function<at::Tensor(const at::Tensor&)>& function);
+
+}  // namespace shardrun::models

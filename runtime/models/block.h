@@ -1,0 +1,84 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "runtime/data/batch.h"
+#include "runtime/models/blocks.h"
+#include "runtime/models/model.h"
+
+// What it takes to write a new kind of block.
+//
+// Note [Parameters are paged]: at stage 3 a parameter has values only while a dispatched operator that
+// was given it runs. So a block never reads a parameter's memory itself, and gives a large one to as few
+// operators as it can: even a view of it may cost a gather.
+
+namespace shardrun::models {
+
+/// What the blocks of one forward pass share.
+struct Pass {
+  const std::vector<Parameter>* parameters = nullptr;
+  /// Null in a recomputation, when the batch may be gone.
+  const data::Batch* batch = nullptr;
+  std::int64_t rows = 0;
+  std::int64_t length = 0;
+  bool training = false;
+  bool recompute = false;
+  /// [rows, 1, 1, length]: minus infinity at padding, else 0. Undefined when there is no padding.
+  at::Tensor key_mask;
+  /// Language models: the positions that predict a label.
+  at::Tensor labelled;
+  /// See Note [One gradient for a tied table].
+  std::shared_ptr<at::Tensor> tied_gradient;
+
+  const at::Tensor& operator[](ParameterId id) const { return (*parameters)[id].tensor; }
+};
+
+/// The size of the matrix between two blocks, in a training pass that is imagined and not run.
+struct Extent {
+  std::int64_t rows = 0;
+  std::int64_t length = 0;
+  std::int64_t labelled = 0;
+  c10::Device device = c10::kCPU;
+  c10::ScalarType dtype = c10::kFloat;
+  bool recompute = false;
+  std::int64_t tokens = 0;
+  std::int64_t width = 0;
+
+  std::int64_t numel() const { return tokens * width; }
+  std::int64_t bytes() const { return numel() * static_cast<std::int64_t>(c10::elementSize(dtype)); }
+};
+
+/// A block's memory in bytes. Its input counts as its own if it keeps it; its output never does.
+struct Footprint {
+  /// From its forward pass until its backward pass.
+  std::int64_t kept = 0;
+  /// The most during either, with what it keeps and the gradients that enter and leave it.
+  std::int64_t peak = 0;
+
+  Footprint then(const Footprint& next) const { return {kept + next.kept, std::max(peak, kept + next.peak)}; }
+};
+
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  virtual at::Tensor forward(const at::Tensor& input, const Pass& pass) const = 0;
+  /// Also turns `extent` from the input's into the output's.
+  virtual Footprint footprint(Extent& extent) const = 0;
+};
+
+/// A copy of host values on a device.
+at::Tensor upload(std::span<const std::int64_t> values, c10::Device device);
+at::Tensor upload(std::span<const float> values, c10::Device device);
+
+/// The type in which to multiply matrices of `dtype`: fp32 on a CPU with no instructions for the 16-bit
+/// type, where LibTorch would fall back to scalar loops.
+c10::ScalarType product_type(c10::Device device, c10::ScalarType dtype);
+
+}  // namespace shardrun::models

@@ -1,0 +1,285 @@
+#include "runtime/models/description.h"
+
+#include <algorithm>
+#include <charconv>
+#include <sstream>
+#include <utility>
+
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/error.h"
+#include "runtime/base/files.h"
+#include "runtime/base/text.h"
+#include "runtime/models/architecture.h"
+
+namespace shardrun::models {
+namespace {
+
+using config::Task;
+using nlohmann::json;
+
+const std::vector<Architecture>& architectures() {
+  static const std::vector<Architecture> all = {bert(), distilbert(), gpt2()};
+  return all;
+}
+
+constexpr const char* kCommonDefaults = R"({
+  "initializer_range": 0.02, "tie_word_embeddings": true, "add_cross_attention": false, "use_cache": true,
+  "pad_token_id": null, "bos_token_id": null, "eos_token_id": null, "num_labels": null, "problem_type": null})";
+constexpr const char* kSingleLabel = "single_label_classification";
+constexpr const char* kMultiLabel = "multi_label_classification";
+
+/// A config.json, and the architecture that it names.
+struct Document {
+  json fields;
+  std::string source;
+  const Architecture* architecture = nullptr;
+
+  json with_defaults() const {
+    json all = json::parse(kCommonDefaults);
+    all.update(json::parse(architecture->defaults));
+    all.update(fields);
+    return all;
+  }
+
+  Settings settings() const { return {with_defaults(), source}; }
+};
+
+const Architecture& architecture_of(const Settings& settings) {
+  const std::string type = settings.has("model_type") ? settings.text("model_type") : "";
+  std::vector<std::string> known;
+  for (const Architecture& architecture : architectures()) {
+    if (architecture.model_type == type) return architecture;
+    known.push_back(architecture.model_type);
+  }
+  settings.reject("model_type", fmt::format("the supported ones are {}", fmt::join(known, ", ")));
+}
+
+Document parse(const std::string& text, const std::string& source = "config.json") {
+  Document document = {.source = source};
+  try {
+    document.fields = json::parse(text);
+  } catch (const json::exception& error) {
+    throw InputError("{} is not valid JSON: {}", source, error.what());
+  }
+  json& fields = document.fields;
+  if (!fields.is_object())
+    throw InputError("{} holds a JSON {}; it must be an object", source, fields.type_name());
+  document.architecture = &architecture_of(Settings(fields, source));
+  for (const auto& [alias, key] : document.architecture->aliases) {
+    if (!fields.contains(alias)) continue;
+    fields[key] = fields[alias];
+    fields.erase(alias);
+  }
+  return document;
+}
+
+std::string trimmed(const std::string& text) {
+  const std::size_t first = text.find_first_not_of(' ');
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(' ') - first + 1);
+}
+
+/// Spelled as in Python or in JSON. One of the wrong type is reported when the field is read.
+json override_value(const std::string& text, const json& old) {
+  const std::string word = lower_case(text);
+  if (old.is_boolean()) {
+    if (word == "true" || word == "1" || word == "y" || word == "yes") return true;
+    if (word == "false" || word == "0" || word == "n" || word == "no") return false;
+  }
+  if (word == "none") return nullptr;
+  const json number =
+      json::parse(text.starts_with('.') ? "0" + text : text, nullptr, /*allow_exceptions=*/false);
+  return old.is_string() || number.is_discarded() ? json(text) : number;
+}
+
+void apply_override(Document& document, const std::string& item) {
+  const std::size_t equals = item.find('=');
+  const bool ascii = std::ranges::all_of(item, [](unsigned char c) { return c < 0x80; });
+  if (equals == std::string::npos || !ascii) {
+    throw InputError("config_overrides has '{}'; write it as key=value,key=value", item);
+  }
+  std::string key = trimmed(item.substr(0, equals));
+  if (document.architecture->aliases.contains(key)) key = document.architecture->aliases.at(key);
+  json known = document.with_defaults();
+  known.erase("model_type");
+  if (!known.contains(key)) {
+    std::vector<std::string> keys;
+    for (const auto& field : known.items()) keys.push_back(field.key());
+    throw InputError("config_overrides sets '{}', which a {} model does not have; did you mean '{}'?", key,
+                     document.architecture->model_type, nearest(key, keys));
+  }
+  document.fields[key] = override_value(trimmed(item.substr(equals + 1)), known[key]);
+  if (key == "num_labels") {
+    document.fields.erase("id2label");
+    document.fields.erase("label2id");
+  }
+}
+
+void refuse_unsupported(const Document& document, const Settings& settings, const Traits& traits) {
+  if (settings.flag("add_cross_attention")) {
+    settings.reject("add_cross_attention", "cross-attention is not supported, so set it to false");
+  }
+  if (!document.fields.value("pruned_heads", json()).empty()) {
+    settings.reject("pruned_heads", "pruned attention heads are not supported, so use the unpruned model");
+  }
+  if (settings.has("quantization_config")) {
+    settings.reject("quantization_config", "a quantised model cannot be trained, so use the original one");
+  }
+  if (settings.has("is_causal") && settings.flag("is_causal") != traits.causal) {
+    settings.reject("is_causal",
+                    "changing the direction of attention this way is not supported, so remove it");
+  }
+}
+
+/// Files have ids as numbers and as strings.
+std::optional<std::int64_t> label_id(const json& value) {
+  const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+  std::int64_t id = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), id);
+  return error == std::errc() && end == text.data() + text.size() && id >= 0 ? std::optional(id)
+                                                                             : std::nullopt;
+}
+
+void read_labels(const json& fields, const Settings& settings, data::ModelFacts& facts) {
+  if (settings.has("num_labels")) facts.num_labels = settings.size("num_labels");
+  for (const char* key : {"id2label", "label2id"}) {
+    if (settings.has(key) && !fields[key].is_object()) settings.reject(key, "use a JSON object");
+  }
+  if (settings.has("label2id")) {
+    for (const auto& [name, value] : fields["label2id"].items()) {
+      if (!label_id(value)) settings.reject("label2id", "give each label a whole number from 0");
+      facts.label2id[name] = *label_id(value);
+    }
+  }
+  if (settings.has("id2label") && !fields["id2label"].empty()) {
+    const bool invert = facts.label2id.empty();
+    facts.num_labels = std::ssize(fields["id2label"]);
+    for (const auto& [id, name] : fields["id2label"].items()) {
+      if (!label_id(id)) settings.reject("id2label", "use whole numbers from 0 as its keys");
+      if (invert) facts.label2id[name.is_string() ? name.get<std::string>() : name.dump()] = *label_id(id);
+    }
+  }
+}
+
+std::string problem_type(const Settings& settings) {
+  if (!settings.has("problem_type")) return "";
+  std::string type = settings.text("problem_type");
+  if (type != "regression" && type != kSingleLabel && type != kMultiLabel) {
+    settings.reject("problem_type", fmt::format("use regression or {}", kSingleLabel));
+  }
+  return type;
+}
+
+const std::string& class_name(const Architecture& architecture, Task task) {
+  if (task == Task::kCausalLm) return architecture.causal_lm_class;
+  return task == Task::kMaskedLm ? architecture.masked_lm_class : architecture.classifier_class;
+}
+
+std::optional<Task> saved_task(const Document& document, const Settings& settings,
+                               const data::ModelFacts& facts) {
+  const std::string problem = problem_type(settings);
+  const bool regression = problem == "regression" || (problem.empty() && facts.num_labels == 1);
+  const json classes = document.fields.value("architectures", json());
+  for (const Task task : facts.tasks) {
+    if (task == (regression ? Task::kClassification : Task::kRegression)) continue;
+    if (std::find(classes.begin(), classes.end(), class_name(*document.architecture, task)) !=
+        classes.end()) {
+      return task;
+    }
+  }
+  return std::nullopt;
+}
+
+Assembly assemble(const Document& document, const Head& head) {
+  const Settings settings = document.settings();
+  Assembly assembly = {document.architecture, Blueprint(settings.deviation())};
+  assembly.blocks = document.architecture->assemble(settings, head, assembly.blueprint);
+  return assembly;
+}
+
+Description check(const Document& document) {
+  const Settings settings = document.settings();
+  const Traits traits = document.architecture->traits(settings);
+  refuse_unsupported(document, settings, traits);
+  data::ModelFacts facts = {.vocab_size = settings.size("vocab_size"),
+                            .max_positions = traits.max_positions,
+                            .type_vocab_size = traits.type_vocab_size};
+  for (const Task task :
+       {Task::kClassification, Task::kRegression, traits.causal ? Task::kCausalLm : Task::kMaskedLm}) {
+    if (class_name(*document.architecture, task).empty()) continue;
+    facts.tasks.push_back(task);
+    assemble(document, {task, 1});  // Reads, and so checks, every field that the task uses.
+  }
+  if (settings.has("pad_token_id")) {
+    const auto id = document.with_defaults()["pad_token_id"].get<std::int64_t>();
+    if (id >= 0 && id < facts.vocab_size) facts.pad_token_id = id;
+  }
+  read_labels(document.fields, settings, facts);
+  facts.saved_task = saved_task(document, settings, facts);
+  return {document.architecture->model_type, document.fields.dump(2) + "\n", traits.hidden_size,
+          std::move(facts)};
+}
+
+[[noreturn]] void refuse_task(const Document& document, Task task) {
+  const Architecture& architecture = *document.architecture;
+  const bool causal = task == Task::kCausalLm;
+  if (!class_name(architecture, task).empty()) {
+    document.settings().reject(
+        architecture.causal_switch,
+        fmt::format("for task {}, set config_overrides to \"{}={}\"", causal ? "causal_lm" : "masked_lm",
+                    architecture.causal_switch, causal));
+  }
+  throw InputError("task is {}, which a {} model cannot do; use {} or another model",
+                   causal ? "causal_lm" : "masked_lm", architecture.model_type,
+                   causal ? "masked_lm" : "causal_lm");
+}
+
+void set_labels(json& fields, const char* problem, const std::vector<std::string>& names) {
+  fields["problem_type"] = problem;
+  for (std::size_t id = 0; id < names.size(); ++id) {
+    fields["id2label"][std::to_string(id)] = names[id];
+    fields["label2id"][names[id]] = id;
+  }
+}
+
+}  // namespace
+
+Description describe(const std::filesystem::path& config_file, const std::string& overrides) {
+  Document document = parse(read_file(config_file), config_file.string());
+  if (!overrides.empty()) document.source += " with config_overrides";
+  std::istringstream items(overrides);
+  for (std::string item; std::getline(items, item, ',');) apply_override(document, item);
+  return check(document);
+}
+
+Description for_task(const Description& description, Task task, const std::vector<std::string>& label_names) {
+  Document document = parse(description.config_json);
+  if (std::ranges::count(description.facts.tasks, task) == 0) refuse_task(document, task);
+  if (task == Task::kClassification && problem_type(document.settings()) == kMultiLabel) {
+    document.settings().reject(
+        "problem_type", fmt::format("that is not supported, so for one label a row set config_overrides to "
+                                    "\"problem_type={}\"",
+                                    kSingleLabel));
+  }
+  if (task == Task::kClassification && label_names.size() < 2) {
+    throw InputError("classification needs two classes or more, and the data has {}; check label_column_name",
+                     label_names.size());
+  }
+  // from_pretrained would cast the export to a type named here, whatever type it was written in.
+  for (const char* stale :
+       {"dtype", "torch_dtype", "num_labels", "_num_labels", "id2label", "label2id", "problem_type"}) {
+    document.fields.erase(stale);
+  }
+  document.fields["architectures"] = json::array({class_name(*document.architecture, task)});
+  if (task == Task::kClassification) set_labels(document.fields, kSingleLabel, label_names);
+  if (task == Task::kRegression) set_labels(document.fields, "regression", {"LABEL_0"});
+  return check(document);
+}
+
+Assembly assemble(const std::string& config_json, Task task) {
+  const Document document = parse(config_json);
+  return assemble(document, {task, std::ssize(document.fields.value("id2label", json()))});
+}
+
+}  // namespace shardrun::models

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "runtime/config/job.h"
+#include "runtime/data/dataset.h"
+
+namespace shardrun::models {
+
+/// A checked config.json. Everything here throws InputError.
+struct Description {
+  std::string model_type;
+  std::string config_json;
+  std::int64_t hidden_size = 0;
+  data::ModelFacts facts;
+};
+
+/// `overrides` as in config::ModelConfig.
+Description describe(const std::filesystem::path& config_file, const std::string& overrides);
+
+/// The description with a task's head and labels; its config.json is the one to export.
+Description for_task(const Description& description, config::Task task,
+                     const std::vector<std::string>& label_names);
+
+}  // namespace shardrun::models

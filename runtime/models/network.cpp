@@ -1,0 +1,118 @@
+// The one implementation of Model: an architecture's blocks, and a task's loss on their logits.
+
+#include <limits>
+
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+
+#include "runtime/models/architecture.h"
+#include "runtime/models/block.h"
+#include "runtime/models/pretrained.h"
+#include "runtime/ops/cross_entropy.h"
+
+namespace shardrun::models {
+namespace {
+
+using config::Task;
+
+at::Tensor without_values(const std::vector<std::int64_t>& shape, const BuildOptions& options) {
+  at::Tensor tensor = at::empty({0}, at::TensorOptions(options.dtype).device(options.device));
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  tensor.set_requires_grad(true);
+  return tensor;
+}
+
+at::Tensor key_mask(const data::Batch& batch, const BuildOptions& options) {
+  if (batch.attention_mask.empty()) return {};
+  std::vector<float> mask(batch.attention_mask.size(), 0);
+  for (std::int64_t i = 0; i < std::ssize(mask); ++i) {
+    // A row's first position is padding only if all are, and a softmax over nothing would be NaN.
+    if (batch.attention_mask[i] == 0 && i % batch.length != 0)
+      mask[i] = -std::numeric_limits<float>::infinity();
+  }
+  return upload(mask, options.device).view({batch.rows, 1, 1, batch.length});
+}
+
+struct LabelledTokens {
+  std::vector<std::int64_t> positions;
+  std::vector<std::int64_t> labels;
+};
+
+/// Each position predicts the label `shift` places after it.
+LabelledTokens labelled_tokens(const data::Batch& batch, std::int64_t shift) {
+  LabelledTokens found;
+  for (std::int64_t i = 0; i < std::ssize(batch.labels); ++i) {
+    if (i % batch.length < shift || batch.labels[i] == ops::kIgnoredLabel) continue;
+    found.positions.push_back(i - shift);
+    found.labels.push_back(batch.labels[i]);
+  }
+  return found;
+}
+
+class Network : public Model {
+ public:
+  Network(const Assembly& assembly, const BuildOptions& options)
+      : base_prefix_(assembly.architecture->base_prefix), blocks_(assembly.blocks), options_(options) {
+    for (const Blueprint::Entry& entry : assembly.blueprint.entries()) {
+      parameters_.push_back(
+          {entry.parameter.name, without_values(entry.parameter.shape, options), entry.decays, entry.origin});
+    }
+  }
+
+  const std::vector<Parameter>& parameters() const override { return parameters_; }
+
+  std::string base_prefix() const override { return base_prefix_; }
+
+  Output forward(const data::Batch& batch, bool training) override {
+    Pass pass = {.parameters = &parameters_,
+                 .batch = &batch,
+                 .rows = batch.rows,
+                 .length = batch.length,
+                 .training = training,
+                 .recompute = options_.gradient_checkpointing && c10::GradMode::is_enabled(),
+                 .key_mask = key_mask(batch, options_),
+                 .tied_gradient = std::make_shared<at::Tensor>()};
+    if (options_.task == Task::kRegression) {
+      const at::Tensor targets = upload(batch.targets, options_.device);
+      return {.loss_sum = blocks_->forward({}, pass).squeeze(1).to(c10::kFloat).sub(targets).square().sum()};
+    }
+    if (options_.task == Task::kClassification) return classify(pass, batch.labels);
+    const LabelledTokens tokens = labelled_tokens(batch, options_.task == Task::kCausalLm ? 1 : 0);
+    pass.labelled = upload(tokens.positions, options_.device);
+    return classify(pass, tokens.labels);
+  }
+
+  std::int64_t activation_bytes(std::int64_t rows, std::int64_t length) const override {
+    Extent extent = {
+        .rows = rows,
+        .length = length,
+        .labelled = options_.task == Task::kMaskedLm ? rows * length * 15 / 100 : rows * (length - 1),
+        .device = options_.device,
+        .dtype = options_.dtype,
+        .recompute = options_.gradient_checkpointing,
+        .tokens = rows * length};
+    // The loss adds nothing: it overwrites the logits with their gradient, which the last block counts.
+    return blocks_->footprint(extent).peak;
+  }
+
+ private:
+  Output classify(const Pass& pass, const std::vector<std::int64_t>& label_ids) const {
+    const at::Tensor labels = upload(label_ids, options_.device);
+    const at::Tensor logits = blocks_->forward({}, pass);
+    return {.loss_sum = ops::cross_entropy_sum(logits, labels),
+            .correct = pass.training ? at::Tensor() : logits.argmax(1).eq(labels).sum()};
+  }
+
+  std::string base_prefix_;
+  BlockPtr blocks_;
+  BuildOptions options_;
+  std::vector<Parameter> parameters_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> build(const Description& description, const BuildOptions& options) {
+  return std::make_unique<Network>(assemble(description.config_json, options.task), options);
+}
+
+}  // namespace shardrun::models

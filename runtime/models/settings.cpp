@@ -1,0 +1,86 @@
+#include "runtime/models/settings.h"
+
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/error.h"
+
+namespace shardrun::models {
+
+using nlohmann::json;
+
+Settings::Settings(json fields, std::string source)
+    : fields_(std::make_shared<const json>(std::move(fields))), source_(std::move(source)) {}
+
+const json& Settings::field(const std::string& key) const {
+  static const json absent;
+  const auto found = fields_->find(key);
+  return found == fields_->end() ? absent : *found;
+}
+
+void Settings::reject(const std::string& key, std::string_view advice) const {
+  constexpr std::size_t kLongest = 80;
+  std::string value = fields_->contains(key) ? field(key).dump(-1, ' ', true) : "missing";
+  if (value.size() > kLongest) value = value.substr(0, kLongest) + "...";
+  throw InputError("{}: {} is {}; {}", source_, key, value, advice);
+}
+
+bool Settings::has(const std::string& key) const { return !field(key).is_null(); }
+
+bool Settings::flag(const std::string& key) const {
+  if (!field(key).is_boolean()) reject(key, "use true or false");
+  return field(key).get<bool>();
+}
+
+std::string Settings::text(const std::string& key) const {
+  if (!field(key).is_string()) reject(key, "use a string");
+  return field(key).get<std::string>();
+}
+
+std::int64_t Settings::integer(const std::string& key, std::int64_t least, std::int64_t most) const {
+  const json& value = field(key);
+  if (!value.is_number_integer() || value.get<double>() < static_cast<double>(least) ||
+      value.get<double>() > static_cast<double>(most)) {
+    reject(key, fmt::format("use a whole number from {} to {}", least, most));
+  }
+  return value.get<std::int64_t>();
+}
+
+std::int64_t Settings::size(const std::string& key) const { return integer(key, 1, std::int64_t{1} << 26); }
+
+std::int64_t Settings::layer_count(const std::string& key) const { return integer(key, 0, 10'000); }
+
+std::int64_t Settings::divisor(const std::string& key, const std::string& width_key) const {
+  if (size(width_key) % size(key) != 0) {
+    reject(key, fmt::format("use a number that divides {}, which is {}", width_key, size(width_key)));
+  }
+  return size(key);
+}
+
+double Settings::number(const std::string& key) const {
+  const json& value = field(key);
+  if (!value.is_number() || value.get<double>() < 0) reject(key, "use a number that is not negative");
+  return value.get<double>();
+}
+
+double Settings::probability(const std::string& key) const {
+  const json& value = field(key);
+  if (!value.is_number() || value.get<double>() < 0 || value.get<double>() > 1) {
+    reject(key, "use a probability from 0 to 1");
+  }
+  return value.get<double>();
+}
+
+double Settings::deviation() const {
+  const double range = number("initializer_range");
+  return range > 0 ? range : 0.02;
+}
+
+std::optional<std::int64_t> Settings::padding_row() const {
+  if (!has("pad_token_id")) return std::nullopt;
+  const std::int64_t words = size("vocab_size");
+  return (integer("pad_token_id", -words, words - 1) + words) % words;
+}
+
+}  // namespace shardrun::models

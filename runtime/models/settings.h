@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <nlohmann/json_fwd.hpp>
+
+namespace shardrun::models {
+
+/// The fields of a config.json, read with their types and ranges checked. A bad one is an InputError.
+class Settings {
+ public:
+  /// `source` names the file in messages.
+  Settings(nlohmann::json fields, std::string source);
+
+  /// Whether the field is there and not null.
+  bool has(const std::string& key) const;
+  bool flag(const std::string& key) const;
+  std::string text(const std::string& key) const;
+  std::int64_t integer(const std::string& key, std::int64_t least, std::int64_t most) const;
+  /// A positive integer.
+  std::int64_t size(const std::string& key) const;
+  std::int64_t layer_count(const std::string& key) const;
+  /// A size that divides the one under `width_key`.
+  std::int64_t divisor(const std::string& key, const std::string& width_key) const;
+  /// Not negative.
+  double number(const std::string& key) const;
+  double probability(const std::string& key) const;
+
+  /// The deviation of new weights; as in transformers, an initializer_range of 0 means 0.02.
+  double deviation() const;
+  /// The row of the word embedding that pad_token_id stands for; a negative id counts from the end.
+  std::optional<std::int64_t> padding_row() const;
+
+  /// Throws "SOURCE: KEY is VALUE; ADVICE".
+  [[noreturn]] void reject(const std::string& key, std::string_view advice) const;
+
+ private:
+  const nlohmann::json& field(const std::string& key) const;
+
+  std::shared_ptr<const nlohmann::json> fields_;
+  std::string source_;
+};
+
+}  // namespace shardrun::models
