@@ -31,12 +31,14 @@ struct ResumePoint {
   LoopValues values;
 };
 
-/// What is being trained, and on what. The pretrained source is taken from the job.
+/// What is being trained, and on what.
 struct RunDescription {
   /// In the order given to the engine, under the names to export.
   std::vector<ParameterShape> parameters;
   /// The config.json to export.
   std::string config_json;
+  /// Where the pretrained weights are, if there are any.
+  std::filesystem::path weights_folder;
   std::filesystem::path tokenizer_folder;
   /// Those that the folder lacks are skipped.
   std::vector<std::string> tokenizer_files;
@@ -62,8 +64,8 @@ class Checkpoints {
   const std::optional<ResumePoint>& resume_point() const;
 
   /// Call it once, after the job's last check of its input: this is where overwrite_output_dir clears
-  /// old checkpoints. Fills the engine and returns true, or returns false when the job starts afresh and
-  /// the caller must load the initial weights. Another model or other data is an InputError.
+  /// old checkpoints. Fills the engine, says so and returns true, or returns false when the job starts
+  /// afresh and the caller must load the initial weights. Another model or other data is an InputError.
   [[nodiscard]] bool load(const RunDescription& run, zero::Engine& engine);
 
   /// Starts to save the engine as it is after `step`, and returns at once, unless the save before is
@@ -79,8 +81,8 @@ class Checkpoints {
   /// failed, and PeerError on the others.
   void wait();
 
-  /// Writes config.json, model.safetensors and the tokenizer's files into output_dir. May overlap a
-  /// save. Blocks for the other ranks.
+  /// Writes config.json, model.safetensors and the tokenizer's files into output_dir, after load().
+  /// Blocks for the other ranks.
   void export_model(const zero::Engine& engine, config::Precision dtype);
 
  private:

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string_view>
+
+#include "runtime/base/files.h"
+
+namespace shardrun::checkpoint {
+
+/// Every change that a save makes on disk goes through here, so that tests can stop it at each one.
+/// A failure is an Error that names the path.
+class Disk {
+ public:
+  using Hook = std::function<void(std::string_view action, const std::filesystem::path& path)>;
+
+  Disk() = default;
+  explicit Disk(Hook before_change) : before_change_(std::move(before_change)) {}
+
+  /// With its parents; it may exist already.
+  void create_folder(const std::filesystem::path& folder) const;
+  File create(const std::filesystem::path& path) const;
+  void write(const File& file, std::int64_t offset, std::span<const std::byte> bytes) const;
+  /// A whole new file, synced.
+  void write_file(const std::filesystem::path& path, std::string_view content) const;
+  /// In parts, calling `synced` with the bytes so far, so that a slow disk does not look like a hang.
+  void sync(const File& file, const std::function<void(std::int64_t)>& synced) const;
+  void sync_names(const std::filesystem::path& folder) const;
+  /// Durable when it returns.
+  void rename(const std::filesystem::path& from, const std::filesystem::path& to) const;
+  /// A file or a whole folder; it may be gone already. Links are removed, never followed.
+  void remove(const std::filesystem::path& path) const;
+
+ private:
+  void announce(std::string_view action, const std::filesystem::path& path) const;
+
+  Hook before_change_;
+};
+
+}  // namespace shardrun::checkpoint

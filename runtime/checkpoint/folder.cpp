@@ -1,0 +1,142 @@
+#include "runtime/checkpoint/folder.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "runtime/checkpoint/reader.h"
+
+namespace shardrun::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kCheckpointPrefix = "checkpoint-";
+constexpr std::string_view kPartialPrefix = ".shardrun-partial-";
+
+/// How the names of the files begin that the Trainer, alone or with DeepSpeed, FSDP or PEFT, saves.
+constexpr std::array<std::string_view, 8> kTrainerFiles{
+    "trainer_state.json", "training_args.bin", "optimizer.pt", "model.safetensors",
+    "pytorch_model",      "adapter_model",     "global_step",  "rng_state"};
+
+std::optional<std::int64_t> step_of(std::string_view name) {
+  if (!name.starts_with(kCheckpointPrefix)) return std::nullopt;
+  name.remove_prefix(kCheckpointPrefix.size());
+  std::int64_t step = -1;
+  std::from_chars(name.data(), name.data() + name.size(), step);
+  return step >= 0 && std::to_string(step) == name ? std::optional(step) : std::nullopt;
+}
+
+/// A folder that cannot be listed is an error: taking it for empty would start a run afresh.
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::error_code failure;
+  std::vector<std::string> names;
+  for (fs::directory_iterator entry(folder, failure), end; !failure && entry != end;
+       entry.increment(failure)) {
+    names.push_back(entry->path().filename());
+  }
+  if (failure && failure != std::errc::no_such_file_or_directory && failure != std::errc::not_a_directory) {
+    throw InputError("cannot list {}: {}", folder.string(), failure.message());
+  }
+  return names;
+}
+
+bool is_taken(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+/// Cheap enough for every save, unlike the checksums.
+bool looks_whole(const fs::path& checkpoint) {
+  try {
+    Reader(checkpoint).check_sizes();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+Owner owner_of(const fs::path& checkpoint) {
+  const std::vector<std::string> names = names_in(checkpoint);
+  const auto has = [&](std::string_view prefix) {
+    return std::ranges::any_of(names, [&](const std::string& name) { return name.starts_with(prefix); });
+  };
+  if (std::ranges::any_of(names, is_shard_name)) return Owner::kShardrun;
+  if (std::ranges::any_of(kTrainerFiles, has)) return Owner::kTrainer;
+  return Owner::kUnknown;
+}
+
+bool is_checkpoint(const fs::path& folder) {
+  return is_taken(folder / kManifestFile) && owner_of(folder) == Owner::kShardrun;
+}
+
+bool same_folder(const fs::path& a, const fs::path& b) {
+  std::error_code ignored;
+  return fs::equivalent(a, b, ignored);
+}
+
+OutputFolder::OutputFolder(fs::path path, Disk disk) : path_(std::move(path)), disk_(std::move(disk)) {}
+
+fs::path OutputFolder::checkpoint(std::int64_t step) const {
+  return path_ / fmt::format("{}{}", kCheckpointPrefix, step);
+}
+
+fs::path OutputFolder::partial(std::string_view what, std::string_view token) const {
+  return path_ / fmt::format("{}{}-{}", kPartialPrefix, what, token);
+}
+
+std::vector<Entry> OutputFolder::entries() const {
+  std::vector<Entry> entries;
+  for (const std::string& name : names_in(path_)) {
+    if (const auto step = step_of(name)) entries.push_back({*step, path_ / name, owner_of(path_ / name)});
+  }
+  std::ranges::sort(entries, std::greater(), &Entry::step);
+  return entries;
+}
+
+void OutputFolder::publish(const fs::path& partial, std::int64_t step) const {
+  disk_.sync_names(partial);
+  if (is_taken(checkpoint(step))) set_aside(checkpoint(step), "superseded");
+  disk_.rename(partial, checkpoint(step));
+}
+
+void OutputFolder::prune(std::int64_t step, std::int64_t keep) const {
+  std::int64_t kept = 0;
+  for (const Entry& entry : entries()) {
+    if (entry.step > step || entry.owner != Owner::kShardrun) continue;
+    if (kept >= keep) {
+      remove(entry);
+    } else if (looks_whole(entry.path)) {
+      ++kept;
+    }
+  }
+}
+
+void OutputFolder::remove(const Entry& entry) const {
+  const fs::path doomed = partial("removed", std::to_string(entry.step));
+  if (is_taken(doomed)) disk_.remove(doomed);
+  disk_.rename(entry.path, doomed);
+  disk_.remove(doomed);
+}
+
+fs::path OutputFolder::set_aside(const fs::path& checkpoint, std::string_view reason) const {
+  const std::string name = fmt::format("{}-{}", reason, checkpoint.filename().string());
+  fs::path aside = path_ / name;
+  for (int copy = 2; is_taken(aside); ++copy) aside = path_ / fmt::format("{}.{}", name, copy);
+  disk_.rename(checkpoint, aside);
+  return aside;
+}
+
+void OutputFolder::remove_partials(std::string_view what) const {
+  const std::string prefix = fmt::format("{}{}", kPartialPrefix, what);
+  for (const std::string& name : names_in(path_)) {
+    if (name.starts_with(prefix)) disk_.remove(path_ / name);
+  }
+}
+
+}  // namespace shardrun::checkpoint

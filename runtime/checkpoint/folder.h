@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/checkpoint/disk.h"
+
+namespace shardrun::checkpoint {
+
+enum class Owner { kShardrun, kTrainer, kUnknown };
+
+/// Judged by the names in the folder, so a damaged checkpoint is still ours.
+Owner owner_of(const std::filesystem::path& checkpoint);
+
+/// Whether a folder of any name has a manifest and shards.
+bool is_checkpoint(const std::filesystem::path& folder);
+
+/// False when either does not exist.
+bool same_folder(const std::filesystem::path& a, const std::filesystem::path& b);
+
+/// Something named checkpoint-STEP.
+struct Entry {
+  std::int64_t step = 0;
+  std::filesystem::path path;
+  Owner owner = Owner::kUnknown;
+};
+
+/// The checkpoints in an output folder. A folder has the name checkpoint-STEP only while it is whole:
+/// it is renamed after being written, and before being deleted. One process at a time may change it.
+class OutputFolder {
+ public:
+  explicit OutputFolder(std::filesystem::path path, Disk disk = {});
+
+  const std::filesystem::path& path() const { return path_; }
+  const Disk& disk() const { return disk_; }
+  std::filesystem::path checkpoint(std::int64_t step) const;
+  /// A hidden name for unfinished work.
+  std::filesystem::path partial(std::string_view what, std::string_view token) const;
+
+  /// Newest first; none if the folder does not exist.
+  std::vector<Entry> entries() const;
+
+  /// Gives a whole and synced `partial` its name.
+  void publish(const std::filesystem::path& partial, std::int64_t step) const;
+  /// Removes our checkpoints older than the newest `keep` whole ones up to `step`.
+  void prune(std::int64_t step, std::int64_t keep) const;
+  void remove(const Entry& entry) const;
+  /// Renames it to REASON-checkpoint-STEP, where it is neither continued, pruned nor in the way.
+  std::filesystem::path set_aside(const std::filesystem::path& checkpoint, std::string_view reason) const;
+  /// Removes what killed processes left, of the kinds that begin with `what`.
+  void remove_partials(std::string_view what = "") const;
+
+ private:
+  std::filesystem::path path_;
+  Disk disk_;
+};
+
+}  // namespace shardrun::checkpoint

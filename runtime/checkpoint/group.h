@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "runtime/base/key_value_store.h"
+
+namespace shardrun::checkpoint {
+
+/// The ranks that work on a checkpoint together. Every rank makes the same calls in the same order,
+/// from one thread, and each call blocks for the others.
+class Group {
+ public:
+  /// Adds up the ranks' values, in place.
+  using Sum = std::function<void(std::span<std::int64_t>)>;
+
+  /// One process on its own; it has no store.
+  Group();
+  Group(int rank, int world_size, KeyValueStore& store, Sum sum);
+
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+  KeyValueStore& store() const { return *store_; }
+  /// Random, and the same on all ranks. Unfinished work goes under names that contain it, so a stray
+  /// process of an earlier generation cannot write into ours.
+  const std::string& token() const { return token_; }
+
+  std::int64_t sum(std::int64_t value);
+  /// The text of the lowest rank that has one.
+  std::optional<std::string> first(const std::optional<std::string>& text);
+
+  /// Runs `work` here, and throws on every rank if it threw on any: the exception itself where it did,
+  /// and elsewhere the same InputError or else a PeerError.
+  void on_all(const std::function<void()>& work);
+  void on_rank_zero(const std::function<void()>& work);
+
+ private:
+  int rank_ = 0;
+  int world_size_ = 1;
+  KeyValueStore* store_ = nullptr;
+  Sum sum_;
+  std::int64_t exchanges_ = 0;
+  std::string token_;
+};
+
+}  // namespace shardrun::checkpoint

@@ -1,0 +1,89 @@
+#include "runtime/checkpoint/spare_memory.h"
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+#include <sys/resource.h>
+
+namespace shardrun::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kUnlimited = std::numeric_limits<std::int64_t>::max();
+
+/// The number after `key` on the first line that starts with it, in bytes.
+std::optional<std::int64_t> read_bytes(const fs::path& path, std::string_view key = "") {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (!line.starts_with(key)) continue;
+    std::int64_t number = 0;
+    if (!(std::istringstream(line.substr(key.size())) >> number)) return std::nullopt;
+    return line.ends_with("kB") ? number * 1024 : number;
+  }
+  return std::nullopt;
+}
+
+struct CgroupNames {
+  const char* mount;
+  const char* limit;
+  const char* usage;
+  const char* reclaimable;
+};
+
+constexpr CgroupNames kCgroup1{"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
+                               "total_inactive_file "};
+constexpr CgroupNames kCgroup2{"sys/fs/cgroup", "memory.max", "memory.current", "inactive_file "};
+
+/// Any ancestor's limit applies, and in a container only the root may be visible.
+std::int64_t room_in_cgroup(const fs::path& root, const CgroupNames& names, const fs::path& cgroup) {
+  std::int64_t room = kUnlimited;
+  for (fs::path level = cgroup.relative_path();; level = level.parent_path()) {
+    const fs::path folder = root / names.mount / level;
+    if (const auto limit = read_bytes(folder / names.limit)) {
+      const std::int64_t used = read_bytes(folder / names.usage).value_or(0) -
+                                read_bytes(folder / "memory.stat", names.reclaimable).value_or(0);
+      room = std::min(room, *limit - std::max<std::int64_t>(used, 0));
+    }
+    if (level.empty()) return room;
+  }
+}
+
+std::int64_t room_in_cgroups(const fs::path& root) {
+  std::int64_t room = kUnlimited;
+  std::ifstream file(root / "proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    const fs::path cgroup = line.substr(line.find(':', line.find(':') + 1) + 1);
+    if (line.starts_with("0::")) room = std::min(room, room_in_cgroup(root, kCgroup2, cgroup));
+    if (line.find(":memory:") != std::string::npos)
+      room = std::min(room, room_in_cgroup(root, kCgroup1, cgroup));
+  }
+  return room;
+}
+
+std::int64_t room_in_rlimit(int resource, std::int64_t used) {
+  rlimit limit{};
+  if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur > rlim_t{kUnlimited}) return kUnlimited;
+  return static_cast<std::int64_t>(limit.rlim_cur) - used;
+}
+
+}  // namespace
+
+std::int64_t spare_memory(int processes, const fs::path& root) {
+  const auto own = [&](std::string_view key) {
+    return read_bytes(root / "proc/self/status", key).value_or(0);
+  };
+  const std::int64_t shared =
+      std::min(read_bytes(root / "proc/meminfo", "MemAvailable:").value_or(0), room_in_cgroups(root));
+  const std::int64_t room = std::min({shared / processes, room_in_rlimit(RLIMIT_AS, own("VmSize:")),
+                                      room_in_rlimit(RLIMIT_DATA, own("VmData:"))});
+  // The next forward pass takes back the activations that the last backward pass freed.
+  return std::max<std::int64_t>(0, room - (own("VmHWM:") - own("VmRSS:"))) / 2;
+}
+
+}  // namespace shardrun::checkpoint

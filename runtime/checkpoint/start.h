@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "runtime/base/progress.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/group.h"
+#include "runtime/checkpoint/reader.h"
+
+namespace shardrun::checkpoint {
+
+struct StartOptions {
+  /// A checkpoint or another output folder to start from, in place of this folder's newest.
+  std::filesystem::path resume_from;
+  bool overwrite = false;
+  /// This job has trained in an earlier generation, so the folder's checkpoints are its own work.
+  bool restarted = false;
+};
+
+/// Where a job begins, and what must then leave its output folder. The lists are rank 0's alone.
+struct Start {
+  /// Verified; null when the job starts afresh.
+  std::unique_ptr<const Reader> checkpoint;
+  std::vector<Entry> damaged;
+  /// Of a history that resume_from leaves behind.
+  std::vector<Entry> superseded;
+  std::vector<Entry> overwritten;
+};
+
+/// The checkpoint at `path`, or the newest good one if that is an output folder. The ranks share the
+/// verification, and name each damaged one. Throws InputError when there is none.
+std::unique_ptr<const Reader> open_newest(const std::filesystem::path& path, Group& group,
+                                          const Progress& progress, const Notify& notify);
+
+/// Changes nothing on disk. Throws InputError when the folder has checkpoints but no good one.
+Start find_start(const OutputFolder& folder, const StartOptions& options, Group& group,
+                 const Progress& progress, const Notify& notify);
+
+/// Leaves the start as the folder's newest checkpoint, or the folder with none. Rank 0 calls it before
+/// any rank saves. Only what is overwritten is deleted; the rest is set aside.
+void clear_the_way(const OutputFolder& folder, const Start& start, const Notify& notify);
+
+}  // namespace shardrun::checkpoint

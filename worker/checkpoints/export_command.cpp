@@ -1,0 +1,89 @@
+#include "worker/checkpoints/export_command.h"
+
+#include <csignal>
+#include <filesystem>
+#include <string_view>
+
+#include "runtime/base/text.h"
+#include "runtime/checkpoint/model_export.h"
+#include "runtime/checkpoint/start.h"
+
+namespace shardrun::worker {
+namespace {
+
+namespace fs = std::filesystem;
+using checkpoint::FloatType;
+
+constexpr std::string_view kUsage = "usage: shardrun export CHECKPOINT OUT [--dtype fp32|bf16|fp16]";
+constexpr std::string_view kHelp = R"(
+Turns a sharded checkpoint into a Hugging Face folder, in one process and with no GPU.
+
+  CHECKPOINT  a checkpoint-STEP folder, or a job's output folder for its newest good checkpoint
+  OUT         receives config.json, model.safetensors and the tokenizer's files
+  --dtype     the type of the weights (default fp32))";
+
+struct Arguments {
+  std::vector<fs::path> folders;
+  FloatType type = FloatType::kF32;
+  bool help = false;
+};
+
+FloatType parse_type(const std::string& text) {
+  const std::string name = lower_case(text);
+  if (name == "fp32" || name == "float32") return FloatType::kF32;
+  if (name == "bf16" || name == "bfloat16") return FloatType::kBf16;
+  if (name == "fp16" || name == "float16") return FloatType::kF16;
+  throw InputError("--dtype is '{}'; use fp32, bf16 or fp16", text);
+}
+
+Arguments parse(const std::vector<std::string>& words) {
+  Arguments arguments;
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    if (*word == "-h" || *word == "--help") return {.help = true};
+    if (*word == "--dtype") {
+      arguments.type = parse_type(++word == words.end() ? "" : *word);
+    } else if (word->starts_with("--dtype=")) {
+      arguments.type = parse_type(word->substr(word->find('=') + 1));
+    } else if (word->empty() || word->starts_with('-')) {
+      throw InputError("export does not take '{}'; {}", *word, kUsage);
+    } else {
+      arguments.folders.emplace_back(*word);
+    }
+  }
+  if (arguments.folders.size() != 2) {
+    throw InputError("export takes two folders, not {}; {}", arguments.folders.size(), kUsage);
+  }
+  return arguments;
+}
+
+void check_destination(const fs::path& folder) {
+  try {
+    checkpoint::Disk().create_folder(folder);
+  } catch (const Error& error) {
+    throw InputError("{}", error.what());
+  }
+}
+
+}  // namespace
+
+int export_command(const std::vector<std::string>& arguments) {
+  const auto [folders, type, help] = parse(arguments);
+  if (help) {
+    fmt::print("{}\n{}\n", kUsage, kHelp);
+    return 0;
+  }
+  // A limit on file size then gives an error that names the file, as a full disk does.
+  std::signal(SIGXFSZ, SIG_IGN);
+  checkpoint::Group alone;
+  const auto source =
+      checkpoint::open_newest(folders[0], alone, ignore_progress,
+                              [](const std::string& line) { fmt::print(stderr, "shardrun: {}\n", line); });
+  check_destination(folders[1]);
+  checkpoint::export_checkpoint(*source, folders[1], type, ignore_progress);
+  fmt::print("exported {} to {} ({}, {})\n", source->folder().string(), folders[1].string(),
+             checkpoint::torch_name(type),
+             format_bytes(fs::file_size(folders[1] / checkpoint::kWeightsFile)));
+  return 0;
+}
+
+}  // namespace shardrun::worker
