@@ -10,3 +10,10 @@ target_link_libraries(shardrun_cpu_loops PRIVATE shardrun_options)
 target_compile_options(shardrun_cpu_loops PRIVATE -O3 -ffp-contract=off -fno-math-errno)
 
 shardrun_library(kernels SOURCES cpu/kernels.cpp $<TARGET_OBJECTS:shardrun_cpu_loops>)
+
+if(SHARDRUN_CUDA)
+  shardrun_library(cuda_kernels SOURCES cuda/cross_entropy.cu cuda/flat.cu cuda/sums.cu cuda/update.cu)
+  # Assertions stay on: they are how a kernel reports a bad label.
+  target_compile_options(shardrun_cuda_kernels PRIVATE --fmad=false -UNDEBUG
+    --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage)
+endif()

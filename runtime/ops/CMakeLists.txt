@@ -1,5 +1,11 @@
 shardrun_library(ops
-  SOURCES cpu_backend.cpp cross_entropy.cpp flat.cpp no_cuda_backend.cpp operands.cpp
+  SOURCES cpu_backend.cpp cross_entropy.cpp flat.cpp operands.cpp self_check.cpp
   PUBLIC shardrun::base shardrun::kernels shardrun::torch)
+if(SHARDRUN_CUDA)
+  target_sources(shardrun_ops PRIVATE cuda_backend.cpp)
+  target_link_libraries(shardrun_ops PRIVATE shardrun::cuda_kernels)
+else()
+  target_sources(shardrun_ops PRIVATE no_cuda_backend.cpp)
+endif()
 
 shardrun_library(update SOURCES ../optim/update.cpp PUBLIC shardrun::ops)

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "kernels/cuda/kernels.h"
+
+/// A pack is the run of elements that one thread moves with one wide load or store.
+namespace shardrun::kernels::cuda {
+
+inline constexpr int kThreads = 256;
+/// In flat passes: 16 bytes of fp32.
+inline constexpr int kPackNumel = 4;
+
+/// See Note [Shared formulas].
+struct Math {
+  SHARDRUN_HD static float sqrt(float x) { return sqrtf(x); }
+  SHARDRUN_HD static float exp(float x) { return expf(x); }
+};
+
+__device__ inline float widen(float x) { return x; }
+__device__ inline float widen(Bf16 x) { return __bfloat162float(__ushort_as_bfloat16(x.bits)); }
+__device__ inline float widen(Fp16 x) { return __half2float(__ushort_as_half(x.bits)); }
+
+__device__ inline void narrow(float x, float& to) { to = x; }
+__device__ inline void narrow(float x, Bf16& to) { to.bits = __bfloat16_as_ushort(__float2bfloat16_rn(x)); }
+__device__ inline void narrow(float x, Fp16& to) { to.bits = __half_as_ushort(__float2half_rn(x)); }
+
+template <int kNumel>
+struct Floats {
+  float lanes[kNumel];
+};
+
+template <typename T, int kNumel>
+struct alignas(sizeof(T) * kNumel) Pack {
+  T lanes[kNumel];
+};
+
+/// Each array is judged on its own, since the arrays of one pass may start at unlike offsets.
+template <int kNumel, typename T>
+__device__ bool is_wide(const T* data, int count) {
+  return count == kNumel && reinterpret_cast<std::uintptr_t>(data) % sizeof(Pack<T, kNumel>) == 0;
+}
+
+/// The lanes from `count` on are `filler`.
+template <int kNumel = kPackNumel, typename T>
+__device__ Floats<kNumel> load(const T* from, int count, float filler = 0) {
+  Floats<kNumel> x;
+  if (is_wide<kNumel>(from, count)) {
+    const Pack<T, kNumel> pack = *reinterpret_cast<const Pack<T, kNumel>*>(from);
+#pragma unroll
+    for (int lane = 0; lane < kNumel; ++lane) x.lanes[lane] = widen(pack.lanes[lane]);
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < kNumel; ++lane) x.lanes[lane] = lane < count ? widen(from[lane]) : filler;
+  }
+  return x;
+}
+
+template <int kNumel, typename T>
+__device__ void store(const Floats<kNumel>& x, T* to, int count) {
+  Pack<T, kNumel> pack;
+#pragma unroll
+  for (int lane = 0; lane < kNumel; ++lane) narrow(x.lanes[lane], pack.lanes[lane]);
+  if (is_wide<kNumel>(to, count)) {
+    *reinterpret_cast<Pack<T, kNumel>*>(to) = pack;
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < kNumel; ++lane) {
+      if (lane < count) to[lane] = pack.lanes[lane];
+    }
+  }
+}
+
+/// Calls visit(index, count) for the packs that start at `first` and every `stride` after it.
+template <int kNumel, typename Visit>
+__device__ void for_each_pack(std::int64_t first, std::int64_t stride, std::int64_t end, Visit visit) {
+  for (std::int64_t index = first; index < end; index += stride) {
+    visit(index, end - index < kNumel ? static_cast<int>(end - index) : kNumel);
+  }
+}
+
+/// This thread's packs of a flat pass that was launched with blocks_for(numel).
+template <typename Visit>
+__device__ void for_each_flat_pack(std::int64_t numel, Visit visit) {
+  const std::int64_t thread = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  for_each_pack<kPackNumel>(thread * kPackNumel, std::int64_t{gridDim.x} * kThreads * kPackNumel, numel,
+                            visit);
+}
+
+/// It does not depend on the GPU, so the order of a sum does not either.
+inline std::int64_t blocks_for(std::int64_t numel) {
+  constexpr std::int64_t kBlockNumel = kThreads * kPackNumel;
+  return numel >= kMaxBlocks * kBlockNumel ? kMaxBlocks : (numel + kBlockNumel - 1) / kBlockNumel;
+}
+
+template <typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), std::int64_t blocks, Stream stream, Arguments... arguments) {
+  if (blocks > 0) kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(arguments...);
+}
+
+}  // namespace shardrun::kernels::cuda
