@@ -8,16 +8,6 @@
 namespace shardrun::kernels::cpu {
 namespace {
 
-/// Narrowest first.
-std::vector<const Kernels*> runnable() {
-  std::vector<const Kernels*> found{&kPortable};
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("x86-64-v3")) found.push_back(&kAvx2);
-  if (__builtin_cpu_supports("x86-64-v4")) found.push_back(&kAvx512);
-#endif
-  return found;
-}
-
 const Kernels& choose() {
   const std::vector<const Kernels*> candidates = runnable();
   const char* setting = std::getenv("SHARDRUN_CPU_ISA");
@@ -34,6 +24,15 @@ const Kernels& choose() {
 }
 
 }  // namespace
+
+std::vector<const Kernels*> runnable() {
+  std::vector<const Kernels*> found{&kPortable};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("x86-64-v3")) found.push_back(&kAvx2);
+  if (__builtin_cpu_supports("x86-64-v4")) found.push_back(&kAvx512);
+#endif
+  return found;
+}
 
 const Kernels& kernels() {
   static const Kernels& chosen = choose();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "kernels/passes.h"
 
@@ -24,6 +25,9 @@ struct Kernels {
   double (*cross_entropy_forward)(CrossEntropy, Range);
   void (*cross_entropy_backward)(CrossEntropy, Range, float upstream);
 };
+
+/// All that this processor runs, narrowest first.
+std::vector<const Kernels*> runnable();
 
 /// Those named by SHARDRUN_CPU_ISA (avx512, avx2 or portable), or else the widest that this processor
 /// runs. Throws std::invalid_argument if it cannot run the ones named.

@@ -1,0 +1,19 @@
+# One program, run once for each instruction set and again for the GPU. Loading LibTorch takes longer than
+# most of these tests, so they do not get a process each.
+add_executable(ops_test cross_entropy_test.cpp flat_test.cpp update_test.cpp)
+target_link_libraries(ops_test PRIVATE shardrun::ops shardrun::update GTest::gmock_main)
+target_compile_options(ops_test PRIVATE -O0)
+set_target_properties(ops_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+function(add_ops_run name filter)
+  add_test(NAME ${name} COMMAND ops_test --gtest_filter=${filter} --gtest_fail_if_no_test_selected)
+  # The fixture skips all of a run's tests or none.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]" ${ARGN})
+endfunction()
+
+foreach(isa portable avx2 avx512)
+  add_ops_run(Ops.${isa} "*/cpu" LABELS unit ENVIRONMENT "SHARDRUN_CPU_ISA=${isa}")
+endforeach()
+foreach(suite Convert Accumulate Update CrossEntropy SelfCheck)
+  add_ops_run(${suite}.cuda "${suite}.*/cuda" LABELS gpu)
+endforeach()
