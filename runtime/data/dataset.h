@@ -28,13 +28,15 @@ struct ModelFacts {
   /// From config.json; empty when it states no labels.
   std::map<std::string, std::int64_t> label2id;
   std::optional<std::int64_t> num_labels;
+  /// The job's ignore_mismatched_sizes: labels that do not fit the saved head get a new one.
+  bool new_head_allowed = false;
 };
 
 class Dataset {
  public:
   virtual ~Dataset() = default;
   virtual std::int64_t size() const = 0;
-  /// `seed` decides a masked language model's masks.
+  /// A masked language model's masks are a function of `seed` and the row.
   virtual Batch batch(std::span<const std::int64_t> rows, std::uint64_t seed) const = 0;
   /// The longest row's tokens.
   virtual std::int64_t max_length() const = 0;

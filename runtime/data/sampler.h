@@ -16,6 +16,7 @@ class Sampler {
     std::uint64_t seed = 0;
   };
 
+  /// Throws InputError when the rows do not fill one step.
   explicit Sampler(const Options& options);
 
   std::int64_t steps_per_epoch() const;
@@ -23,7 +24,11 @@ class Sampler {
   std::vector<std::int64_t> rows_of(std::int64_t step);
 
  private:
+  void shuffle_for(std::int64_t epoch);
+
   Options options_;
+  std::int64_t shuffled_epoch_ = -1;
+  std::vector<std::int64_t> order_;
 };
 
 }  // namespace shardrun::data

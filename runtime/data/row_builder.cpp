@@ -1,0 +1,137 @@
+#include "runtime/data/row_builder.h"
+
+#include <algorithm>
+
+#include "runtime/data/unicode.h"
+
+namespace shardrun::data {
+namespace {
+
+using Integers = std::vector<std::int64_t>;
+
+Integers integers(const Record& record, std::string_view column) {
+  const Cell& cell = record.at(column);
+  std::optional<Integers> values = cell.as_integers();
+  if (!values) record.place.fail("{} is {}; it must be a list of integers", column, cell.shown());
+  return std::move(*values);
+}
+
+/// One value for each token; `fill` when the row has no such column.
+Integers per_token(const Record& record, std::string_view column, std::size_t tokens, std::int64_t fill) {
+  Integers values = record.find(column) != nullptr ? integers(record, column) : Integers(tokens, fill);
+  if (values.size() != tokens) {
+    record.place.fail("{} has {} values, but input_ids has {}; they must match", column, values.size(),
+                      tokens);
+  }
+  return values;
+}
+
+void check_range(const Record& record, std::string_view column, const Integers& values, std::int64_t limit,
+                 std::string_view reason, std::optional<std::int64_t> exempt = std::nullopt) {
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if ((values[i] >= 0 && values[i] < limit) || values[i] == exempt) continue;
+    record.place.fail("{}[{}] is {}, but {} is {}; use 0 to {}{}", column, i, values[i], reason, limit,
+                      limit - 1, exempt ? ", or -100 for no label" : "");
+  }
+}
+
+Integers token_labels(const Record& record, const Layout& layout, const ModelFacts& model,
+                      std::size_t tokens) {
+  if (!layout.language_task) return {};
+  if (layout.label_column.empty()) {
+    if (record.find("labels") == nullptr) return {};
+    record.place.fail("this row has labels, but the first has none; give them for all rows or for none");
+  }
+  record.at(layout.label_column);
+  Integers labels = per_token(record, layout.label_column, tokens, kNoLabel);
+  check_range(record, layout.label_column, labels, model.vocab_size, "the model's vocab_size", kNoLabel);
+  return labels;
+}
+
+Integers attention_mask(const Record& record, std::size_t tokens, bool needs_output) {
+  Integers mask = per_token(record, "attention_mask", tokens, 1);
+  const auto odd = std::ranges::find_if(mask, [](std::int64_t value) { return value != 0 && value != 1; });
+  if (odd != mask.end()) record.place.fail("attention_mask[{}] is {}; use 0 or 1", odd - mask.begin(), *odd);
+  if (std::ranges::count(mask, 1) > 0) return mask;
+  if (needs_output) record.place.fail("attention_mask is all 0, but the row has a label; remove the row");
+  // The row adds nothing to the loss, but attention over no token at all is undefined.
+  mask[0] = 1;
+  return mask;
+}
+
+const std::string& text_of(const Record& record, const std::string& column) {
+  const Cell& cell = record.at(column);
+  if (cell.kind != Cell::Kind::kScalar) {
+    record.place.fail("{:?} is {}, not text; correct it, or set text_column_names", column, cell.shown());
+  }
+  return cell.text;
+}
+
+void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token> tokens) {
+  for (Token& token : tokens) {
+    if (token.id >= model.vocab_size) {
+      record.place.fail(
+          "the tokenizer gives id {}, but the model's vocab_size is {}; use the model's own tokenizer",
+          std::int64_t{token.id}, model.vocab_size);
+    }
+    if (model.type_vocab_size == 0) token.type = 0;
+    if (token.type > 0 && token.type >= model.type_vocab_size) {
+      record.place.fail(
+          "the tokenizer gives token type {}, but the model's type_vocab_size is {}; set "
+          "text_column_delimiter to join the texts",
+          std::int64_t{token.type}, model.type_vocab_size);
+    }
+  }
+}
+
+}  // namespace
+
+void add_ready_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows) {
+  const Integers ids = integers(record, "input_ids");
+  if (ids.empty()) record.place.fail("input_ids is empty; remove the row");
+  if (model.max_positions > 0 && std::ssize(ids) > model.max_positions) {
+    record.place.fail("input_ids has {} tokens, but the model has {} positions; shorten the row", ids.size(),
+                      model.max_positions);
+  }
+  check_range(record, "input_ids", ids, std::min(model.vocab_size, Token::kIdLimit),
+              "the model's vocab_size");
+  Integers types(ids.size());
+  if (model.type_vocab_size > 0) {
+    types = per_token(record, "token_type_ids", ids.size(), 0);
+    check_range(record, "token_type_ids", types, std::min(model.type_vocab_size, Token::kTypeLimit),
+                "the model's type_vocab_size");
+  }
+  const Integers labels = token_labels(record, layout, model, ids.size());
+  const bool labelled = !layout.language_task || std::ranges::count(labels, kNoLabel) < std::ssize(labels);
+  const Integers mask = attention_mask(record, ids.size(), labelled);
+
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    rows.tokens.push_back({.id = static_cast<std::uint32_t>(ids[i]),
+                           .type = static_cast<std::uint32_t>(types[i]),
+                           .padding = mask[i] == 0});
+  }
+  rows.token_labels.insert(rows.token_labels.end(), labels.begin(), labels.end());
+  rows.end_row();
+}
+
+void add_text_row(const Record& record, const Layout& layout, const ModelFacts& model,
+                  const TextOptions& options, Tokenizer& tokenizer, Rows& rows) {
+  const std::vector<std::string>& columns = layout.text_columns;
+  std::string text = text_of(record, columns[0]);
+  std::optional<std::string_view> second;
+  if (columns.size() == 2 && !options.delimiter && !layout.language_task) {
+    second = text_of(record, columns[1]);
+  } else {
+    for (std::size_t i = 1; i < columns.size(); ++i) {
+      text += options.delimiter.value_or(" ") + text_of(record, columns[i]);
+    }
+  }
+  const bool blank_sample = layout.language_task && options.max_length && trim(text).empty();
+  if (!blank_sample) tokenizer.encode(text, second, options.max_length, rows.tokens);
+  const std::span<Token> added = std::span(rows.tokens).subspan(rows.offsets.back());
+  if (added.empty() && !layout.language_task) record.place.fail("the text has no tokens; remove the row");
+  fit_to_model(record, model, added);
+  rows.end_row();
+}
+
+}  // namespace shardrun::data

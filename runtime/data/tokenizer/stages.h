@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "runtime/base/error.h"
+
+/// The stages of a tokenizer, each made from its part of tokenizer.json, which may be null.
+namespace shardrun::data {
+
+using Normalizer = std::function<void(std::string& text)>;
+Normalizer make_normalizer(const nlohmann::json& spec);
+
+/// Takes a piece of text, which is never empty and lasts only for the call.
+using Emit = std::function<void(std::string_view piece)>;
+using PreTokenizer = std::function<void(std::string_view text, const Emit& emit)>;
+PreTokenizer make_pre_tokenizer(const nlohmann::json& spec);
+
+/// Appends a word's ids.
+using WordModel = std::function<void(std::string_view word, std::vector<std::int32_t>& ids)>;
+WordModel make_word_model(const nlohmann::json& spec);
+
+/// Where the special tokens go.
+struct Templates {
+  struct Piece {
+    /// 0 or 1 for the first or second text, and -1 for the token `id`.
+    int text = -1;
+    std::int32_t id = 0;
+    std::uint32_t type = 0;
+  };
+
+  std::vector<Piece> single{{.text = 0}};
+  std::vector<Piece> pair{{.text = 0}, {.text = 1, .type = 1}};
+};
+Templates make_templates(const nlohmann::json& spec);
+
+[[noreturn]] inline void refuse_stage(std::string_view stage, std::string_view type) {
+  throw InputError("the {} {:?} is not supported; tokenise the data yourself, and give rows of input_ids",
+                   stage, type);
+}
+
+struct TextHash {
+  using is_transparent = void;
+  std::size_t operator()(std::string_view text) const { return std::hash<std::string_view>()(text); }
+};
+
+/// A map that is searched with a string_view.
+template <typename Value>
+using TextMap = std::unordered_map<std::string, Value, TextHash, std::equal_to<>>;
+
+}  // namespace shardrun::data
