@@ -1,0 +1,147 @@
+#include "runtime/hub/http.h"
+
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <exception>
+#include <optional>
+#include <utility>
+
+#include <curl/curl.h>
+
+#include "runtime/base/error.h"
+
+namespace shardrun::hub {
+namespace {
+
+constexpr long kConnectSeconds = 10;
+constexpr long kMaxRedirects = 10;
+
+long status_of(CURL* handle) {
+  long status = 0;
+  curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &status);
+  return status;
+}
+
+bool is_setup_fault(CURLcode code) {
+  return code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE ||
+         code == CURLE_UNSUPPORTED_PROTOCOL || code == CURLE_URL_MALFORMAT ||
+         code == CURLE_TOO_MANY_REDIRECTS;
+}
+
+}  // namespace
+
+struct Http::Body {
+  const Http& http;
+  const Sink& sink;
+  std::optional<std::int64_t> offset;
+  /// Exceptions must not pass through libcurl.
+  std::exception_ptr failure;
+
+  static std::size_t write(char* bytes, std::size_t /*one*/, std::size_t count, void* context) {
+    Body& body = *static_cast<Body*>(context);
+    const long status = status_of(body.http.handle_.get());
+    if (status != 200 && status != 206) return count;
+    try {
+      if (!body.offset) body.offset = status == 206 ? body.range_start() : 0;
+      body.sink(*body.offset, {bytes, count});
+      *body.offset += static_cast<std::int64_t>(count);
+      return count;
+    } catch (...) {
+      body.failure = std::current_exception();
+      return CURL_WRITEFUNC_ERROR;
+    }
+  }
+
+  /// From "bytes 100-199/200".
+  std::int64_t range_start() const {
+    const std::string range = http.header("Content-Range");
+    if (!range.starts_with("bytes "))
+      throw InputError("the server sent a part of a file, and did not say which");
+    return std::strtoll(&range[6], nullptr, 10);
+  }
+};
+
+Http::Http(Settings settings) : settings_(std::move(settings)), handle_(curl_easy_init(), curl_easy_cleanup) {
+  if (!handle_) throw Error("cannot start libcurl");
+}
+
+Http::Outcome Http::head(const std::string& url) {
+  curl_easy_reset(handle_.get());
+  curl_easy_setopt(handle_.get(), CURLOPT_NOBODY, 1L);
+  return perform(url, settings_.metadata_timeout);
+}
+
+Http::Outcome Http::get(const std::string& url, std::int64_t offset, const Sink& sink) {
+  CURL* handle = handle_.get();
+  Body body{.http = *this, .sink = sink};
+  curl_easy_reset(handle);
+  // libcurl drops the Authorization header when a redirect leaves the first host, port or scheme.
+  curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
+  curl_easy_setopt(handle, CURLOPT_MAXREDIRS, kMaxRedirects);
+  curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, 1L << 20);
+  curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, &Body::write);
+  curl_easy_setopt(handle, CURLOPT_WRITEDATA, &body);
+  if (offset > 0) curl_easy_setopt(handle, CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+  Outcome outcome = perform(url, settings_.download_timeout);
+  if (body.failure) std::rethrow_exception(body.failure);
+  return outcome;
+}
+
+Http::Outcome Http::perform(const std::string& url, std::chrono::seconds timeout) {
+  CURL* handle = handle_.get();
+  // The sizes in the headers must be those of the file.
+  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
+      curl_slist_append(nullptr, "Accept-Encoding: identity"), curl_slist_free_all);
+  if (!settings_.token.empty()) {
+    curl_slist_append(headers.get(), ("Authorization: Bearer " + settings_.token).c_str());
+  }
+  std::array<char, CURL_ERROR_SIZE> message{};
+  curl_easy_setopt(handle, CURLOPT_URL, url.c_str());
+  curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR, "http,https");
+  curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(handle, CURLOPT_USERAGENT, "shardrun");
+  curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, message.data());
+  curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+  curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, static_cast<long>(timeout.count()));
+  if (!settings_.proxy.empty()) curl_easy_setopt(handle, CURLOPT_PROXY, settings_.proxy.c_str());
+  if (!settings_.ca_file.empty()) curl_easy_setopt(handle, CURLOPT_CAINFO, settings_.ca_file.c_str());
+  if (!settings_.ca_folder.empty()) curl_easy_setopt(handle, CURLOPT_CAPATH, settings_.ca_folder.c_str());
+
+  const CURLcode code = curl_easy_perform(handle);
+  curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, nullptr);
+  if (code != CURLE_OK) {
+    return {.cause = message[0] != '\0' ? message.data() : curl_easy_strerror(code),
+            .transient = !is_setup_fault(code)};
+  }
+  const long status = status_of(handle);
+  return {.status = status,
+          .cause = fmt::format("HTTP status {}", status),
+          .transient = status == 408 || status == 429 || status >= 500};
+}
+
+std::string Http::header(const char* name) const {
+  curl_header* found = nullptr;
+  return curl_easy_header(handle_.get(), name, 0, CURLH_HEADER, -1, &found) == CURLHE_OK ? found->value : "";
+}
+
+std::string Http::redirect() const {
+  const char* url = nullptr;
+  curl_easy_getinfo(handle_.get(), CURLINFO_REDIRECT_URL, &url);
+  return url != nullptr ? url : "";
+}
+
+std::string url_escape(std::string_view text, std::string_view keep) {
+  const std::string kept = "-._~" + std::string(keep);
+  std::string escaped;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    const bool plain = std::isalnum(byte) != 0 || kept.find(c) != std::string::npos;
+    escaped += plain ? std::string(1, c) : fmt::format("%{:02X}", byte);
+  }
+  return escaped;
+}
+
+}  // namespace shardrun::hub

@@ -1,0 +1,182 @@
+#include "runtime/hub/hub.h"
+
+#include <algorithm>
+#include <set>
+
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/error.h"
+#include "runtime/hub/cache.h"
+#include "runtime/hub/remote.h"
+
+namespace shardrun::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+
+/// "name" or "owner/name".
+bool is_hub_id(std::string_view id) {
+  const std::size_t slash = id.find('/');
+  return is_plain_name(id.substr(0, slash)) &&
+         (slash == std::string_view::npos || is_plain_name(id.substr(slash + 1)));
+}
+
+std::set<std::string> shard_names(const fs::path& index_file) {
+  const nlohmann::json index = nlohmann::json::parse(read_file(index_file), nullptr, false);
+  if (!index.is_object() || !index.contains("weight_map") || index["weight_map"].empty()) {
+    throw InputError("{} is not a JSON object with a weight_map", index_file.string());
+  }
+  std::set<std::string> names;
+  for (const nlohmann::json& name : index["weight_map"]) {
+    if (!name.is_string() || !stays_inside(name.get<std::string>())) {
+      throw InputError("{} lists the shard {}, which is not a file inside the repository",
+                       index_file.string(), name.is_string() ? name.get<std::string>() : name.type_name());
+    }
+    names.insert(name.get<std::string>());
+  }
+  return names;
+}
+
+class Fetcher {
+ public:
+  Fetcher(const Request& request, const Settings& settings, const Progress& progress)
+      : request_(request),
+        progress_(progress),
+        cache_(settings.cache, request.name_or_path),
+        remote_(settings, request.name_or_path) {}
+
+  /// The revision's snapshot, if it will do without the network. As in transformers, a file that is
+  /// neither there nor known to be absent then counts as absent.
+  std::optional<fs::path> cached() const {
+    const std::optional<std::string> commit = cache_.commit_of(request_.revision);
+    if (!commit) return std::nullopt;
+    const fs::path snapshot = cache_.snapshot(*commit);
+    const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
+    if (!request_.weights)
+      return std::ranges::any_of(request_.files, has) ? std::optional(snapshot) : std::nullopt;
+    const bool whole =
+        has(kWeights) || (has(kIndex) && std::ranges::all_of(shard_names(snapshot / kIndex), has));
+    return whole ? std::optional(snapshot) : std::nullopt;
+  }
+
+  /// With all in the cache this costs one request, or none for a revision that is a commit.
+  fs::path online() {
+    const std::optional<fs::path> fallback = cached();
+    try {
+      commit_ = is_commit(request_.revision) ? request_.revision : resolve(!fallback);
+    } catch (const InputError&) {
+      if (fallback) return *fallback;
+      throw;
+    }
+    for (const std::string& name : request_.files) get(name);
+    if (request_.weights) get_weights();
+    if (!fs::exists(cache_.snapshot(commit_))) {
+      throw InputError("{} has none of the files {}", request_.name_or_path, fmt::join(request_.files, ", "));
+    }
+    // Last, so that a download that fails leaves the revision at a snapshot that works.
+    cache_.note_commit(request_.revision, commit_);
+    return cache_.snapshot(commit_);
+  }
+
+ private:
+  std::string resolve(bool patient) {
+    // Not every mirror names the commit in its answer for a missing file.
+    std::vector<std::string> names{"config.json"};
+    names.insert(names.end(), request_.files.begin(), request_.files.end());
+    for (const std::string& name : names) {
+      FileInfo info = remote_.describe(request_.revision, name, patient);
+      if (!info.commit.empty()) return std::move(info.commit);
+    }
+    remote_.fail_not_found();
+  }
+
+  /// Returns whether the repository has the file.
+  bool get(const std::string& name) {
+    if (fs::exists(cache_.snapshot(commit_) / name)) return true;
+    if (cache_.known_absent(commit_, name)) return false;
+    // Mirrors know a branch better than its commit, but the branch may have moved on meanwhile.
+    FileInfo info = remote_.describe(request_.revision, name);
+    if (!info.commit.empty() && info.commit != commit_) info = remote_.describe(commit_, name);
+    if (!info.exists) {
+      cache_.note_absent(commit_, name);
+      return false;
+    }
+    cache_.add(
+        commit_, name, info.etag,
+        [&](const File& partial) { remote_.download(name, info, partial, progress_); },
+        [&](std::int64_t bytes) { progress_("downloading " + name, bytes, info.size.value_or(0)); });
+    return true;
+  }
+
+  void get_weights() {
+    if (get(kWeights)) return;
+    if (!get(kIndex)) fail_without_weights();
+    for (const std::string& shard : shard_names(cache_.snapshot(commit_) / kIndex)) {
+      if (get(shard)) continue;
+      cache_.note_absent(commit_, shard, false);
+      throw InputError("{} lacks {}, which its {} lists", request_.name_or_path, shard, kIndex);
+    }
+  }
+
+  [[noreturn]] void fail_without_weights() {
+    // A mirror may gain the weights later, so the next run asks again.
+    for (const char* name : {kWeights, kIndex}) cache_.note_absent(commit_, name, false);
+    for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+      if (!remote_.describe(request_.revision, name).exists) continue;
+      throw InputError(
+          "{} has its weights only in {}, and shardrun reads safetensors; load it with transformers, call "
+          "save_pretrained, and give that folder",
+          request_.name_or_path, name);
+    }
+    throw InputError("{} has no {}; to train from scratch, give a folder with its config.json",
+                     request_.name_or_path, kWeights);
+  }
+
+  const Request& request_;
+  const Progress& progress_;
+  Cache cache_;
+  Remote remote_;
+  std::string commit_;
+};
+
+fs::path fetch_from_hub(const Request& request, const Settings& settings, const Progress& progress) {
+  Fetcher fetcher(request, settings, progress);
+  if (!settings.offline) return fetcher.online();
+  if (const std::optional<fs::path> snapshot = fetcher.cached()) return *snapshot;
+  throw InputError(
+      "{:?} is not a folder, and the cache in {} lacks {} of its revision {}; unset HF_HUB_OFFLINE to "
+      "download it",
+      request.name_or_path, settings.cache.string(),
+      request.weights ? "the safetensors weights" : "the files", request.revision);
+}
+
+}  // namespace
+
+fs::path fetch(const Request& request, const Progress& progress) {
+  const std::string& name = request.name_or_path;
+  std::error_code ignored;
+  if (fs::is_directory(name, ignored)) return name;
+  if (fs::exists(name, ignored))
+    throw InputError("{} is a file; give the folder with config.json, or a hub id", name);
+  if (!is_hub_id(name))
+    throw InputError("there is no folder {}; give a model's folder, or a hub id such as owner/name", name);
+  if (!stays_inside(request.revision)) {
+    throw InputError("model_revision is {:?}; give a branch, a tag or a commit", request.revision);
+  }
+  Settings settings = settings_from_environment();
+  if (!request.cache_dir.empty()) settings.cache = request.cache_dir;
+  try {
+    return fetch_from_hub(request, settings, progress);
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    throw InputError("cannot keep {} in the cache: {}; make room, or set HF_HOME to another folder", name,
+                     error.what());
+  }
+}
+
+}  // namespace shardrun::hub
