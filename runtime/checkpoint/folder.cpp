@@ -49,13 +49,17 @@ bool is_taken(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-/// Cheap enough for every save, unlike the checksums.
-bool looks_whole(const fs::path& checkpoint) {
+enum class Standing { kDamaged, kTemporary, kLasting };
+
+/// Cheap enough for every save, as it leaves out the checksums of the shards.
+Standing standing_of(const fs::path& checkpoint) {
   try {
-    Reader(checkpoint).check_sizes();
-    return true;
+    const Reader reader(checkpoint);
+    if (reader.manifest().temporary) return Standing::kTemporary;
+    reader.check_sizes();
+    return Standing::kLasting;
   } catch (const Error&) {
-    return false;
+    return Standing::kDamaged;
   }
 }
 
@@ -105,13 +109,15 @@ void OutputFolder::publish(const fs::path& partial, std::int64_t step) const {
   disk_.rename(partial, checkpoint(step));
 }
 
-void OutputFolder::prune(std::int64_t step, std::int64_t keep) const {
+void OutputFolder::prune(std::int64_t step, std::int64_t keep, std::int64_t pruned_step) const {
   std::int64_t kept = 0;
   for (const Entry& entry : entries()) {
+    if (keep == 0 && entry.step < pruned_step) break;
     if (entry.step > step || entry.owner != Owner::kShardrun) continue;
-    if (kept >= keep) {
+    const Standing standing = standing_of(entry.path);
+    if ((keep > 0 && kept == keep) || (standing == Standing::kTemporary && entry.step < step)) {
       remove(entry);
-    } else if (looks_whole(entry.path)) {
+    } else if (standing == Standing::kLasting) {
       ++kept;
     }
   }

@@ -45,8 +45,9 @@ class OutputFolder {
 
   /// Gives a whole and synced `partial` its name.
   void publish(const std::filesystem::path& partial, std::int64_t step) const;
-  /// Removes our checkpoints older than the newest `keep` whole ones up to `step`.
-  void prune(std::int64_t step, std::int64_t keep) const;
+  /// Of our checkpoints before `step`, removes the temporary ones, and all beyond the newest `keep` whole
+  /// ones unless that is 0. `pruned_step` is that of the call before, which spares reading them all again.
+  void prune(std::int64_t step, std::int64_t keep, std::int64_t pruned_step) const;
   void remove(const Entry& entry) const;
   /// Renames it to REASON-checkpoint-STEP, where it is neither continued, pruned nor in the way.
   std::filesystem::path set_aside(const std::filesystem::path& checkpoint, std::string_view reason) const;

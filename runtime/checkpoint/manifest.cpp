@@ -56,6 +56,7 @@ json from_manifest(const Manifest& manifest) {
   json document = {{"format", kFormatName},
                    {"version", kFormatVersion},
                    {"step", manifest.step},
+                   {"temporary", manifest.temporary},
                    {"global_batch", manifest.global_batch},
                    {"applied_steps", manifest.applied_steps},
                    {"skipped_steps", manifest.skipped_steps},
@@ -82,6 +83,7 @@ json from_manifest(const Manifest& manifest) {
 
 Manifest to_manifest(const json& document) {
   Manifest manifest{.step = document.at("step"),
+                    .temporary = document.at("temporary"),
                     .global_batch = document.at("global_batch"),
                     .applied_steps = document.at("applied_steps"),
                     .skipped_steps = document.at("skipped_steps"),

@@ -51,6 +51,8 @@ struct LossScaleRecord {
 struct Manifest {
   /// Steps finished, skipped ones included.
   std::int64_t step = 0;
+  /// Kept only until a later checkpoint is whole, and not counted towards the number to keep.
+  bool temporary = false;
   std::int64_t global_batch = 0;
   std::int64_t applied_steps = 0;
   std::int64_t skipped_steps = 0;

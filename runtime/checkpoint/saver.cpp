@@ -169,9 +169,10 @@ void Saver::complete_and_publish() {
   prune();
 }
 
-void Saver::prune() const {
+void Saver::prune() {
   try {
-    if (options_.keep > 0) folder_.prune(manifest_.step, options_.keep);
+    folder_.prune(manifest_.step, options_.keep, pruned_step_);
+    pruned_step_ = manifest_.step;
   } catch (const Error& error) {
     options_.notify(fmt::format("an old checkpoint stays on disk: {}", error.what()));
   }

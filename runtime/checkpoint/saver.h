@@ -61,7 +61,7 @@ class Saver {
   /// Returns the failure of another rank, if there was one.
   std::optional<std::string> collect_shards(const std::stop_token& stop);
   void complete_and_publish();
-  void prune() const;
+  void prune();
   /// Returns the message for the other ranks.
   std::string record_failure(const std::exception& error);
   void throw_own_failure();
@@ -70,6 +70,7 @@ class Saver {
   const OutputFolder folder_;
   const Group& group_;
   const SaverOptions options_;
+  std::int64_t pruned_step_ = 0;
 
   /// Of the latest save.
   std::int64_t number_ = 0;

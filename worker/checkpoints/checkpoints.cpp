@@ -109,11 +109,11 @@ class Checkpoints::Impl {
     return resume_point_.has_value();
   }
 
-  void save(std::int64_t step, const LoopValues& values) {
+  void save(std::int64_t step, const LoopValues& values, bool temporary) {
     if (step == saved_step_) return;
     saver_->wait();
     const Clock::time_point begin = Clock::now();
-    saver_->save(manifest_at(step, values), engine_->owned_state(), reader_of(*engine_));
+    saver_->save(manifest_at(step, values, temporary), engine_->owned_state(), reader_of(*engine_));
     saved_step_ = step;
     stall_ = Clock::now() - begin;
   }
@@ -210,9 +210,10 @@ class Checkpoints::Impl {
             .published = std::bind_front(&Control::report_checkpoint, &control_)};
   }
 
-  Manifest manifest_at(std::int64_t step, const LoopValues& values) const {
+  Manifest manifest_at(std::int64_t step, const LoopValues& values, bool temporary) const {
     const zero::Counters counters = engine_->counters();
     Manifest manifest{.step = step,
+                      .temporary = temporary,
                       .global_batch = run_.global_batch,
                       .applied_steps = counters.applied_steps,
                       .skipped_steps = counters.skipped_steps,
@@ -259,7 +260,9 @@ Checkpoints::~Checkpoints() = default;
 
 const std::optional<ResumePoint>& Checkpoints::resume_point() const { return impl_->resume_point(); }
 bool Checkpoints::load(const RunDescription& run, zero::Engine& engine) { return impl_->load(run, engine); }
-void Checkpoints::save(std::int64_t step, const LoopValues& values) { impl_->save(step, values); }
+void Checkpoints::save(std::int64_t step, const LoopValues& values, bool temporary) {
+  impl_->save(step, values, temporary);
+}
 void Checkpoints::release_state() { impl_->release_state(); }
 void Checkpoints::wait() { impl_->wait(); }
 

@@ -70,7 +70,8 @@ class Checkpoints {
 
   /// Starts to save the engine as it is after `step`, and returns at once, unless the save before is
   /// still under way. Does nothing if that step is already saved. Rank 0 reports the step's metrics first.
-  void save(std::int64_t step, const LoopValues& values);
+  /// A `temporary` checkpoint goes once a later one is whole, and does not count towards save_total_limit.
+  void save(std::int64_t step, const LoopValues& values, bool temporary = false);
 
   /// Call it just before each Engine::step. Until then a save reads the live state; this copies what
   /// is not yet written, waiting where memory is short. Free when no save is under way, and never waits
