@@ -1,0 +1,282 @@
+#include "proto/convert.h"
+
+#include "proto/names.h"
+
+namespace shardrun::protocol {
+namespace {
+
+using Message = v1::WorkerMessage;
+
+v1::Position encode(const Position& position) {
+  v1::Position out;
+  out.set_phase(static_cast<v1::Phase>(position.phase));
+  out.set_step(position.step);
+  return out;
+}
+
+Position decode(const v1::Position& in) {
+  return {.phase = static_cast<Phase>(in.phase()), .step = in.step()};
+}
+
+void put(const Heartbeat& beat, Message& message) {
+  auto& out = *message.mutable_heartbeat();
+  *out.mutable_position() = encode(beat.position);
+  out.set_moves(beat.moves);
+  out.set_rounds(beat.rounds);
+  out.set_enqueued(beat.enqueued);
+  out.set_reached(beat.reached);
+  out.set_completed(beat.completed);
+  out.set_waits_for_store(beat.waits_for_store);
+  out.set_seconds(beat.seconds);
+  out.set_waited_seconds(beat.waited_seconds);
+  if (!beat.task) return;
+  out.set_task(printable(beat.task->what, 200));
+  out.set_task_done(beat.task->done);
+  out.set_task_total(beat.task->total);
+}
+
+Heartbeat decode(const Message::Heartbeat& in) {
+  Heartbeat beat{.position = decode(in.position()),
+                 .moves = in.moves(),
+                 .rounds = in.rounds(),
+                 .enqueued = in.enqueued(),
+                 .reached = in.reached(),
+                 .completed = in.completed(),
+                 .waits_for_store = in.waits_for_store(),
+                 .seconds = in.seconds(),
+                 .waited_seconds = in.waited_seconds()};
+  if (!in.task().empty()) beat.task = {.what = in.task(), .done = in.task_done(), .total = in.task_total()};
+  return beat;
+}
+
+void put(const StepMetrics& metrics, Message& message) {
+  auto& out = *message.mutable_step();
+  out.set_step(metrics.step);
+  out.set_epoch(metrics.epoch);
+  out.set_loss(metrics.loss);
+  out.set_grad_norm(metrics.grad_norm);
+  out.set_learning_rate(metrics.learning_rate);
+  out.set_loss_scale(metrics.loss_scale);
+  out.set_skipped(metrics.skipped);
+  out.set_tokens(metrics.tokens);
+  out.set_step_seconds(metrics.step_seconds);
+}
+
+StepMetrics decode(const Message::Step& in) {
+  return {.step = in.step(),
+          .epoch = in.epoch(),
+          .loss = in.loss(),
+          .grad_norm = in.grad_norm(),
+          .learning_rate = in.learning_rate(),
+          .loss_scale = in.loss_scale(),
+          .skipped = in.skipped(),
+          .tokens = in.tokens(),
+          .step_seconds = in.step_seconds()};
+}
+
+void put(const Note& note, Message& message) { message.set_note(printable(note.line)); }
+void put(const CheckpointSaved& saved, Message& message) { message.set_checkpoint_step(saved.step); }
+void put(const Signalled& signalled, Message& message) { message.set_signal(signalled.signal); }
+
+void put(const TrainingBegan& began, Message& message) {
+  message.mutable_training_began()->set_finished_steps(began.finished_steps);
+  message.mutable_training_began()->set_total_steps(began.total_steps);
+}
+
+void put(const Evaluation& evaluation, Message& message) {
+  message.mutable_evaluation()->set_step(evaluation.step);
+  message.mutable_evaluation()->mutable_results()->insert(evaluation.results.begin(),
+                                                          evaluation.results.end());
+}
+
+void put(const Finished& finished, Message& message) {
+  message.mutable_finished()->set_stopped(finished.outcome == Outcome::kStopped);
+  message.mutable_finished()->mutable_results()->insert(finished.results.begin(), finished.results.end());
+}
+
+void put(const Failed& failed, Message& message) {
+  message.mutable_failed()->set_kind(static_cast<Message::Failed::Kind>(failed.failure));
+  message.mutable_failed()->set_cause(printable(failed.cause));
+}
+
+Results decode(const google::protobuf::Map<std::string, double>& in) { return {in.begin(), in.end()}; }
+
+v1::Fault encode(const Fault& fault) {
+  v1::Fault out;
+  out.set_kind(static_cast<v1::Fault::Kind>(fault.kind));
+  if (fault.rank) out.set_rank(*fault.rank);
+  out.set_host(fault.host);
+  *out.mutable_position() = encode(fault.position);
+  out.set_cause(printable(fault.cause));
+  out.set_log_tail(fault.log_tail);
+  out.mutable_suspects()->Add(fault.suspects.begin(), fault.suspects.end());
+  out.mutable_consequences()->Add(fault.consequences.begin(), fault.consequences.end());
+  out.set_generation(fault.generation);
+  return out;
+}
+
+Fault decode(const v1::Fault& in) {
+  return {.kind = static_cast<FaultKind>(in.kind()),
+          .rank = in.has_rank() ? std::optional(in.rank()) : std::nullopt,
+          .host = in.host(),
+          .position = decode(in.position()),
+          .cause = in.cause(),
+          .log_tail = in.log_tail(),
+          .suspects = {in.suspects().begin(), in.suspects().end()},
+          .consequences = {in.consequences().begin(), in.consequences().end()},
+          .generation = in.generation()};
+}
+
+v1::JobStatus::Worker encode(const WorkerStatus& worker) {
+  v1::JobStatus::Worker out;
+  out.set_rank(worker.rank);
+  out.set_host(worker.host);
+  out.set_pid(worker.pid);
+  *out.mutable_position() = encode(worker.position);
+  out.set_alive(worker.alive);
+  out.set_silent_seconds(worker.silent_seconds);
+  return out;
+}
+
+WorkerStatus decode(const v1::JobStatus::Worker& in) {
+  return {.rank = in.rank(),
+          .host = in.host(),
+          .pid = in.pid(),
+          .position = decode(in.position()),
+          .alive = in.alive(),
+          .silent_seconds = in.silent_seconds()};
+}
+
+}  // namespace
+
+v1::WorkerOrder::Assignment encode(const Assignment& assignment) {
+  using Out = v1::WorkerOrder::Assignment;
+  Out out;
+  out.set_command(static_cast<Out::Command>(assignment.command));
+  out.set_rank(assignment.rank);
+  out.set_world_size(assignment.world_size);
+  out.set_local_rank(assignment.local_rank);
+  out.set_local_world_size(assignment.local_world_size);
+  out.set_generation(assignment.generation);
+  out.set_training_began(assignment.training_began);
+  if (assignment.gpu) out.set_gpu(*assignment.gpu);
+  out.set_threads(assignment.threads);
+  out.set_address(assignment.address);
+  out.set_zero_stage(assignment.zero_stage);
+  out.set_precision(static_cast<Out::Precision>(assignment.precision));
+  out.set_job_json(assignment.job.json);
+  out.set_heartbeat_seconds(assignment.heartbeat_seconds);
+  return out;
+}
+
+Assignment decode(const v1::WorkerOrder::Assignment& message) {
+  return {.command = static_cast<Command>(message.command()),
+          .rank = message.rank(),
+          .world_size = message.world_size(),
+          .local_rank = message.local_rank(),
+          .local_world_size = message.local_world_size(),
+          .generation = message.generation(),
+          .training_began = message.training_began(),
+          .gpu = message.has_gpu() ? std::optional(message.gpu()) : std::nullopt,
+          .threads = message.threads(),
+          .address = message.address(),
+          .zero_stage = message.zero_stage(),
+          .precision = static_cast<config::Precision>(message.precision()),
+          .job = {.json = message.job_json()},
+          .heartbeat_seconds = message.heartbeat_seconds()};
+}
+
+v1::WorkerMessage encode(const Report& report) {
+  Message message;
+  std::visit([&](const auto& content) { put(content, message); }, report);
+  return message;
+}
+
+std::optional<Report> decode(const v1::WorkerMessage& message) {
+  switch (message.content_case()) {
+    case Message::kHeartbeat:
+      return decode(message.heartbeat());
+    case Message::kNote:
+      return Note{message.note()};
+    case Message::kTrainingBegan:
+      return TrainingBegan{message.training_began().finished_steps(), message.training_began().total_steps()};
+    case Message::kStep:
+      return decode(message.step());
+    case Message::kEvaluation:
+      return Evaluation{message.evaluation().step(), decode(message.evaluation().results())};
+    case Message::kCheckpointStep:
+      return CheckpointSaved{message.checkpoint_step()};
+    case Message::kSignal:
+      return Signalled{message.signal()};
+    case Message::kFinished:
+      return Finished{message.finished().stopped() ? Outcome::kStopped : Outcome::kSucceeded,
+                      decode(message.finished().results())};
+    case Message::kFailed:
+      return Failed{static_cast<Failure>(message.failed().kind()), message.failed().cause()};
+    default:
+      return std::nullopt;
+  }
+}
+
+v1::AgentMessage::Exited encode(const Exit& exit) {
+  v1::AgentMessage::Exited out;
+  out.set_code(exit.code);
+  out.set_signal(exit.signal);
+  out.set_out_of_memory(exit.out_of_memory);
+  *out.mutable_position() = encode(exit.position);
+  out.set_log_tail(printable(exit.log_tail));
+  return out;
+}
+
+Exit decode(const v1::AgentMessage::Exited& message) {
+  return {.code = message.code(),
+          .signal = message.signal(),
+          .out_of_memory = message.out_of_memory(),
+          .position = decode(message.position()),
+          .log_tail = message.log_tail()};
+}
+
+v1::JobStatus encode(const JobStatus& status) {
+  v1::JobStatus out;
+  out.set_state(static_cast<v1::JobStatus::State>(status.state));
+  out.set_step(status.step);
+  out.set_total_steps(status.total_steps);
+  out.set_restarts(status.restarts);
+  out.set_skipped_steps(status.skipped_steps);
+  if (status.loss) out.set_loss(*status.loss);
+  if (status.checkpoint_step) out.set_checkpoint_step(*status.checkpoint_step);
+  out.set_stopping(status.stopping);
+  for (const WorkerStatus& worker : status.workers) *out.add_workers() = encode(worker);
+  out.mutable_waiting_for()->Add(status.waiting_for.begin(), status.waiting_for.end());
+  if (status.straggler) {
+    out.mutable_straggler()->set_rank(status.straggler->rank);
+    out.mutable_straggler()->set_slowdown(status.straggler->slowdown);
+  }
+  for (const Fault& fault : status.faults) *out.add_faults() = encode(fault);
+  out.set_output_dir(status.output_dir);
+  out.set_address(status.address);
+  out.set_pid(status.pid);
+  return out;
+}
+
+JobStatus decode(const v1::JobStatus& message) {
+  JobStatus status{.state = static_cast<JobState>(message.state()),
+                   .step = message.step(),
+                   .total_steps = message.total_steps(),
+                   .restarts = message.restarts(),
+                   .skipped_steps = message.skipped_steps(),
+                   .stopping = message.stopping(),
+                   .waiting_for = {message.waiting_for().begin(), message.waiting_for().end()},
+                   .output_dir = message.output_dir(),
+                   .address = message.address(),
+                   .pid = message.pid()};
+  if (message.has_loss()) status.loss = message.loss();
+  if (message.has_checkpoint_step()) status.checkpoint_step = message.checkpoint_step();
+  if (message.has_straggler())
+    status.straggler = {message.straggler().rank(), message.straggler().slowdown()};
+  for (const auto& worker : message.workers()) status.workers.push_back(decode(worker));
+  for (const auto& fault : message.faults()) status.faults.push_back(decode(fault));
+  return status;
+}
+
+}  // namespace shardrun::protocol

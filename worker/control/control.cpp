@@ -1,0 +1,192 @@
+#include "worker/control/control.h"
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "proto/worker_process.h"
+#include "runtime/base/error.h"
+#include "worker/control/injection.h"
+#include "worker/control/link.h"
+
+namespace shardrun::worker {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+void log(const std::string& line) { std::fputs((line + '\n').c_str(), stderr); }
+
+std::string required_variable(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr) throw InputError("{} is not set; workers are started by `shardrun train`", name);
+  return value;
+}
+
+/// Mapped for the life of the process.
+protocol::SharedPosition& map_shared_position() {
+  void* memory = ::mmap(nullptr, sizeof(protocol::SharedPosition), PROT_READ | PROT_WRITE, MAP_SHARED,
+                        protocol::kPositionDescriptor, 0);
+  if (memory == MAP_FAILED)
+    throw Error("the agent's shared memory is missing; was this worker started by hand?");
+  ::close(protocol::kPositionDescriptor);
+  return *static_cast<protocol::SharedPosition*>(memory);
+}
+
+void die_with_children() {
+  log("the coordinator is gone; ending this worker");
+  const bool leads_group = ::getpgrp() == ::getpid();
+  ::kill(leads_group ? 0 : ::getpid(), SIGKILL);
+}
+
+class JobControl final : public Control {
+ public:
+  explicit JobControl(std::unique_ptr<Link> link)
+      : link_(std::move(link)),
+        position_(map_shared_position()),
+        pulse_([this](const std::stop_token& stop) { pulse(stop); }) {}
+
+  ~JobControl() override {
+    pulse_.request_stop();
+    ::pthread_kill(pulse_.native_handle(), SIGUSR1);
+  }
+
+  void inject(std::vector<Injection> injections) { injections_ = std::move(injections); }
+
+  const Assignment& assignment() const override { return link_->assignment(); }
+  KeyValueStore& store() override { return *link_; }
+  Activity& activity() override { return activity_; }
+
+  Requests requests() const override {
+    Requests requests = link_->requests();
+    requests.stop |= signalled_;
+    return requests;
+  }
+
+  void enter(Phase phase, std::int64_t step) override {
+    position_.step = step;
+    position_.phase = phase;
+    ++moves_;
+    for (const Injection& injection : injections_) {
+      if (injection.matches(assignment(), {phase, step})) injection.strike();
+    }
+  }
+
+  void progress(std::string_view what, std::int64_t done, std::int64_t total) override {
+    const std::lock_guard lock(task_mutex_);
+    if (task_.what == what && task_.done == done) return;
+    task_.what = what;
+    task_.done = done;
+    task_.total = total;
+    task_moved_ = true;
+    ++moves_;
+  }
+
+  void note(const std::string& line) override {
+    log(line);
+    link_->send(protocol::Note{line});
+  }
+
+  void begin_training(std::int64_t finished_steps, std::int64_t total_steps) override {
+    log(fmt::format("training begins with {} of {} steps done", finished_steps, total_steps));
+    link_->send(protocol::TrainingBegan{finished_steps, total_steps});
+  }
+
+  void report_step(const StepMetrics& metrics) override { link_->send(metrics); }
+
+  void report_evaluation(std::int64_t step, const protocol::Results& results) override {
+    link_->send(protocol::Evaluation{step, results});
+  }
+
+  void report_checkpoint(std::int64_t step) override {
+    log(fmt::format("saved checkpoint-{}", step));
+    link_->send(protocol::CheckpointSaved{step});
+  }
+
+  void flush() override { link_->deliver(heartbeat()); }
+
+  void finish(Outcome outcome, const protocol::Results& results) override {
+    log(fmt::format("{} at step {}", outcome == Outcome::kStopped ? "stopped" : "finished",
+                    position_.step.load()));
+    link_->deliver(protocol::Finished{outcome, results});
+  }
+
+  void fail(Failure failure, const std::string& cause) override {
+    log("error: " + cause);
+    link_->send(heartbeat());
+    link_->deliver(protocol::Failed{failure, cause});
+  }
+
+ private:
+  protocol::Heartbeat heartbeat() {
+    const std::lock_guard lock(task_mutex_);
+    return {.position = position_.load(),
+            .moves = moves_,
+            .rounds = activity_.rounds,
+            .enqueued = activity_.enqueued,
+            .reached = activity_.reached,
+            .completed = activity_.completed,
+            .waits_for_store = link_->waits_for_store(),
+            .seconds = std::chrono::duration<double>(Clock::now() - born_).count(),
+            .waited_seconds = static_cast<double>(activity_.waited_nanoseconds) / 1e9,
+            .task = std::exchange(task_moved_, false) ? std::optional(task_) : std::nullopt};
+  }
+
+  /// Sends the heartbeats, and between them takes the stop signals, which every thread has blocked.
+  void pulse(const std::stop_token& stop) {
+    const sigset_t signals = protocol::stop_signal_set();
+    const auto nanoseconds = static_cast<std::int64_t>(assignment().heartbeat_seconds * 1e9);
+    const timespec interval{.tv_sec = nanoseconds / 1'000'000'000, .tv_nsec = nanoseconds % 1'000'000'000};
+    while (true) {
+      const int signal = ::sigtimedwait(&signals, nullptr, &interval);
+      if (stop.stop_requested()) return;
+      if (signal > 0 && !signalled_.exchange(true)) link_->send(protocol::Signalled{signal});
+      link_->send(heartbeat());
+    }
+  }
+
+  const std::unique_ptr<Link> link_;
+  protocol::SharedPosition& position_;
+  const Clock::time_point born_ = Clock::now();
+  std::vector<Injection> injections_;
+  Activity activity_;
+  std::atomic<std::int64_t> moves_ = 0;
+  std::atomic<bool> signalled_ = false;
+
+  std::mutex task_mutex_;
+  protocol::Task task_;
+  bool task_moved_ = false;
+
+  std::jthread pulse_;
+};
+
+}  // namespace
+
+std::unique_ptr<Control> join_job() {
+  const sigset_t signals = protocol::stop_signal_set();
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // The log is a file, which would otherwise lose its last lines in a crash.
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+
+  Link::Options options{.address = required_variable(protocol::kAddressVariable),
+                        .token = required_variable(protocol::kTokenVariable),
+                        .generation = std::stoi(required_variable(protocol::kGenerationVariable)),
+                        .rank = std::stoi(required_variable(protocol::kRankVariable)),
+                        .on_loss = die_with_children};
+  ::unsetenv(protocol::kTokenVariable);
+  auto control = std::make_unique<JobControl>(Link::open(std::move(options)));
+  try {
+    if (const char* text = std::getenv(kInjectVariable)) control->inject(parse_injections(text));
+  } catch (const InputError& error) {
+    control->fail(Failure::kBadInput, error.what());
+    throw;
+  }
+  return control;
+}
+
+}  // namespace shardrun::worker
