@@ -55,7 +55,9 @@ std::string lower_case(std::string_view text) {
   return result;
 }
 
-std::string format_bytes(std::int64_t bytes) { return in_thousands(bytes, {" B", " kB", " MB", " GB", " TB"}); }
+std::string format_bytes(std::int64_t bytes) {
+  return in_thousands(bytes, {" B", " kB", " MB", " GB", " TB"});
+}
 
 std::string format_count(std::int64_t count) { return in_thousands(count, {"", "k", "M", "B", "T"}); }
 

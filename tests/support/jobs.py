@@ -98,7 +98,7 @@ def write_config(folder, model_type="gpt2", **fields):
 
 
 class Job:
-    """A job file in a folder of its own. By default: a tiny GPT-2 from scratch on 48 rows, on two CPU ranks."""
+    """A job file in a folder of its own. By default: a tiny GPT-2, 48 rows, two CPU ranks."""
 
     def __init__(self, folder, **keys):
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/offload/state_array.h"
+#include "runtime/zero/context.h"
+
+namespace shardrun::zero {
+
+/// Takes gradients from autograd as they appear, and leaves their fp32 sum over ranks and micro-steps
+/// with each owner. A unit is reduced as soon as it is complete, while the backward pass goes on.
+/// One that is reduced early, or gets another gradient afterwards, simply opens again.
+class Gradients {
+ public:
+  explicit Gradients(Context& context);
+  virtual ~Gradients() = default;
+
+  void begin_backward(bool last_of_step);
+  void add(int parameter, const at::Tensor& gradient);
+  /// Asks for the reductions that the backward pass left open.
+  void end_backward();
+  /// Serves a round; see Note [Rounds].
+  void reduce(int unit);
+
+  /// Waits for the reductions. Returns the sum of squares over this rank's shard.
+  double finish();
+  /// Whether this rank gave the parameter a gradient in this step.
+  bool used(int parameter) const { return used_[parameter]; }
+  /// Whether the unit's sums are of this step. If not, they count as zeros.
+  bool reduced(int unit) const { return reduced_[unit]; }
+  /// Laid out as the owned share.
+  virtual offload::StateArray& sums() = 0;
+  /// Starts the next step.
+  void reset();
+
+ protected:
+  /// Whether open units wait for the step's last backward pass, at no cost in memory.
+  virtual bool accumulates_locally() const = 0;
+  /// While these run, used() and reduced() still say what held before.
+  virtual void store(int parameter, const at::Tensor& gradient) = 0;
+  virtual void start_reduction(int unit, const at::Tensor& squares) = 0;
+  /// Waits for the reductions of one unit, or of all.
+  virtual void wait(int unit) = 0;
+  virtual void wait_all() = 0;
+
+  bool open(int unit) const;
+
+  Context& context_;
+
+ private:
+  /// By unit, on the device: the sum of squares that its latest reduction left.
+  at::Tensor squares_;
+  std::vector<bool> used_;
+  std::vector<bool> reduced_;
+  /// By unit: how many parameters train, and how many gradients came since it was last complete.
+  std::vector<int> trainable_;
+  std::vector<int> arrived_;
+  /// Units that hold unreduced gradients, the longest untouched first.
+  std::vector<int> open_;
+  bool reducing_ = false;
+};
+
+/// Stages 2 and 3: a bucket in the compute type per open unit, reduced onto `sums` in every pass.
+std::unique_ptr<Gradients> make_sharded_gradients(Context& context,
+                                                  std::unique_ptr<offload::StateArray> sums);
+
+}  // namespace shardrun::zero

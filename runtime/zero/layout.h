@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "runtime/config/engine_config.h"
+
+namespace shardrun::zero {
+
+/// A run of parameters in one flat, padded buffer that the ranks split evenly. It is what one gather
+/// moves, and the bucket of one reduction.
+struct Unit {
+  std::vector<int> parameters;
+  /// With padding.
+  std::int64_t numel = 0;
+  /// Where it starts when all units stand end to end.
+  std::int64_t offset = 0;
+  /// Stage 3: once gathered, it stays until the weights change.
+  bool persistent = false;
+};
+
+struct Placement {
+  int unit = 0;
+  /// Within the unit.
+  std::int64_t offset = 0;
+  std::int64_t numel = 0;
+};
+
+/// Slice `index` of `count` equal ones, of every unit. A state array holds those slices end to end.
+struct Share {
+  int index = 0;
+  int count = 1;
+
+  std::int64_t numel(const Unit& unit) const { return unit.numel / count; }
+  std::int64_t begin_in_unit(const Unit& unit) const { return index * numel(unit); }
+  std::int64_t begin_in_array(const Unit& unit) const { return unit.offset / count; }
+};
+
+/// Elements [begin, begin + numel) of a parameter, which stand at `position` in a state array.
+struct Piece {
+  int parameter = 0;
+  std::int64_t begin = 0;
+  std::int64_t numel = 0;
+  std::int64_t position = 0;
+};
+
+/// A range of a state array inside one unit. What its pieces leave is padding.
+struct Chunk {
+  std::int64_t position = 0;
+  std::int64_t numel = 0;
+  std::vector<Piece> pieces;
+};
+
+/// Where every element lives. The same on all ranks.
+class Layout {
+ public:
+  /// Parameters and shards start on multiples of this: at least 256 bytes in every type.
+  static constexpr std::int64_t kAlignment = 128;
+
+  Layout(std::span<const std::int64_t> parameter_numels, const config::ZeroConfig& config, int world_size,
+         bool on_gpu);
+
+  const std::vector<Unit>& units() const { return units_; }
+  const std::vector<Placement>& placements() const { return placements_; }
+  int unit_count() const { return static_cast<int>(units_.size()); }
+  /// Of all units.
+  std::int64_t numel() const { return numel_; }
+  /// The largest unit that is not persistent, leaving out an embedding and a head that may dwarf the rest.
+  std::int64_t typical_unit_numel() const;
+
+  /// The part of a parameter that falls in a share; it may be empty.
+  Piece piece(int parameter, Share share) const;
+  /// Covers a share's state array, in order.
+  std::vector<Chunk> chunks(Share share, std::int64_t max_numel) const;
+
+ private:
+  std::vector<Unit> units_;
+  std::vector<Placement> placements_;
+  std::int64_t numel_ = 0;
+};
+
+}  // namespace shardrun::zero

@@ -1,0 +1,131 @@
+#include "runtime/zero/replicated.h"
+
+#include <algorithm>
+
+namespace shardrun::zero {
+namespace {
+
+using Works = std::vector<std::unique_ptr<comm::Work>>;
+
+void wait_for(Works& works) {
+  for (const auto& work : works) work->wait();
+  works.clear();
+}
+
+class ReplicatedWeights final : public Weights {
+ public:
+  ReplicatedWeights(Context& context, const FullArray& full) : context_(context), full_(full) {
+    for (int i = 0; i < std::ssize(context.parameters); ++i) {
+      // The storage holds a reference, so the model stays usable after the engine has gone.
+      auto* values = new at::Tensor(full.parameter(i));
+      const c10::Storage& storage = context.parameters[i].tensor.storage();
+      storage.set_data_ptr_noswap({values->data_ptr(), values,
+                                   [](void* tensor) { delete static_cast<at::Tensor*>(tensor); },
+                                   context.device});
+      storage.set_nbytes(values->nbytes());
+    }
+  }
+
+  void after_update() override {
+    if (context_.owned.count == 1) return;
+    Works works;
+    for (int unit = 0; unit < context_.layout.unit_count(); ++unit) {
+      works.push_back(context_.collectives.all_gather(full_.shard(unit), full_.unit(unit)));
+    }
+    wait_for(works);
+  }
+
+ private:
+  Context& context_;
+  const FullArray& full_;
+};
+
+class ReplicatedGradients final : public Gradients {
+ public:
+  explicit ReplicatedGradients(Context& context)
+      : Gradients(context), full_(context, at::kFloat), works_(context.layout.units().size()) {}
+
+  offload::StateArray& sums() override { return full_; }
+
+ private:
+  bool accumulates_locally() const override { return true; }
+
+  void store(int parameter, const at::Tensor& gradient) override {
+    const int unit = context_.layout.placements()[parameter].unit;
+    if (reduced(unit) && !open(unit)) reopen(unit);
+    const bool fresh = !used(parameter) && !reduced(unit);
+    ops::accumulate({gradient}, full_.parameter(parameter), fresh ? ops::Onto::kZeros : ops::Onto::kContent);
+  }
+
+  void start_reduction(int unit, const at::Tensor& squares) override {
+    if (!reduced(unit)) {
+      for (const int parameter : context_.layout.units()[unit].parameters) {
+        if (!used(parameter)) full_.parameter(parameter).zero_();
+      }
+    } else if (!open(unit)) {
+      reopen(unit);
+    }
+    comm::Collectives& collectives = context_.collectives;
+    works_[unit].push_back(
+        collectives.reduce_scatter(full_.unit(unit), full_.shard(unit), ops::Onto::kZeros, squares));
+    if (context_.owned.count != context_.shard.count) {
+      works_[unit].push_back(collectives.all_gather(full_.shard(unit), full_.unit(unit)));
+    }
+  }
+
+  /// After a reduction this rank's slice holds the sum so far, and the others are counted by their owners.
+  void reopen(int unit) {
+    wait(unit);
+    const Unit& place = context_.layout.units()[unit];
+    const std::int64_t begin = context_.shard.begin_in_unit(place);
+    full_.unit(unit).slice(0, 0, begin).zero_();
+    full_.unit(unit).slice(0, begin + context_.shard.numel(place)).zero_();
+  }
+
+  void wait(int unit) override { wait_for(works_[unit]); }
+  void wait_all() override { std::ranges::for_each(works_, wait_for); }
+
+  FullArray full_;
+  std::vector<Works> works_;
+};
+
+}  // namespace
+
+FullArray::FullArray(const Context& context, at::ScalarType dtype)
+    : context_(context),
+      flat_(offload::in_memory(context.layout.numel(), dtype, context.device, /*pinned=*/false)
+                ->load({0, context.layout.numel()})) {}
+
+at::Tensor FullArray::parameter(int parameter) const {
+  const Placement& placement = context_.layout.placements()[parameter];
+  return unit(placement.unit).narrow(0, placement.offset, placement.numel);
+}
+
+at::Tensor FullArray::unit(int unit) const {
+  const Unit& place = context_.layout.units()[unit];
+  return flat_.narrow(0, place.offset, place.numel);
+}
+
+at::Tensor FullArray::shard(int unit) const {
+  const Unit& place = context_.layout.units()[unit];
+  return flat_.narrow(0, place.offset + context_.shard.begin_in_unit(place), context_.shard.numel(place));
+}
+
+at::Tensor FullArray::load(offload::Range range) {
+  const Share owned = context_.owned;
+  const Unit& place =
+      *std::prev(std::ranges::upper_bound(context_.layout.units(), range.begin, {},
+                                          [&](const Unit& unit) { return owned.begin_in_array(unit); }));
+  const std::int64_t inside = range.begin - owned.begin_in_array(place);
+  return flat_.narrow(0, place.offset + owned.begin_in_unit(place) + inside, range.numel);
+}
+
+std::unique_ptr<Weights> make_replicated_weights(Context& context, const FullArray& full) {
+  return std::make_unique<ReplicatedWeights>(context, full);
+}
+
+std::unique_ptr<Gradients> make_replicated_gradients(Context& context) {
+  return std::make_unique<ReplicatedGradients>(context);
+}
+
+}  // namespace shardrun::zero

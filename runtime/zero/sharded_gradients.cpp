@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include <ATen/ops/empty.h>
+
+#include "runtime/zero/gradients.h"
+
+namespace shardrun::zero {
+namespace {
+
+/// Each keeps its bucket alive.
+constexpr std::size_t kMaxInFlight = 2;
+
+class ShardedGradients final : public Gradients {
+ public:
+  ShardedGradients(Context& context, std::unique_ptr<offload::StateArray> sums)
+      : Gradients(context),
+        sums_(std::move(sums)),
+        buckets_(context.layout.units().size()),
+        in_bucket_(context.parameters.size()) {}
+
+  offload::StateArray& sums() override { return *sums_; }
+
+ private:
+  struct Reduction {
+    int unit;
+    at::Tensor shard;
+    std::unique_ptr<comm::Work> work;
+  };
+
+  bool accumulates_locally() const override { return false; }
+
+  void store(int parameter, const at::Tensor& gradient) override {
+    const Placement& placement = context_.layout.placements()[parameter];
+    const Unit& unit = context_.layout.units()[placement.unit];
+    // Adding to the first gradient here would round in 16 bits.
+    if (in_bucket_[parameter]) context_.rounds.reduce(placement.unit);
+    in_bucket_[parameter] = true;
+
+    at::Tensor& bucket = buckets_[placement.unit];
+    if (!bucket.defined() && reduced(placement.unit)) sums_->prefetch(context_.shard_range(placement.unit));
+    if (unit.parameters.size() == 1) {
+      bucket = gradient;
+      return;
+    }
+    if (!bucket.defined()) bucket = at::empty({unit.numel}, context_.options(context_.dtype));
+    bucket.narrow(0, placement.offset, placement.numel).copy_(gradient);
+  }
+
+  /// Takes the bucket, with zeros wherever no gradient came.
+  at::Tensor close(int unit) {
+    const at::Tensor bucket = std::exchange(buckets_[unit], {});
+    if (!bucket.defined()) return at::empty({0}, context_.options(context_.dtype));
+    std::int64_t filled = 0;
+    for (const int parameter : context_.layout.units()[unit].parameters) {
+      if (!in_bucket_[parameter]) continue;
+      in_bucket_[parameter] = false;
+      const Placement& placement = context_.layout.placements()[parameter];
+      if (filled < placement.offset) bucket.slice(0, filled, placement.offset).zero_();
+      filled = placement.offset + placement.numel;
+    }
+    return bucket.narrow(0, 0, filled);
+  }
+
+  void start_reduction(int unit, const at::Tensor& squares) override {
+    if (in_flight_.size() == kMaxInFlight) finish_oldest();
+    const offload::Range range = context_.shard_range(unit);
+    const at::Tensor shard = reduced(unit)
+                                 ? context_.staging.fetch(*sums_, range, context_.device)
+                                 : context_.staging.blank(*sums_, range, at::kFloat, context_.device);
+    const ops::Onto onto = reduced(unit) ? ops::Onto::kContent : ops::Onto::kZeros;
+    in_flight_.push_back(
+        {unit, shard, context_.collectives.reduce_scatter(close(unit), shard, onto, squares)});
+  }
+
+  void wait(int unit) override {
+    while (std::ranges::find(in_flight_, unit, &Reduction::unit) != in_flight_.end()) finish_oldest();
+  }
+
+  void wait_all() override {
+    while (!in_flight_.empty()) finish_oldest();
+    context_.staging.drain();
+  }
+
+  void finish_oldest() {
+    const Reduction oldest = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    oldest.work->wait();
+    context_.staging.put_back(*sums_, context_.shard_range(oldest.unit), oldest.shard);
+  }
+
+  std::unique_ptr<offload::StateArray> sums_;
+  std::vector<at::Tensor> buckets_;
+  std::vector<bool> in_bucket_;
+  std::deque<Reduction> in_flight_;
+};
+
+}  // namespace
+
+std::unique_ptr<Gradients> make_sharded_gradients(Context& context,
+                                                  std::unique_ptr<offload::StateArray> sums) {
+  return std::make_unique<ShardedGradients>(context, std::move(sums));
+}
+
+}  // namespace shardrun::zero

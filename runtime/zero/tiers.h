@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/config/engine_config.h"
+
+namespace shardrun::zero {
+
+/// Where each kind of per-rank state lives; config::Offload::kNone is the device.
+struct Tiers {
+  /// Unset: the masters are this rank's slices of the full fp32 weights.
+  std::optional<config::Offload> master;
+  config::Offload moments{};
+  /// Unset below stage 2, where each rank sums full gradients on the device.
+  std::optional<config::Offload> gradient;
+  /// A shard in the compute type for stage 3 to gather from. Unset: it gathers from the masters.
+  std::optional<config::Offload> compute;
+};
+
+Tiers tiers_for(const config::EngineConfig& config);
+
+}  // namespace shardrun::zero
