@@ -1,6 +1,7 @@
 #include <limits>
 #include <utility>
 
+#include <ATen/ops/full.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "runtime/models/block.h"
@@ -15,6 +16,15 @@ struct Heads {
   at::Tensor value;
 };
 
+struct Visibility {
+  /// Added to the scores.
+  at::Tensor mask;
+  /// The queries that may see no key. They are unmasked, to keep NaNs out, and their result is zeroed.
+  at::Tensor blind;
+};
+
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
 class Attention : public Block {
  public:
   Attention(std::vector<BlockPtr> projections, const AttentionOptions& options)
@@ -23,11 +33,10 @@ class Attention : public Block {
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     const bool unfused = is_unfused(input.device(), pass.training);
     const c10::ScalarType type = inner_type(input.device(), input.scalar_type(), unfused);
-    // With padding on the right, no real token of a causal model sees any.
-    const at::Tensor mask =
-        options_.causal || !pass.key_mask.defined() ? at::Tensor() : pass.key_mask.to(type);
-    const at::Tensor mixed = unfused ? step_by_step(project(input, pass, type), mask, pass)
-                                     : fused(project(input, pass, type), mask, pass);
+    const Visibility visibility = visibility_in(pass, input.options().dtype(type), unfused);
+    at::Tensor mixed = unfused ? step_by_step(project(input, pass, type), visibility.mask, pass)
+                               : fused(project(input, pass, type), visibility.mask, pass);
+    if (visibility.blind.defined()) mixed = mixed.masked_fill(visibility.blind, 0);
     return mixed.transpose(1, 2).flatten(2).flatten(0, 1).to(input.scalar_type());
   }
 
@@ -80,19 +89,27 @@ class Attention : public Block {
     return {parts[0], parts[1], parts[2]};
   }
 
+  Visibility visibility_in(const Pass& pass, const at::TensorOptions& type, bool unfused) const {
+    const auto future = [&] { return at::full({pass.length, pass.length}, kHidden, type).triu_(1); };
+    if (pass.plain_padding) {
+      // No token that matters to a causal model sees any padding, and the fused kernels hide the future.
+      if (options_.causal) return {.mask = unfused ? future() : at::Tensor()};
+      return {.mask = pass.key_mask.defined() ? pass.key_mask.to(type) : at::Tensor()};
+    }
+    const at::Tensor mask = options_.causal ? pass.key_mask.to(type).add(future()) : pass.key_mask.to(type);
+    const at::Tensor blind = mask.eq(kHidden).all(-1, /*keepdim=*/true);
+    return {mask.masked_fill(blind, 0), blind};
+  }
+
   at::Tensor fused(const Heads& heads, const at::Tensor& mask, const Pass& pass) const {
     return at::scaled_dot_product_attention(
         heads.query, heads.key, heads.value, mask.defined() ? std::optional(mask) : std::nullopt,
-        pass.training ? options_.dropout : 0, options_.causal, options_.scale);
+        pass.training ? options_.dropout : 0, options_.causal && !mask.defined(), options_.scale);
   }
 
-  at::Tensor step_by_step(Heads heads, at::Tensor mask, const Pass& pass) const {
+  at::Tensor step_by_step(Heads heads, const at::Tensor& mask, const Pass& pass) const {
     // Scaling the queries first keeps fp16 scores in range. The copies free the projections' outputs.
     heads = {heads.query.contiguous().mul(options_.scale), heads.key.contiguous(), heads.value.contiguous()};
-    if (options_.causal) {
-      mask =
-          heads.query.new_full({pass.length, pass.length}, -std::numeric_limits<float>::infinity()).triu_(1);
-    }
     at::Tensor weights = heads.query.matmul(heads.key.transpose(2, 3));
     if (mask.defined()) weights.add_(mask);
     weights = weights.softmax(-1);

@@ -31,6 +31,8 @@ struct Pass {
   bool recompute = false;
   /// [rows, 1, 1, length]: minus infinity at padding, else 0. Undefined when there is no padding.
   at::Tensor key_mask;
+  /// Whether each row is some real tokens and then padding, and no padding predicts a label.
+  bool plain_padding = true;
   /// Language models: the positions that predict a label.
   at::Tensor labelled;
   /// See Note [One gradient for a tied table].

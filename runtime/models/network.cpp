@@ -26,11 +26,19 @@ at::Tensor key_mask(const data::Batch& batch, const BuildOptions& options) {
   if (batch.attention_mask.empty()) return {};
   std::vector<float> mask(batch.attention_mask.size(), 0);
   for (std::int64_t i = 0; i < std::ssize(mask); ++i) {
-    // A row's first position is padding only if all are, and a softmax over nothing would be NaN.
-    if (batch.attention_mask[i] == 0 && i % batch.length != 0)
-      mask[i] = -std::numeric_limits<float>::infinity();
+    if (batch.attention_mask[i] == 0) mask[i] = -std::numeric_limits<float>::infinity();
   }
   return upload(mask, options.device).view({batch.rows, 1, 1, batch.length});
+}
+
+/// See Pass::plain_padding.
+bool has_plain_padding(const data::Batch& batch, const std::vector<std::int64_t>& labelled) {
+  const std::vector<std::int64_t>& real = batch.attention_mask;
+  if (real.empty()) return true;
+  for (std::int64_t i = 0; i < std::ssize(real); ++i) {
+    if (i % batch.length == 0 ? real[i] == 0 : real[i] != 0 && real[i - 1] == 0) return false;
+  }
+  return std::ranges::all_of(labelled, [&](std::int64_t position) { return real[position] != 0; });
 }
 
 struct LabelledTokens {
@@ -38,9 +46,11 @@ struct LabelledTokens {
   std::vector<std::int64_t> labels;
 };
 
-/// Each position predicts the label `shift` places after it.
-LabelledTokens labelled_tokens(const data::Batch& batch, std::int64_t shift) {
+LabelledTokens labelled_tokens(const data::Batch& batch, Task task) {
   LabelledTokens found;
+  if (!Head{task}.predicts_tokens()) return found;
+  // In a causal model, each position predicts the label after it.
+  const std::int64_t shift = task == Task::kCausalLm ? 1 : 0;
   for (std::int64_t i = 0; i < std::ssize(batch.labels); ++i) {
     if (i % batch.length < shift || batch.labels[i] == ops::kIgnoredLabel) continue;
     found.positions.push_back(i - shift);
@@ -64,22 +74,22 @@ class Network : public Model {
   std::string base_prefix() const override { return base_prefix_; }
 
   Output forward(const data::Batch& batch, bool training) override {
-    Pass pass = {.parameters = &parameters_,
-                 .batch = &batch,
-                 .rows = batch.rows,
-                 .length = batch.length,
-                 .training = training,
-                 .recompute = options_.gradient_checkpointing && c10::GradMode::is_enabled(),
-                 .key_mask = key_mask(batch, options_),
-                 .tied_gradient = std::make_shared<at::Tensor>()};
+    const LabelledTokens tokens = labelled_tokens(batch, options_.task);
+    const Pass pass = {.parameters = &parameters_,
+                       .batch = &batch,
+                       .rows = batch.rows,
+                       .length = batch.length,
+                       .training = training,
+                       .recompute = options_.gradient_checkpointing && c10::GradMode::is_enabled(),
+                       .key_mask = key_mask(batch, options_),
+                       .plain_padding = has_plain_padding(batch, tokens.positions),
+                       .labelled = upload(tokens.positions, options_.device),
+                       .tied_gradient = std::make_shared<at::Tensor>()};
     if (options_.task == Task::kRegression) {
       const at::Tensor targets = upload(batch.targets, options_.device);
       return {.loss_sum = blocks_->forward({}, pass).squeeze(1).to(c10::kFloat).sub(targets).square().sum()};
     }
-    if (options_.task == Task::kClassification) return classify(pass, batch.labels);
-    const LabelledTokens tokens = labelled_tokens(batch, options_.task == Task::kCausalLm ? 1 : 0);
-    pass.labelled = upload(tokens.positions, options_.device);
-    return classify(pass, tokens.labels);
+    return classify(pass, options_.task == Task::kClassification ? batch.labels : tokens.labels);
   }
 
   std::int64_t activation_bytes(std::int64_t rows, std::int64_t length) const override {
