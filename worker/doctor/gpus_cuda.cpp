@@ -1,0 +1,42 @@
+#include <cuda_runtime_api.h>
+#include <fmt/format.h>
+#include <torch/csrc/cuda/nccl.h>
+
+#include "worker/doctor/gpus.h"
+
+namespace shardrun::worker {
+namespace {
+
+std::string format_cuda_version(int code) {
+  return code == 0 ? "" : fmt::format("{}.{}", code / 1000, code % 1000 / 10);
+}
+
+std::string nccl_version() {
+  const std::uint64_t code = torch::cuda::nccl::version();
+  return fmt::format("{}.{}.{}", code >> 32, (code >> 16) & 0xffff, code & 0xffff);
+}
+
+}  // namespace
+
+Gpus survey_gpus() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  Gpus gpus{.cuda_version = format_cuda_version(CUDART_VERSION),
+            .driver_version = format_cuda_version(driver),
+            .nccl_version = nccl_version()};
+
+  int count = 0;
+  cudaError_t status = cudaGetDeviceCount(&count);
+  for (int index = 0; index < count && status == cudaSuccess; ++index) {
+    cudaDeviceProp properties{};
+    status = cudaGetDeviceProperties(&properties, index);
+    gpus.devices.push_back({.name = status == cudaSuccess ? properties.name : cudaGetErrorString(status),
+                            .capability = fmt::format("{}.{}", properties.major, properties.minor),
+                            .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem)});
+  }
+  if (gpus.devices.empty())
+    gpus.why_none = driver == 0 ? "there is no NVIDIA driver" : cudaGetErrorString(status);
+  return gpus;
+}
+
+}  // namespace shardrun::worker

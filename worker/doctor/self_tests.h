@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace shardrun::worker {
+
+enum class Verdict { kPassed, kFailed, kSkipped };
+
+struct SelfTest {
+  std::string name;
+  Verdict verdict = Verdict::kPassed;
+  /// What was tried, what went wrong, or why it was skipped.
+  std::string detail;
+};
+
+/// Tests the kernels on the CPU and each GPU, and the collectives over each transport, with ranks that
+/// are threads. After a failure some of those threads may still be blocked.
+std::vector<SelfTest> run_self_tests(int gpu_count);
+
+}  // namespace shardrun::worker
