@@ -31,18 +31,25 @@ std::int64_t micro_batch_for(std::int64_t global, Settings& settings, std::int64
   return derived;
 }
 
-void check_triad(const BatchConfig& batch, Settings& settings, std::int64_t ranks) {
+bool multiplies_out(const BatchConfig& batch, Settings& settings, std::int64_t ranks) {
   const std::int64_t per_pass = batch.micro * ranks;
+  return batch.global % per_pass == 0 &&
+         (!is_stated(settings, kAccumulation) || batch.global / per_pass == settings.integer(kAccumulation));
+}
+
+[[noreturn]] void refuse_triad(const BatchConfig& batch, Settings& settings, std::int64_t ranks) {
   const bool fixed = is_stated(settings, kAccumulation);
-  if (batch.global % per_pass == 0 && (!fixed || batch.global / per_pass == settings.integer(kAccumulation)))
-    return;
+  std::string factors = fmt::format("{} rank{}", ranks, ranks == 1 ? "" : "s");
+  for (const std::string& key : {kMicro, kAccumulation}) {
+    if (is_stated(settings, key)) {
+      factors += fmt::format(" x {} ({})", settings.text(key), settings.find(key)->source);
+    }
+  }
   throw InputError(
-      "{}, which is not the micro-batch size x the accumulation steps x {} rank{} ({}; {}); change one of "
-      "them, or "
-      "set global_batch_size to {} in the job, which holds at any world size",
-      settings.quote(kGlobal), ranks, ranks == 1 ? "" : "s",
-      is_stated(settings, kMicro) ? settings.quote(kMicro) : "the micro-batch size is free",
-      fixed ? settings.quote(kAccumulation) : "the accumulation steps are free", batch.global);
+      "{}, which is not {}{}; change one of them, or set global_batch_size to {} in the job, which holds at "
+      "any world size",
+      settings.quote(kGlobal), fixed && is_stated(settings, kMicro) ? "" : "a multiple of ", factors,
+      batch.global);
 }
 
 }  // namespace
@@ -54,11 +61,12 @@ BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient) 
   const std::int64_t ranks = facts.world_size;
   BatchConfig batch{.eval = settings.integer("per_device_eval_batch_size")};
 
+  bool broken = false;
   if (settings.has(kGlobal)) {
     batch.global = settings.integer(kGlobal);
     batch.micro = micro_batch_for(batch.global, settings, ranks);
-    if (!settings.given(kGlobal) && !facts.resumed_global_batch && !lenient)
-      check_triad(batch, settings, ranks);
+    broken = !settings.given(kGlobal) && !multiplies_out(batch, settings, ranks);
+    if (broken && !facts.resumed_global_batch && !lenient) refuse_triad(batch, settings, ranks);
   } else {
     batch.micro = settings.integer(kMicro);
     const std::int64_t per_rank = batch.micro * settings.integer(kAccumulation);
@@ -71,11 +79,11 @@ BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient) 
                     "the micro-batch x the accumulation steps x the ranks");
   }
 
-  const bool kept = facts.resumed_global_batch.value_or(batch.global) != batch.global;
+  const bool kept = facts.resumed_global_batch && (broken || facts.resumed_global_batch != batch.global);
   if (kept) {
-    settings.note(
-        fmt::format("keeping the checkpoint's global batch of {}; these settings alone would give {}",
-                    *facts.resumed_global_batch, batch.global));
+    settings.note(fmt::format(
+        "keeping the checkpoint's global batch of {}; at this world size the settings alone {}",
+        *facts.resumed_global_batch, broken ? "do not multiply out" : fmt::format("give {}", batch.global)));
     batch.global = *facts.resumed_global_batch;
     settings.derive(kGlobal, std::to_string(batch.global), "the checkpoint being continued");
   }

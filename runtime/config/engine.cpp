@@ -117,10 +117,12 @@ ZeroConfig resolve_zero(Settings& settings, const Facts& facts) {
                   .offload_optimizer = resolve_offload(settings, "offload_optimizer", "cpu_offload"),
                   .offload_param = resolve_offload(settings, "offload_param", "cpu_offload_param")};
   if (zero.stage < 3 && zero.offload_param != Offload::kNone) drop_parameter_offload(settings, zero);
-  if (zero.offload_optimizer == Offload::kNvme)
+  if (zero.offload_optimizer == Offload::kNvme) {
     zero.optimizer_nvme_path = resolve_nvme_path(settings, "offload_optimizer");
-  if (zero.offload_param == Offload::kNvme)
+  }
+  if (zero.offload_param == Offload::kNvme) {
     zero.param_nvme_path = resolve_nvme_path(settings, "offload_param");
+  }
   if (deepspeed) resolve_sizes(settings, facts, zero);
   return zero;
 }

@@ -118,8 +118,9 @@ void add_optimizer_keys(KeyTable& t) {
       "optim",
       one_of(
           "adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_apex_fused "
-          "adamw_anyprecision adamw paged_adamw_32bit sgd adagrad lion lion_32bit paged_lion_32bit lamb",
-          "adamw_hf adafactor adamw_torch_4bit adamw_torch_8bit adamw_bnb_8bit adamw_8bit paged_adamw_8bit "
+          "adamw_anyprecision adamw_hf adamw paged_adamw_32bit sgd adagrad lion lion_32bit paged_lion_32bit "
+          "lamb",
+          "adafactor adamw_torch_4bit adamw_torch_8bit adamw_bnb_8bit adamw_8bit paged_adamw_8bit "
           "lion_8bit paged_lion_8bit ademamix ademamix_8bit paged_ademamix_32bit paged_ademamix_8bit rmsprop "
           "rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit galore_adamw galore_adamw_8bit galore_adafactor "
           "galore_adamw_layerwise galore_adamw_8bit_layerwise galore_adafactor_layerwise lomo adalomo "

@@ -17,8 +17,9 @@ std::string leaf_of(const std::string& name) { return name.substr(name.rfind('.'
 std::string describe_range(const Type& type) {
   const bool bounded = std::isfinite(type.max);
   if (!std::isfinite(type.min)) return "";
-  if (type.excludes_min)
+  if (type.excludes_min) {
     return fmt::format(" above {}{}", type.min, bounded ? fmt::format(", up to {}", type.max) : "");
+  }
   if (!bounded) return fmt::format(" of {} or more", type.min);
   return fmt::format(" from {} to {}{:g}", type.min, type.excludes_max ? "below " : "", type.max);
 }

@@ -54,6 +54,10 @@ OptimizerConfig trainer_optimizer(Settings& settings) {
   read_job_keys(settings, optimizer);
   if (optimizer.kind == OptimizerKind::kSgd) read_sgd(settings, "optim_args.", optimizer);
   if (optimizer.kind == OptimizerKind::kAdagrad) optimizer.epsilon = settings.number("optim_args.eps");
+  if (name == "adamw_hf") {
+    settings.note(
+        "adamw_hf runs as PyTorch's AdamW, which adds epsilon after the bias correction, not before");
+  }
   settings.refuse_unread("optim_args", name);
   return optimizer;
 }

@@ -22,8 +22,9 @@ bool is_word(const Json& value, std::string_view word) {
 bool is_absent(const Key& key, const Json& value, const Place& place) {
   const Shape shape = key.type.shape;
   if (value.is_null() || (is_word(value, "") && key.name != "text_column_delimiter")) return true;
-  if (key.name == "resume_from_checkpoint")
+  if (key.name == "resume_from_checkpoint") {
     return value.is_boolean() || is_word(value, "true") || is_word(value, "false");
+  }
   if (shape == Shape::kDocument) return value == false;
   // Accelerate writes "none" for a path or a number that was not chosen.
   return place.origin == Origin::kAccelerateFile && is_word(value, "none") && shape != Shape::kChoice;
@@ -105,14 +106,17 @@ void Reader::read_document(const Key& key, const Json& value, const Place& place
 
   const std::string text = value.get<std::string>();
   const std::string source = place.source(key.name);
-  if (key.name == "optim_args" && !text.starts_with('{'))
+  if (key.name == "optim_args" && !text.starts_with('{')) {
     return read_block(key, parse_assignments(text, source), inner);
-  if (text.find_first_not_of(" \t\r\n") == text.find('{'))
+  }
+  if (text.find_first_not_of(" \t\r\n") == text.find('{')) {
     return read_block(key, parse_json(text, source), inner);
+  }
 
   const std::filesystem::path path = absolute_path(text, place.folder);
-  if (!path_exists(path))
+  if (!path_exists(path)) {
     throw InputError("{} is {}, but {} does not exist", source, show(value), path.string());
+  }
   inner = {.origin = inner.origin,
            .file = path.filename().string(),
            .folder = path.parent_path(),
@@ -127,8 +131,9 @@ void Reader::read_block(const Key& key, const Json& value, const Place& place) {
     return read_block(key, {{"stage", value == true ? 1 : 0}}, place);
   }
   const std::string source = key.name + '.' == place.prefix ? place.file : place.source(key.name);
-  if (!value.is_object())
+  if (!value.is_object()) {
     throw InputError("{} is {}, but it must be {}", source, show(value), describe(key.type));
+  }
   entries_[key.name] = {.value = "true", .origin = place.origin, .source = source};
   if (key.name == "accelerate_config") accelerate_folder_ = place.folder;
   // An unsupported type explains a file better than the parameters that only it has.

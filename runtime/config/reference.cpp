@@ -37,8 +37,9 @@ std::string in_code(const std::vector<std::string>& words) {
 /// The cells of a row after its names.
 std::string cells_of(const Key& key) {
   if (key.key_class == KeyClass::kHarmless) return std::string(key.description);
-  if (key.key_class == KeyClass::kUnsupported)
+  if (key.key_class == KeyClass::kUnsupported) {
     return fmt::format("{} | {}", in_code(split(key.fallback)), key.description);
+  }
   const std::string refused =
       key.type.refused.empty() ? "" : fmt::format(". Refused: {}", fmt::join(split(key.type.refused), ", "));
   return fmt::format("{} | {} | {}{}", describe(key.type), in_code(split(key.fallback, "\n")),
@@ -54,8 +55,9 @@ std::string rows_of(std::string_view document, KeyClass key_class) {
   };
   std::vector<Row> rows;
   for (const Key& key : key_table().keys()) {
-    if (key.key_class != key_class || document_of(key.name) != document || key.type.shape == Shape::kBlock)
+    if (key.key_class != key_class || document_of(key.name) != document || key.type.shape == Shape::kBlock) {
       continue;
+    }
     const std::string name = key.name.substr(document.size());
     const Row wanted{name.substr(0, name.rfind('.') + 1), cells_of(key)};
     auto row = std::ranges::find_if(

@@ -54,8 +54,9 @@ LaunchConfig launch_of(Settings& settings) {
 
 std::optional<Task> task_of(Settings& settings) {
   if (is_set_to(settings, "do_regression", true)) settings.imply("task", "regression", "do_regression");
-  if (is_set_to(settings, "do_regression", false))
+  if (is_set_to(settings, "do_regression", false)) {
     settings.suggest("task", "classification", "do_regression");
+  }
   return settings.has("task") ? std::optional(choice<Task>(settings, "task")) : std::nullopt;
 }
 
@@ -100,8 +101,9 @@ DataConfig data_of(Settings& settings) {
   DataConfig data;
   choose_files(settings, data);
   data.text_column_names = split(settings.text("text_column_names"), "\n");
-  if (settings.has("text_column_delimiter"))
+  if (settings.has("text_column_delimiter")) {
     data.text_column_delimiter = settings.text("text_column_delimiter");
+  }
   data.label_column_name = settings.text("label_column_name");
   data.max_seq_length = settings.optional_integer("max_seq_length");
   data.block_size = settings.optional_integer("block_size");
@@ -199,8 +201,9 @@ Job resolve(const JobSource& source, const Facts& facts) {
 
 DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts& facts) {
   Settings settings = unpack(read_deepspeed(configuration));
-  if (!settings.has("deepspeed"))
+  if (!settings.has("deepspeed")) {
     throw InputError("the DeepSpeed configuration is empty; give a path or JSON text");
+  }
   settings.suggest("lr_scheduler_type", "constant", "deepspeed");
   const bool scheduled = settings.has("deepspeed.scheduler.type");
   const std::string type = scheduled ? settings.text("deepspeed.scheduler.type") : "";

@@ -49,8 +49,9 @@ TrainerSchedule trainer_schedule(Settings& settings, std::int64_t total_steps) {
   TrainerSchedule schedule{.warmup_steps = job_warmup_steps(settings, total_steps),
                            .total_steps = total_steps};
   if (type == "constant") {
-    if (settings.number(warmup_key(settings)) > 0)
+    if (settings.number(warmup_key(settings)) > 0) {
       settings.note("the constant schedule has no warm-up; constant_with_warmup has");
+    }
     schedule.warmup_steps = 0;
   } else if (type == "linear") {
     schedule.decay = Decay::kLinear;
@@ -96,9 +97,10 @@ Warmup deepspeed_warmup(Settings& settings, std::int64_t total_steps) {
 std::int64_t schedule_length(Settings& settings, std::int64_t total_steps) {
   const std::string key = kParams + "total_num_steps";
   if (!settings.has(key)) {
-    if (total_steps > 0)
+    if (total_steps > 0) {
       settings.derive(key, std::to_string(total_steps), "the job's steps",
                       settings.is_auto(key) ? Origin::kAuto : Origin::kDerived);
+    }
     return total_steps;
   }
   if (total_steps > 0 && settings.integer(key) != total_steps) {
@@ -133,9 +135,10 @@ double peak_rate(Settings& settings, bool decays) {
 
 OneCycleSchedule one_cycle(Settings& settings) {
   for (const std::string name : {"cycle_min_lr", "cycle_max_lr"}) {
-    if (!settings.has(kParams + name))
+    if (!settings.has(kParams + name)) {
       throw InputError("{}, which needs a number for {} in its params",
                        settings.quote("deepspeed.scheduler.type"), name);
+    }
   }
   const std::int64_t steps = settings.integer(kParams + "cycle_first_step_size");
   const std::int64_t stairs = settings.integer(kParams + "cycle_first_stair_count");
@@ -180,9 +183,10 @@ void note_overridden_keys(Settings& settings, const std::string& type) {
   const bool sets_rate = !type.starts_with("Warmup");
   for (const std::string& key :
        split(sets_rate ? "lr_scheduler_type learning_rate warmup_steps warmup_ratio" : "lr_scheduler_type")) {
-    if (settings.given(key))
+    if (settings.given(key)) {
       settings.note(
           fmt::format("{}, but the DeepSpeed scheduler {} takes its place", settings.quote(key), type));
+    }
   }
 }
 

@@ -47,8 +47,9 @@ std::string Settings::quote(const std::string& key) const {
 std::string Settings::text(const std::string& key) {
   const Entry* found = find(key);
   Entry entry = found != nullptr ? *found : Entry{.value = default_of(key), .source = "default"};
-  if (read_.insert(key).second && !entry.value.empty())
+  if (read_.insert(key).second && !entry.value.empty()) {
     derive(key, on_one_line(entry.value), entry.source, entry.origin);
+  }
   return std::move(entry.value);
 }
 

@@ -68,8 +68,9 @@ void translate_modes(Settings& settings, const std::string& key) {
   std::optional<int> stage;
   for (const std::string& word : words) {
     if (word == "true" || !stage_of(word)) continue;
-    if (stage && stage != stage_of(word))
+    if (stage && stage != stage_of(word)) {
       throw InputError("{}, which are modes of different stages; keep one", settings.quote(key));
+    }
     stage = stage_of(word);
   }
   if (key == "sharded_ddp") stage = stage.value_or(2);

@@ -161,8 +161,9 @@ void check_paths(const Entries& entries) {
       throw InputError("{} is {}, which does not exist{}", source, path,
                        origin == Origin::kJobFile ? "; a relative path starts at the job file's folder" : "");
     }
-    if (name.ends_with("_file") && fs::is_directory(path))
+    if (name.ends_with("_file") && fs::is_directory(path)) {
       throw InputError("{} is {}, which is a folder; name a file", source, path);
+    }
   }
   const Entry& output = entries.at("output_dir");
   if (path_exists(output.value) && !fs::is_directory(output.value)) {
@@ -186,8 +187,9 @@ JobSource pack(const Entries& entries, const std::vector<std::string>& ignored) 
 }  // namespace
 
 JobSource read_job(const std::vector<std::string>& arguments) {
-  if (arguments.empty())
+  if (arguments.empty()) {
     throw InputError("no job was given; name a JSON file, or give --model_name_or_path and --train_file");
+  }
   const CommandLine line = parse_command_line(arguments);
   Reader reader;
   if (line.job_file) read_job_file(line, reader);
@@ -218,8 +220,9 @@ Settings unpack(const JobSource& source) {
   }
   Settings settings(std::move(entries));
   const auto ignored = packed.at("ignored").get<std::vector<std::string>>();
-  if (!ignored.empty())
+  if (!ignored.empty()) {
     settings.note(fmt::format("ignored, as they do not change the result: {}", fmt::join(ignored, ", ")));
+  }
   return settings;
 }
 

@@ -28,8 +28,9 @@ std::string from_utf16(std::string_view bytes, bool big_endian, const std::strin
                            static_cast<unsigned char>(bytes[i + (big_endian ? 1 : 0)]));
   }
   const Json text = Json::parse(escaped + '"', nullptr, false);
-  if (bytes.size() % 2 != 0 || !text.is_string())
+  if (bytes.size() % 2 != 0 || !text.is_string()) {
     throw InputError("{} is not valid UTF-16; save it as UTF-8", name);
+  }
   return text.get<std::string>();
 }
 
@@ -122,8 +123,9 @@ class Parser {
     if (take("{")) return object(depth + 1, true);
     if (take("[")) return array(depth + 1);
     if (peek() == '"' || peek() == '\'') return quoted();
-    if (at_end() || std::string_view(",:}]").find(peek()) != std::string_view::npos)
+    if (at_end() || std::string_view(",:}]").find(peek()) != std::string_view::npos) {
       fail_expecting("a value");
+    }
     return bare_value();
   }
 
@@ -146,20 +148,18 @@ class Parser {
     std::string literal = "\"";
     for (; peek() != quote; ++position_) {
       if (peek() == '\n') fail("a quote is not closed on its line");
-      if (take("\\") && peek() != '\'') {
-        literal += '\\';
-      } else if (peek() == '"') {
-        literal += '\\';
-      }
+      const bool escaped = take("\\");
+      if (escaped ? peek() != '\'' : peek() == '"') literal += '\\';
       if (at_end()) fail("a quote is not closed on its line");
       literal += peek() == '\t' ? "\\t" : std::string(1, peek());
     }
     ++position_;
     const Json text = Json::parse(literal + '"', nullptr, false);
-    if (!text.is_string())
+    if (!text.is_string()) {
       fail(
           "quoted text has a bad escape or is not UTF-8; write a backslash as \\\\, and save the file as "
           "UTF-8");
+    }
     return text.get<std::string>();
   }
 
@@ -183,7 +183,8 @@ class Parser {
         line.find(" //") != std::string_view::npos || line.find(" /*") != std::string_view::npos ||
         line.find("\":") != std::string_view::npos) {
       bare_text(word);
-      fail(fmt::format("`{}` is not a number, true, false or null; put text in quotes", word.substr(0, 60)));
+      fail(fmt::format("`{}` is not a finite number, true, false or null; put text in quotes",
+                       word.substr(0, 60)));
     }
     return bare_text(line);
   }
@@ -218,8 +219,9 @@ Json parse_json(std::string_view text, const std::string& name) { return Parser(
 std::string read_settings_file(const std::filesystem::path& path) {
   // Not read_file, which would take in the whole of a data set or a device named by mistake.
   std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored))
+  if (std::filesystem::is_directory(path, ignored)) {
     throw InputError("{} is a folder, not a settings file", path.string());
+  }
   std::ifstream file(path, std::ios::binary);
   if (!file) throw InputError("cannot open {}: {}", path.string(), std::generic_category().message(errno));
   std::string text(kMaxFileBytes + 1, '\0');
@@ -229,8 +231,9 @@ std::string read_settings_file(const std::filesystem::path& path) {
   }
   if (text.size() >= 2) {
     const bool big_endian = text.starts_with("\xFE\xFF") || text[0] == '\0';
-    if (big_endian || text.starts_with("\xFF\xFE") || text[1] == '\0')
+    if (big_endian || text.starts_with("\xFF\xFE") || text[1] == '\0') {
       text = from_utf16(text, big_endian, path.string());
+    }
   }
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
@@ -249,10 +252,12 @@ std::optional<double> parse_number(std::string_view text) {
 
 std::optional<bool> parse_boolean(std::string_view text) {
   const std::string word = lower_case(text);
-  if (word == "true" || word == "yes" || word == "on" || word == "t" || word == "y" || word == "1")
+  if (word == "true" || word == "yes" || word == "on" || word == "t" || word == "y" || word == "1") {
     return true;
-  if (word == "false" || word == "no" || word == "off" || word == "f" || word == "n" || word == "0")
+  }
+  if (word == "false" || word == "no" || word == "off" || word == "f" || word == "n" || word == "0") {
     return false;
+  }
   return std::nullopt;
 }
 

@@ -137,8 +137,11 @@ bool is_neutral(const Key& key, const Json& value) {
     const std::string enabled = scalar_text(value["enabled"]);
     return enabled == "auto" || parse_boolean(enabled) == false;
   }
-  if (value.is_structured())
+  // Each kind of compression has its switch one level down, beside settings that the switch governs.
+  if (value.contains("shared_parameters")) return is_neutral(key, value["shared_parameters"]);
+  if (value.is_structured()) {
     return std::ranges::all_of(value, [&](const Json& item) { return is_neutral(key, item); });
+  }
   const std::string text = scalar_text(value);
   if (text.empty() || text == "auto" || find_word(key.fallback, text)) return true;
   if (const std::optional<double> number = parse_number(text);

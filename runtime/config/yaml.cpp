@@ -17,8 +17,9 @@ class Converter {
   Json convert(const YAML::Node& node, int depth) {
     if (depth > kMaxDepth) throw InputError("{} has values nested more than {} deep", name_, kMaxDepth);
     bytes_ += 16 + node.Scalar().size();
-    if (bytes_ > kMaxFileBytes)
+    if (bytes_ > kMaxFileBytes) {
       throw InputError("{} expands to more than 1 MiB, the limit for a settings file", name_);
+    }
     if (node.IsScalar()) return node.Scalar();
     if (node.IsMap()) return convert_map(node, depth);
     if (!node.IsSequence()) return nullptr;

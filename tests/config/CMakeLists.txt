@@ -1,0 +1,5 @@
+set(sources deepspeed_test.cpp job_test.cpp)
+if(NOT SHARDRUN_ENGINE_ONLY)
+  list(APPEND sources accelerate_test.cpp)
+endif()
+shardrun_test(config LABEL unit SOURCES ${sources} LIBRARIES shardrun::config)

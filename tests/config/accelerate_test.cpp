@@ -1,0 +1,98 @@
+#include "tests/config/fixture.h"
+
+namespace shardrun::config {
+namespace {
+
+class Accelerate : public JobFixture {
+ protected:
+  Accelerate() { write_job("accelerate_config: 'settings/accelerate.yaml'"); }
+
+  /// Writes the file, and passes the flags on.
+  std::string with(const std::string& type, const std::string& rest, const std::string& flags = "") {
+    folder_.write("settings/accelerate.yaml", "distributed_type: " + type + "\n" + rest);
+    return flags;
+  }
+
+  ZeroConfig fsdp(const std::string& members) {
+    return job(with("FSDP", "fsdp_config: {" + members + "}")).engine.zero;
+  }
+};
+
+TEST_F(Accelerate, MultiGpuIsStageZeroAndFlagsBeatTheFile) {
+  const Job found =
+      job(with("MULTI_GPU", "num_processes: 8\nmixed_precision: bf16\ngpu_ids: all\ndowncast_bf16: 'no'"));
+  EXPECT_EQ(found.engine.zero.stage, 0);
+  EXPECT_EQ(found.engine.precision, Precision::kBf16);
+  EXPECT_EQ(setting(found, "bf16").origin, Origin::kAccelerateFile);
+  EXPECT_EQ(resolve_launch(source("")).nproc_per_node, 8);
+  EXPECT_EQ(resolve_launch(source("--nproc_per_node 2")).nproc_per_node, 2);
+  EXPECT_EQ(job("--fp16").engine.precision, Precision::kFp16);
+  EXPECT_EQ(job("--no_bf16").engine.precision, Precision::kFp32);
+  EXPECT_EQ(job("--deepspeed {zero_optimization:{stage:3}}").engine.zero.stage, 3);
+}
+
+TEST_F(Accelerate, OldAndSingleProcessLayoutsAreRead) {
+  const Job single =
+      job(with("NO", "mixed_precision: no\nuse_cpu: true\ndeepspeed_config: {}\nmain_process_ip: null"));
+  EXPECT_EQ(single.launch.nproc_per_node, 1);
+  EXPECT_EQ(single.launch.device, DeviceChoice::kCpu);
+  EXPECT_EQ(job(with("MULTI_GPU", "fp16: true")).engine.precision, Precision::kFp16);
+  EXPECT_EQ(job(with("MULTI_GPU", "gpu_ids: 0,1,2")).launch.nproc_per_node, 3);
+}
+
+TEST_F(Accelerate, TheDeepSpeedBlockIsRead) {
+  EXPECT_EQ(job(with("DEEPSPEED", "")).engine.zero.stage, 2);
+  const Job found = job(with("DEEPSPEED", R"(deepspeed_config:
+  zero_stage: 3
+  gradient_accumulation_steps: 4
+  gradient_clipping: auto
+  offload_optimizer_device: nvme
+  offload_optimizer_nvme_path: /swap
+  offload_param_device: cpu
+  offload_param_nvme_path: none
+)"));
+  EXPECT_EQ(found.engine.zero.stage, 3);
+  EXPECT_EQ(found.batch.global, 64);
+  EXPECT_EQ(found.engine.max_grad_norm, 1);
+  EXPECT_EQ(found.engine.zero.optimizer_nvme_path, "/swap");
+  EXPECT_EQ(found.engine.zero.offload_param, Offload::kCpu);
+  EXPECT_EQ(job("--gradient_accumulation_steps 1").batch.global, 16);
+}
+
+TEST_F(Accelerate, ANamedDeepSpeedFileIsFollowed) {
+  with("DEEPSPEED", "mixed_precision: bf16\ndeepspeed_config: {deepspeed_config_file: ds.json}");
+  EXPECT_TRUE(refused("", {"deepspeed_config_file", "ds.json"}));
+  folder_.write("settings/ds.json", "{zero_optimization: {stage: 1}, bf16: {enabled: 'auto'}}");
+  EXPECT_EQ(job().engine.zero.stage, 1);
+  EXPECT_EQ(job().engine.precision, Precision::kBf16);
+  with("DEEPSPEED", "deepspeed_config: {deepspeed_config_file: ds.json, zero_stage: 3}");
+  EXPECT_TRUE(refused("", {"zero_stage in accelerate.yaml is 3", "stage in ds.json is 1"}));
+}
+
+TEST_F(Accelerate, FsdpStrategiesChooseTheStage) {
+  EXPECT_EQ(fsdp("").stage, 3);
+  EXPECT_EQ(fsdp("sharding_strategy: 2").stage, 2);
+  EXPECT_EQ(fsdp("fsdp_sharding_strategy: NO_SHARD").stage, 0);
+  EXPECT_EQ(fsdp("fsdp_sharding_strategy: HYBRID_SHARD").stage, 3);
+  EXPECT_EQ(fsdp("fsdp_version: 1, fsdp_reshard_after_forward: SHARD_GRAD_OP").stage, 2);
+  EXPECT_EQ(fsdp("fsdp_version: 2, fsdp_reshard_after_forward: false").stage, 2);
+  EXPECT_EQ(fsdp("fsdp_offload_params: true").offload_param, Offload::kCpu);
+  EXPECT_TRUE(
+      job(with("FSDP", "fsdp_config: {fsdp_activation_checkpointing: true}")).model.gradient_checkpointing);
+}
+
+TEST_F(Accelerate, BadInputIsNamed) {
+  EXPECT_TRUE(
+      refused(with("MULTI_GPU", "num_proceses: 2"), {"num_proceses in accelerate.yaml", "num_processes"}));
+  EXPECT_TRUE(refused(with("MULTI_GPU", "num_machines: 2"), {"num_machines", "not supported"}));
+  EXPECT_TRUE(refused(with("MULTI_GPU", "mixed_precision: fp8"), {"fp8", "not supported"}));
+  EXPECT_TRUE(refused(with("MULTI_GPU", "gpu_ids: 62,63"), {"CUDA_VISIBLE_DEVICES=62,63"}));
+  EXPECT_TRUE(refused(with("MEGATRON_LM", ""), {"MEGATRON_LM", "not supported"}));
+  EXPECT_TRUE(refused(with("null", ""), {"no distributed_type"}));
+  EXPECT_TRUE(refused(with("FSDP", "debug: true\ndebug: false"), {"line 3", "twice"}));
+  EXPECT_TRUE(refused(with("FSDP", "debug: ["), {"not valid YAML"}));
+  EXPECT_TRUE(refused(with("FSDP", "debug: &a [*a, *a]"), {"nested"}));
+}
+
+}  // namespace
+}  // namespace shardrun::config
