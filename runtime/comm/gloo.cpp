@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <ATen/ops/from_blob.h>
+#include <sched.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "runtime/base/error.h"
@@ -12,6 +13,27 @@
 
 namespace shardrun::comm {
 namespace {
+
+/// Threads started meanwhile do not preempt whoever wakes them. Gloo's socket thread spins while a
+/// connection is locked, and it is woken by the lock's holder: on a shared core, each message would
+/// cost a whole time slice.
+class BatchScheduling {
+ public:
+  BatchScheduling() : changed_(::sched_getscheduler(0) == SCHED_OTHER && set(SCHED_BATCH)) {}
+  BatchScheduling(const BatchScheduling&) = delete;
+  BatchScheduling& operator=(const BatchScheduling&) = delete;
+  ~BatchScheduling() {
+    if (changed_) set(SCHED_OTHER);
+  }
+
+ private:
+  static bool set(int policy) {
+    const sched_param no_priority{};
+    return ::sched_setscheduler(0, policy, &no_priority) == 0;
+  }
+
+  bool changed_;
+};
 
 /// Sends and receives go straight to Gloo's socket thread. Its own collectives would add a worker
 /// thread and a copy, and end the process if the ranks' sizes differ.
@@ -66,7 +88,24 @@ class GlooLink final : public Link {
     for (int peer = 0; peer < (pattern == Pattern::kShare ? 1 : world_size()); ++peer) {
       std::memcpy(outgoing(peer), &call, sizeof call);
     }
-    std::unique_lock lock(mutex_);
+    try {
+      post(call, pattern, bytes);
+      for (const Pending& pending : pending_) {
+        talk_to(pending.peer, call, [&] {
+          if (!pending.work->wait(timeout_)) throw Error("the group was closed");
+        });
+      }
+    } catch (const PeerError&) {
+      // A peer that waits for this rank, and not for the lost one, learns of it from the closed socket.
+      forget_pending();
+      backend_.reset();
+      throw;
+    }
+    forget_pending();
+  }
+
+  void post(const Call& call, Pattern pattern, std::int64_t bytes) {
+    const std::lock_guard lock(mutex_);
     if (aborted_) throw PeerError("the group was closed during {}", call.describe());
     for (int distance = 1; distance < world_size(); ++distance) {
       const int peer = (rank() + distance) % world_size();
@@ -79,13 +118,10 @@ class GlooLink final : public Link {
         pending_.push_back({peer, backend_->send(message, peer, 0)});
       });
     }
-    lock.unlock();
-    for (const Pending& pending : pending_) {
-      talk_to(pending.peer, call, [&] {
-        if (!pending.work->wait(timeout_)) throw Error("the group was closed");
-      });
-    }
-    lock.lock();
+  }
+
+  void forget_pending() {
+    const std::lock_guard lock(mutex_);
     pending_.clear();
   }
 
@@ -115,6 +151,7 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo_backend(KeyValueStore& store, con
   const auto settings = c10d::ProcessGroupGloo::Options::create(options.timeout);
   settings->threads = 1;
   try {
+    const BatchScheduling batch;
     settings->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(options.address));
   } catch (const std::exception&) {
     throw InputError("Gloo cannot listen on '{}'; give an address of this host", options.address);

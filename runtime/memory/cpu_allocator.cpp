@@ -38,21 +38,16 @@ class Pool {
   void* allocate(std::size_t bytes, Source source) {
     const std::lock_guard lock(mutex_);
     if (bytes > kMostBytes) refuse(kMostBytes);
-    // The spare line keeps a vector load that overshoots inside the mapping, and staggers blocks whose
-    // sizes are powers of two, which would otherwise compete for the same cache sets.
-    const Block block{
-        .bytes = round_up(bytes + kLineBytes, source == Source::kSmallHeap ? kLineBytes : kPageBytes),
-        .source = source};
-    void* data = obtain(block);
-    if (data == nullptr) {
+    std::span<std::byte> block = obtain(bytes, source);
+    if (block.empty()) {
       trim_heaps();
-      data = obtain(block);
+      block = obtain(bytes, source);
     }
-    if (data == nullptr) refuse(bytes);
-    live_.emplace(data, block);
-    live_bytes_ += block.bytes;
+    if (block.empty()) refuse(bytes);
+    live_.emplace(block.data(), Block{.bytes = block.size(), .source = source});
+    live_bytes_ += block.size();
     peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
-    return data;
+    return block.data();
   }
 
   void free(void* data) {
@@ -94,16 +89,17 @@ class Pool {
     ::pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
-  void* obtain(Block block) {
-    if (block.source == Source::kSmallHeap) return small_.allocate(block.bytes, large_);
-    if (block.source == Source::kLargeHeap) return large_.allocate(block.bytes, small_);
+  std::span<std::byte> obtain(std::size_t bytes, Source source) {
+    if (source == Source::kSmallHeap) return small_.allocate(bytes, large_);
+    if (source == Source::kLargeHeap) return large_.allocate(bytes, small_);
     // Cached pages are not zero, so they cannot serve here; they must not lie idle beside new ones.
     trim_heaps();
-    void* data = ::mmap(nullptr, block.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) return nullptr;
-    ::madvise(data, block.bytes, MADV_HUGEPAGE);
-    mapped_bytes_ += block.bytes;
-    return data;
+    bytes = round_up(bytes + kLineBytes, kPageBytes);
+    void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) return {};
+    ::madvise(data, bytes, MADV_HUGEPAGE);
+    mapped_bytes_ += bytes;
+    return {static_cast<std::byte*>(data), bytes};
   }
 
   void trim_heaps() {
@@ -118,8 +114,8 @@ class Pool {
   }
 
   std::mutex mutex_;
-  Heap small_;
-  Heap large_;
+  Heap small_{kLineBytes};
+  Heap large_{kPageBytes};
   std::unordered_map<void*, Block> live_;
   std::size_t live_bytes_ = 0;
   std::size_t peak_live_bytes_ = 0;

@@ -24,15 +24,18 @@ bool move_granule(std::byte* from, std::byte* to) {
 
 }  // namespace
 
-std::byte* Heap::allocate(std::size_t bytes, Heap& donor) {
-  auto fit = free_by_size_.lower_bound({bytes, nullptr});
-  if (fit == free_by_size_.end()) {
-    if (!grow(bytes, donor)) return nullptr;
-    fit = free_by_size_.lower_bound({bytes, nullptr});
+std::span<std::byte> Heap::allocate(std::size_t bytes, Heap& donor) {
+  bytes = round_up(bytes, alignment_);
+  std::byte* block = find(bytes, donor);
+  if (block != nullptr && bytes_to_boundary(block + bytes) == 0) {
+    // The next granule may be unmapped, and a library's vector loads may overshoot. Padding every
+    // block would keep three blocks of one size out of the hole left by one thrice as large.
+    bytes += alignment_;
+    block = find(bytes, donor);
   }
-  std::byte* block = fit->second;
+  if (block == nullptr) return {};
   carve(block, bytes);
-  return block;
+  return {block, bytes};
 }
 
 void Heap::free(std::byte* block, std::size_t bytes) {
@@ -56,6 +59,13 @@ void Heap::free(std::byte* block, std::size_t bytes) {
 void Heap::trim() {
   while (std::byte* granule = take_granule(nullptr)) ::munmap(granule, kGranuleBytes);
   drop_reservation();
+}
+
+std::byte* Heap::find(std::size_t bytes, Heap& donor) {
+  const auto fit = free_by_size_.lower_bound({bytes, nullptr});
+  if (fit != free_by_size_.end()) return fit->second;
+  // With room for padding, so that it does not take a second reservation.
+  return grow(bytes + alignment_, donor) ? top_ - free_bytes_at_top() : nullptr;
 }
 
 void Heap::insert(std::byte* begin, std::size_t bytes) {

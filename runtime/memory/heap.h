@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <map>
 #include <set>
+#include <span>
 #include <utility>
 
 namespace shardrun::memory {
@@ -16,9 +17,12 @@ inline constexpr std::size_t kGranuleBytes = std::size_t{2} << 20;
 /// Not thread-safe, and never unmaps a live block.
 class Heap {
  public:
-  /// Blocks are aligned to the largest power of two, up to a granule, that divides every size asked
-  /// for. `donor`'s free granules are used up too before new ones. Null if the system refuses.
-  std::byte* allocate(std::size_t bytes, Heap& donor);
+  /// Blocks start and end on multiples of `alignment`.
+  explicit Heap(std::size_t alignment) : alignment_(alignment) {}
+
+  /// At least `bytes`, or empty if the system refuses. `donor`'s free granules are used up too before
+  /// new ones.
+  std::span<std::byte> allocate(std::size_t bytes, Heap& donor);
   void free(std::byte* block, std::size_t bytes);
   /// Unmaps the free granules and the reserved addresses.
   void trim();
@@ -26,6 +30,8 @@ class Heap {
   std::size_t held_bytes() const { return held_bytes_; }
 
  private:
+  /// The start of the shortest free extent of at least `bytes`, which is made if need be; or null.
+  std::byte* find(std::size_t bytes, Heap& donor);
   void insert(std::byte* begin, std::size_t bytes);
   /// Removes [begin, begin + bytes) from the free extent that contains it.
   void carve(std::byte* begin, std::size_t bytes);
@@ -37,6 +43,7 @@ class Heap {
   void drop_reservation();
   void raise_top(std::size_t bytes);
 
+  std::size_t alignment_;
   std::map<std::byte*, std::size_t> free_by_address_;
   std::set<std::pair<std::size_t, std::byte*>> free_by_size_;
   /// [top_, limit_) is reserved, and has no memory behind it yet.

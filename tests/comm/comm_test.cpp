@@ -156,6 +156,7 @@ TEST_P(CpuCollectives, AKilledPeerIsNamed) {
     count_ranks(*group);
     ::pause();
   }
+  std::array<std::string, 2> causes;
   std::latch connected(2);
   std::latch failed(2);
   on_threads(2, [&](KeyValueStore& /*unused*/, int rank) {
@@ -163,10 +164,19 @@ TEST_P(CpuCollectives, AKilledPeerIsNamed) {
     EXPECT_EQ(count_ranks(*group), 3);
     connected.arrive_and_wait();
     if (rank == 0) ::kill(child, SIGKILL);
-    EXPECT_THAT([&] { gather(*group, 8); }, ThrowsMessage<PeerError>(HasSubstr("rank 2 went away")));
+    try {
+      gather(*group, 8);
+      ADD_FAILURE() << "the gather succeeded";
+    } catch (const PeerError& error) {
+      causes.at(rank) = error.what();
+    }
     EXPECT_THROW(count_ranks(*group), PeerError);
     failed.arrive_and_wait();
   });
+  // Over Gloo, a rank may hear first from one that has given up.
+  EXPECT_THAT(
+      causes,
+      testing::Contains(HasSubstr("rank 2 went away")).Times(testing::Ge(GetParam() == Mode::kGloo ? 1 : 2)));
   EXPECT_EQ(::waitpid(child, nullptr, 0), child);
 }
 
