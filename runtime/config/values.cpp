@@ -101,7 +101,7 @@ std::string checked_model(const std::string& name, const std::string& source, co
 
 std::string checked_value(const Type& type, const Json& value, const std::string& source,
                           const fs::path& folder) {
-  const std::string text = scalar_text(value);
+  std::string text = scalar_text(value);
   switch (type.shape) {
     case Shape::kAny:
       return text;
