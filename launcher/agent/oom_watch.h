@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace shardrun::launcher {
+
+/// Tells the out-of-memory killer's SIGKILL from anyone else's. Only the kernel's log names its
+/// victim, and users cannot read that; but anyone can read its count of kills.
+class OomWatch {
+ public:
+  explicit OomWatch(std::filesystem::path counters = "/proc/vmstat");
+
+  /// Whether the kernel has killed a process since the last age() but one.
+  bool killed_lately() const { return read_count() > older_count_; }
+
+  /// Call it now and then, so that another process's old death is not taken for a worker's. A victim
+  /// can take seconds to die, so one call is not enough to forget it.
+  void age();
+
+  void forget();
+
+ private:
+  std::int64_t read_count() const;
+
+  std::filesystem::path counters_;
+  std::int64_t older_count_ = 0;
+  std::int64_t newer_count_ = 0;
+};
+
+}  // namespace shardrun::launcher

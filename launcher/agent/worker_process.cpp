@@ -1,0 +1,134 @@
+#include "launcher/agent/worker_process.h"
+
+#include <csignal>
+#include <cstdlib>
+#include <memory>
+
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include "launcher/output/log_files.h"
+#include "proto/worker_process.h"
+#include "runtime/base/files.h"
+
+namespace shardrun::launcher {
+namespace {
+
+constexpr int kTailLines = 6;
+
+std::vector<std::string> environment_with(const std::map<std::string, std::string>& changes) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!changes.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : changes) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
+
+/// `descriptors` maps the child's numbers to ours.
+pid_t spawn(const WorkerProcess::Options& options, const std::map<int, int>& descriptors) {
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  const std::unique_ptr<posix_spawn_file_actions_t, int (*)(posix_spawn_file_actions_t*)> files_owner(
+      &files, posix_spawn_file_actions_destroy);
+  // Copies with high numbers, so that putting one in its place cannot overwrite another.
+  std::vector<Descriptor> copies;
+  for (const auto& [theirs, ours] : descriptors) {
+    copies.emplace_back(::fcntl(ours, F_DUPFD_CLOEXEC, descriptors.rbegin()->first + 1));
+    if (copies.back().get() < 0) throw_system_error("copy a descriptor for a worker");
+    posix_spawn_file_actions_adddup2(&files, copies.back().get(), theirs);
+  }
+
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  const sigset_t stop_signals = protocol::stop_signal_set();
+  posix_spawnattr_setsigmask(&attributes, &stop_signals);
+  posix_spawnattr_setsigdefault(&attributes, &stop_signals);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+
+  std::vector<std::string> command = options.command;
+  std::vector<std::string> environment = environment_with(options.environment);
+  pid_t pid = 0;
+  const int error = ::posix_spawn(&pid, command.front().c_str(), &files, &attributes,
+                                  c_strings(command).data(), c_strings(environment).data());
+  posix_spawnattr_destroy(&attributes);
+  if (error != 0) throw_system_error("start " + command.front(), error);
+  return pid;
+}
+
+}  // namespace
+
+std::vector<char*> c_strings(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+std::filesystem::path worker_program() {
+  const char* chosen = std::getenv("SHARDRUN_WORKER");
+  const std::filesystem::path program =
+      chosen != nullptr ? chosen
+                        : std::filesystem::read_symlink("/proc/self/exe").parent_path() / "shardrun-worker";
+  if (::access(program.c_str(), X_OK) != 0) throw_system_error("run " + program.string());
+  return program;
+}
+
+WorkerProcess::WorkerProcess(const Options& options)
+    : log_(options.log), position_(::memfd_create("shardrun-position", MFD_CLOEXEC)) {
+  if (position_.get() < 0 || ::ftruncate(position_.get(), sizeof(protocol::SharedPosition)) != 0) {
+    throw_system_error("create memory to share with a worker");
+  }
+  const File nothing("/dev/null", O_RDONLY);
+  const File log(log_, O_WRONLY | O_CREAT | O_APPEND);
+  log.write_at(log.size(), std::as_bytes(std::span(options.banner)));
+  log_start_ = log.size();
+
+  Pipe lifeline = Pipe::open();
+  const int held = lifeline.read_end.get();
+  pid_ = spawn(options, {{STDIN_FILENO, nothing.descriptor()},
+                         {STDOUT_FILENO, log.descriptor()},
+                         {STDERR_FILENO, log.descriptor()},
+                         {protocol::kPositionDescriptor, position_.get()},
+                         {protocol::kLifelineDescriptor, held}});
+  // Where a sandbox refuses these, a worker still ends itself when its stream to the coordinator breaks.
+  if (::fcntl(held, F_SETSIG, SIGKILL) == 0 && ::fcntl(held, F_SETOWN, -pid_) == 0)
+    ::fcntl(held, F_SETFL, O_ASYNC);
+  lifeline_ = std::move(lifeline.write_end);
+}
+
+void WorkerProcess::kill() const {
+  // Once the child is reaped, its number may be someone else's.
+  if (!reaped_) ::kill(-pid_, SIGKILL);
+}
+
+std::optional<std::variant<Suspended, protocol::Exit>> WorkerProcess::poll() {
+  if (reaped_) return std::nullopt;
+  siginfo_t change{};
+  if (::waitid(P_PID, pid_, &change, WSTOPPED | WCONTINUED | WNOHANG) == 0 && change.si_pid != 0) {
+    return Suspended{change.si_code != CLD_CONTINUED};
+  }
+  if (::waitid(P_PID, pid_, &change, WEXITED | WNOHANG | WNOWAIT) != 0 || change.si_pid == 0)
+    return std::nullopt;
+  kill();
+  ::waitpid(pid_, nullptr, 0);
+  reaped_ = true;
+  const bool by_signal = change.si_code != CLD_EXITED;
+  return protocol::Exit{.code = by_signal ? 0 : change.si_status,
+                        .signal = by_signal ? change.si_status : 0,
+                        .position = last_position(),
+                        .log_tail = last_lines(log_, log_start_, kTailLines)};
+}
+
+protocol::Position WorkerProcess::last_position() const {
+  void* memory = ::mmap(nullptr, sizeof(protocol::SharedPosition), PROT_READ, MAP_SHARED, position_.get(), 0);
+  if (memory == MAP_FAILED) return {};
+  const protocol::Position position = static_cast<const protocol::SharedPosition*>(memory)->load();
+  ::munmap(memory, sizeof(protocol::SharedPosition));
+  return position;
+}
+
+}  // namespace shardrun::launcher

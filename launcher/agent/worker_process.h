@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <sys/types.h>
+
+#include "launcher/agent/descriptor.h"
+#include "launcher/core/events.h"
+
+namespace shardrun::launcher {
+
+/// The worker's executable: shardrun-worker beside this one, unless SHARDRUN_WORKER names another.
+/// Throws Error if it is missing.
+std::filesystem::path worker_program();
+
+/// As exec takes them: pointers into `strings`, then a null.
+std::vector<char*> c_strings(std::vector<std::string>& strings);
+
+/// A child that leads its own session, so that a terminal's Ctrl-C reaches only the launcher.
+///
+/// Note "Lifeline": the child holds the read end of a pipe whose only write end is here. The read end
+/// is set to send SIGKILL, in place of SIGIO, to the child's process group. So when this object or
+/// this process goes, however it goes, the kernel kills the child and the child's children, even if
+/// they are stopped. PR_SET_PDEATHSIG would reach the child alone.
+class WorkerProcess {
+ public:
+  struct Options {
+    std::vector<std::string> command;
+    /// Set on top of this process's environment.
+    std::map<std::string, std::string> environment;
+    /// Gets `banner`, then the child's whole output, appended.
+    std::filesystem::path log;
+    std::string banner;
+  };
+
+  /// Throws Error.
+  explicit WorkerProcess(const Options& options);
+
+  pid_t pid() const { return pid_; }
+
+  /// Kills the child and its group. Does not block.
+  void kill() const;
+
+  /// What has happened to the child since the last call, if anything. Does not block. An Exit is final.
+  std::optional<std::variant<Suspended, protocol::Exit>> poll();
+
+ private:
+  protocol::Position last_position() const;
+
+  std::filesystem::path log_;
+  std::int64_t log_start_ = 0;
+  Descriptor position_;
+  Descriptor lifeline_;
+  pid_t pid_ = 0;
+  bool reaped_ = false;
+};
+
+}  // namespace shardrun::launcher

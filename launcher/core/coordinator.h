@@ -1,0 +1,129 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/core/actions.h"
+#include "launcher/core/events.h"
+#include "launcher/core/placement.h"
+#include "launcher/core/stragglers.h"
+#include "launcher/core/watchdog.h"
+#include "proto/job_status.h"
+
+namespace shardrun::launcher {
+
+struct JobPlan {
+  /// The part of the assignment that all ranks and generations share.
+  protocol::Assignment shared;
+  /// Indexed by rank.
+  std::vector<Slot> slots;
+  int max_restarts = 0;
+  Timeouts timeouts;
+};
+
+/// Every decision about a job. It owns no socket, thread, file or clock.
+class Coordinator {
+ public:
+  explicit Coordinator(JobPlan plan);
+
+  /// `time` counts from any fixed moment. A Tick is due every Timeouts::tick_interval().
+  Actions handle(const Event& event, Seconds time);
+
+  /// Whether a worker's Joined would be answered with an assignment.
+  bool admits(int generation, int rank) const;
+
+  /// Without what only the adapter knows: the folder, the address and the skipped steps.
+  protocol::JobStatus status() const;
+
+ private:
+  enum class Stage {
+    kAwaitingAgents,
+    kWorking,
+    /// Ranks have lost a peer. That is a consequence, and the cause should be heard of soon.
+    kAwaitingCause,
+    /// All have finished, and get a moment to exit by themselves.
+    kLeaving,
+    /// The workers have been killed. What comes next waits until they are gone, so that two
+    /// generations never write to the output folder at once.
+    kClearing,
+    kEnded,
+  };
+
+  /// What is forgotten at a restart.
+  struct Generation {
+    int number = 0;
+    Workers workers;
+    Seconds moved_at{0};
+    bool training_began = false;
+    protocol::Requests requests;
+    std::vector<int> waiting_for;
+    StragglerWatch stragglers;
+    /// During kAwaitingCause, the best explanation so far.
+    std::optional<protocol::Fault> fault;
+    protocol::Results results;
+  };
+
+  void on(const Tick&);
+  void on(const AgentJoined& agent);
+  void on(const AgentLost& agent);
+  void on(const WorkerEvent& event);
+  void on(const SaveAsked&);
+  void on(const StopAsked& stop);
+  void on(const Interrupted&);
+  void on(const CoordinatorFailed& failed);
+
+  void on(WorkerState& worker, const Spawned& spawned);
+  void on(WorkerState& worker, const Suspended& suspended);
+  void on(WorkerState& worker, const protocol::Exit& exit);
+  void on(WorkerState& worker, const Joined&);
+  void on(WorkerState& worker, const protocol::Report& report);
+
+  void hear(WorkerState& worker, const protocol::Heartbeat& beat);
+  void hear(WorkerState& worker, const protocol::Note& note);
+  void hear(WorkerState& worker, const protocol::TrainingBegan& began);
+  void hear(WorkerState& worker, const protocol::StepMetrics& metrics);
+  void hear(WorkerState& worker, const protocol::Evaluation& evaluation);
+  void hear(WorkerState& worker, const protocol::CheckpointSaved& saved);
+  void hear(WorkerState& worker, const protocol::Signalled& signalled);
+  void hear(WorkerState& worker, const protocol::Finished& finished);
+  void hear(WorkerState& worker, const protocol::Failed& failed);
+
+  void start_generation(int number);
+  void check_health();
+  void fail_generation(protocol::Fault fault);
+  void clear_workers(Seconds patience);
+  void advance();
+  void conclude_generation();
+  void conclude_fault(const protocol::Fault& fault);
+  void restart_after(const protocol::Fault& fault);
+  void tell_withheld_cause();
+  void end(ExitCode code);
+  bool in_progress() const { return stage_ == Stage::kWorking || stage_ == Stage::kAwaitingCause; }
+  void say(std::string line) { actions_.emplace_back(Say{std::move(line)}); }
+
+  const JobPlan plan_;
+  Stage stage_ = Stage::kAwaitingAgents;
+  std::set<int> missing_agents_;
+  Generation generation_;
+  /// The time for which the coordinator has been running; see Timeouts::longest_gap.
+  Seconds now_{0};
+  std::optional<Seconds> last_event_time_;
+  /// When kAwaitingCause, kLeaving or kClearing gives up.
+  Seconds deadline_{0};
+
+  /// All of the status that is not read off the generation.
+  protocol::JobStatus status_;
+  bool training_began_ = false;
+  bool save_owed_ = false;
+  bool quitting_ = false;
+  std::optional<Seconds> interrupted_at_;
+  /// An error that may repeat and end the job, which would state it a second time.
+  std::optional<protocol::Fault> withheld_;
+  std::set<std::string> notes_;
+  Actions actions_;
+};
+
+}  // namespace shardrun::launcher

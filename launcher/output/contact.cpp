@@ -1,0 +1,74 @@
+#include "launcher/output/contact.h"
+
+#include <array>
+#include <fstream>
+#include <utility>
+
+#include <fmt/ranges.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "runtime/base/error.h"
+#include "runtime/base/files.h"
+
+namespace shardrun::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Not TMPDIR or XDG_RUNTIME_DIR: those differ between a batch job and its owner's shell.
+fs::path registry() { return fmt::format("/tmp/shardrun-{}", ::geteuid()); }
+
+/// Anyone could have made a folder of that name first.
+bool registry_is_ours() {
+  struct stat status{};
+  return ::lstat(registry().c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
+         status.st_uid == ::geteuid() && (status.st_mode & 077) == 0;
+}
+
+std::string port_of(const std::string& address) { return address.substr(address.rfind(':') + 1); }
+
+bool leads_to_its_port(const fs::path& link) {
+  const std::optional<Contact> contact = read_contact(link);
+  return contact && port_of(contact->address) == link.filename();
+}
+
+}  // namespace
+
+std::string make_token() {
+  std::array<unsigned char, 32> bytes{};
+  if (::getentropy(bytes.data(), bytes.size()) != 0)
+    throw Error("the kernel gave no random bytes for the job's token");
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
+}
+
+PublishedContact::PublishedContact(fs::path file, const Contact& contact) : file_(std::move(file)) {
+  write_file_atomically(file_, fmt::format("{}\n{}\n", contact.address, contact.token), 0600);
+  ::mkdir(registry().c_str(), 0700);
+  if (!registry_is_ours()) return;
+  // The link is a convenience, so a job goes on without it.
+  std::error_code ignored;
+  link_ = registry() / port_of(contact.address);
+  fs::remove(link_, ignored);
+  fs::create_symlink(fs::absolute(file_), link_, ignored);
+}
+
+PublishedContact::~PublishedContact() {
+  std::error_code ignored;
+  if (fs::read_symlink(link_, ignored) == fs::absolute(file_, ignored)) fs::remove(link_, ignored);
+  fs::remove(file_, ignored);
+}
+
+std::optional<Contact> read_contact(const fs::path& file) {
+  Contact contact;
+  if (!(std::ifstream(file) >> contact.address >> contact.token)) return std::nullopt;
+  return contact;
+}
+
+std::optional<Contact> find_local_contact(const std::string& address) {
+  const fs::path link = registry() / port_of(address);
+  // A killed job leaves its link, and its folder may have gone to a job on another port.
+  return registry_is_ours() && leads_to_its_port(link) ? read_contact(link) : std::nullopt;
+}
+
+}  // namespace shardrun::launcher

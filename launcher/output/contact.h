@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace shardrun::launcher {
+
+/// How to reach a running job.
+struct Contact {
+  std::string address;
+  std::string token;
+};
+
+/// 256 random bits. It is the job's identity as well as its secret.
+std::string make_token();
+
+/// Keeps a contact in a file that only its owner can read, and a link to that file under the job's
+/// port in /tmp/shardrun-UID, by which the owner's commands find the token of a host:port.
+class PublishedContact {
+ public:
+  PublishedContact(std::filesystem::path file, const Contact& contact);
+  PublishedContact(const PublishedContact&) = delete;
+  PublishedContact& operator=(const PublishedContact&) = delete;
+  ~PublishedContact();
+
+ private:
+  std::filesystem::path file_;
+  std::filesystem::path link_;
+};
+
+/// Unset if the file is missing or unreadable.
+std::optional<Contact> read_contact(const std::filesystem::path& file);
+
+/// This user's job on this host with the port of `address`.
+std::optional<Contact> find_local_contact(const std::string& address);
+
+}  // namespace shardrun::launcher

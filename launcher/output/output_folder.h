@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+#include "launcher/core/actions.h"
+#include "launcher/output/contact.h"
+#include "launcher/output/folder_claim.h"
+#include "launcher/output/step_log.h"
+#include "proto/job_status.h"
+
+namespace shardrun::launcher {
+
+/// What the coordinator writes to a job's output folder. An earlier job's files stay as they are
+/// until this one begins to train or ends for a reason other than bad input.
+class OutputFolder {
+ public:
+  /// Throws InputError if the folder cannot be claimed.
+  explicit OutputFolder(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::int64_t skipped_steps() const { return metrics_.skipped_steps(); }
+
+  void publish(const Contact& contact);
+  void begin_training(const protocol::TrainingBegan& began, const protocol::JobStatus& status);
+  void record(const protocol::StepMetrics& metrics);
+  void record(const protocol::Evaluation& evaluation);
+  /// Makes the metrics as durable as the checkpoint that covers them.
+  void checkpoint_saved() const { metrics_.sync(); }
+  void end(const EndJob& end, protocol::JobStatus status);
+
+ private:
+  std::filesystem::path path_;
+  FolderClaim claim_;
+  std::optional<PublishedContact> contact_;
+  StepLog metrics_;
+  StepLog evaluations_;
+  bool training_began_ = false;
+};
+
+/// The status of the last job in a folder that no coordinator holds; unset if it never had one.
+std::optional<protocol::JobStatus> read_last_status(const std::filesystem::path& output_dir);
+
+}  // namespace shardrun::launcher

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "launcher/core/actions.h"
+#include "proto/job_status.h"
+
+/// Text for people. Each line ends with a newline.
+namespace shardrun::launcher {
+
+/// What `shardrun status` prints.
+std::string status_report(const protocol::JobStatus& status);
+
+/// The last words of a failed job: the log's tail and the consequences, then the cause.
+/// `output_dir` is empty if the logs are not kept.
+std::string failure_report(const protocol::Fault& fault, const std::string& output_dir);
+
+/// The last words of a job that succeeded or was stopped.
+std::string closing_report(ExitCode code, const protocol::JobStatus& status);
+
+}  // namespace shardrun::launcher
