@@ -121,7 +121,22 @@ Classes integer_classes(const std::vector<Label>& labels, const Head& head, bool
   return classes;
 }
 
+/// "good", "Good" and "good." would be three classes, which nobody means.
+void refuse_twins(const std::vector<Label>& labels) {
+  std::map<std::string, const Label*> spellings;
+  for (const Label& label : labels) {
+    std::string key = folded(label.text);
+    if (key.ends_with('.')) key.pop_back();
+    const auto [entry, is_new] = spellings.emplace(key, &label);
+    if (is_new || key.size() < 2) continue;
+    label.first_seen.fail("the label {:?} is nearly {:?} ({}); spell them alike, or rename one",
+                          excerpt(label.text), excerpt(entry->second->text),
+                          entry->second->first_seen.text());
+  }
+}
+
 Classes sorted_classes(const std::vector<Label>& labels) {
+  refuse_twins(labels);
   Names names;
   for (const Label& label : labels) names.push_back(label.text);
   std::ranges::sort(names);

@@ -71,7 +71,8 @@ bool infer_language_model(const Record& first, const Layout& layout, bool ready,
   if (model.saved_task && !is_language_task(model.saved_task)) return false;
   const std::size_t unexplained = spare_columns(first, layout).size();
   const bool only_text = unexplained == (layout.text_columns.empty() ? 1U : 0U);
-  if (ready || only_text || model.saved_task == Task::kCausalLm) return true;
+  if (ready || only_text || (model.saved_task == Task::kCausalLm && !layout.text_columns.empty()))
+    return true;
   throw InputError("the columns of {} are {}, and none is named \"label\"; set label_column_name, or task",
                    first.place.file->string(), shown(first.columns));
 }
@@ -100,7 +101,9 @@ std::string named_label_column(const Record& first, const config::DataConfig& co
     require_column(first, "label_column_name", config.label_column_name);
     return config.label_column_name;
   }
-  if (!language_model && among(first.columns, "label")) return "label";
+  const Cell* label = first.find("label");
+  const bool fits_task = !language_model || (label != nullptr && label->as_integers());
+  if (fits_task && among(first.columns, "label")) return "label";
   return among(first.columns, "labels") ? "labels" : "";
 }
 

@@ -1,6 +1,8 @@
 #include "runtime/data/unicode.h"
 
 #include <array>
+#include <cstdlib>
+#include <memory>
 
 #include <utf8proc.h>
 
@@ -62,6 +64,12 @@ std::string_view trim_end(std::string_view text) {
   for (std::size_t at = text.size(); at > 0 && is_space(previous_character(text, at));)
     text = text.substr(0, at);
   return text;
+}
+
+std::string folded(const std::string& text) {
+  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> result(
+      utf8proc_NFKC_Casefold(reinterpret_cast<const utf8proc_uint8_t*>(text.c_str())), std::free);
+  return result ? reinterpret_cast<const char*>(result.get()) : text;
 }
 
 std::string excerpt(std::string_view text, std::size_t characters) {

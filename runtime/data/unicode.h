@@ -21,6 +21,9 @@ std::string_view trim_start(std::string_view text);
 std::string_view trim_end(std::string_view text);
 inline std::string_view trim(std::string_view text) { return trim_end(trim_start(text)); }
 
+/// Equal for texts that differ only in letter case, or in how Unicode spells their characters.
+std::string folded(const std::string& text);
+
 /// The start of a text, for a message.
 std::string excerpt(std::string_view text, std::size_t characters = 60);
 

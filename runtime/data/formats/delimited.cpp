@@ -88,6 +88,8 @@ char find_delimiter(std::string_view text, char usual) {
       best = delimiter;
       most = header.fields.size();
     }
+    // A column's name may have a comma in it, but not a tab.
+    if (best == '\t' && most > 1) break;
   }
   return best;
 }
@@ -137,20 +139,14 @@ class DelimitedReader final : public TextReader {
     dialect_.delimiter = find_delimiter(rest(), usual_delimiter);
     dialect_.quoting = dialect_.delimiter != '\t' || tsv_is_quoted(rest());
     if (const std::optional<SplitRow> header = next_row(header_place_)) columns_ = header->fields;
+    // A spreadsheet pads a title with empty fields, and so it looks like a header.
+    while (columns_.size() > 1 && trim(columns_.back()).empty()) columns_.pop_back();
   }
 
   bool next(Record& record) override {
     std::optional<SplitRow> row = next_row(record.place);
     if (!row) return false;
-    if (!row->fits(columns_.size())) {
-      record.place.fail(
-          "the row has {} fields, but the header on line {} has {}: {}; the header must come first, and a "
-          "field with {:?} in it needs quotes",
-          row->fields.size(), header_place_.line, columns_.size(), excerpt(fmt::format("{}", columns_), 200),
-          dialect_.delimiter);
-    }
-    if (columns_.size() > 1 && row->fields == columns_)
-      record.place.fail("the header is repeated; remove it");
+    check_against_header(*row, record.place);
     if (record.columns.empty()) record.columns = columns_;
     record.cells.resize(columns_.size(), {.kind = Cell::Kind::kScalar});
     for (std::size_t i = 0; i < columns_.size(); ++i) record.cells[i].text = std::move(row->fields[i]);
@@ -158,6 +154,17 @@ class DelimitedReader final : public TextReader {
   }
 
  private:
+  void check_against_header(const SplitRow& row, const Place& start) const {
+    if (!row.fits(columns_.size())) {
+      start.fail(
+          "the row has {} fields, but the header on line {} has {}: {}; the header must come first, and a "
+          "field with {:?} in it needs quotes",
+          row.fields.size(), header_place_.line, columns_.size(), excerpt(fmt::format("{}", columns_), 200),
+          dialect_.delimiter);
+    }
+    if (columns_.size() > 1 && row.fields == columns_) start.fail("the header is repeated; remove it");
+  }
+
   std::optional<SplitRow> next_row(Place& start) {
     while (!rest().empty()) {
       start = place();
