@@ -1,0 +1,129 @@
+// Lets the Python tests compare runtime/data with the libraries that it must agree with. It reads one JSON
+// request from standard input, and writes one JSON answer.
+
+#include <iostream>
+#include <numeric>
+
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/error.h"
+#include "runtime/data/dataset.h"
+#include "runtime/data/tokenizer/tokenizer.h"
+
+namespace shardrun::data {
+namespace {
+
+using Json = nlohmann::json;
+using config::Task;
+
+constexpr std::array<std::pair<const char*, Task>, 4> kTasks{{{"classification", Task::kClassification},
+                                                              {"regression", Task::kRegression},
+                                                              {"causal_lm", Task::kCausalLm},
+                                                              {"masked_lm", Task::kMaskedLm}}};
+
+template <typename Value>
+std::optional<Value> maybe(const Json& object, const char* key) {
+  if (!object.contains(key) || object[key].is_null()) return std::nullopt;
+  return object[key].get<Value>();
+}
+
+std::optional<Task> task_named(const std::optional<std::string>& name) {
+  for (const auto& [known, task] : kTasks) {
+    if (name == known) return task;
+  }
+  return std::nullopt;
+}
+
+Json tokenise(const Json& request) {
+  Tokenizer tokenizer(request.at("tokenizer").get<std::string>());
+  Json answer{{"ids", Json::array()}, {"types", Json::array()}};
+  for (const Json& text : request.at("texts")) {
+    const std::string first = text.is_array() ? text[0] : text;
+    const auto second = text.is_array() ? std::optional(text[1].get<std::string>()) : std::nullopt;
+    std::vector<Token> tokens;
+    tokenizer.encode(first, second, maybe<std::int64_t>(request, "max_length"), tokens);
+    std::vector<int> ids;
+    std::vector<int> types;
+    for (const Token token : tokens) {
+      ids.push_back(token.id);
+      types.push_back(token.type);
+    }
+    answer["ids"].push_back(ids);
+    answer["types"].push_back(types);
+  }
+  return answer;
+}
+
+config::DataConfig config_of(const Json& job) {
+  return {.train_file = job.value("train_file", ""),
+          .validation_file = job.value("validation_file", ""),
+          .text_column_names = job.value("text_column_names", std::vector<std::string>()),
+          .text_column_delimiter = maybe<std::string>(job, "text_column_delimiter"),
+          .label_column_name = job.value("label_column_name", ""),
+          .max_seq_length = maybe<std::int64_t>(job, "max_seq_length"),
+          .block_size = maybe<std::int64_t>(job, "block_size"),
+          .max_train_samples = maybe<std::int64_t>(job, "max_train_samples"),
+          .max_eval_samples = maybe<std::int64_t>(job, "max_eval_samples"),
+          .line_by_line = job.value("line_by_line", false),
+          .keep_linebreaks = job.value("keep_linebreaks", true),
+          .validation_split_percentage = job.value("validation_split_percentage", 0.0)};
+}
+
+ModelFacts facts_of(const Json& model) {
+  ModelFacts facts{.vocab_size = model.at("vocab_size"),
+                   .max_positions = model.at("max_positions"),
+                   .type_vocab_size = model.value("type_vocab_size", 0),
+                   .pad_token_id = maybe<std::int64_t>(model, "pad_token_id"),
+                   .saved_task = task_named(maybe<std::string>(model, "saved_task")),
+                   .label2id = model.value("label2id", std::map<std::string, std::int64_t>()),
+                   .num_labels = maybe<std::int64_t>(model, "num_labels"),
+                   .new_head_allowed = model.value("new_head_allowed", false)};
+  for (const Json& name : model.at("tasks")) facts.tasks.push_back(*task_named(name.get<std::string>()));
+  return facts;
+}
+
+/// The rows asked for, or all, as one batch.
+Json describe(const Dataset* dataset, const Json& request) {
+  if (dataset == nullptr) return nullptr;
+  std::vector<std::int64_t> rows(dataset->size());
+  std::iota(rows.begin(), rows.end(), 0);
+  const Batch batch = dataset->batch(request.value("rows", rows), request.value("seed", 0));
+  return {{"length", batch.length},
+          {"input_ids", batch.input_ids},
+          {"attention_mask", batch.attention_mask},
+          {"token_type_ids", batch.token_type_ids},
+          {"labels", batch.labels},
+          {"targets", batch.targets},
+          {"loss_terms", batch.loss_terms},
+          {"tokens", batch.tokens},
+          {"max_length", dataset->max_length()},
+          {"fingerprint", dataset->fingerprint()}};
+}
+
+Json load_data(const Json& request) {
+  std::vector<std::string> notes;
+  const Data data = load(config_of(request), task_named(maybe<std::string>(request, "task")),
+                         facts_of(request.at("model")), request.value("tokenizer", ""), ignore_progress,
+                         [&](const std::string& line) { notes.push_back(line); });
+  return {{"task", std::ranges::find(kTasks, data.task, &decltype(kTasks)::value_type::second)->first},
+          {"label_names", data.label_names},
+          {"notes", notes},
+          {"train", describe(data.train.get(), request)},
+          {"validation", describe(data.validation.get(), request)}};
+}
+
+}  // namespace
+}  // namespace shardrun::data
+
+int main() {
+  std::ios::sync_with_stdio(false);
+  const nlohmann::json request = nlohmann::json::parse(std::cin);
+  try {
+    std::cout << (request.contains("texts") ? shardrun::data::tokenise(request)
+                                            : shardrun::data::load_data(request));
+    return 0;
+  } catch (const shardrun::InputError& error) {
+    std::cerr << error.what() << '\n';
+    return 2;
+  }
+}

@@ -1,0 +1,105 @@
+"""A table gives the same rows however it was saved, or an error that names the line."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from data.probe import Refused, load, unpadded, write
+
+TABLE = [
+    ('"Hello," she said; twice', "greeting"),
+    ("two\nlines\tand a tab", "other"),
+    ("NA", "other"),
+    ("5", "greeting"),
+    (" caf\xe9 \U0001f30a ", "other"),
+]
+OBJECTS = [{"text": text, "label": label} for text, label in TABLE]
+
+
+def delimited(header=("text", "label"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n", **dialect}).writerows([header, *TABLE])
+    return out.getvalue()
+
+
+FORMS = {
+    "plain.csv": delimited(),
+    "bom.csv": "\ufeff" + delimited(),
+    "crlf.csv": delimited().replace("\n", "\r\n"),
+    "cr.csv": delimited().replace("\n", "\r"),
+    "unended.csv": delimited().rstrip(),
+    "quoted.csv": delimited(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": delimited(delimiter=";"),
+    "hint.csv": "sep=|\n" + delimited(delimiter="|"),
+    "tabs.csv": delimited(delimiter="\t"),
+    "blank.csv": "\n,\n" + delimited().replace("NA", "\n,\nNA") + "\n\n",
+    "header.CSV": delimited(header=(" Text", "LABEL ")),
+    "trailing.csv": delimited(lineterminator=",\n"),
+    "quoted.tsv": delimited(delimiter="\t"),
+    "little.tsv": ("\ufeff" + delimited(delimiter="\t")).encode("utf-16-le"),
+    "big.tsv": ("\ufeff" + delimited(delimiter="\t")).encode("utf-16-be"),
+    "lines.jsonl": OBJECTS,
+    "lines.json": "\n\n".join(json.dumps(row, ensure_ascii=False) for row in OBJECTS).replace('"5"', "5"),
+    "array.json": json.dumps(OBJECTS, indent=2),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_rows(name, byte_level, tmp_path):
+    data = load(write(tmp_path / name, FORMS[name]))
+    assert unpadded(data["train"]) == [byte_level.encode(text).ids for text, _ in TABLE]
+    assert [data["label_names"][i] for i in data["train"]["labels"]] == [label for _, label in TABLE]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['" an opening quote', "nothing", 'a closing one "'],
+        ['"never closed', "b", "c"],
+        ['"Yes," he said.', "b", "c"],
+        ['"All of it."', 'and "some"', "c"],
+    ],
+)
+def test_quotes_are_ordinary_in_a_glue_file(texts, byte_level, tmp_path):
+    lines = "".join(f"{text}\t{i % 2}\n" for i, text in enumerate(texts))
+    data = load(write(tmp_path / "train.tsv", "sentence\tlabel\n" + lines))
+    assert unpadded(data["train"]) == [byte_level.encode(text).ids for text in texts]
+
+
+def test_a_csv_file_may_hold_lists_of_ids(tmp_path):
+    data = load(write(tmp_path / "ids.csv", 'input_ids,label\n"[5, 6, 7]",1\n[ 8  9],0\n'))
+    assert unpadded(data["train"]) == [[5, 6, 7], [8, 9]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'text,label\n"a\nb",x\nc,d,y\n', "a.csv, line 4: the row has 3 fields"),
+        ("a.csv", "text,label\na,x\nb\n", "line 3: the row has 1 fields"),
+        ("a.csv", 'text,label\na,x\n"b,y\nc,x\n', "line 3: .*never closed"),
+        ("a.csv", 'text,label\n"a" b,x\n', "line 2: .*after its closing quote"),
+        ("a.csv", "text,label\na,x\ntext,label\n", "line 3: the header is repeated"),
+        ("a.csv", "text,label,label\na,x,y\n", 'two columns are named "label"'),
+        ("a.csv", "text,label\na,x\nb,\n", 'line 3: "label" is empty'),
+        ("a.csv", "A title,\ntext,label\na,x\n", "line 2: .*the header must come first"),
+        ("a.csv", "Input,Output\ntext,label\na,x\n", "set label_column_name"),
+        ("a.csv", "text,label\n", "a.csv has no rows"),
+        ("a.csv", "text,label\r\na,x\r\ncaf\xe9,y".encode("cp1252"), "line 3: byte 0xE9 is not UTF-8"),
+        ("a.csv", "text,label\n".encode("utf-16-le"), "line 1: byte 0x00"),
+        ("a.csv.gz", gzip.compress(b"text\na\n"), "compressed with gzip"),
+        ("a.txt", "", "a.txt has no rows"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: the row is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}\n', 'line 3: the row has no "text"'),
+        ("a.jsonl", '{"text": null}', 'line 1: "text" is null'),
+        ("a.jsonl", '{"text": ["a"]}', "not text"),
+        ("a.jsonl", '{"text": ' + "[" * 1000, "nested more than 100 deep"),
+        ("a.json", '[{"text": "a"},\n"b"]', "line 2: .*must be a JSON object"),
+        ("a.json", '[{"text": "a"},\n', "cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
+)
+def test_a_bad_file_is_named_with_its_line(name, content, message, tmp_path):
+    with pytest.raises(Refused, match=message):
+        load(write(tmp_path / name, content))

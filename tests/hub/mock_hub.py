@@ -1,0 +1,109 @@
+"""A model hub on loopback, with a second server for large files as the real one has."""
+
+import hashlib
+import http.server
+import threading
+import urllib.parse
+from typing import NamedTuple
+
+
+class Seen(NamedTuple):
+    method: str
+    path: str
+    headers: dict
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(Seen(self.command, self.path, dict(self.headers)))
+        self.server.answer(self)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers=(), body=b"", cut_at=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:cut_at])
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(http.server.ThreadingHTTPServer):
+    def __init__(self, answer, tls=None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.answer = answer
+        self.seen = []
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class MockHub:
+    """Serves the repository owner/model, which was once named old/name."""
+
+    def __init__(self, files):
+        self.files = files
+        self.commit = "c0" * 20
+        self.token = None
+        # Statuses to answer with first, and byte counts after which downloads break off.
+        self.failures = []
+        self.cuts = []
+        self.ranges = True
+        self.header_changes = {}
+        self.hub = Server(self.answer)
+        self.store = Server(lambda request: self.send(request, self.files[request.path[1:]], {}))
+
+    def close(self):
+        self.hub.close()
+        self.store.close()
+
+    def answer(self, request):
+        path = urllib.parse.urlsplit(request.path).path
+        repository, _, rest = path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        if self.failures:
+            request.reply(self.failures.pop(0))
+        elif repository == "old/name":
+            request.reply(307, {"Location": f"/owner/model/resolve/{rest}"})
+        elif repository != "owner/model":
+            request.reply(401, {"X-Error-Code": "RepoNotFound"})
+        elif self.token and request.headers["Authorization"] != f"Bearer {self.token}":
+            request.reply(401, {"X-Error-Code": "GatedRepo"})
+        elif urllib.parse.unquote(revision) not in ["main", "refs/pr/1", self.commit]:
+            request.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        elif name not in self.files:
+            request.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit})
+        else:
+            self.describe(request, name)
+
+    def describe(self, request, name):
+        content = self.files[name]
+        etag = f'"{hashlib.sha256(content).hexdigest()}"'
+        headers = {"X-Repo-Commit": self.commit}
+        if name.endswith(".safetensors"):
+            linked = {
+                "Location": f"http://localhost:{self.store.server_port}/{name}",
+                "X-Linked-Etag": etag,
+                "X-Linked-Size": len(content),
+            }
+            request.reply(302, headers | linked | self.header_changes)
+        else:
+            self.send(request, content, headers | {"ETag": etag} | self.header_changes)
+
+    def send(self, request, content, headers):
+        cut_at = self.cuts.pop(0) if self.cuts and request.server is self.store else None
+        if self.ranges and request.headers["Range"]:
+            start = int(request.headers["Range"].removeprefix("bytes=").rstrip("-"))
+            span = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"}
+            request.reply(206, headers | span, content[start:], cut_at)
+        else:
+            request.reply(200, headers, content, cut_at)

@@ -1,0 +1,223 @@
+"""Downloads from a hub on loopback, into a cache that huggingface_hub shares."""
+
+import fcntl
+import hashlib
+import json
+import os
+import random
+import ssl
+import subprocess
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from hub.mock_hub import MockHub, Server
+
+WEIGHTS = random.Random(0).randbytes(300_000)
+BLOB = hashlib.sha256(WEIGHTS).hexdigest()
+INDEX = "model.safetensors.index.json"
+DEADLINE = 120
+
+
+@pytest.fixture
+def hub():
+    hub = MockHub({"config.json": b"{}", "vocab.txt": b"a\nb\n", "model.safetensors": WEIGHTS})
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def start(hub, tmp_path):
+    def start(name="owner/model", revision="main", **variables):
+        environment = {"PATH": os.environ["PATH"], "HF_HOME": tmp_path, "HF_ENDPOINT": hub.hub.url + "/"}
+        return subprocess.Popen(
+            ["hub_probe", name, revision, "--weights", "config.json", "tokenizer.json", "vocab.txt"],
+            env=environment | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    return start
+
+
+def finish(process, expect=0):
+    """The last line of output: the folder, or the error."""
+    output = process.communicate(timeout=DEADLINE)[0]
+    assert process.returncode == expect, output
+    return output.splitlines()[-1]
+
+
+@pytest.fixture
+def fetch(start):
+    return lambda *arguments, **variables: Path(finish(start(*arguments, **variables)))
+
+
+@pytest.fixture
+def refusal(start):
+    return lambda *arguments, **variables: finish(start(*arguments, **variables), expect=2)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_folder_is_used_as_it_is(fetch, hub, tmp_path):
+    assert fetch(tmp_path) == tmp_path
+    assert hub.hub.seen == []
+
+
+@pytest.mark.parametrize("revision", ["main", "refs/pr/1"])
+def test_huggingface_hub_reads_our_cache(revision, fetch, hub, tmp_path):
+    folder = fetch(revision=revision)
+    assert contents(folder) == hub.files
+    where = {"cache_dir": tmp_path / "hub", "revision": revision}
+    path = huggingface_hub.hf_hub_download("owner/model", "model.safetensors", local_files_only=True, **where)
+    assert Path(path) == folder / "model.safetensors"
+    assert os.readlink(path) == f"../../blobs/{BLOB}"
+    absent = huggingface_hub.try_to_load_from_cache("owner/model", "tokenizer.json", **where)
+    assert absent is huggingface_hub._CACHED_NO_EXIST
+    assert huggingface_hub.scan_cache_dir(tmp_path / "hub").warnings == []
+
+
+def test_we_read_the_cache_of_huggingface_hub(fetch, hub, tmp_path):
+    cache = tmp_path / "elsewhere"
+    for name in hub.files:
+        huggingface_hub.hf_hub_download(
+            "owner/model", name, cache_dir=cache, endpoint=hub.hub.url, token=False
+        )
+    hub.hub.seen.clear()
+    assert contents(fetch(HF_HUB_CACHE=cache, HF_HUB_OFFLINE="1")) == hub.files
+    assert hub.hub.seen == []
+    fetch(HF_HUB_CACHE=cache)
+    assert {request.method for request in hub.hub.seen} == {"HEAD"}
+
+
+def test_a_warm_cache_costs_one_request_and_a_commit_none(fetch, hub):
+    folder = fetch()
+    hub.hub.seen.clear()
+    assert fetch() == fetch(revision=hub.commit) == folder
+    assert [request.method for request in hub.hub.seen] == ["HEAD"]
+
+
+def test_a_new_commit_downloads_only_what_changed(fetch, hub):
+    fetch()
+    hub.commit, hub.files["config.json"] = "d1" * 20, b'{"new": 1}'
+    folder = fetch()
+    assert (folder.name, contents(folder)) == (hub.commit, hub.files)
+    assert len(hub.store.seen) == 1
+    assert fetch(HF_HUB_OFFLINE="true") == folder
+
+
+def test_many_processes_share_one_download(start, hub):
+    folders = {finish(process) for process in [start() for _ in range(6)]}
+    assert [contents(Path(folder)) for folder in folders] == [hub.files]
+    assert len(hub.store.seen) == 1
+
+
+def test_a_waiting_process_reports_progress_and_takes_over(start, hub, tmp_path):
+    partial = tmp_path / f"hub/models--owner--model/blobs/{BLOB}.incomplete"
+    lock = tmp_path / f"hub/.locks/models--owner--model/{BLOB}.lock"
+    for path in [partial, lock]:
+        path.parent.mkdir(parents=True)
+    partial.write_bytes(WEIGHTS[:1000])
+    with lock.open("w") as holder:
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        process = start()
+        assert "downloading model.safetensors 1000 300000\n" in process.stdout
+        assert hub.store.seen == []
+    assert contents(Path(finish(process))) == hub.files
+    assert [request.headers["Range"] for request in hub.store.seen] == ["bytes=1000-"]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_failures_are_retried_and_downloads_resumed(ranges, fetch, hub):
+    hub.failures, hub.cuts, hub.ranges = [503], [100_000], ranges
+    assert contents(fetch()) == hub.files
+    assert [request.headers.get("Range") for request in hub.store.seen] == [None, "bytes=100000-"]
+
+
+def test_a_file_of_the_wrong_size_never_enters_the_cache(refusal, fetch, hub):
+    hub.header_changes = {"X-Linked-Size": 1000}
+    hub.files |= {"config.json": b" " * 1000, "vocab.txt": b"a" * 1000}
+    assert "other bytes of model.safetensors than it announced" in refusal()
+    hub.header_changes = {}
+    assert contents(fetch()) == hub.files
+
+
+def test_the_cache_serves_when_the_hub_is_down(fetch, refusal, hub):
+    assert "unset HF_HUB_OFFLINE" in refusal(HF_HUB_OFFLINE="1")
+    folder = fetch()
+    hub.failures = [500] * 9
+    assert fetch() == folder
+    hub.failures = [400]
+    assert "cannot get config.json of other/model" in refusal("other/model")
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_goes_to_the_hub_and_no_further(source, fetch, refusal, hub, tmp_path):
+    hub.token = "made-up-for-this-test"
+    assert "is gated" in refusal()
+    assert "wrong-one" not in refusal(HF_TOKEN="wrong-one")
+    if source == "file":
+        (tmp_path / "token").write_text(hub.token + "\n")
+    assert contents(fetch("old/name", HF_TOKEN=hub.token if source == "variable" else "")) == hub.files
+    assert ["Authorization" in request.headers for request in hub.store.seen] == [False]
+
+
+def shard(hub, names):
+    del hub.files["model.safetensors"]
+    hub.files[INDEX] = json.dumps({"weight_map": {f"w{i}": name for i, name in enumerate(names)}}).encode()
+
+
+def test_sharded_weights(fetch, refusal, hub):
+    shard(hub, ["a.safetensors", "parts/b.safetensors", "a.safetensors"])
+    hub.files["a.safetensors"] = b"first"
+    assert "lacks parts/b.safetensors" in refusal()
+    hub.files["parts/b.safetensors"] = b"second"
+    assert contents(fetch()) == hub.files
+
+
+def test_names_from_the_hub_stay_inside_the_cache(refusal, hub, tmp_path):
+    for number, name in enumerate(["../outside.safetensors", str(tmp_path / "outside.safetensors")]):
+        hub.commit, hub.files["model.safetensors"] = f"{number}" * 40, b""
+        shard(hub, [name])
+        assert "not a file inside the repository" in refusal()
+    hub.header_changes = {"X-Repo-Commit": "../outside"}
+    assert "does not answer as a model hub does" in refusal()
+    assert list(tmp_path.rglob("outside*")) == []
+
+
+def test_what_is_missing_is_named(refusal, hub, tmp_path):
+    assert '"owner/typo" is neither a folder nor a model' in refusal("owner/typo")
+    assert "there is no folder" in refusal(tmp_path / "missing")
+    assert 'no branch, tag or commit "v2"' in refusal(revision="v2")
+    del hub.files["model.safetensors"]
+    assert "has no model.safetensors" in refusal()
+    hub.files["pytorch_model.bin"] = b"pickle"
+    assert "only in pytorch_model.bin" in refusal()
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY"])
+def test_requests_go_through_the_proxy(variable, refusal, fetch, hub):
+    proxy = Server(lambda request: request.reply(407))
+    try:
+        assert "HTTP status 407" in refusal(**{variable: proxy.url})
+        assert proxy.seen[0].path.startswith(hub.hub.url)
+        assert contents(fetch(**{variable: proxy.url, "NO_PROXY": "127.0.0.1"})) == hub.files
+    finally:
+        proxy.close()
+
+
+def test_a_private_certificate_needs_its_authority(refusal, fetch, hub, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    secure = Server(hub.answer, context)
+    try:
+        assert "certificate" in refusal(HF_ENDPOINT=secure.url)
+        assert contents(fetch(HF_ENDPOINT=secure.url, REQUESTS_CA_BUNDLE=certificate)) == hub.files
+    finally:
+        secure.close()
