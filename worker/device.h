@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <c10/core/Device.h>
+
+namespace shardrun::worker {
+
+/// Makes this process ready to compute, repeatably, on a GPU or else on the CPU. On a GPU it checks our
+/// kernels against ATen's, and throws if they differ.
+c10::Device open_device(std::optional<int> gpu, int threads);
+
+/// Seeds the generator that dropout draws from.
+void seed_dropout(c10::Device device, std::uint64_t seed);
+
+}  // namespace shardrun::worker

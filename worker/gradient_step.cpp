@@ -1,0 +1,58 @@
+#include "worker/gradient_step.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include <ATen/ops/zeros.h>
+
+#include "runtime/base/seeds.h"
+#include "worker/device.h"
+
+namespace shardrun::worker {
+
+std::vector<MicroBatch> micro_batches(Workload& workload, std::int64_t step, int first, int stride) {
+  const std::vector<std::int64_t> rows = workload.sampler->rows_of(step);
+  const std::int64_t size = workload.job.batch.micro;
+  const std::uint64_t seed = workload.job.seed;
+  std::vector<MicroBatch> result;
+  for (std::int64_t j = first; j * size < std::ssize(rows); j += stride) {
+    const auto part = std::span(rows).subspan(j * size, std::min(size, std::ssize(rows) - j * size));
+    result.push_back({.batch = workload.data.train->batch(part, derive_seed(seed, "masking", step, j)),
+                      .dropout_seed = derive_seed(seed, "dropout", step, j)});
+  }
+  return result;
+}
+
+StepTotals compute_gradient(Rank& rank, std::int64_t step) {
+  rank.control.enter(Phase::kData, step);
+  const std::vector<MicroBatch> mine = micro_batches(rank.workload, step, rank.index(), rank.world_size());
+  // Rank 0 has the most micro-batches, so it says how many passes there are.
+  std::array<std::int64_t, 3> sums{rank.leads() ? std::ssize(mine) : 0};
+  auto& [passes, loss_terms, tokens] = sums;
+  for (const MicroBatch& micro : mine) {
+    loss_terms += micro.batch.loss_terms;
+    tokens += micro.batch.tokens;
+  }
+  rank.collectives->all_reduce(std::span(sums), comm::Reduction::kSum);
+  const double weight = 1.0 / static_cast<double>(std::max<std::int64_t>(loss_terms, 1));
+
+  const at::Tensor loss_sum = at::zeros({}, at::TensorOptions(at::kDouble).device(rank.device));
+  for (std::int64_t pass = 0; pass < passes; ++pass) {
+    rank.control.enter(Phase::kForward, step);
+    at::Tensor loss;
+    if (pass < std::ssize(mine)) {
+      seed_dropout(rank.device, mine[pass].dropout_seed);
+      loss = rank.workload.model->forward(mine[pass].batch, /*training=*/true).loss_sum;
+      loss_sum.add_(loss.detach());
+    }
+    rank.control.enter(Phase::kBackward, step);
+    rank.engine->backward(loss, weight, /*last_of_step=*/pass == passes - 1);
+  }
+
+  double loss = loss_sum.item<double>() * weight;
+  rank.collectives->all_reduce(std::span(&loss, 1), comm::Reduction::kSum);
+  return {.loss = loss, .loss_terms = loss_terms, .tokens = tokens};
+}
+
+}  // namespace shardrun::worker

@@ -1,0 +1,69 @@
+#include "worker/job_command.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <new>
+
+#include <c10/util/Exception.h>
+
+#include "runtime/base/error.h"
+#include "worker/trainer.h"
+#include "worker/verify.h"
+
+namespace shardrun::worker {
+namespace {
+
+void run(Rank& rank) {
+  start_up(rank);
+  std::optional<Results> results = Results{};
+  if (rank.control.assignment().command == Command::kVerify) {
+    verify(rank);
+  } else {
+    results = train(rank);
+  }
+  // A rank that left early would look lost to one that is still in its last collective.
+  std::int64_t nothing = 0;
+  rank.collectives->all_reduce(std::span(&nothing, 1), comm::Reduction::kSum);
+  rank.control.finish(results ? Outcome::kSucceeded : Outcome::kStopped, results.value_or(Results{}));
+}
+
+std::string out_of_memory(const Rank& /*rank*/, std::string_view detail) {
+  return fmt::format("out of memory: {}", detail);
+}
+
+/// Returns the exit code.
+int run_and_report(Rank& rank) {
+  Control& control = rank.control;
+  try {
+    run(rank);
+    return 0;
+  } catch (const InputError& error) {
+    control.fail(Failure::kBadInput, error.what());
+    return 2;
+  } catch (const PeerError& error) {
+    control.fail(Failure::kLostPeer, error.what());
+  } catch (const c10::OutOfMemoryError& error) {
+    control.fail(Failure::kError, out_of_memory(rank, error.what_without_backtrace()));
+  } catch (const std::bad_alloc&) {
+    control.fail(Failure::kError, out_of_memory(rank, "the host refused an allocation"));
+  } catch (const c10::Error& error) {
+    control.fail(Failure::kError, error.what_without_backtrace());
+    std::fputs(error.what(), stderr);
+  } catch (const std::exception& error) {
+    control.fail(Failure::kError, error.what());
+  }
+  return 1;
+}
+
+}  // namespace
+
+void job_command() {
+  const std::unique_ptr<Control> control = join_job();
+  Rank rank{.control = *control};
+  const int code = run_and_report(rank);
+  // No destructors: NCCL's can wait for a peer that is gone, and the system frees everything faster.
+  std::fflush(nullptr);
+  std::_Exit(code);
+}
+
+}  // namespace shardrun::worker

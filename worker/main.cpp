@@ -1,0 +1,28 @@
+#include <cstdio>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include "runtime/base/error.h"
+#include "worker/checkpoints/export_command.h"
+#include "worker/job_command.h"
+
+namespace {
+
+int run(const std::string& command, const std::vector<std::string>& arguments) {
+  using namespace shardrun::worker;
+  if (command == "job") job_command();
+  if (command == "export") return export_command(arguments);
+  throw shardrun::InputError("this program is started by the shardrun command; see `shardrun --help`");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return argc < 2 ? run("", {}) : run(argv[1], {argv + 2, argv + argc});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return dynamic_cast<const shardrun::InputError*>(&error) != nullptr ? 2 : 1;
+  }
+}

@@ -1,0 +1,124 @@
+#include "worker/rank.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "runtime/base/text.h"
+#include "runtime/comm/connect.h"
+#include "runtime/memory/cpu_allocator.h"
+#include "runtime/optim/schedule.h"
+#include "worker/device.h"
+
+namespace shardrun::worker {
+namespace {
+
+constexpr int kDecayingGroup = 0;
+constexpr int kExemptGroup = 1;
+
+std::unique_ptr<comm::Collectives> meet(Rank& rank, const config::LaunchConfig& launch) {
+  const Assignment& assignment = rank.control.assignment();
+  // A peer may be busy for hours with work that reports progress; the coordinator is the judge of that.
+  const auto timeout = std::chrono::hours(24) + std::chrono::duration<double>(launch.step_timeout_seconds);
+  return comm::connect(rank.control.store(), {.rank = assignment.rank,
+                                              .world_size = assignment.world_size,
+                                              .device = rank.device,
+                                              .transport = launch.collectives,
+                                              .address = assignment.address,
+                                              .timeout = std::chrono::ceil<std::chrono::seconds>(timeout),
+                                              .activity = &rank.control.activity()});
+}
+
+std::unique_ptr<zero::Engine> make_engine(Rank& rank) {
+  std::vector<zero::Parameter> parameters;
+  for (const models::Parameter& parameter : rank.workload.model->parameters()) {
+    const bool decays = parameter.decays || rank.job().decay_all_parameters;
+    parameters.push_back({parameter.name, parameter.tensor, decays ? kDecayingGroup : kExemptGroup});
+  }
+  config::EngineConfig config = rank.job().engine;
+  config.zero.stage = rank.control.assignment().zero_stage;
+  config.precision = rank.control.assignment().precision;
+  return std::make_unique<zero::Engine>(std::move(parameters), config, *rank.collectives, rank.device);
+}
+
+RunDescription describe_run(const Workload& workload) {
+  const config::Job& job = workload.job;
+  return {.parameters = workload.shapes(),
+          .config_json = workload.description.config_json,
+          .weights_folder = workload.weights_folder,
+          .tokenizer_folder = workload.tokenizer_folder,
+          .tokenizer_files = data::tokenizer_file_names(),
+          .data_fingerprint = workload.data.train->fingerprint(),
+          .task = workload.data.task,
+          .seed = job.seed,
+          .micro_batch = job.batch.micro,
+          .global_batch = job.batch.global,
+          .optimizer = job.engine.optimizer.kind};
+}
+
+std::string summary(const Workload& workload) {
+  std::string line = fmt::format("{} with {} parameters", workload.description.model_type,
+                                 format_count(workload.parameter_numel()));
+  if (const auto& train = workload.data.train) {
+    line += fmt::format("; {} training samples, {} a step, {} steps", train->size(),
+                        workload.job.batch.global, workload.total_steps);
+  }
+  if (const auto& validation = workload.data.validation) {
+    line += fmt::format("; {} validation samples", validation->size());
+  }
+  return line;
+}
+
+}  // namespace
+
+std::vector<config::OptimizerConfig> Rank::scheduled_groups() const {
+  std::vector<config::OptimizerConfig> groups(
+      2, optim::scheduled(job().engine.optimizer, job().schedule, engine->counters().applied_steps));
+  groups[kExemptGroup].weight_decay = 0;
+  return groups;
+}
+
+void start_up(Rank& rank) {
+  Control& control = rank.control;
+  const Assignment& assignment = control.assignment();
+  const Progress progress = std::bind_front(&Control::progress, &control);
+  const Notify notify = std::bind_front(&Control::note, &control);
+
+  config::Facts facts{.world_size = assignment.world_size};
+  const config::Job early = config::resolve(assignment.job, facts);
+  rank.device = open_device(assignment.gpu, assignment.threads);
+  rank.collectives = meet(rank, early.launch);
+
+  control.enter(Phase::kLoading, 0);
+  if (assignment.command == Command::kTrain && !early.data.train_file.empty()) {
+    rank.checkpoints = std::make_unique<Checkpoints>(early, control, *rank.collectives);
+    if (const auto& point = rank.checkpoints->resume_point())
+      facts.resumed_global_batch = point->global_batch;
+  }
+
+  control.enter(Phase::kData, 0);
+  rank.workload = load_workload(
+      assignment.job, {.facts = facts, .device = rank.device, .progress = progress, .notify = notify});
+  const Workload& workload = rank.workload;
+  for (const std::string& note : workload.job.notes) {
+    if (std::ranges::find(early.notes, note) == early.notes.end()) notify(note);
+  }
+  notify(summary(workload));
+
+  control.enter(Phase::kLoading, 0);
+  // What it would say about fresh weights is untrue of a run that continues.
+  const bool continues = facts.resumed_global_batch.has_value();
+  const StateReader weights = models::initial_weights(
+      *workload.model,
+      {workload.weights_folder, workload.job.seed, workload.job.model.ignore_mismatched_sizes},
+      continues ? Notify([](const std::string& /*line*/) {}) : notify);
+  rank.engine = make_engine(rank);
+  if (!rank.checkpoints || !rank.checkpoints->load(describe_run(workload), *rank.engine)) {
+    rank.engine->load_state(weights, /*with_moments=*/false, progress);
+  }
+  memory::release_cached_memory();
+}
+
+}  // namespace shardrun::worker

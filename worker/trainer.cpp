@@ -1,0 +1,158 @@
+#include "worker/trainer.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <span>
+
+#include "worker/gradient_step.h"
+
+namespace shardrun::worker {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+class Trainer {
+ public:
+  explicit Trainer(Rank& rank) : rank_(rank), job_(rank.job()), total_steps_(rank.workload.total_steps) {
+    if (rank.checkpoints && rank.checkpoints->resume_point()) {
+      step_ = rank.checkpoints->resume_point()->step;
+      totals_ = rank.checkpoints->resume_point()->values;
+    }
+  }
+
+  std::optional<Results> run() {
+    if (rank_.leads()) rank_.control.begin_training(step_, total_steps_);
+    while (step_ < total_steps_) {
+      take_step();
+      if (due(job_.save.strategy, job_.save.steps)) save(/*temporary=*/false);
+      if (obey_requests()) return std::nullopt;
+      if (step_ < total_steps_ && due(job_.eval_strategy, job_.eval_steps) && !run_evaluation()) {
+        return std::nullopt;
+      }
+    }
+    if (rank_.checkpoints) publish();
+    std::optional<Results> results = run_evaluation();
+    if (!results || !rank_.checkpoints) return results;
+    wait_for_save();
+    results->merge(training_results());
+    return results;
+  }
+
+ private:
+  void take_step() {
+    const Clock::time_point start = Clock::now();
+    const StepTotals step = compute_gradient(rank_, step_ + 1);
+    rank_.control.enter(Phase::kOptimizer, step_ + 1);
+    const std::vector<config::OptimizerConfig> groups = rank_.scheduled_groups();
+    rank_.checkpoints->release_state();
+    const zero::StepResult result = rank_.engine->step(groups);
+    ++step_;
+
+    const double seconds = seconds_since(start);
+    totals_["seconds"] += seconds;
+    totals_["samples"] += static_cast<double>(rank_.workload.sampler->rows_of(step_).size());
+    if (std::isfinite(step.loss)) {
+      totals_["loss_sum"] += step.loss;
+      totals_["loss_count"] += 1;
+    }
+    if (!rank_.leads()) return;
+    rank_.control.report_step({.step = step_,
+                               .epoch = epoch(),
+                               .loss = step.loss,
+                               .grad_norm = result.grad_norm,
+                               .learning_rate = groups.front().learning_rate,
+                               .loss_scale = result.loss_scale,
+                               .skipped = result.skipped,
+                               .tokens = step.tokens,
+                               .step_seconds = seconds});
+  }
+
+  /// Agrees with the other ranks on what has been asked, and does it. Returns whether to stop.
+  bool obey_requests() {
+    const Requests requests = rank_.control.requests();
+    const bool overdue = job_.save.seconds > 0 && seconds_since(last_save_) >= job_.save.seconds;
+    std::array<std::int64_t, 3> asked{requests.stop, requests.saves, overdue};
+    rank_.collectives->all_reduce(std::span(asked), comm::Reduction::kMax);
+    const auto [stop, saves, timer] = asked;
+    const bool wanted = stop != 0 || saves > saves_served_;
+    saves_served_ = saves;
+    if (rank_.checkpoints && (wanted || timer != 0)) {
+      save(/*temporary=*/!wanted);
+      if (wanted) wait_for_save();
+    }
+    return stop != 0;
+  }
+
+  /// Unset if the job is to stop.
+  std::optional<Results> run_evaluation() {
+    if (!rank_.workload.data.validation) return Results{};
+    std::optional<Results> results = evaluate(rank_, step_, [this] {
+      const bool stop = obey_requests();
+      rank_.control.enter(Phase::kEvaluating, step_);
+      return stop;
+    });
+    if (results && rank_.leads()) rank_.control.report_evaluation(step_, *results);
+    return results;
+  }
+
+  void save(bool temporary) {
+    rank_.control.enter(Phase::kSaving, step_);
+    rank_.checkpoints->save(step_, totals_, temporary);
+    last_save_ = Clock::now();
+  }
+
+  void wait_for_save() {
+    rank_.control.enter(Phase::kSaving, step_);
+    rank_.checkpoints->wait();
+  }
+
+  void publish() {
+    if (job_.save.strategy != config::Interval::kNever) save(/*temporary=*/false);
+    rank_.control.enter(Phase::kExporting, step_);
+    rank_.checkpoints->export_model(*rank_.engine, job_.export_dtype);
+  }
+
+  bool due(config::Interval interval, double steps) const {
+    if (interval == config::Interval::kNever) return false;
+    if (interval == config::Interval::kEpoch) return step_ % rank_.workload.sampler->steps_per_epoch() == 0;
+    const double every = steps < 1 ? std::ceil(steps * static_cast<double>(total_steps_)) : steps;
+    return step_ % std::max<std::int64_t>(std::llround(every), 1) == 0;
+  }
+
+  double epoch() const {
+    return static_cast<double>(step_) / static_cast<double>(rank_.workload.sampler->steps_per_epoch());
+  }
+
+  Results training_results() {
+    const double seconds = totals_["seconds"];
+    return {{"epoch", epoch()},
+            {"train_loss", totals_["loss_sum"] / totals_["loss_count"]},
+            {"train_runtime", seconds},
+            {"train_samples", static_cast<double>(rank_.workload.data.train->size())},
+            {"train_samples_per_second", totals_["samples"] / seconds},
+            {"train_steps_per_second", static_cast<double>(step_) / seconds},
+            {"skipped_steps", static_cast<double>(rank_.engine->counters().skipped_steps)}};
+  }
+
+  Rank& rank_;
+  const config::Job& job_;
+  std::int64_t total_steps_;
+  /// Finished steps.
+  std::int64_t step_ = 0;
+  /// Running sums over the whole run, carried by its checkpoints.
+  LoopValues totals_;
+  std::int64_t saves_served_ = 0;
+  Clock::time_point last_save_ = Clock::now();
+};
+
+}  // namespace
+
+std::optional<Results> train(Rank& rank) { return Trainer(rank).run(); }
+
+}  // namespace shardrun::worker

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <c10/core/Device.h>
+
+#include "runtime/base/progress.h"
+#include "runtime/base/state.h"
+#include "runtime/config/resolve.h"
+#include "runtime/data/dataset.h"
+#include "runtime/data/sampler.h"
+#include "runtime/models/pretrained.h"
+
+namespace shardrun::worker {
+
+/// A job with its model and data, all checked. No weights are in memory yet.
+struct Workload {
+  config::Job job;
+  models::Description description;
+  data::Data data;
+  std::unique_ptr<models::Model> model;
+  std::filesystem::path weights_folder;
+  std::filesystem::path tokenizer_folder;
+  /// Unset, and no steps, in a job that only evaluates.
+  std::optional<data::Sampler> sampler;
+  std::int64_t total_steps = 0;
+
+  std::vector<ParameterShape> shapes() const;
+  std::int64_t parameter_numel() const;
+};
+
+struct WorkloadOptions {
+  config::Facts facts;
+  c10::Device device = c10::kCPU;
+  /// Whether to download a hub model's weights.
+  bool fetch_weights = true;
+  Progress progress = ignore_progress;
+  Notify notify;
+};
+
+/// Throws InputError.
+Workload load_workload(const config::JobSource& source, const WorkloadOptions& options);
+
+}  // namespace shardrun::worker
