@@ -1,9 +1,10 @@
 add_subdirectory(checkpoints)
 add_subdirectory(control)
+add_subdirectory(doctor)
 
 add_executable(shardrun-worker
   device.cpp evaluation.cpp gradient_step.cpp job_command.cpp main.cpp rank.cpp trainer.cpp verify.cpp workload.cpp)
 target_link_libraries(shardrun-worker PRIVATE
-  shardrun::comm shardrun::config shardrun::control shardrun::data shardrun::hub shardrun::memory shardrun::models
+  shardrun::comm shardrun::config shardrun::control shardrun::data shardrun::doctor shardrun::hub shardrun::memory shardrun::models
   shardrun::ops shardrun::worker_checkpoints shardrun::zero)
 add_dependencies(programs shardrun-worker)
