@@ -5,6 +5,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "runtime/models/block.h"
+#include "runtime/models/products.h"
 
 namespace shardrun::models {
 namespace {

@@ -12,15 +12,6 @@ at::Tensor copy_to(std::span<const T> values, c10::Device device) {
   return host.to(device, host.scalar_type(), /*non_blocking=*/true);
 }
 
-bool cpu_multiplies([[maybe_unused]] c10::ScalarType dtype) {
-#ifdef __x86_64__
-  // What oneDNN asks of a CPU before it takes these types.
-  if (dtype == c10::kHalf) return __builtin_cpu_supports("avx512fp16");
-  if (dtype == c10::kBFloat16) return __builtin_cpu_supports("avx512bw");
-#endif
-  return true;
-}
-
 }  // namespace
 
 at::Tensor upload(std::span<const std::int64_t> values, c10::Device device) {
@@ -28,9 +19,5 @@ at::Tensor upload(std::span<const std::int64_t> values, c10::Device device) {
 }
 
 at::Tensor upload(std::span<const float> values, c10::Device device) { return copy_to(values, device); }
-
-c10::ScalarType product_type(c10::Device device, c10::ScalarType dtype) {
-  return device.is_cpu() && !cpu_multiplies(dtype) ? c10::kFloat : dtype;
-}
 
 }  // namespace shardrun::models

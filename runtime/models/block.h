@@ -79,8 +79,4 @@ class Block {
 at::Tensor upload(std::span<const std::int64_t> values, c10::Device device);
 at::Tensor upload(std::span<const float> values, c10::Device device);
 
-/// The type in which to multiply matrices of `dtype`: fp32 on a CPU with no instructions for the 16-bit
-/// type, where LibTorch would fall back to scalar loops.
-c10::ScalarType product_type(c10::Device device, c10::ScalarType dtype);
-
 }  // namespace shardrun::models

@@ -7,12 +7,11 @@
 
 #include <utility>
 
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/embedding_dense_backward.h>
-#include <ATen/ops/linear.h>
 
 #include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
+#include "runtime/models/products.h"
 
 namespace shardrun::models {
 namespace {
@@ -44,45 +43,33 @@ class Linear : public Block {
   Footprint footprint(Extent& extent) const override {
     const Extent input = extent;
     extent.width = options_.out;
-    std::int64_t widened = 0;
-    if (product_type(extent.device, extent.dtype) != extent.dtype) {
-      widened = 4 * (input.numel() + extent.numel() + options_.in * options_.out);
-    }
-    return {input.bytes(), 2 * input.bytes() + extent.bytes() + widened};
+    return {input.bytes(), 2 * input.bytes() + extent.bytes() + widening_bytes(extent)};
   }
 
  private:
-  /// `tensor` in the type to multiply in. Most often that is itself; see Note [Parameters are paged].
-  static at::Tensor factor(const at::Tensor& tensor) {
-    const c10::ScalarType type = product_type(tensor.device(), tensor.scalar_type());
-    return type == tensor.scalar_type() ? tensor : tensor.to(type);
-  }
-
   at::Tensor apply(const std::vector<at::Tensor>& operands) const {
-    const at::Tensor input = factor(operands[0]);
-    const at::Tensor weight = factor(operands[1]);
-    const at::Tensor bias = parameters_.bias ? factor(operands[2]) : at::Tensor();
-    const at::Tensor output = !options_.transposed ? at::linear(input, weight, bias)
-                              : bias.defined()     ? at::addmm(bias, input, weight)
-                                                   : input.mm(weight);
-    return output.to(operands[0].scalar_type());
+    const at::Tensor bias = parameters_.bias ? operands[2] : at::Tensor();
+    return (options_.transposed ? times : times_transposed)(operands[0], operands[1], bias);
   }
 
   /// The input's comes first, so that a pager can drop the weight before its gradient takes as much room.
   std::vector<at::Tensor> gradients(const at::Tensor& input, const at::Tensor& weight,
                                     const at::Tensor& gradient) const {
-    const c10::ScalarType type = input.scalar_type();
-    const at::Tensor upstream = factor(gradient);
-    std::vector<at::Tensor> results;
-    if (options_.transposed) {
-      results.push_back(at::linear(upstream, factor(weight)).to(type));
-      results.push_back(factor(input).t().mm(upstream).to(type));
-    } else {
-      results.push_back(upstream.mm(factor(weight)).to(type));
-      results.push_back(upstream.t().mm(factor(input)).to(type));
-    }
+    std::vector<at::Tensor> results =
+        options_.transposed
+            ? std::vector{times_transposed(gradient, weight), transposed_times(input, gradient)}
+            : std::vector{times(gradient, weight), transposed_times(gradient, input)};
     if (parameters_.bias) results.push_back(gradient.sum(0));
     return results;
+  }
+
+  /// In fp32: a band of the weight, the activations' columns that meet it, and those on its other side.
+  std::int64_t widening_bytes(const Extent& extent) const {
+    if (product_type(extent.device, extent.dtype) == extent.dtype) return 0;
+    const std::int64_t columns = options_.transposed ? options_.out : options_.in;
+    const std::int64_t band =
+        std::min(options_.transposed ? options_.in : options_.out, widened_rows(columns));
+    return 4 * (band * columns + extent.tokens * (band + columns));
   }
 
   Parameters parameters_;

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-
 from support.jobs import TINY, VOCABULARY, write_config
 
 AUTO_CLASSES = {
@@ -26,6 +25,11 @@ DROPOUTS = {
 }
 LANGUAGE_MODELS = [("bert", "masked_lm"), ("distilbert", "masked_lm"), ("gpt2", "causal_lm")]
 EVERY_HEAD = LANGUAGE_MODELS + [(kind, task) for kind in TINY for task in ("classification", "regression")]
+ROOMY = {
+    "bert": {"hidden_size": 64, "intermediate_size": 256, "max_position_embeddings": 128},
+    "distilbert": {"dim": 64, "hidden_dim": 256, "max_position_embeddings": 128},
+    "gpt2": {"n_embd": 64, "n_inner": None, "n_positions": 128},
+}
 CLASSES = ["no", "maybe", "yes"]
 # Drops nothing, but takes the path of attention with dropout.
 HARDLY = 1e-12
@@ -135,6 +139,18 @@ def assert_matches(probe, folder, model, task, batch):
     return ours
 
 
+def assert_near_fp32(probe, folder, task, batch, dtype):
+    rounding = {"bf16": 2**-8, "fp16": 2**-11}[dtype]
+    narrow = probe(folder, task, batch, dtype=dtype, piece=10**6)
+    wide = probe(narrow.output, task, batch, piece=10**6)
+    assert narrow.loss == pytest.approx(wide.loss, rel=2 * rounding)
+    for name, gradient in wide.gradients.items():
+        # The keys' bias has no effect, so its terms cancel; they are of the size of the queries' bias's.
+        scale = wide.gradients[name.replace("key.bias", "query.bias").replace("k_lin.bias", "q_lin.bias")]
+        # A gradient passes through some dozens of roundings, whose errors add as a random walk.
+        assert (narrow.gradients[name] - gradient).norm() <= 8 * rounding * scale.norm(), name
+
+
 def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
@@ -242,22 +258,23 @@ def test_gradients_arrive_once_contiguous_and_in_reverse(probe, tmp_path, kind, 
 
 
 @pytest.mark.parametrize(("kind", "task"), [*LANGUAGE_MODELS, ("bert", "regression")])
-@pytest.mark.parametrize(("dtype", "rounding"), [("bf16", 2**-8), ("fp16", 2**-11)])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("dropout", [0, HARDLY])
-def test_16_bit_gradients_stay_close_over_many_tokens(probe, tmp_path, kind, task, dtype, rounding, dropout):
+def test_16_bit_gradients_stay_close_over_many_tokens(probe, tmp_path, kind, task, dtype, dropout):
     positions = {"n_positions" if kind == "gpt2" else "max_position_embeddings": 128}
     write_config(tmp_path, kind, initializer_range=0.1, **positions, **dict.fromkeys(DROPOUTS[kind], dropout))
     # Few words, so that rows repeat, and the terms of each sum agree instead of cancelling.
     batch = make_batch(kind, task, [128, 100] * 32, words=4)
     if task == "regression":
         batch["labels"] += 3
-    narrow = probe(tmp_path, task, batch, dtype=dtype)
-    wide = probe(narrow.output, task, batch)
-    assert narrow.loss == pytest.approx(wide.loss, rel=2 * rounding)
-    noise = 0.01 * rounding * max(gradient.norm() for gradient in wide.gradients.values())
-    for name, gradient in wide.gradients.items():
-        # A gradient passes through some dozens of roundings, whose errors add as a random walk.
-        assert (narrow.gradients[name] - gradient).norm() <= 8 * rounding * gradient.norm() + noise, name
+    assert_near_fp32(probe, tmp_path, task, batch, dtype)
+
+
+@pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS[1:])
+def test_16_bit_matrices_larger_than_a_widened_band(probe, tmp_path, kind, task):
+    inner = {"n_inner": 17_000} if kind == "gpt2" else {}
+    pretrained(tmp_path, kind, task, vocab_size=17_000, num_hidden_layers=1, **ROOMY[kind] | inner)
+    assert_near_fp32(probe, tmp_path, task, make_batch(kind, task, words=17_000), "fp16")
 
 
 # Dropout and recomputation
@@ -323,12 +340,6 @@ def test_reruns_and_recomputation_give_the_same_bits(
 
 # Memory
 
-ROOMY = {
-    "bert": {"hidden_size": 64, "intermediate_size": 256, "max_position_embeddings": 128},
-    "distilbert": {"dim": 64, "hidden_dim": 256, "max_position_embeddings": 128},
-    "gpt2": {"n_embd": 64, "n_inner": None, "n_positions": 128},
-}
-
 
 @pytest.mark.parametrize(("kind", "task"), [*LANGUAGE_MODELS, ("bert", "classification")])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
@@ -371,6 +382,16 @@ def test_the_export_loads_whole_and_keeps_what_it_does_not_know(probe, tmp_path,
     norms = {name for name, module in model.named_modules() if isinstance(module, torch.nn.LayerNorm)}
     decayed = {name for name in ours.weights if "bias" not in name and name.rpartition(".")[0] not in norms}
     assert set(ours.decayed) == decayed
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_absent_fields_take_the_defaults_of_transformers(probe, tmp_path, kind):
+    batch = make_batch(kind, "classification")
+    sparse = probe(write_config(tmp_path, kind), "classification", batch)
+    (tmp_path / "config.json").write_text(
+        transformers.AutoConfig.from_pretrained(tmp_path).to_json_string(use_diff=False)
+    )
+    assert_same_bits(probe(tmp_path, "classification", batch).gradients, sparse.gradients)
 
 
 @pytest.mark.parametrize("kind", TINY)
