@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
@@ -50,22 +49,25 @@ class Fetcher {
         remote_(settings, request.name_or_path) {}
 
   /// The revision's snapshot, if it will do without the network. As in transformers, a file that is
-  /// neither there nor known to be absent then counts as absent.
-  std::optional<fs::path> cached() const {
+  /// neither there nor known to be absent then counts as absent. But when that leaves none of the files,
+  /// it is the network's failure that the user must hear of, unless they chose to be offline.
+  std::optional<fs::path> cached(bool offline) const {
     const std::optional<std::string> commit = cache_.commit_of(request_.revision);
-    if (!commit) return std::nullopt;
+    if (!commit || !fs::exists(cache_.snapshot(*commit))) return std::nullopt;
     const fs::path snapshot = cache_.snapshot(*commit);
     const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
-    if (!request_.weights)
-      return std::ranges::any_of(request_.files, has) ? std::optional(snapshot) : std::nullopt;
-    const bool whole =
-        has(kWeights) || (has(kIndex) && std::ranges::all_of(shard_names(snapshot / kIndex), has));
-    return whole ? std::optional(snapshot) : std::nullopt;
+    const auto absent = [&](const std::string& name) { return cache_.known_absent(*commit, name); };
+    const bool will_do =
+        request_.weights
+            ? has(kWeights) || (has(kIndex) && std::ranges::all_of(shard_names(snapshot / kIndex), has))
+            : offline || std::ranges::any_of(request_.files, has) ||
+                  std::ranges::all_of(request_.files, absent);
+    return will_do ? std::optional(snapshot) : std::nullopt;
   }
 
   /// With all in the cache this costs one request, or none for a revision that is a commit.
   fs::path online() {
-    const std::optional<fs::path> fallback = cached();
+    const std::optional<fs::path> fallback = cached(false);
     try {
       commit_ = is_commit(request_.revision) ? request_.revision : resolve(!fallback);
     } catch (const InputError&) {
@@ -74,9 +76,7 @@ class Fetcher {
     }
     for (const std::string& name : request_.files) get(name);
     if (request_.weights) get_weights();
-    if (!fs::exists(cache_.snapshot(commit_))) {
-      throw InputError("{} has none of the files {}", request_.name_or_path, fmt::join(request_.files, ", "));
-    }
+    fs::create_directories(cache_.snapshot(commit_));
     // Last, so that a download that fails leaves the revision at a snapshot that works.
     cache_.note_commit(request_.revision, commit_);
     return cache_.snapshot(commit_);
@@ -146,7 +146,7 @@ class Fetcher {
 fs::path fetch_from_hub(const Request& request, const Settings& settings, const Progress& progress) {
   Fetcher fetcher(request, settings, progress);
   if (!settings.offline) return fetcher.online();
-  if (const std::optional<fs::path> snapshot = fetcher.cached()) return *snapshot;
+  if (const std::optional<fs::path> snapshot = fetcher.cached(true)) return *snapshot;
   throw InputError(
       "{:?} is not a folder, and the cache in {} lacks {} of its revision {}; unset HF_HUB_OFFLINE to "
       "download it",

@@ -16,6 +16,7 @@ from hub.mock_hub import MockHub, Server
 WEIGHTS = random.Random(0).randbytes(300_000)
 BLOB = hashlib.sha256(WEIGHTS).hexdigest()
 INDEX = "model.safetensors.index.json"
+EVERYTHING = ("--weights", "config.json", "tokenizer.json", "vocab.txt")
 DEADLINE = 120
 
 
@@ -28,10 +29,10 @@ def hub():
 
 @pytest.fixture
 def start(hub, tmp_path):
-    def start(name="owner/model", revision="main", **variables):
+    def start(name="owner/model", revision="main", wanted=EVERYTHING, **variables):
         environment = {"PATH": os.environ["PATH"], "HF_HOME": tmp_path, "HF_ENDPOINT": hub.hub.url + "/"}
         return subprocess.Popen(
-            ["hub_probe", name, revision, "--weights", "config.json", "tokenizer.json", "vocab.txt"],
+            ["hub_probe", name, revision, *wanted],
             env=environment | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -152,6 +153,14 @@ def test_the_cache_serves_when_the_hub_is_down(fetch, refusal, hub):
     assert fetch() == folder
     hub.failures = [400]
     assert "cannot get config.json of other/model" in refusal("other/model")
+
+
+def test_a_repository_without_a_tokenizer_works_without_the_network_too(fetch, refusal, hub):
+    folder = fetch(wanted=["config.json", "tokenizer.json"])
+    hub.failures = [400] * 9
+    assert fetch(wanted=["tokenizer.json"]) == fetch(wanted=[]) == folder
+    assert "HTTP status 400" in refusal(wanted=["vocab.txt"])
+    assert "HTTP status 400" in refusal(wanted=["--weights"])
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])
