@@ -96,11 +96,11 @@ void save_job(const std::string& target, bool wait) {
   if (!wait) return;
   // After a restart the job may be back before the step at which it was asked.
   const auto is_saved = [&](const JobStatus& status) {
-    return status.checkpoint_step > asked.checkpoint_step &&
-           (status.checkpoint_step >= asked.step || status.restarts > asked.restarts);
+    return status.checkpoint_step >= asked.step ||
+           (status.restarts > asked.restarts && status.checkpoint_step > asked.checkpoint_step);
   };
   const JobStatus status = await(job, asked, is_saved);
-  if (is_saved(status) || status.checkpoint_step == status.step) {
+  if (is_saved(status)) {
     print(fmt::format("saved {}/checkpoint-{}\n", status.output_dir, *status.checkpoint_step));
     return;
   }

@@ -198,7 +198,11 @@ void Coordinator::on(WorkerState& worker, const protocol::Report& report) {
 
 void Coordinator::hear(WorkerState& worker, const protocol::Heartbeat& beat) {
   if (worker.exited) return;
-  if (movement(beat) != movement(worker.beat)) generation_.moved_at = now_;
+  if (movement(beat) != movement(worker.beat)) {
+    const Seconds standstill = now_ - std::exchange(generation_.moved_at, now_);
+    if (generation_.training_began)
+      generation_.longest_standstill = std::max(generation_.longest_standstill, standstill);
+  }
   worker.beat = beat;
   if (!in_progress()) return;
   // A job that only evaluates never begins to train.
@@ -236,7 +240,7 @@ void Coordinator::hear(WorkerState&, const protocol::Evaluation& evaluation) {
 
 void Coordinator::hear(WorkerState&, const protocol::CheckpointSaved& saved) {
   status_.checkpoint_step = saved.step;
-  if (std::exchange(save_owed_, false)) say(fmt::format("saved checkpoint-{} on request", saved.step));
+  save_owed_ = false;
   actions_.emplace_back(saved);
 }
 
@@ -288,13 +292,20 @@ void Coordinator::start_generation(int number) {
 void Coordinator::check_health() {
   const std::optional<Holdup> holdup =
       find_holdup(generation_.workers, now_ - generation_.moved_at, plan_.timeouts, now_);
+  generation_.waiting_for = holdup ? holdup->ranks : std::vector<int>();
   if (!holdup) {
-    generation_.waiting_for.clear();
+    generation_.warned = false;
   } else if (holdup->overdue) {
     fail_generation(diagnose(*holdup, generation_.workers));
-  } else if (std::exchange(generation_.waiting_for, holdup->ranks).empty()) {
+  } else if (!generation_.warned && (holdup->silent || holdup->duration >= unusual_standstill())) {
+    generation_.warned = true;
     say(describe(*holdup, generation_.workers, plan_.timeouts));
   }
+}
+
+/// A job whose every step is slow gets one warning, not one for each step.
+Seconds Coordinator::unusual_standstill() const {
+  return std::min(2 * generation_.longest_standstill, plan_.timeouts.step / 2);
 }
 
 void Coordinator::fail_generation(Fault fault) {
@@ -353,9 +364,10 @@ void Coordinator::conclude_fault(const Fault& fault) {
   const std::vector<Fault> earlier(status_.faults.begin(), status_.faults.end() - 1);
   const bool repeated = repeats(fault, earlier);
   const bool all_saved = status_.step == status_.checkpoint_step.value_or(0);
+  const bool fault_came_first = status_.state == JobState::kRecovering;
   if (fault.kind == FaultKind::kBadInput) {
     end(ExitCode::kBadInput);
-  } else if (status_.stopping && all_saved) {
+  } else if (status_.stopping && (all_saved || fault_came_first)) {
     say(describe(fault));
     end(ExitCode::kStopped);
   } else if (status_.stopping || fault.kind == FaultKind::kCoordinator || !missing_agents_.empty()) {

@@ -57,9 +57,12 @@ class Coordinator {
     int number = 0;
     Workers workers;
     Seconds moved_at{0};
+    /// The longest that training has stood still and then gone on.
+    Seconds longest_standstill{0};
     bool training_began = false;
     protocol::Requests requests;
     std::vector<int> waiting_for;
+    bool warned = false;
     StragglerWatch stragglers;
     /// During kAwaitingCause, the best explanation so far.
     std::optional<protocol::Fault> fault;
@@ -93,6 +96,7 @@ class Coordinator {
 
   void start_generation(int number);
   void check_health();
+  Seconds unusual_standstill() const;
   void fail_generation(protocol::Fault fault);
   void clear_workers(Seconds patience);
   void advance();
