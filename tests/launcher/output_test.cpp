@@ -1,0 +1,131 @@
+#include <algorithm>
+#include <cmath>
+
+#include <gmock/gmock.h>
+
+#include "launcher/core/faults.h"
+#include "launcher/output/console.h"
+#include "launcher/output/log_files.h"
+#include "launcher/output/output_folder.h"
+#include "launcher/output/records.h"
+#include "proto/names.h"
+#include "runtime/base/error.h"
+#include "tests/support/temp_folder.h"
+
+namespace shardrun::launcher {
+namespace {
+
+using namespace protocol;
+using testing::EndsWith;
+using testing::HasSubstr;
+
+TEST(StepLog, KeepsEachStepOnceAndDropsATornLine) {
+  const test::TempFolder folder;
+  const std::string first = "{\"step\":1,\"skipped\":true}\n";
+  const auto path = folder.write("log", first + "{\"step\":2,\"skipped\":true}\n{\"step\":3,\"sk");
+  StepLog log(path);
+  log.rewind(3);
+  EXPECT_EQ(log.skipped_steps(), 2);
+  EXPECT_THAT(read_file(path), EndsWith("true}\n"));
+  log.append(3, R"({"step":3})");
+  log.append(2, R"({"step":2})");
+  EXPECT_EQ(read_file(path), first + "{\"step\":2}\n");
+  EXPECT_EQ(log.skipped_steps(), 1);
+}
+
+TEST(Records, WriteNonFiniteNumbersAsNullAndCountsAsIntegers) {
+  EXPECT_THAT(to_json(StepMetrics{.loss = NAN, .grad_norm = INFINITY}),
+              HasSubstr(R"("loss":null,"grad_norm":null)"));
+  EXPECT_EQ(results_json({{"eval_loss", 2}, {"eval_samples", 9}}, R"({"train_loss": 1.5, "eval_loss": 3})"),
+            "{\n  \"train_loss\": 1.5,\n  \"eval_loss\": 2.0,\n  \"eval_samples\": 9\n}\n");
+}
+
+TEST(Records, AStatusSurvivesItsFile) {
+  const JobStatus status{.state = JobState::kFailed,
+                         .step = 7,
+                         .loss = 0.25,
+                         .checkpoint_step = 5,
+                         .workers = {{.rank = 1, .host = "a", .pid = 9, .position = {Phase::kSaving, 7}}},
+                         .straggler = Straggler{1, 2.5},
+                         .faults = {{.kind = FaultKind::kHang, .cause = "stuck", .suspects = {0, 1}}}};
+  EXPECT_EQ(to_json(parse_status(to_json(status)).value()), to_json(status));
+  EXPECT_FALSE(parse_status(R"({"state": "dancing"})"));
+}
+
+TEST(Text, IsMadeFitToPrint) {
+  EXPECT_EQ(printable("caf\xc3\xa9 \xff\x1b[2J\n"), "caf\xc3\xa9 ? [2J\n");
+  EXPECT_EQ(printable("caf\xc3\xa9", 4), "caf?...");
+  EXPECT_EQ(describe_ranks({3}), "rank 3");
+  EXPECT_EQ(describe_ranks({0, 1, 2, 5, 7, 8}), "ranks 0-2, 5, 7-8");
+}
+
+TEST(LogFiles, TheTailBelongsToTheLastGeneration) {
+  const test::TempFolder folder;
+  const auto path = folder.write("log", "old\na\nb\nc\n");
+  EXPECT_EQ(last_lines(path, 4, 2), "b\nc");
+  EXPECT_EQ(last_lines(path, 4, 9), "a\nb\nc");
+  EXPECT_EQ(last_lines(folder.path() / "missing", 0, 9), "");
+}
+
+TEST(OutputFolder, HasOneOwnerAtATime) {
+  const test::TempFolder folder;
+  {
+    const OutputFolder first(folder.path());
+    EXPECT_THROW(OutputFolder{folder.path() / "."}, InputError);
+    EXPECT_TRUE(is_claimed(folder.path()));
+  }
+  EXPECT_FALSE(is_claimed(folder.path()));
+  EXPECT_THROW(OutputFolder{folder.write("file", "") / "out"}, InputError);
+}
+
+TEST(OutputFolder, ARefusedJobLeavesNoTrace) {
+  const test::TempFolder root;
+  {
+    OutputFolder folder(root.path() / "new/out/");
+    root.write("new/out/logs/rank-0.log", "error");
+    folder.end({ExitCode::kBadInput}, {.state = JobState::kFailed, .faults = {{}}});
+  }
+  EXPECT_TRUE(std::filesystem::is_empty(root.path()));
+}
+
+/// The console's text for a run whose steps each take `seconds`.
+std::string console_of(std::int64_t steps, double seconds, double logging_steps, int columns = 0) {
+  std::string text;
+  Console::Options options{.write = [&](std::string_view more) { text += more; },
+                           .logging_steps = logging_steps};
+  if (columns > 0) options.columns = [=] { return columns; };
+  Console console(options);
+  console.show(TrainingBegan{0, steps}, Seconds(0));
+  for (std::int64_t step = 1; step <= steps; ++step) {
+    const StepMetrics metrics{.step = step, .loss = 1.0 * step, .tokens = 1000, .step_seconds = seconds};
+    console.show(metrics, Seconds(step * seconds));
+  }
+  console.close();
+  return text;
+}
+
+TEST(Console, WithoutATerminalShowsProgressByStepsShareAndTime) {
+  EXPECT_EQ(std::ranges::count(console_of(100, 0.1, 500), '\n'), 11);
+  EXPECT_EQ(std::ranges::count(console_of(100, 0.1, 2), '\n'), 51);
+  EXPECT_EQ(std::ranges::count(console_of(100, 0.1, 0.05), '\n'), 21);
+  EXPECT_EQ(std::ranges::count(console_of(100, 60, 500), '\n'), 100);
+  EXPECT_THAT(console_of(100, 0.5, 500), HasSubstr("step 20/100  loss 15.5000  2k tokens/s  0:40 left\n"));
+}
+
+TEST(Console, OnATerminalDrawsOneBar) {
+  const std::string text = console_of(100, 0.5, 1, 80);
+  EXPECT_EQ(std::ranges::count(text, '\n'), 1);
+  EXPECT_THAT(text, testing::ContainsRegex(R"(step 50/100 \[#+\.+\] loss 50.0000  2k tokens/s  0:25 left)"));
+  EXPECT_THAT(console_of(1, 0.5, 1, 12), EndsWith("\033[Kstep 1/1 lo\n"));
+}
+
+TEST(Console, WithoutATerminalMentionsOnlySlowTasks) {
+  std::string text;
+  Console console({.write = [&](std::string_view more) { text += more; }});
+  console.show(Task{"reading", 1, 2}, Seconds(0));
+  for (int second = 1; second < 10; ++second) console.show(Task{"tokenising", second, 10}, Seconds(second));
+  EXPECT_EQ(text, "tokenising: 40% (4/10)\n");
+}
+
+}  // namespace
+}  // namespace shardrun::launcher
