@@ -213,7 +213,7 @@ def test_requests_go_through_the_proxy(variable, refusal, fetch, hub):
     try:
         assert "HTTP status 407" in refusal(**{variable: proxy.url})
         assert proxy.seen[0].path.startswith(hub.hub.url)
-        assert contents(fetch(**{variable: proxy.url, "NO_PROXY": "127.0.0.1"})) == hub.files
+        assert contents(fetch(**{variable: proxy.url, "NO_PROXY": "127.0.0.1,localhost"})) == hub.files
     finally:
         proxy.close()
 
