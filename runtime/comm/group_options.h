@@ -12,7 +12,7 @@
 
 namespace shardrun::comm {
 
-/// A group on GPUs keeps two buffers of this size on each.
+/// A group on GPUs keeps up to two buffers of this size on each.
 inline constexpr std::int64_t kDeviceStagingBytes = 64 << 20;
 
 struct GroupOptions {

@@ -219,6 +219,27 @@ TEST(Collectives, AnOverlappedCallBlocksNeitherItsCallerNorTheGroupsEnd) {
   }
 }
 
+TEST(Collectives, TheProgressThreadStartsNoThreadsOfItsOwn) {
+  const auto threads = [] {
+    return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+  };
+  on_threads(2, [&](KeyValueStore& store, int rank) {
+    at::set_num_threads(4);
+    const auto group = comm::connect(store, {.rank = rank, .world_size = 2});
+    const at::Tensor full = at::zeros({1 << 21}, at::kBFloat16);
+    const at::Tensor shard = at::zeros({1 << 20});
+    count_ranks(*group);
+    const auto before = threads();
+    count_ranks(*group);
+
+    group->reduce_scatter(full, shard, ops::Onto::kContent, {})->wait();
+    group->all_gather(shard, full)->wait();
+
+    EXPECT_LE(threads(), before);
+    count_ranks(*group);
+  });
+}
+
 TEST(Connect, ChoosesByHostAndRefusesWhatCannotWork) {
   on_threads(2, [](KeyValueStore& store, int rank) {
     comm::GroupOptions options{.rank = rank, .world_size = 2, .host = std::to_string(rank)};

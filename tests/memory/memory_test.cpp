@@ -125,11 +125,14 @@ TEST_F(CpuAllocator, RaggedStepsMakeNoFaultsAndHoldLittleMoreThanTheyUse) {
     const Usage usage = cpu_usage();
     RecordProperty(without_huge_pages != 0 ? "small_pages" : "huge_pages",
                    testing::PrintToString(std::tuple(faults, usage.held_bytes, usage.peak_live_bytes)));
-    // The steps touch five million pages. Fragmentation may still claim one more granule of 512.
-    EXPECT_LE(faults, 600);
+    // The steps touch five million pages. The few that are allowed are for malloc, and the kernel's whims.
+    EXPECT_LE(faults, 64);
     EXPECT_EQ(usage.live_bytes, 0);
-    EXPECT_LE(usage.held_bytes, usage.peak_live_bytes * 1.1);
-    EXPECT_LE(process_bytes().resident - resident_before, usage.peak_live_bytes * 1.1);
+    // A heap cannot move the part of a 2 MiB granule that is left beside a live block: half of one on
+    // average, for each of the 32 large blocks that are live at the peak.
+    const std::int64_t bound = usage.peak_live_bytes + 32 * kMiB;
+    EXPECT_LE(usage.held_bytes, bound);
+    EXPECT_LE(process_bytes().resident - resident_before, bound);
   }
   release_cached_memory();
   EXPECT_EQ(cpu_usage().held_bytes, 0);
