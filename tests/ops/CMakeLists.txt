@@ -6,9 +6,10 @@ target_compile_options(ops_test PRIVATE -O0)
 set_target_properties(ops_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 function(add_ops_run name filter)
-  add_test(NAME ${name} COMMAND ops_test --gtest_filter=${filter} --gtest_fail_if_no_test_selected)
-  # The fixture skips all of a run's tests or none.
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]" ${ARGN})
+  add_test(NAME ${name} COMMAND ops_test --gtest_filter=${filter})
+  # The fixture skips all of a run's tests or none. GoogleTest exits 0 when a filter or a flag is wrong.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]"
+    FAIL_REGULAR_EXPRESSION "Running 0 tests|This program contains tests" ${ARGN})
 endfunction()
 
 foreach(isa portable avx2 avx512)

@@ -3,3 +3,6 @@ shardrun_library(doctor
   PRIVATE shardrun::base shardrun::comm shardrun::ops)
 set_source_files_properties(doctor.cpp PROPERTIES COMPILE_DEFINITIONS
   "SHARDRUN_VERSION=\"${PROJECT_VERSION}\";SHARDRUN_TORCH_VERSION=\"${Torch_VERSION}\"")
+if(SHARDRUN_CUDA)
+  target_include_directories(shardrun_doctor SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+endif()

@@ -15,10 +15,11 @@ struct Gpu {
 
 /// A version is empty where the thing is absent.
 struct Gpus {
+  /// CUDA and NCCL as compiled against.
   std::string cuda_version;
+  std::string nccl_version;
   /// The newest CUDA that the driver supports.
   std::string driver_version;
-  std::string nccl_version;
   std::vector<Gpu> devices;
   /// Set when there are no devices.
   std::string why_none;

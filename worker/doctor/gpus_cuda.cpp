@@ -1,6 +1,6 @@
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
-#include <torch/csrc/cuda/nccl.h>
+#include <nccl.h>
 
 #include "worker/doctor/gpus.h"
 
@@ -11,19 +11,14 @@ std::string format_cuda_version(int code) {
   return code == 0 ? "" : fmt::format("{}.{}", code / 1000, code % 1000 / 10);
 }
 
-std::string nccl_version() {
-  const std::uint64_t code = torch::cuda::nccl::version();
-  return fmt::format("{}.{}.{}", code >> 32, (code >> 16) & 0xffff, code & 0xffff);
-}
-
 }  // namespace
 
 Gpus survey_gpus() {
   int driver = 0;
   cudaDriverGetVersion(&driver);
   Gpus gpus{.cuda_version = format_cuda_version(CUDART_VERSION),
-            .driver_version = format_cuda_version(driver),
-            .nccl_version = nccl_version()};
+            .nccl_version = fmt::format("{}.{}.{}", NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH),
+            .driver_version = format_cuda_version(driver)};
 
   int count = 0;
   cudaError_t status = cudaGetDeviceCount(&count);
