@@ -1,0 +1,94 @@
+"""A tiny job, with shuffling and dropout on, for the scripts that kill its processes."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+QUICKSTART = Path(__file__).resolve().parents[2] / "configs/quickstart.json"
+ENDLESS = 10**6
+PATIENCE_SECONDS = 300
+
+Status = dict[str, Any]
+
+
+class KillableJob:
+    """The quick start, shrunk. Its learning rate changes at every step, but not with the run's length."""
+
+    def __init__(self, output: Path, workers: int, stage: int, save_steps: int) -> None:
+        self.output = output
+        self.workers = workers
+        self.console = output.with_suffix(".txt")
+        self.keys = {
+            "output_dir": output,
+            "device": "cpu",
+            "nproc_per_node": workers,
+            "zero_stage": stage,
+            "config_overrides": "n_embd=32,resid_pdrop=0.1,embd_pdrop=0.1,attn_pdrop=0.1",
+            "per_device_train_batch_size": 2,
+            "max_train_samples": 50,
+            "max_eval_samples": 8,
+            "lr_scheduler_type": "constant_with_warmup",
+            "warmup_steps": 1000,
+            "save_steps": save_steps,
+            "save_total_limit": 1,
+            "max_restarts": 1000,
+        }
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self, steps: int = ENDLESS) -> subprocess.Popen[bytes]:
+        flags = [f"--{key}={value}" for key, value in (self.keys | {"max_steps": steps}).items()]
+        with self.console.open("a") as console:
+            self.process = subprocess.Popen(
+                ["shardrun", "train", QUICKSTART, *flags], stdout=console, stderr=console
+            )
+        return self.process
+
+    def expect_exit(self, code: int) -> None:
+        assert self.process
+        if self.process.wait(10 * PATIENCE_SECONDS) != code:
+            raise SystemExit(f"{self.console.read_text()}\nexit code {self.process.returncode}, not {code}")
+
+    def kill_coordinator(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def wait_until(self, condition: Callable[[], object], interval: float) -> None:
+        assert self.process
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise SystemExit(f"{self.console.read_text()}\nthe job ended or stands still")
+            time.sleep(interval)
+
+    def status_when(self, restarts: int, state: str | None = None) -> Status:
+        """Waits until that generation's workers exist, and the job is in that state."""
+        status: Status = {}
+
+        def reached() -> bool:
+            answer = subprocess.run(
+                ["shardrun", "status", self.output, "--json"], capture_output=True, check=False
+            )
+            status.update(json.loads(answer.stdout or '{"workers": []}'))
+            whole = len(status["workers"]) == self.workers and all(
+                worker["alive"] for worker in status["workers"]
+            )
+            return whole and status["restarts"] == restarts and state in (None, status["state"])
+
+        self.wait_until(reached, 0.02)
+        return status
+
+    def metrics(self) -> list[dict[str, Any]]:
+        with suppress(FileNotFoundError):
+            return [json.loads(line) for line in (self.output / "metrics.jsonl").read_text().split("\n")[:-1]]
+        return []
+
+
+def kill_worker(status: Status, rank: int) -> None:
+    os.kill(status["workers"][rank]["pid"], signal.SIGKILL)
