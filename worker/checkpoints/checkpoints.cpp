@@ -111,7 +111,6 @@ class Checkpoints::Impl {
 
   void save(std::int64_t step, const LoopValues& values, bool temporary) {
     if (step == saved_step_) return;
-    saver_->wait();
     const Clock::time_point begin = Clock::now();
     saver_->save(manifest_at(step, values, temporary), engine_->owned_state(), reader_of(*engine_));
     saved_step_ = step;
@@ -133,6 +132,8 @@ class Checkpoints::Impl {
   }
 
   void export_model(const zero::Engine& engine, config::Precision dtype) {
+    // Here the export replaces the initial weights, so a restart must find a checkpoint.
+    if (any(checkpoint::same_folder(run_.weights_folder, job_.output_dir))) wait();
     checkpoint::ModelExport model{
         .parameters = run_.parameters, .type = float_type(dtype), .attachments = attachments_};
     if (job_.overwrite_output_dir) model.obsolete_files = run_.tokenizer_files;
@@ -140,6 +141,8 @@ class Checkpoints::Impl {
   }
 
  private:
+  bool any(bool condition) { return group_.sum(condition ? 1 : 0) > 0; }
+
   void check_sources() const {
     if (!start_.checkpoint && checkpoint::is_checkpoint(run_.weights_folder)) {
       throw InputError(
@@ -185,11 +188,10 @@ class Checkpoints::Impl {
     engine.load_state([&](const StateRange& range, std::span<float> out) { checkpoint.read(range, out); },
                       /*with_moments=*/true, progress_);
     engine.restore(counters_of(manifest, run_, engine.counters()));
-    const bool in_place =
-        group_.rank() == 0 && checkpoint::same_folder(checkpoint.folder(), folder_.checkpoint(manifest.step));
-    if (group_.sum(in_place ? 1 : 0) > 0) saved_step_ = manifest.step;
-    if (group_.rank() == 0)
-      notify_(fmt::format("continuing from {}, after step {}", checkpoint.folder().string(), manifest.step));
+    if (any(checkpoint::same_folder(checkpoint.folder(), folder_.checkpoint(manifest.step)))) {
+      saved_step_ = manifest.step;
+    }
+    notify_(fmt::format("continuing from {}, after step {}", checkpoint.folder().string(), manifest.step));
   }
 
   checkpoint::SaverOptions saver_options() const {
