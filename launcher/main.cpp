@@ -103,6 +103,7 @@ ExitCode run(std::vector<std::string> words) {
                "shardrun");
   app.set_version_flag("--version", "shardrun " SHARDRUN_VERSION);
   app.footer("Example: shardrun train configs/quickstart.json");
+  app.get_formatter()->enable_footer_formatting(false);
   app.require_subcommand(1);
   RemoteArguments remote;
   add_passing_commands(app);

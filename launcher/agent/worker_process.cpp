@@ -70,7 +70,7 @@ std::vector<char*> c_strings(std::vector<std::string>& strings) {
 
 std::filesystem::path worker_program() {
   const char* chosen = std::getenv("SHARDRUN_WORKER");
-  const std::filesystem::path program =
+  std::filesystem::path program =
       chosen != nullptr ? chosen
                         : std::filesystem::read_symlink("/proc/self/exe").parent_path() / "shardrun-worker";
   if (::access(program.c_str(), X_OK) != 0) throw_system_error("run " + program.string());

@@ -59,7 +59,7 @@ class LogReader {
     std::deque<std::string> kept;
     for (std::string line; std::getline(in, line) && (last || !in.eof());) {
       offset_ += std::ssize(line) + 1;
-      kept.push_back(prefix_ + line + '\n');
+      kept.push_back(fmt::format("{}{}\n", prefix_, line));
       if (!tail) print(kept.front());
       if (kept.size() > tail.value_or(0)) kept.pop_front();
     }

@@ -37,6 +37,7 @@ def kill_repeatedly(job: KillableJob, kills: int, rng: random.Random) -> Counter
     for moment in moments:
         if moment == "start-up":
             # The same command again, after the loss of the coordinator too.
+            job.status_when(restarts)
             job.kill_coordinator()
             job.start()
             restarts = 0
