@@ -5,6 +5,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "runtime/base/error.h"
@@ -33,6 +34,11 @@ c10::Device open_device(std::optional<int> gpu, int threads) {
                 *gpu, check.problem);
   }
   return device;
+}
+
+std::optional<std::int64_t> device_memory(c10::Device device) {
+  if (device.is_cpu()) return std::nullopt;
+  return c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second;
 }
 
 void seed_dropout(c10::Device device, std::uint64_t seed) {

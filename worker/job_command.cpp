@@ -27,8 +27,9 @@ void run(Rank& rank) {
   rank.control.finish(results ? Outcome::kSucceeded : Outcome::kStopped, results.value_or(Results{}));
 }
 
-std::string out_of_memory(const Rank& /*rank*/, std::string_view detail) {
-  return fmt::format("out of memory: {}", detail);
+std::string out_of_memory(const Rank& rank, std::string_view detail) {
+  if (rank.memory_table.empty()) return std::string(detail);
+  return fmt::format("out of memory, against this prediction:\n{}\n{}", rank.memory_table, detail);
 }
 
 /// Returns the exit code.
@@ -45,7 +46,8 @@ int run_and_report(Rank& rank) {
   } catch (const c10::OutOfMemoryError& error) {
     control.fail(Failure::kError, out_of_memory(rank, error.what_without_backtrace()));
   } catch (const std::bad_alloc&) {
-    control.fail(Failure::kError, out_of_memory(rank, "the host refused an allocation"));
+    control.fail(Failure::kError,
+                 out_of_memory(rank, "out of host memory: the system refused an allocation"));
   } catch (const c10::Error& error) {
     control.fail(Failure::kError, error.what_without_backtrace());
     std::fputs(error.what(), stderr);

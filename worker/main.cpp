@@ -7,12 +7,14 @@
 #include "worker/checkpoints/export_command.h"
 #include "worker/doctor/doctor.h"
 #include "worker/job_command.h"
+#include "worker/plan/plan_command.h"
 
 namespace {
 
 int run(const std::string& command, const std::vector<std::string>& arguments) {
   using namespace shardrun::worker;
   if (command == "job") job_command();
+  if (command == "plan") return plan_command(arguments);
   if (command == "export") return export_command(arguments);
   if (command == "doctor") return doctor_command(arguments);
   throw shardrun::InputError("this program is started by the shardrun command; see `shardrun --help`");

@@ -1,16 +1,18 @@
 #include "worker/rank.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <cstdlib>
 #include <utility>
 
-#include <fmt/format.h>
-
-#include "runtime/base/text.h"
+#include "runtime/base/error.h"
+#include "runtime/base/seeds.h"
 #include "runtime/comm/connect.h"
 #include "runtime/memory/cpu_allocator.h"
 #include "runtime/optim/schedule.h"
 #include "worker/device.h"
+#include "worker/plan/memory_plan.h"
 
 namespace shardrun::worker {
 namespace {
@@ -20,6 +22,8 @@ constexpr int kExemptGroup = 1;
 
 std::unique_ptr<comm::Collectives> meet(Rank& rank, const config::LaunchConfig& launch) {
   const Assignment& assignment = rank.control.assignment();
+  // Left alone, NCCL would listen on a public interface even for a job on one host.
+  if (assignment.address == "127.0.0.1") ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
   // A peer may be busy for hours with work that reports progress; the coordinator is the judge of that.
   const auto timeout = std::chrono::hours(24) + std::chrono::duration<double>(launch.step_timeout_seconds);
   return comm::connect(rank.control.store(), {.rank = assignment.rank,
@@ -58,17 +62,31 @@ RunDescription describe_run(const Workload& workload) {
           .optimizer = job.engine.optimizer.kind};
 }
 
-std::string summary(const Workload& workload) {
-  std::string line = fmt::format("{} with {} parameters", workload.description.model_type,
-                                 format_count(workload.parameter_numel()));
-  if (const auto& train = workload.data.train) {
-    line += fmt::format("; {} training samples, {} a step, {} steps", train->size(),
-                        workload.job.batch.global, workload.total_steps);
+/// Ranks read their files on their own, and a file or a hub's branch can change in between.
+void check_same_inputs(Rank& rank) {
+  const Workload& workload = rank.workload;
+  const auto rows = [](const auto& dataset) { return dataset ? dataset->fingerprint() : 0; };
+  const std::uint64_t hash =
+      derive_seed(rows(workload.data.train),
+                  workload.description.config_json + workload.weights_folder.filename().string(),
+                  rows(workload.data.validation));
+  const auto mine = static_cast<std::int64_t>(hash >> 1);
+  std::array bounds{mine, -mine};
+  rank.collectives->all_reduce(std::span(bounds), comm::Reduction::kMax);
+  if (bounds[0] != -bounds[1]) {
+    throw InputError(
+        "the ranks read different data or different versions of {}; did a file change during start-up?",
+        workload.job.model.name_or_path);
   }
-  if (const auto& validation = workload.data.validation) {
-    line += fmt::format("; {} validation samples", validation->size());
-  }
-  return line;
+}
+
+void check_memory(Rank& rank) {
+  const Assignment& assignment = rank.control.assignment();
+  const MemoryPlan plan = plan_memory(rank.workload, assignment.world_size,
+                                      capacity_here(assignment.local_world_size, device_memory(rank.device)));
+  rank.memory_table = table(plan);
+  if (plainly_too_large(plan))
+    throw InputError("the job cannot fit in memory\n{}\n{}", rank.memory_table, verdict(plan));
 }
 
 }  // namespace
@@ -105,15 +123,15 @@ void start_up(Rank& rank) {
   for (const std::string& note : workload.job.notes) {
     if (std::ranges::find(early.notes, note) == early.notes.end()) notify(note);
   }
-  notify(summary(workload));
+  notify(workload.summary());
 
   control.enter(Phase::kLoading, 0);
   // What it would say about fresh weights is untrue of a run that continues.
   const bool continues = facts.resumed_global_batch.has_value();
-  const StateReader weights = models::initial_weights(
-      *workload.model,
-      {workload.weights_folder, workload.job.seed, workload.job.model.ignore_mismatched_sizes},
-      continues ? Notify([](const std::string& /*line*/) {}) : notify);
+  const StateReader weights =
+      workload.initial_weights(continues ? Notify([](const std::string& /*line*/) {}) : notify);
+  check_same_inputs(rank);
+  check_memory(rank);
   rank.engine = make_engine(rank);
   if (!rank.checkpoints || !rank.checkpoints->load(describe_run(workload), *rank.engine)) {
     rank.engine->load_state(weights, /*with_moments=*/false, progress);

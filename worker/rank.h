@@ -23,6 +23,8 @@ struct Rank {
   std::unique_ptr<zero::Engine> engine;
   /// Only in a job that trains.
   std::unique_ptr<Checkpoints> checkpoints;
+  /// What `shardrun plan` would show, for an out-of-memory error.
+  std::string memory_table;
 
   int index() const { return control.assignment().rank; }
   int world_size() const { return control.assignment().world_size; }

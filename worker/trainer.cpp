@@ -38,9 +38,7 @@ class Trainer {
     }
     if (rank_.checkpoints) publish();
     std::optional<Results> results = run_evaluation();
-    if (!results || !rank_.checkpoints) return results;
-    wait_for_save();
-    results->merge(training_results());
+    if (results && rank_.checkpoints) results->merge(training_results());
     return results;
   }
 
@@ -114,6 +112,7 @@ class Trainer {
 
   void publish() {
     if (job_.save.strategy != config::Interval::kNever) save(/*temporary=*/false);
+    wait_for_save();
     rank_.control.enter(Phase::kExporting, step_);
     rank_.checkpoints->export_model(*rank_.engine, job_.export_dtype);
   }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/base/error.h"
+#include "runtime/base/text.h"
 #include "runtime/hub/hub.h"
 #include "runtime/zero/engine.h"
 
@@ -60,6 +61,24 @@ std::int64_t Workload::parameter_numel() const {
   return numel;
 }
 
+std::string Workload::summary() const {
+  std::string line =
+      fmt::format("{} with {} parameters", description.model_type, format_count(parameter_numel()));
+  if (const auto& train = data.train) {
+    line += fmt::format("; {} training samples, {} a step, {} steps", train->size(), job.batch.global,
+                        total_steps);
+  }
+  if (const auto& validation = data.validation) {
+    line += fmt::format("; {} validation samples", validation->size());
+  }
+  return line;
+}
+
+StateReader Workload::initial_weights(const Notify& notify) const {
+  return models::initial_weights(*model, {weights_folder, job.seed, job.model.ignore_mismatched_sizes},
+                                 notify);
+}
+
 Workload load_workload(const config::JobSource& source, const WorkloadOptions& options) {
   config::Facts facts = options.facts;
   Workload workload{.job = config::resolve(source, facts)};
@@ -67,6 +86,7 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
 
   models::Description stored =
       models::describe(locate(job.model, options, workload), job.model.config_overrides);
+  stored.facts.new_head_allowed = job.model.ignore_mismatched_sizes;
   workload.data = data::load(job.data, job.task, stored.facts, workload.tokenizer_folder, options.progress,
                              options.notify);
   workload.description = models::for_task(stored, workload.data.task, workload.data.label_names);

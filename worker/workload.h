@@ -31,6 +31,10 @@ struct Workload {
 
   std::vector<ParameterShape> shapes() const;
   std::int64_t parameter_numel() const;
+  /// One line on the model and the data.
+  std::string summary() const;
+  /// Checks the weights' names and shapes, and returns their reader. Throws InputError.
+  StateReader initial_weights(const Notify& notify) const;
 };
 
 struct WorkloadOptions {

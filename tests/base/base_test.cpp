@@ -5,6 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
+#include "runtime/base/host_memory.h"
 #include "runtime/base/seeds.h"
 #include "runtime/base/text.h"
 #include "tests/support/temp_folder.h"
@@ -32,6 +33,25 @@ TEST(Files, FailuresNameThePathAndTheCause) {
               ThrowsMessage<Error>(HasSubstr("short ends at byte 3")));
   EXPECT_THAT([&] { File("/dev/full", O_WRONLY).write_at(0, bytes); },
               ThrowsMessage<Error>(HasSubstr("No space left")));
+}
+
+TEST(SpareMemory, IsHalfOfEachProcesssShareOfTheTightestLimit) {
+  const test::TempFolder root;
+  root.write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:    4000 kB\n");
+  root.write("proc/self/status", "VmHWM:\t  300 kB\nVmRSS:\t  200 kB\n");
+  EXPECT_EQ(spare_memory(2, root.path()), (2000 - 100) * 1024 / 2);
+
+  root.write("proc/self/cgroup", "0::/job/step\n");
+  root.write("sys/fs/cgroup/job/step/memory.max", "max\n");
+  root.write("sys/fs/cgroup/job/memory.max", "3000000\n");
+  root.write("sys/fs/cgroup/job/memory.current", "2500000\n");
+  root.write("sys/fs/cgroup/job/memory.stat", "active_file 7\ninactive_file 500000\n");
+  EXPECT_EQ(spare_memory(2, root.path()), (500'000 - 102'400) / 2);
+  EXPECT_EQ(memory_limit(2, root.path()), 1'500'000);
+
+  root.write("proc/self/cgroup", "4:memory:/not/mounted/here\n");
+  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n");
+  EXPECT_EQ(spare_memory(2, root.path()), 0);
 }
 
 TEST(Text, NearestIgnoresCase) {

@@ -8,7 +8,6 @@
 #include <gmock/gmock.h>
 
 #include "runtime/base/error.h"
-#include "runtime/checkpoint/spare_memory.h"
 #include "tests/support/temp_folder.h"
 
 namespace shardrun::checkpoint {
@@ -94,24 +93,6 @@ TEST(Snapshot, AFailedCopyFailsTheWriter) {
       {{"a", "master", 0, 3}}, [](const StateRange&, std::span<float>) { throw Error("unreadable"); }, 8);
   EXPECT_THROW(snapshot.release([] { return INT64_MAX; }), Error);
   EXPECT_THROW(snapshot.next(), Error);
-}
-
-TEST(SpareMemory, IsHalfOfEachProcesssShareOfTheTightestLimit) {
-  const test::TempFolder root;
-  root.write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:    4000 kB\n");
-  root.write("proc/self/status", "VmHWM:\t  300 kB\nVmRSS:\t  200 kB\n");
-  EXPECT_EQ(spare_memory(2, root.path()), (2000 - 100) * 1024 / 2);
-
-  root.write("proc/self/cgroup", "0::/job/step\n");
-  root.write("sys/fs/cgroup/job/step/memory.max", "max\n");
-  root.write("sys/fs/cgroup/job/memory.max", "3000000\n");
-  root.write("sys/fs/cgroup/job/memory.current", "2500000\n");
-  root.write("sys/fs/cgroup/job/memory.stat", "active_file 7\ninactive_file 500000\n");
-  EXPECT_EQ(spare_memory(2, root.path()), (500'000 - 102'400) / 2);
-
-  root.write("proc/self/cgroup", "4:memory:/not/mounted/here\n");
-  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n");
-  EXPECT_EQ(spare_memory(2, root.path()), 0);
 }
 
 }  // namespace

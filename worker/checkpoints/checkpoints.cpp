@@ -5,9 +5,9 @@
 #include <csignal>
 #include <utility>
 
+#include "runtime/base/host_memory.h"
 #include "runtime/checkpoint/model_export.h"
 #include "runtime/checkpoint/saver.h"
-#include "runtime/checkpoint/spare_memory.h"
 #include "runtime/checkpoint/start.h"
 #include "runtime/comm/collectives.h"
 #include "runtime/optim/update.h"
@@ -202,8 +202,7 @@ class Checkpoints::Impl {
             .keep = job_.save.total_limit,
             .spare_bytes =
                 [on_nvme, processes = control_.assignment().local_world_size] {
-                  return std::min(checkpoint::spare_memory(processes),
-                                  on_nvme ? kMaxCopyBytesWithNvme : INT64_MAX);
+                  return std::min(spare_memory(processes), on_nvme ? kMaxCopyBytesWithNvme : INT64_MAX);
                 },
             .progress = progress_,
             .notify = notify_,

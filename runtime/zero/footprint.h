@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "runtime/config/engine_config.h"
+
+namespace shardrun::zero {
+
+/// Without a GPU, `device` and `host` are the same memory.
+struct Bytes {
+  std::int64_t device = 0;
+  std::int64_t host = 0;
+  std::int64_t disk = 0;
+};
+
+/// What one rank's engine holds. The state is exact; the rest is an estimate of the peak.
+struct Footprint {
+  /// Weights in the compute type, gradient sums, masters and moments.
+  Bytes state;
+  /// Gathered units, buckets, and what offloading passes through.
+  Bytes buffers;
+  /// On the device, for a moment: the largest parameter's gradient, or at stage 3 that parameter itself.
+  std::int64_t largest_parameter = 0;
+};
+
+Footprint footprint(std::span<const std::int64_t> parameter_numels, const config::EngineConfig& config,
+                    int world_size, bool on_gpu);
+
+}  // namespace shardrun::zero

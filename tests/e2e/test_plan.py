@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from support.jobs import Job, shardrun, write_config
+
+# 7.50B parameters, the ZeRO paper's example.
+LARGE = {
+    "n_embd": 4096,
+    "n_head": 32,
+    "n_layer": 36,
+    "n_inner": 16384,
+    "vocab_size": 60000,
+    "n_positions": 1024,
+}
+
+
+def plan(job, *flags):
+    return json.loads(shardrun("plan", job.file, "--json", *flags))
+
+
+@pytest.fixture
+def large(tmp_path):
+    return Job(tmp_path, model_name_or_path=write_config(tmp_path / "large", **LARGE), bf16=True)
+
+
+def test_state_follows_the_formulas_at_any_world_size(large):
+    report = plan(large, "--world_size", 64, "--device_memory", 80)
+    p, n = report["parameters"], 64
+    state = {
+        (c["zero_stage"], c["offload_optimizer"], c["offload_param"]): c["state"] for c in report["choices"]
+    }
+    expected = {
+        (0, "none", "none"): (18 * p, 0, 0),
+        (1, "none", "none"): (6 * p + 12 * p / n, 0, 0),
+        (2, "none", "none"): (2 * p + 16 * p / n, 0, 0),
+        (3, "none", "none"): (16 * p / n, 0, 0),
+        (2, "cpu", "none"): (2 * p, 16 * p / n, 0),
+        (3, "cpu", "none"): (2 * p / n, 16 * p / n, 0),
+        (3, "nvme", "nvme"): (0, 0, 18 * p / n),
+    }
+    for choice, places in expected.items():
+        assert tuple(state[choice].values()) == pytest.approx(places, rel=1e-3), choice
+    assert not large.output.exists()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "gigabytes", "accumulation", "fastest"),
+    [(64, 80, 4, (1, "none")), (64, 80, 1, (2, "none")), (64, 12, 1, (3, "none")), (2, 24, 1, (2, "cpu"))],
+)
+def test_picks_the_fastest_choice_that_fits(large, ranks, gigabytes, accumulation, fastest):
+    large.update(gradient_accumulation_steps=accumulation)
+    best = plan(large, f"--world-size={ranks}", "--device_memory", gigabytes, "--host_memory", 200)["fastest"]
+    assert (best["zero_stage"], best["offload_optimizer"]) == fastest
+
+
+def test_says_where_each_setting_came_from(tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')
+    settings = plan(Job(tmp_path, deepspeed="ds.json"), "--seed", 7)["settings"]
+    assert settings["seed"] == {"value": "7", "source": "--seed"}
+    assert "job.json" in settings["learning_rate"]["source"]
+    assert settings["zero_stage"]["value"] == "3"
+    assert "ds.json" in settings["zero_stage"]["source"]
+
+
+def test_train_refuses_what_plainly_cannot_fit_with_the_same_table(tmp_path):
+    job = Job(tmp_path, model_name_or_path=write_config(tmp_path / "huge", **LARGE | {"n_embd": 2**17}))
+    console = job.train(expect=2).console
+    header = next(line for line in shardrun("plan", job.file).splitlines() if "activations" in line)
+    assert console.count(header) == 1
+    assert "cannot fit" in console
+    assert job.metrics() == []
+
+
+def test_bad_input_exits_2(tmp_path):
+    assert "--world_size is '0'" in shardrun("plan", Job(tmp_path).file, "--world_size", 0, expect=2)
+    assert "absent.csv" in shardrun("plan", Job(tmp_path, train_file="absent.csv").file, expect=2)

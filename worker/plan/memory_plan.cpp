@@ -1,0 +1,193 @@
+#include "worker/plan/memory_plan.h"
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "runtime/base/host_memory.h"
+#include "runtime/base/text.h"
+#include "worker/workload.h"
+
+namespace shardrun::worker {
+namespace {
+
+using config::Offload;
+using zero::Bytes;
+
+/// Code that only training touches, and the math libraries' scratch space; measured on a CPU.
+constexpr std::int64_t kTrainingCodeBytes = 40'000'000;
+/// An allowance for CUDA's context, cuBLAS and NCCL.
+constexpr std::int64_t kGpuContextBytes = 1'000'000'000;
+
+std::vector<config::ZeroConfig> alternatives(const config::ZeroConfig& own) {
+  std::vector<config::ZeroConfig> result;
+  for (int stage = 0; stage <= 3; ++stage) {
+    for (const Offload optimizer : {Offload::kNone, Offload::kCpu, Offload::kNvme}) {
+      for (const Offload param : {Offload::kNone, Offload::kCpu, Offload::kNvme}) {
+        const bool is_own = std::tie(stage, optimizer, param) ==
+                            std::tie(own.stage, own.offload_optimizer, own.offload_param);
+        const bool useful = (stage > 0 || optimizer == Offload::kNone) &&
+                            (param == Offload::kNone || (stage == 3 && param == optimizer));
+        if (!is_own && !useful) continue;
+        result.push_back(own);
+        result.back().stage = stage;
+        result.back().offload_optimizer = optimizer;
+        result.back().offload_param = param;
+      }
+    }
+  }
+  return result;
+}
+
+/// Lower is faster. Offload costs more than any stage. Stage 1 reduces once per step and stage 2 once per
+/// pass, stage 0 updates everything on every rank, and stage 3 gathers in every pass.
+auto cost(const config::ZeroConfig& zero, bool accumulates) {
+  const int by_stage[] = {2, accumulates ? 0 : 1, accumulates ? 1 : 0, 3};
+  return std::tuple(std::max(zero.offload_optimizer, zero.offload_param), zero.offload_param,
+                    by_stage[zero.stage]);
+}
+
+bool within(const Bytes& bytes, const Capacity& capacity) {
+  const auto fits = [&](std::int64_t needed, std::optional<std::int64_t> room) {
+    return !room || needed <= *room;
+  };
+  return fits(bytes.device, capacity.device_bytes) && fits(bytes.host, capacity.host_bytes);
+}
+
+std::int64_t activation_bytes(const Workload& workload) {
+  const data::Dataset& dataset = workload.data.train ? *workload.data.train : *workload.data.validation;
+  const config::BatchConfig& batch = workload.job.batch;
+  return workload.model->activation_bytes(std::min({batch.micro, batch.global, dataset.size()}),
+                                          dataset.max_length());
+}
+
+Choice predict(const Workload& workload, const config::ZeroConfig& zero, int world_size,
+               const Capacity& capacity, std::int64_t resident) {
+  std::vector<std::int64_t> numels;
+  for (const ParameterShape& shape : workload.shapes()) numels.push_back(shape.numel());
+  config::EngineConfig engine = workload.job.engine;
+  engine.zero = zero;
+  const zero::Footprint footprint = zero::footprint(numels, engine, world_size, capacity.on_gpu);
+
+  Choice choice{
+      .zero = zero,
+      .state = footprint.state,
+      .buffers = footprint.buffers,
+      .activations = {.device = activation_bytes(workload)},
+      .process = {.device = capacity.on_gpu ? kGpuContextBytes : 0, .host = resident + kTrainingCodeBytes}};
+  // The largest parameter is the embedding. Only a language model's head needs it while the activations live.
+  const config::Task task = workload.data.task;
+  const bool has_head = task == config::Task::kCausalLm || task == config::Task::kMaskedLm;
+  choice.buffers.device +=
+      std::max<std::int64_t>(0, footprint.largest_parameter - (has_head ? 0 : choice.activations.device));
+
+  for (Bytes* item : {&choice.state, &choice.buffers, &choice.activations, &choice.process}) {
+    if (!capacity.on_gpu) item->host += std::exchange(item->device, 0);
+    choice.total.device += item->device;
+    choice.total.host += item->host;
+    choice.total.disk += item->disk;
+  }
+  choice.fits = within(choice.total, capacity);
+  return choice;
+}
+
+std::string amounts(const Bytes& bytes, bool on_gpu) {
+  const std::string host = format_bytes(bytes.host) + " of host memory";
+  return on_gpu ? fmt::format("{} on its GPU and {}", format_bytes(bytes.device), host) : host;
+}
+
+std::string flags_of(const config::ZeroConfig& zero) {
+  std::string flags = fmt::format("--zero_stage {}", zero.stage);
+  if (zero.offload_optimizer != Offload::kNone) {
+    flags += fmt::format(" --offload_optimizer {}", name_of(zero.offload_optimizer));
+  }
+  if (zero.offload_param != Offload::kNone)
+    flags += fmt::format(" --offload_param {}", name_of(zero.offload_param));
+  return flags;
+}
+
+}  // namespace
+
+Capacity capacity_here(int ranks, std::optional<std::int64_t> gpu_bytes) {
+  return {.on_gpu = gpu_bytes.has_value(), .device_bytes = gpu_bytes, .host_bytes = memory_limit(ranks)};
+}
+
+MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity& capacity) {
+  const config::Job& job = workload.job;
+  const bool accumulates = job.batch.global > job.batch.micro * world_size;
+  const std::int64_t resident = resident_bytes();
+  const config::ZeroConfig& own = job.engine.zero;
+
+  MemoryPlan plan{.capacity = capacity};
+  for (const config::ZeroConfig& zero : alternatives(own)) {
+    const std::size_t index = plan.choices.size();
+    const Choice& choice = plan.choices.emplace_back(predict(workload, zero, world_size, capacity, resident));
+    if (flags_of(zero) == flags_of(own)) plan.of_job = index;
+    if (choice.fits &&
+        (!plan.fastest || cost(zero, accumulates) < cost(plan.choices[*plan.fastest].zero, accumulates))) {
+      plan.fastest = index;
+    }
+  }
+  return plan;
+}
+
+bool plainly_too_large(const MemoryPlan& plan) {
+  const Choice& choice = plan.choices[plan.of_job];
+  // The activations are those of the longest row, which a short run may never meet, and the process's
+  // code is shared between workers.
+  const Bytes certain{.device = choice.state.device + choice.activations.device / 2,
+                      .host = choice.state.host + choice.activations.host / 2};
+  return !within(certain, plan.capacity);
+}
+
+std::string_view name_of(Offload offload) {
+  return offload == Offload::kNone ? "none" : offload == Offload::kCpu ? "cpu" : "nvme";
+}
+
+std::string table(const MemoryPlan& plan) {
+  const bool on_gpu = plan.capacity.on_gpu;
+  const auto line = [&](const auto& stage, std::string_view optimizer, std::string_view param,
+                        const std::array<std::string, 7>& cells, std::string_view remark) {
+    std::string text = fmt::format("{:>5}  {:<9}  {:<5}", stage, optimizer, param);
+    for (std::size_t i = 0; i < cells.size(); ++i) {
+      if (on_gpu || i != 5) text += fmt::format("{:>{}}", cells[i], i == 2 ? 13 : 10);
+    }
+    return text + (remark.empty() ? "" : " ") + std::string(remark);
+  };
+  const auto main_part = [&](const Bytes& bytes) { return format_bytes(on_gpu ? bytes.device : bytes.host); };
+
+  std::string text =
+      fmt::format("{:7}{:<18}{} per rank\n", "", "offload of", on_gpu ? "GPU memory" : "memory");
+  text += line("stage", "optimizer", "param",
+               {"state", "buffers", "activations", "process", "total", "host", "disk"}, "");
+  for (std::size_t i = 0; i < plan.choices.size(); ++i) {
+    const Choice& choice = plan.choices[i];
+    const std::string remark =
+        fmt::format("{}{}{}", i == plan.of_job ? " <- this job" : "", i == plan.fastest ? " (fastest)" : "",
+                    choice.fits ? "" : " (too large)");
+    text += "\n" + line(choice.zero.stage, name_of(choice.zero.offload_optimizer),
+                        name_of(choice.zero.offload_param),
+                        {main_part(choice.state), main_part(choice.buffers), main_part(choice.activations),
+                         main_part(choice.process), main_part(choice.total), format_bytes(choice.total.host),
+                         choice.total.disk > 0 ? format_bytes(choice.total.disk) : "-"},
+                        remark);
+  }
+  return text;
+}
+
+std::string verdict(const MemoryPlan& plan) {
+  const Capacity& capacity = plan.capacity;
+  const Choice& own = plan.choices[plan.of_job];
+  std::string text = "each rank needs about " + amounts(own.total, capacity.on_gpu);
+  if (capacity.on_gpu && !capacity.device_bytes) return text + "; give --device_memory to see what fits";
+  const Bytes room{.device = capacity.device_bytes.value_or(0), .host = capacity.host_bytes.value_or(0)};
+  text += ", and has " + amounts(room, capacity.on_gpu);
+  if (!plan.fastest)
+    return text + ". No choice fits: use more ranks, a smaller batch or gradient_checkpointing";
+  return text + ". The fastest choice that fits is " + flags_of(plan.choices[*plan.fastest].zero);
+}
+
+}  // namespace shardrun::worker

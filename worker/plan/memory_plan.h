@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/config/engine_config.h"
+#include "runtime/zero/footprint.h"
+
+namespace shardrun::worker {
+
+struct Workload;
+
+/// The memory that one rank may use.
+struct Capacity {
+  bool on_gpu = false;
+  /// Unset: not known. Without a GPU only the host's counts.
+  std::optional<std::int64_t> device_bytes;
+  std::optional<std::int64_t> host_bytes;
+};
+
+/// This host's, when `ranks` workers share it and each has a GPU of `gpu_bytes`, if any.
+Capacity capacity_here(int ranks, std::optional<std::int64_t> gpu_bytes);
+
+/// The predicted peak of one rank, for one stage and offload choice. Without a GPU all of it is on the host.
+struct Choice {
+  config::ZeroConfig zero;
+  zero::Bytes state;
+  zero::Bytes buffers;
+  zero::Bytes activations;
+  /// Code, the data set, and a GPU's context.
+  zero::Bytes process;
+  zero::Bytes total;
+  bool fits = true;
+};
+
+struct MemoryPlan {
+  Capacity capacity;
+  std::vector<Choice> choices;
+  /// Index the choices.
+  std::size_t of_job = 0;
+  std::optional<std::size_t> fastest;
+};
+
+/// Call it before the engine exists, since it measures this process.
+MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity& capacity);
+
+/// Whether the job's own choice is over the capacity by more than the estimate could be wrong.
+bool plainly_too_large(const MemoryPlan& plan);
+
+std::string_view name_of(config::Offload offload);
+/// Every choice, one to a line.
+std::string table(const MemoryPlan& plan);
+/// One sentence: what the job needs, and what to use instead if that is too much.
+std::string verdict(const MemoryPlan& plan);
+
+}  // namespace shardrun::worker
