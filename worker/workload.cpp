@@ -1,5 +1,6 @@
 #include "worker/workload.h"
 
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -62,8 +63,9 @@ std::int64_t Workload::parameter_numel() const {
 }
 
 std::string Workload::summary() const {
-  std::string line =
-      fmt::format("{} with {} parameters", description.model_type, format_count(parameter_numel()));
+  const char* precision = std::array{"fp32", "bf16", "fp16"}[static_cast<int>(job.engine.precision)];
+  std::string line = fmt::format("{} with {} parameters, in {} at stage {}", description.model_type,
+                                 format_count(parameter_numel()), precision, job.engine.zero.stage);
   if (const auto& train = data.train) {
     line += fmt::format("; {} training samples, {} a step, {} steps", train->size(), job.batch.global,
                         total_steps);
