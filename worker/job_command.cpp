@@ -49,8 +49,8 @@ int run_and_report(Rank& rank) {
     control.fail(Failure::kError,
                  out_of_memory(rank, "out of host memory: the system refused an allocation"));
   } catch (const c10::Error& error) {
-    control.fail(Failure::kError, error.what_without_backtrace());
     std::fputs(error.what(), stderr);
+    control.fail(Failure::kError, error.what_without_backtrace());
   } catch (const std::exception& error) {
     control.fail(Failure::kError, error.what());
   }

@@ -159,6 +159,7 @@ void verify(Rank& rank) {
     rank.control.enter(Phase::kOptimizer, step);
     rank.engine->step(rank.scheduled_groups());
   }
+  if (!rank.leads()) return;
   rank.control.note(
       fmt::format("verified: sharded and unsharded gradients agree for all {} parameters over {} steps",
                   workload.model->parameters().size(), kStepsToCompare));
