@@ -10,6 +10,7 @@
 #include "launcher/commands/train.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
+#include "runtime/config/resolve.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -27,16 +28,23 @@ constexpr const char* kJobUsage = "[JOB.json] [--key value]...";
 constexpr const char* kJobDetails =
     "JOB.json is one flat object with the Hugging Face Trainer's keys. Each key is also a flag\n"
     "(--learning_rate or --learning-rate), and flags win.\n";
+constexpr const char* kPlanDetails =
+    "It takes the job as train does, and also:\n"
+    "  --world_size N      Plan for N ranks in all (default: what train would start here)\n"
+    "  --device_memory GB  Plan for GPUs of this size, which need not be in this host\n"
+    "  --host_memory GB    The host memory of each rank (default: an even share of this host's)\n"
+    "  --json              Print one JSON object\n";
 
 constexpr PassingCommand kPassingCommands[] = {
     {"train", "Train a model, or continue from the output folder's newest checkpoint", kJobUsage, kJobDetails,
      "job.json --nproc_per_node 2 --zero_stage 3 --output_dir out"},
     {"plan", "Check a job and predict its memory at each stage, without training",
-     "[JOB.json] [--key value]... [--world_size N] [--json]", kJobDetails, "job.json --world_size 64"},
+     "[JOB.json] [--key value]... [OPTIONS]", kPlanDetails, "job.json --world_size 64 --device_memory 80"},
     {"verify", "Run a few steps sharded and unsharded, and compare the gradients", kJobUsage, kJobDetails,
      "job.json --nproc_per_node 3 --zero_stage 3"},
     {"export", "Turn a sharded checkpoint into a Hugging Face folder", "CHECKPOINT OUT [--dtype D]",
-     "D is fp32, bf16 or fp16. It runs in one process, and needs no GPU.\n",
+     "CHECKPOINT is a checkpoint-STEP folder, or an output folder for its newest good one.\n"
+     "D is fp32 (the default), bf16 or fp16. It runs in one process, and needs no GPU.\n",
      "out/checkpoint-500 model --dtype bf16"},
     {"doctor", "Report versions and devices, and test the kernels and collectives", "[--json]", "", "--json"},
 };
@@ -48,6 +56,8 @@ void add_passing_commands(CLI::App& app) {
         ->usage(fmt::format("Usage: shardrun {} {}", command.name, command.usage))
         ->footer(fmt::format("{}Example: shardrun {} {}", command.details, command.name, command.example));
   }
+  CLI::App* train = app.get_subcommand("train");
+  train->footer([] { return "Keys:\n" + config::job_keys_help(); });
 }
 
 struct RemoteArguments {

@@ -15,17 +15,10 @@ namespace fs = std::filesystem;
 using checkpoint::FloatType;
 
 constexpr std::string_view kUsage = "usage: shardrun export CHECKPOINT OUT [--dtype fp32|bf16|fp16]";
-constexpr std::string_view kHelp = R"(
-Turns a sharded checkpoint into a Hugging Face folder, in one process and with no GPU.
-
-  CHECKPOINT  a checkpoint-STEP folder, or a job's output folder for its newest good checkpoint
-  OUT         receives config.json, model.safetensors and the tokenizer's files
-  --dtype     the type of the weights (default fp32))";
 
 struct Arguments {
   std::vector<fs::path> folders;
   FloatType type = FloatType::kF32;
-  bool help = false;
 };
 
 FloatType parse_type(const std::string& text) {
@@ -39,7 +32,6 @@ FloatType parse_type(const std::string& text) {
 Arguments parse(const std::vector<std::string>& words) {
   Arguments arguments;
   for (auto word = words.begin(); word != words.end(); ++word) {
-    if (*word == "-h" || *word == "--help") return {.help = true};
     if (*word == "--dtype") {
       arguments.type = parse_type(++word == words.end() ? "" : *word);
     } else if (word->starts_with("--dtype=")) {

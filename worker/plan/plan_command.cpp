@@ -18,25 +18,12 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::string_view kHelp = R"(usage: shardrun plan [JOB.json] [--key value]... [options]
-
-Checks a job as train does, shows every resolved setting with its source, and predicts each rank's memory
-for every stage and offload choice. It trains nothing and downloads no weights.
-
-  --world_size N      plan for N ranks in all (default: what train would start here)
-  --device_memory GB  plan for GPUs of this size, which need not be in this host
-  --host_memory GB    the host memory of each rank (default: an even share of this host's)
-  --json              print one JSON object
-
-Example: shardrun plan job.json --world_size 64 --device_memory 80)";
-
 struct Arguments {
   std::vector<std::string> job;
   std::optional<double> world_size;
   std::optional<double> device_gigabytes;
   std::optional<double> host_gigabytes;
   bool json = false;
-  bool help = false;
 };
 
 double positive_number(const std::string& flag, const std::string& text, bool whole) {
@@ -69,8 +56,6 @@ Arguments parse(const std::vector<std::string>& words) {
       arguments.host_gigabytes = number(false);
     } else if (*word == "--json") {
       arguments.json = true;
-    } else if (*word == "--help" || *word == "-h") {
-      arguments.help = true;
     } else {
       arguments.job.push_back(*word);
     }
@@ -150,10 +135,6 @@ void print_text(const Workload& workload, int world_size, const MemoryPlan& plan
 
 int plan_command(const std::vector<std::string>& words) {
   const Arguments arguments = parse(words);
-  if (arguments.help) {
-    fmt::print("{}\n", kHelp);
-    return 0;
-  }
   const config::JobSource source = config::read_job(arguments.job);
   const auto [world_size, capacity] = machine_for(arguments, config::resolve_launch(source));
 
