@@ -6,7 +6,9 @@
 #include <cstdlib>
 #include <utility>
 
+#include "proto/memory_table.h"
 #include "runtime/base/error.h"
+#include "runtime/base/files.h"
 #include "runtime/base/seeds.h"
 #include "runtime/comm/connect.h"
 #include "runtime/memory/cpu_allocator.h"
@@ -24,6 +26,8 @@ std::unique_ptr<comm::Collectives> meet(Rank& rank, const config::LaunchConfig& 
   const Assignment& assignment = rank.control.assignment();
   // Left alone, NCCL would listen on a public interface even for a job on one host.
   if (assignment.address == "127.0.0.1") ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+  // Its watchdog would abort a rank that only lost its peer, which then looks like the cause.
+  ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", /*overwrite=*/0);
   // A peer may be busy for hours with work that reports progress; the coordinator is the judge of that.
   const auto timeout = std::chrono::hours(24) + std::chrono::duration<double>(launch.step_timeout_seconds);
   return comm::connect(rank.control.store(), {.rank = assignment.rank,
@@ -137,6 +141,9 @@ void start_up(Rank& rank) {
     rank.engine->load_state(weights, /*with_moments=*/false, progress);
   }
   memory::release_cached_memory();
+  if (rank.checkpoints && rank.leads()) {
+    write_file_atomically(protocol::memory_table_file(workload.job.output_dir), rank.memory_table + '\n');
+  }
 }
 
 }  // namespace shardrun::worker

@@ -31,7 +31,7 @@ class Trainer {
     while (step_ < total_steps_) {
       take_step();
       if (due(job_.save.strategy, job_.save.steps)) save(/*temporary=*/false);
-      if (obey_requests()) return std::nullopt;
+      if (obey_requests(/*by_the_clock=*/step_ < total_steps_)) return std::nullopt;
       if (step_ < total_steps_ && due(job_.eval_strategy, job_.eval_steps) && !run_evaluation()) {
         return std::nullopt;
       }
@@ -72,9 +72,11 @@ class Trainer {
   }
 
   /// Agrees with the other ranks on what has been asked, and does it. Returns whether to stop.
-  bool obey_requests() {
+  /// A step is saved once, so the clock must not get ahead of a save that is meant to last.
+  bool obey_requests(bool by_the_clock) {
     const Requests requests = rank_.control.requests();
-    const bool overdue = job_.save.seconds > 0 && seconds_since(last_save_) >= job_.save.seconds;
+    const bool overdue =
+        by_the_clock && job_.save.seconds > 0 && seconds_since(last_save_) >= job_.save.seconds;
     std::array<std::int64_t, 3> asked{requests.stop, requests.saves, overdue};
     rank_.collectives->all_reduce(std::span(asked), comm::Reduction::kMax);
     const auto [stop, saves, timer] = asked;
@@ -91,7 +93,7 @@ class Trainer {
   std::optional<Results> run_evaluation() {
     if (!rank_.workload.data.validation) return Results{};
     std::optional<Results> results = evaluate(rank_, step_, [this] {
-      const bool stop = obey_requests();
+      const bool stop = obey_requests(/*by_the_clock=*/false);
       rank_.control.enter(Phase::kEvaluating, step_);
       return stop;
     });

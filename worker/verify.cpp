@@ -99,8 +99,9 @@ std::vector<at::Tensor> plain_gradient(Rank& rank, models::Model& model, std::in
 
 double norm(const at::Tensor& tensor) { return tensor.to(at::kDouble).norm().item<double>(); }
 
-/// Compares the gradient in the engine with the plain one. Only rank 0 has a `reference`.
-void compare(Rank& rank, models::Model* reference, std::int64_t step, const StepTotals& totals) {
+/// Compares the gradient in the engine with the plain one. Only rank 0 has a `reference`, and only it
+/// gets the plain gradient's norm back.
+double compare(Rank& rank, models::Model* reference, std::int64_t step, const StepTotals& totals) {
   const Assembler assembler(rank);
   const std::vector<models::Parameter>& parameters = rank.workload.model->parameters();
   const StateReader read_state = std::bind_front(&zero::Engine::read_state, rank.engine.get());
@@ -132,10 +133,22 @@ void compare(Rank& rank, models::Model* reference, std::int64_t step, const Step
     }
     worst = std::max(worst, difference);
   }
-  if (reference == nullptr || !std::isfinite(total)) return;
+  if (reference == nullptr || !std::isfinite(total)) return total;
   rank.control.note(
       fmt::format("step {}: loss {:.5g}, gradient norm {:.5g}; largest difference {:.2g} (limit {:.2g})",
                   step, totals.loss, total, worst, limit));
+  return total;
+}
+
+/// The norm is summed apart from the gradient, and decides clipping and skipping.
+void compare_norms(const zero::StepResult& result, double expected, std::int64_t step, double limit) {
+  if (result.skipped ? !std::isfinite(expected)
+                     : std::abs(result.grad_norm - expected) <= limit * result.grad_norm)
+    return;
+  throw Error(
+      "the sharded gradient's norm at step {} is {}, and the unsharded one's {}. Do not train with these "
+      "settings",
+      step, result.grad_norm, expected);
 }
 
 }  // namespace
@@ -155,9 +168,10 @@ void verify(Rank& rank) {
   // Steps that overflow in fp16 do not count; the engine gives up if they never end.
   for (std::int64_t step = 1; rank.engine->counters().applied_steps < kStepsToCompare; ++step) {
     const StepTotals totals = compute_gradient(rank, step);
-    compare(rank, reference.get(), step, totals);
+    const double expected_norm = compare(rank, reference.get(), step, totals);
     rank.control.enter(Phase::kOptimizer, step);
-    rank.engine->step(rank.scheduled_groups());
+    const zero::StepResult result = rank.engine->step(rank.scheduled_groups());
+    if (reference) compare_norms(result, expected_norm, step, tolerance(rank.job().engine.precision));
   }
   if (!rank.leads()) return;
   rank.control.note(

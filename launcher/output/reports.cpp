@@ -1,12 +1,14 @@
 #include "launcher/output/reports.h"
 
 #include <algorithm>
+#include <fstream>
 #include <sstream>
 
 #include <fmt/format.h>
 
 #include "launcher/core/faults.h"
 #include "launcher/output/log_files.h"
+#include "proto/memory_table.h"
 #include "proto/names.h"
 
 namespace shardrun::launcher {
@@ -73,6 +75,10 @@ std::string status_report(const protocol::JobStatus& status) {
 std::string failure_report(const protocol::Fault& fault, const std::string& output_dir) {
   std::string text;
   if (fault.kind != protocol::FaultKind::kBadInput) {
+    if (fault.kind == protocol::FaultKind::kOutOfMemory) {
+      std::ifstream table(protocol::memory_table_file(output_dir));
+      for (std::string line; std::getline(table, line);) text += line + '\n';
+    }
     if (fault.rank && !output_dir.empty())
       text += fmt::format("log: {}\n", log_file(log_folder(output_dir), *fault.rank).string());
     std::istringstream tail(fault.log_tail);

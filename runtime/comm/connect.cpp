@@ -94,10 +94,14 @@ std::unique_ptr<Collectives> connect(KeyValueStore& store, const GroupOptions& o
   }
   auto group = make_group(options, activity, connect_parts(store, options, activity));
   if (!options.device.is_cpu()) {
-    // A broken link between GPUs should show now, and not in the first step.
+    // NCCL connects lazily for each kind of operation. A broken link between GPUs should show now, and
+    // not in the first step.
+    constexpr std::int64_t kNumel = 1 << 16;
     const at::Tensor full =
-        at::zeros({options.world_size}, at::TensorOptions(at::kFloat).device(options.device));
-    group->all_gather(slice(full, options.rank, 1), full)->wait();
+        at::zeros({options.world_size * kNumel}, at::TensorOptions(at::kFloat).device(options.device));
+    const at::Tensor shard = slice(full, options.rank * kNumel, kNumel);
+    group->reduce_scatter(full, shard, ops::Onto::kZeros, {})->wait();
+    group->all_gather(shard, full)->wait();
     full.cpu();
   }
   return group;

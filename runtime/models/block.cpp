@@ -7,7 +7,9 @@ namespace {
 
 template <typename T>
 at::Tensor copy_to(std::span<const T> values, c10::Device device) {
-  const at::Tensor host = at::empty({std::ssize(values)}, c10::CppTypeToScalarType<T>::value);
+  const at::Tensor host =
+      at::empty({std::ssize(values)},
+                at::TensorOptions(c10::CppTypeToScalarType<T>::value).pinned_memory(device.is_cuda()));
   std::ranges::copy(values, host.mutable_data_ptr<T>());
   return host.to(device, host.scalar_type(), /*non_blocking=*/true);
 }

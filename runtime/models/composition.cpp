@@ -21,7 +21,11 @@ class Sequence : public Block {
 
   Footprint footprint(Extent& extent) const override {
     Footprint total;
-    for (const BlockPtr& block : blocks_) total = total.then(block->footprint(extent));
+    for (const BlockPtr& block : blocks_) {
+      const std::int64_t input = extent.bytes();
+      total = total.then(block->footprint(extent));
+      extent.widest = std::max(extent.widest, input + extent.bytes());
+    }
     return total;
   }
 

@@ -45,7 +45,8 @@ class Model {
 
   /// An estimate of the most bytes alive at once in one training forward and backward pass, besides
   /// the parameters and their gradients. A masked language model is taken to predict 15% of the tokens.
-  virtual std::int64_t activation_bytes(std::int64_t rows, std::int64_t length) const = 0;
+  /// Outside training it is of a forward pass without gradients.
+  virtual std::int64_t activation_bytes(std::int64_t rows, std::int64_t length, bool training) const = 0;
 };
 
 }  // namespace shardrun::models

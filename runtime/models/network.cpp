@@ -92,7 +92,7 @@ class Network : public Model {
     return classify(pass, options_.task == Task::kClassification ? batch.labels : tokens.labels);
   }
 
-  std::int64_t activation_bytes(std::int64_t rows, std::int64_t length) const override {
+  std::int64_t activation_bytes(std::int64_t rows, std::int64_t length, bool training) const override {
     Extent extent = {
         .rows = rows,
         .length = length,
@@ -102,7 +102,8 @@ class Network : public Model {
         .recompute = options_.gradient_checkpointing,
         .tokens = rows * length};
     // The loss adds nothing: it overwrites the logits with their gradient, which the last block counts.
-    return blocks_->footprint(extent).peak;
+    const Footprint footprint = blocks_->footprint(extent);
+    return training ? footprint.peak : extent.widest;
   }
 
  private:

@@ -257,7 +257,9 @@ void Engine::read_state(const StateRange& range, std::span<float> out) const {
       // copy_ would start a second team of threads.
       std::copy_n(values.const_data_ptr<float>(), numel, out.data() + done);
     } else {
-      at::from_blob(out.data() + done, {numel}, at::kFloat).copy_(values);
+      // It blocks this thread, but must not hold up the kernels that the training thread enqueues.
+      parts_->context.staging.on_copy_stream(
+          [&] { at::from_blob(out.data() + done, {numel}, at::kFloat).copy_(values); });
     }
   }
 }

@@ -25,7 +25,10 @@ class ShardedGradients final : public Gradients {
  private:
   struct Reduction {
     int unit;
+    /// Held for the copy stream's sake.
+    at::Tensor bucket;
     at::Tensor shard;
+    CopyEvent staged;
     std::unique_ptr<comm::Work> work;
   };
 
@@ -66,12 +69,15 @@ class ShardedGradients final : public Gradients {
   void start_reduction(int unit, const at::Tensor& squares) override {
     if (in_flight_.size() == kMaxInFlight) finish_oldest();
     const offload::Range range = context_.shard_range(unit);
-    const at::Tensor shard = reduced(unit)
-                                 ? context_.staging.fetch(*sums_, range, context_.device)
-                                 : context_.staging.blank(*sums_, range, at::kFloat, context_.device);
     const ops::Onto onto = reduced(unit) ? ops::Onto::kContent : ops::Onto::kZeros;
-    in_flight_.push_back(
-        {unit, shard, context_.collectives.reduce_scatter(close(unit), shard, onto, squares)});
+    Staging& staging = context_.staging;
+    Reduction reduction{.unit = unit, .bucket = close(unit)};
+    reduction.staged = staging.on_copy_stream([&] {
+      reduction.shard = reduced(unit) ? staging.fetch(*sums_, range, context_.device)
+                                      : staging.blank(*sums_, range, at::kFloat, context_.device);
+      reduction.work = context_.collectives.reduce_scatter(reduction.bucket, reduction.shard, onto, squares);
+    });
+    in_flight_.push_back(std::move(reduction));
   }
 
   void wait(int unit) override {
@@ -86,6 +92,7 @@ class ShardedGradients final : public Gradients {
   void finish_oldest() {
     const Reduction oldest = std::move(in_flight_.front());
     in_flight_.pop_front();
+    oldest.staged.block_current_stream();
     oldest.work->wait();
     context_.staging.put_back(*sums_, context_.shard_range(oldest.unit), oldest.shard);
   }

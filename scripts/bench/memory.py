@@ -100,10 +100,10 @@ def sharding(scratch: Path) -> bool:
     empty = train(write_job(scratch / "empty", EMPTY, 1, 64, nproc_per_node=4)).peak_bytes
     source = write_job(scratch / "source", GPT2_MEDIUM, 1, 2, max_steps=1, bf16=True, optim="sgd")
     train(source)
-    parameters = plan(source)["parameters"]
+    parameters: int = plan(source)["parameters"]
     share = 16 * parameters / 4
     print(
-        f"{parameters / 1e6:.0f}M parameters, 16P/N = {share / 1e6:.0f} MB; an empty job: {empty / 1e6:.0f} MB"
+        f"{parameters / 1e6:.0f}M parameters, 16P/N = {share / 1e6:.0f} MB; empty job: {empty / 1e6:.0f} MB"
     )
     ratios = []
     for precision in ("bf16", "fp32"):
@@ -131,12 +131,10 @@ def planned(scratch: Path) -> bool:
 def nvme(scratch: Path) -> bool:
     keys = {"offload_optimizer": "nvme", "offload_param": "nvme", "nvme_path": str(scratch), "bf16": True}
     job = write_job(scratch / "job", GPT2_MEDIUM, 1, 64, save_strategy="steps", **keys)
-    state = 16 * plan(job)["parameters"]
+    state: int = 16 * plan(job)["parameters"]
     cap = state // 4 // 2
     peak = train(job, cap).peak_bytes
-    print(
-        f"{state / 1e6:.0f} MB of state; two workers capped at {cap / 1e6:.0f} MB each, a quarter of it in all"
-    )
+    print(f"{state / 1e6:.0f} MB of state; two workers capped at {cap / 1e6:.0f} MB each")
     print(f"the larger peaks at {peak / 1e6:.0f} MB: the state is {state / (2 * peak):.1f} x their memory")
     return peak <= cap
 
@@ -145,9 +143,7 @@ def faults(scratch: Path) -> bool:
     model = {"model_type": "gpt2", "n_embd": 256, "n_head": 4, "n_layer": 4, "vocab_size": 8000}
     short, long = (train(write_job(scratch / "job", model, 2, 64, max_steps=n, bf16=True)) for n in (20, 320))
     per_step = (long.page_faults - short.page_faults) / 300
-    print(
-        f"{short.page_faults} faults in 20 steps, {long.page_faults} in 320: {per_step:.2f} a step, in all processes"
-    )
+    print(f"{short.page_faults} faults in 20 steps, {long.page_faults} in 320: {per_step:.2f} a step")
     return True
 
 

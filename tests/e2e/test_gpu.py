@@ -4,7 +4,6 @@ import functools
 import json
 
 import pytest
-
 from support.jobs import Job, shardrun, write_config
 
 pytestmark = pytest.mark.gpu

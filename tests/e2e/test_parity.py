@@ -6,7 +6,6 @@ import itertools
 import pytest
 import torch
 import transformers
-
 from support import reference
 from support.jobs import Job, random_rows, write_rows
 

@@ -1,8 +1,8 @@
 import json
+import resource
 
 import pytest
-
-from support.jobs import Job, shardrun, write_config
+from support.jobs import Job, shardrun, write_config, write_rows
 
 # 7.50B parameters, the ZeRO paper's example.
 LARGE = {
@@ -54,6 +54,20 @@ def test_picks_the_fastest_choice_that_fits(large, ranks, gigabytes, accumulatio
     assert (best["zero_stage"], best["offload_optimizer"]) == fastest
 
 
+def test_counts_evaluation_where_it_needs_more_than_training(large, tmp_path):
+    rows = write_rows(tmp_path / "validation.jsonl", [{"input_ids": [1] * 1001}] * 8)
+    activations = plan(large.update(validation_file=rows))["job"]["activations"]["host"]
+    assert activations == pytest.approx(8 * 1000 * LARGE["vocab_size"] * 2, rel=0.1)
+
+
+def test_the_advice_turns_the_jobs_own_offload_off(tmp_path):
+    job = Job(tmp_path, zero_stage=3, offload_optimizer="cpu", offload_param="cpu")
+    flags = shardrun("plan", job.file).rpartition("fits is ")[2].split()
+    report = plan(job, *flags)
+    assert report["job"]["offload_optimizer"] == "none"
+    assert report["job"] == report["fastest"]
+
+
 def test_says_where_each_setting_came_from(tmp_path):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     settings = plan(Job(tmp_path, deepspeed="ds.json"), "--seed", 7)["settings"]
@@ -70,6 +84,16 @@ def test_train_refuses_what_plainly_cannot_fit_with_the_same_table(tmp_path):
     assert console.count(header) == 1
     assert "cannot fit" in console
     assert job.metrics() == []
+
+
+def test_running_out_of_memory_prints_the_table(tmp_path):
+    """The limit is above the 700 MB of state, so the job starts, and below what it then needs."""
+    model = write_config(tmp_path / "wide", vocab_size=2_000_000)
+    job = Job(tmp_path, model_name_or_path=model, nproc_per_node=1, per_device_train_batch_size=1)
+    limit = plan(job)["job"]["state"]["host"] + 150_000_000
+    job.train(expect=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)))
+    assert job.console.count("<- this job") == 1
+    assert "out of host memory" in job.console.splitlines()[-1]
 
 
 def test_bad_input_exits_2(tmp_path):

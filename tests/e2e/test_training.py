@@ -4,7 +4,6 @@ import json
 import struct
 
 import pytest
-
 from support.jobs import ROOT, Job, random_rows, shardrun, write_rows
 
 

@@ -8,6 +8,8 @@
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
 #include "launcher/output/records.h"
+#include "launcher/output/reports.h"
+#include "proto/memory_table.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
 #include "tests/support/temp_folder.h"
@@ -125,6 +127,16 @@ TEST(Console, WithoutATerminalMentionsOnlySlowTasks) {
   console.show(Task{"reading", 1, 2}, Seconds(0));
   for (int second = 1; second < 10; ++second) console.show(Task{"tokenising", second, 10}, Seconds(second));
   EXPECT_EQ(text, "tokenising: 40% (4/10)\n");
+}
+
+TEST(FailureReport, AnOutOfMemoryKillShowsThePredictionAndEndsWithTheCause) {
+  const test::TempFolder folder;
+  folder.write(protocol::memory_table_file(""), "stage  total\n    2  9 GB\n");
+  protocol::Fault fault{.kind = protocol::FaultKind::kOutOfMemory, .rank = 1};
+  fault.cause = "the cause";
+  EXPECT_THAT(
+      failure_report(fault, folder.path()),
+      testing::AllOf(testing::StartsWith("stage  total\n    2  9 GB\n"), testing::EndsWith("the cause\n")));
 }
 
 }  // namespace

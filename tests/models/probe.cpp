@@ -124,7 +124,7 @@ void measure(Model& model, const data::Batch& batch, json& reply) {
   model.forward(batch, /*training=*/true).loss_sum.backward();
   reply["peak_bytes"] = memory::cpu_usage().peak_live_bytes - before;
   reply["leaked_bytes"] = memory::cpu_usage().live_bytes - before;
-  reply["estimated_bytes"] = model.activation_bytes(batch.rows, batch.length);
+  reply["estimated_bytes"] = model.activation_bytes(batch.rows, batch.length, /*training=*/true);
 }
 
 json answer(const json& request) {

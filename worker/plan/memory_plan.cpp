@@ -22,20 +22,23 @@ constexpr std::int64_t kTrainingCodeBytes = 40'000'000;
 /// An allowance for CUDA's context, cuBLAS and NCCL.
 constexpr std::int64_t kGpuContextBytes = 1'000'000'000;
 
+bool same_choice(const config::ZeroConfig& a, const config::ZeroConfig& b) {
+  return a.stage == b.stage && a.offload_optimizer == b.offload_optimizer &&
+         a.offload_param == b.offload_param;
+}
+
 std::vector<config::ZeroConfig> alternatives(const config::ZeroConfig& own) {
   std::vector<config::ZeroConfig> result;
   for (int stage = 0; stage <= 3; ++stage) {
     for (const Offload optimizer : {Offload::kNone, Offload::kCpu, Offload::kNvme}) {
       for (const Offload param : {Offload::kNone, Offload::kCpu, Offload::kNvme}) {
-        const bool is_own = std::tie(stage, optimizer, param) ==
-                            std::tie(own.stage, own.offload_optimizer, own.offload_param);
         const bool useful = (stage > 0 || optimizer == Offload::kNone) &&
                             (param == Offload::kNone || (stage == 3 && param == optimizer));
-        if (!is_own && !useful) continue;
-        result.push_back(own);
-        result.back().stage = stage;
-        result.back().offload_optimizer = optimizer;
-        result.back().offload_param = param;
+        config::ZeroConfig zero = own;
+        zero.stage = stage;
+        zero.offload_optimizer = optimizer;
+        zero.offload_param = param;
+        if (useful || same_choice(zero, own)) result.push_back(std::move(zero));
       }
     }
   }
@@ -58,10 +61,14 @@ bool within(const Bytes& bytes, const Capacity& capacity) {
 }
 
 std::int64_t activation_bytes(const Workload& workload) {
-  const data::Dataset& dataset = workload.data.train ? *workload.data.train : *workload.data.validation;
+  const auto peak = [&](const std::unique_ptr<data::Dataset>& dataset, std::int64_t rows, bool training) {
+    return dataset ? workload.model->activation_bytes(std::min(rows, dataset->size()), dataset->max_length(),
+                                                      training)
+                   : 0;
+  };
   const config::BatchConfig& batch = workload.job.batch;
-  return workload.model->activation_bytes(std::min({batch.micro, batch.global, dataset.size()}),
-                                          dataset.max_length());
+  return std::max(peak(workload.data.train, std::min(batch.micro, batch.global), true),
+                  peak(workload.data.validation, batch.eval, false));
 }
 
 Choice predict(const Workload& workload, const config::ZeroConfig& zero, int world_size,
@@ -99,13 +106,14 @@ std::string amounts(const Bytes& bytes, bool on_gpu) {
   return on_gpu ? fmt::format("{} on its GPU and {}", format_bytes(bytes.device), host) : host;
 }
 
-std::string flags_of(const config::ZeroConfig& zero) {
+/// What turns the job's own choice into another.
+std::string flags_for(const config::ZeroConfig& zero, const config::ZeroConfig& own) {
   std::string flags = fmt::format("--zero_stage {}", zero.stage);
-  if (zero.offload_optimizer != Offload::kNone) {
-    flags += fmt::format(" --offload_optimizer {}", name_of(zero.offload_optimizer));
-  }
-  if (zero.offload_param != Offload::kNone)
-    flags += fmt::format(" --offload_param {}", name_of(zero.offload_param));
+  const auto add = [&](std::string_view flag, Offload wanted, Offload given) {
+    if (wanted != Offload::kNone || wanted != given) flags += fmt::format(" {} {}", flag, name_of(wanted));
+  };
+  add("--offload_optimizer", zero.offload_optimizer, own.offload_optimizer);
+  add("--offload_param", zero.offload_param, own.offload_param);
   return flags;
 }
 
@@ -125,7 +133,7 @@ MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity&
   for (const config::ZeroConfig& zero : alternatives(own)) {
     const std::size_t index = plan.choices.size();
     const Choice& choice = plan.choices.emplace_back(predict(workload, zero, world_size, capacity, resident));
-    if (flags_of(zero) == flags_of(own)) plan.of_job = index;
+    if (same_choice(zero, own)) plan.of_job = index;
     if (choice.fits &&
         (!plan.fastest || cost(zero, accumulates) < cost(plan.choices[*plan.fastest].zero, accumulates))) {
       plan.fastest = index;
@@ -187,7 +195,7 @@ std::string verdict(const MemoryPlan& plan) {
   text += ", and has " + amounts(room, capacity.on_gpu);
   if (!plan.fastest)
     return text + ". No choice fits: use more ranks, a smaller batch or gradient_checkpointing";
-  return text + ". The fastest choice that fits is " + flags_of(plan.choices[*plan.fastest].zero);
+  return text + ". The fastest choice that fits is " + flags_for(plan.choices[*plan.fastest].zero, own.zero);
 }
 
 }  // namespace shardrun::worker
