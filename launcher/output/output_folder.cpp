@@ -69,7 +69,7 @@ void OutputFolder::end(const EndJob& end, protocol::JobStatus status) {
 
 std::optional<protocol::JobStatus> read_last_status(const fs::path& output_dir) {
   const ControlFiles files(output_dir);
-  const std::optional<protocol::JobStatus> saved = parse_status(content_or_nothing(files.status));
+  std::optional<protocol::JobStatus> saved = parse_status(content_or_nothing(files.status));
   // A coordinator removes its lock file last of all.
   const bool left_in_order = !fs::exists(files.lock);
   if (left_in_order && (!saved || protocol::has_ended(saved->state))) return saved;

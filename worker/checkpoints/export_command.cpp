@@ -59,11 +59,7 @@ void check_destination(const fs::path& folder) {
 }  // namespace
 
 int export_command(const std::vector<std::string>& arguments) {
-  const auto [folders, type, help] = parse(arguments);
-  if (help) {
-    fmt::print("{}\n{}\n", kUsage, kHelp);
-    return 0;
-  }
+  const auto [folders, type] = parse(arguments);
   // A limit on file size then gives an error that names the file, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
   checkpoint::Group alone;
