@@ -6,6 +6,8 @@
 #include <cmath>
 #include <span>
 
+#include <fmt/format.h>
+
 #include "worker/gradient_step.h"
 
 namespace shardrun::worker {
@@ -27,7 +29,15 @@ class Trainer {
   }
 
   std::optional<Results> run() {
-    if (rank_.leads()) rank_.control.begin_training(step_, total_steps_);
+    if (rank_.checkpoints && rank_.leads()) {
+      rank_.control.begin_training(step_, std::max(step_, total_steps_));
+      if (step_ > 0 && step_ >= total_steps_) {
+        rank_.control.note(
+            fmt::format("nothing is left to train: the job has {} steps. Make it longer, or set "
+                        "overwrite_output_dir to start again",
+                        total_steps_));
+      }
+    }
     while (step_ < total_steps_) {
       take_step();
       if (due(job_.save.strategy, job_.save.steps)) save(/*temporary=*/false);

@@ -31,6 +31,10 @@ fs::path locate(const config::ModelConfig& model, const WorkloadOptions& options
 void count_steps(Workload& workload) {
   const config::Job& job = workload.job;
   const std::int64_t rows = workload.data.train->size();
+  if (workload.data.task == config::Task::kCausalLm && workload.data.train->max_length() < 2) {
+    throw InputError("no row of {} has two tokens, so a causal model has nothing to predict; use longer rows",
+                     job.data.train_file.string());
+  }
   if (job.data.drop_last && rows < job.batch.global) {
     throw InputError(
         "dataloader_drop_last leaves no step: {} has {} rows, and a step takes {}. Use a smaller batch",

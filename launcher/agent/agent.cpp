@@ -96,9 +96,8 @@ class GrpcAgent final : public Agent {
         .log = log_file(order.log_folder(), rank),
         .banner = fmt::format("--- {:%F %T} UTC: rank {} starts on {}, generation {}\n", now, rank,
                               host_name(), order.generation())};
-    if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-      process.environment["OMP_NUM_THREADS"] = std::to_string(order.threads());
-    }
+    // The count already follows a valid setting of the user's; OpenMP runs wild on a malformed one.
+    process.environment["OMP_NUM_THREADS"] = std::to_string(order.threads());
     return process;
   }
 

@@ -366,7 +366,7 @@ void Coordinator::conclude_fault(const Fault& fault) {
   const bool all_saved = status_.step == status_.checkpoint_step.value_or(0);
   const bool fault_came_first = status_.state == JobState::kRecovering;
   if (fault.kind == FaultKind::kBadInput) {
-    end(ExitCode::kBadInput);
+    end(training_began_ ? ExitCode::kFailed : ExitCode::kBadInput);
   } else if (status_.stopping && (all_saved || fault_came_first)) {
     say(describe(fault));
     end(ExitCode::kStopped);

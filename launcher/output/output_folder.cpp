@@ -48,7 +48,8 @@ void OutputFolder::record(const protocol::StepMetrics& metrics) {
 
 void OutputFolder::record(const protocol::Evaluation& evaluation) {
   claim_.keep();
-  evaluations_.append(evaluation.step, to_json(evaluation));
+  // A job that only evaluates has no place among the steps of the run that the folder may hold.
+  if (training_began_) evaluations_.append(evaluation.step, to_json(evaluation));
 }
 
 void OutputFolder::end(const EndJob& end, protocol::JobStatus status) {

@@ -140,7 +140,8 @@ void follow_deepspeed_config_file(const fs::path& accelerate_folder, Reader& rea
 /// Workers take the first visible GPUs, so any other choice has to be made in the environment.
 void check_gpu_ids(const Entries& entries) {
   const auto entry = entries.find("accelerate_config.gpu_ids");
-  if (entry == entries.end()) return;
+  const auto device = entries.find("device");
+  if (entry == entries.end() || (device != entries.end() && device->second.value == "cpu")) return;
   const std::vector<std::string> ids = split(entry->second.value, "\n[]");
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   if (ids == std::vector<std::string>{"all"} || (visible != nullptr && split(visible, ",") == ids)) return;
@@ -161,8 +162,10 @@ void check_paths(const Entries& entries) {
       throw InputError("{} is {}, which does not exist{}", source, path,
                        origin == Origin::kJobFile ? "; a relative path starts at the job file's folder" : "");
     }
-    if (name.ends_with("_file") && fs::is_directory(path)) {
-      throw InputError("{} is {}, which is a folder; name a file", source, path);
+    if (name.ends_with("_file") && !fs::is_regular_file(path)) {
+      throw InputError(
+          "{} is {}, which is a {}; name a file", source, path,
+          fs::is_directory(path) ? "folder" : "pipe or a device that every worker would have to read");
     }
   }
   const Entry& output = entries.at("output_dir");

@@ -203,6 +203,8 @@ class Parser {
     if (word == "true" || word == "True") return Json(true);
     if (word == "false" || word == "False") return Json(false);
     if (word == "null" || word == "None") return std::make_optional<Json>();
+    // The Trainer writes it for steps_per_print. As text, a key that needs a number refuses it by name.
+    if (word == "Infinity") return Json(word);
     if (const std::optional<double> number = parse_number(word)) return Json(*number);
     return std::nullopt;
   }

@@ -9,6 +9,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/base/error.h"
+#include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/models/pretrained.h"
 
@@ -35,6 +36,13 @@ std::string some_of(const Names& names) {
 }
 
 void refuse_unreadable_weights(const std::filesystem::path& folder) {
+  if (checkpoint::is_checkpoint(folder)) {
+    throw InputError(
+        "model_name_or_path is {0}, a sharded checkpoint. To continue its run, keep that run's model and "
+        "give this as resume_from_checkpoint; to take only its weights, run `shardrun export {0} FOLDER` and "
+        "give that folder",
+        folder.string());
+  }
   static const std::set<std::string> extensions = {".bin",     ".ckpt",   ".gguf",       ".h5", ".index",
                                                    ".msgpack", ".npz",    ".onnx",       ".ot", ".pt",
                                                    ".pth",     ".tflite", ".safetensors"};

@@ -1,6 +1,7 @@
 """Properties of whole runs that need no reference model."""
 
 import json
+import resource
 import struct
 
 import pytest
@@ -78,6 +79,44 @@ def test_a_job_may_only_evaluate(tmp_path):
     ).train()
     assert job.results()["eval_loss"] == trained.results()["eval_loss"]
     assert not (job.output / "model.safetensors").exists()
+
+    logs = [trained.output / name for name in ("metrics.jsonl", "evaluations.jsonl")]
+    before = [log.read_text() for log in logs]
+    job.update(output_dir=trained.output).train()
+    assert "holds a training run" in trained.train("--do_train", "false", expect=2).console
+    assert [log.read_text() for log in logs] == before
+
+
+def test_a_finished_model_without_a_checkpoint_is_not_replaced_by_another(tmp_path):
+    job = Job(tmp_path, save_strategy="no").train()
+    model = job.model_bytes()
+    assert "n_layer" in job.train("--config_overrides", "n_layer=1", expect=2).console
+    assert "other data" in job.train("--max_train_samples", 9, expect=2).console
+    assert job.model_bytes() == model
+    assert job.train().model_bytes() == model
+    assert job.train("--max_train_samples", 9, "--overwrite_output_dir").model_bytes() != model
+
+
+def test_a_rerun_with_no_steps_left_says_so_and_a_checkpoint_is_no_model(tmp_path):
+    job = Job(tmp_path).train()
+    assert "nothing is left to train" in job.train("--max_steps", 4).console
+    assert (job.status()["step"], job.status()["total_steps"]) == (6, 6)
+    other = Job(tmp_path / "other", model_name_or_path=job.output / "checkpoint-6")
+    assert "shardrun export" in other.train(expect=2).console
+
+
+@pytest.mark.parametrize("threads", ["abc", "", "0"])
+def test_a_malformed_thread_count_is_replaced(tmp_path, threads):
+    assert len(Job(tmp_path).train(env={"OMP_NUM_THREADS": threads}).metrics()) == 6
+
+
+def test_surroundings_that_cannot_work_are_refused(tmp_path):
+    job = Job(tmp_path)
+    job.train(expect=2, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20)))
+    assert "`ulimit -n` is 20" in job.console
+    assert "a pipe" in job.train("--train_file", "/dev/stdin", input="", expect=2).console
+    write_rows(job.keys["train_file"], [{"input_ids": [5]}] * 4)
+    assert "nothing to predict" in job.train(expect=2).console
 
 
 @pytest.mark.parametrize(

@@ -132,25 +132,17 @@ class Checkpoints::Impl {
   }
 
   void export_model(const zero::Engine& engine, config::Precision dtype) {
-    // Here the export replaces the initial weights, so a restart must find a checkpoint.
-    if (any(checkpoint::same_folder(run_.weights_folder, job_.output_dir))) wait();
     checkpoint::ModelExport model{
         .parameters = run_.parameters, .type = float_type(dtype), .attachments = attachments_};
     if (job_.overwrite_output_dir) model.obsolete_files = run_.tokenizer_files;
     checkpoint::export_model(folder_, model, engine.owned_state(), reader_of(engine), group_, progress_);
+    if (identity_) identity_->record_export(job_.output_dir);
   }
 
  private:
   bool any(bool condition) { return group_.sum(condition ? 1 : 0) > 0; }
 
   void check_sources() const {
-    if (!start_.checkpoint && checkpoint::is_checkpoint(run_.weights_folder)) {
-      throw InputError(
-          "model_name_or_path is {0}, a sharded checkpoint. To continue its run, give it as "
-          "resume_from_checkpoint; to take only its weights, run `shardrun export {0} FOLDER` and "
-          "give that folder",
-          run_.weights_folder.string());
-    }
     for (const checkpoint::Entry& entry : start_.overwritten) {
       if (checkpoint::same_folder(entry.path, run_.weights_folder) ||
           checkpoint::same_folder(entry.path, run_.tokenizer_folder)) {
@@ -161,13 +153,14 @@ class Checkpoints::Impl {
   }
 
   void check_identity() {
-    RunIdentity identity(job_, run_, slots_);
+    RunIdentity& identity = identity_.emplace(job_, run_, slots_);
     if (start_.checkpoint) {
       identity.check(*start_.checkpoint, notify_);
       check_superseded(identity);
       identity.inherit(start_.checkpoint->manifest());
+    } else if (!job_.overwrite_output_dir) {
+      identity.check_export(job_.output_dir);
     }
-    facts_ = identity.facts();
   }
 
   /// resume_from_checkpoint does not make it safe to take over the folder of another run.
@@ -219,7 +212,7 @@ class Checkpoints::Impl {
                       .applied_steps = counters.applied_steps,
                       .skipped_steps = counters.skipped_steps,
                       .skipped_in_a_row = counters.skipped_in_a_row,
-                      .run = facts_,
+                      .run = identity_ ? identity_->facts() : std::map<std::string, std::string>(),
                       .values = values};
     if (job_.engine.precision == config::Precision::kFp16) {
       const optim::LossScaler::State& state = counters.loss_scaler;
@@ -246,7 +239,8 @@ class Checkpoints::Impl {
   std::vector<std::string> slots_;
   /// On rank 0 alone.
   checkpoint::Attachments attachments_;
-  std::map<std::string, std::string> facts_;
+  /// On rank 0 alone.
+  std::optional<RunIdentity> identity_;
 
   std::optional<std::int64_t> saved_step_;
   /// The time that the latest save has cost, until its state is released.

@@ -9,6 +9,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "runtime/base/files.h"
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
@@ -31,6 +32,8 @@ constexpr std::array kTaskNames{"classification", "regression", "causal_lm", "ma
 constexpr std::array kOptimizerNames{"adam", "lamb", "lion", "adagrad", "sgd"};
 /// With the global batch, they decide which samples each step takes.
 constexpr std::array kSampleOrder{"seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last"};
+
+constexpr const char* kExportRecord = ".shardrun/export.json";
 
 /// They say where config.json came from or how to run inference, not what the model is.
 constexpr std::array<std::string_view, 13> kIdleConfigKeys{"name_or_path",
@@ -135,9 +138,7 @@ std::string RunIdentity::model_difference(const checkpoint::Reader& checkpoint) 
   std::string difference =
       config_difference(read_file(checkpoint.folder() / checkpoint::kConfigFile), run_.config_json);
   if (difference.empty()) difference = shape_difference(manifest, run_.parameters);
-  // Users of the Trainer often give the checkpoint itself as the model.
-  if (difference.empty() && fact(manifest, kWeights) != facts_.at(kWeights) &&
-      !checkpoint::is_checkpoint(run_.weights_folder)) {
+  if (difference.empty() && fact(manifest, kWeights) != facts_.at(kWeights)) {
     difference = fact(manifest, kSource) == facts_.at(kSource)
                      ? fmt::format("the pretrained weights in {} have changed since", facts_.at(kSource))
                      : fmt::format("it began from {}, and {} has other weights", fact(manifest, kSource),
@@ -185,6 +186,31 @@ void RunIdentity::check(const checkpoint::Reader& checkpoint, const Notify& noti
     notify(fmt::format("{} was {} and is now {}, so the losses may not follow the earlier run's", setting,
                        fact(manifest, setting), facts_.at(setting)));
   }
+}
+
+void RunIdentity::record_export(const fs::path& output_dir) const {
+  write_file_atomically(output_dir / kExportRecord,
+                        json(facts_).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+void RunIdentity::check_export(const fs::path& output_dir) const {
+  if (checkpoint::same_folder(run_.weights_folder, output_dir)) return;
+  for (const fs::path& name :
+       std::array<fs::path, 3>{kExportRecord, checkpoint::kWeightsFile, checkpoint::kConfigFile}) {
+    if (!fs::exists(output_dir / name)) return;
+  }
+  const json record = json::parse(read_file(output_dir / kExportRecord), nullptr, /*allow_exceptions=*/false);
+  const std::string config = read_file(output_dir / checkpoint::kConfigFile);
+  const auto differs = [&](const char* name) {
+    return !record.contains(name) || record[name] != facts_.at(name);
+  };
+  std::string difference = json::accept(config) ? config_difference(config, run_.config_json) : "";
+  if (difference.empty() && differs(kWeights)) difference = "it began from other weights";
+  if (difference.empty() && differs(kData)) difference = "it was trained on other data";
+  if (difference.empty()) return;
+  throw InputError(
+      "{} holds the finished model of another run: {}. Use another output_dir, or set overwrite_output_dir",
+      output_dir.string(), difference);
 }
 
 void RunIdentity::inherit(const Manifest& manifest) {

@@ -24,6 +24,11 @@ class RunIdentity {
   /// allowed but change the numbers.
   void check(const checkpoint::Reader& checkpoint, const Notify& notify) const;
 
+  /// A finished run may leave a model and no checkpoint. These remember what it was trained from, and
+  /// throw an InputError if this job would replace it with another model, or one of other data.
+  void record_export(const std::filesystem::path& output_dir) const;
+  void check_export(const std::filesystem::path& output_dir) const;
+
   /// Keeps the checkpoint's record of the weights that the run began from.
   void inherit(const checkpoint::Manifest& manifest);
 
