@@ -9,8 +9,8 @@ namespace shardrun::zero {
 Budget budget_for(const Layout& layout, const config::ZeroConfig& config) {
   const std::int64_t unit = layout.typical_unit_numel();
   const std::int64_t prefetch = config.prefetch_numel >= 0 ? config.prefetch_numel : unit;
-  // The two claimed units, what is gathered ahead, and one by which that may overshoot.
-  const std::int64_t room = 3 * unit + std::min(prefetch, layout.numel());
+  // The two claimed units, and what is gathered ahead.
+  const std::int64_t room = 2 * unit + std::clamp(prefetch, unit, std::max(unit, layout.numel()));
   return {.live_numel = config.max_live_numel >= 0 ? config.max_live_numel : room,
           .prefetch_numel = prefetch};
 }

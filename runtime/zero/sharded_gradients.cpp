@@ -25,7 +25,7 @@ class ShardedGradients final : public Gradients {
  private:
   struct Reduction {
     int unit;
-    /// Held for the copy stream's sake.
+    /// On a GPU, held for the copy stream's sake. On a CPU the work holds it for as long as it needs it.
     at::Tensor bucket;
     at::Tensor shard;
     CopyEvent staged;
@@ -77,6 +77,7 @@ class ShardedGradients final : public Gradients {
                                       : staging.blank(*sums_, range, at::kFloat, context_.device);
       reduction.work = context_.collectives.reduce_scatter(reduction.bucket, reduction.shard, onto, squares);
     });
+    if (context_.device.is_cpu()) reduction.bucket.reset();
     in_flight_.push_back(std::move(reduction));
   }
 
