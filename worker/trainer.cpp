@@ -8,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "runtime/memory/cpu_allocator.h"
 #include "worker/gradient_step.h"
 
 namespace shardrun::worker {
@@ -123,6 +124,8 @@ class Trainer {
   }
 
   void publish() {
+    // The writers' buffers would otherwise come on top of the training steps' cached peak.
+    memory::release_cached_memory();
     if (job_.save.strategy != config::Interval::kNever) save(/*temporary=*/false);
     wait_for_save();
     rank_.control.enter(Phase::kExporting, step_);

@@ -162,10 +162,9 @@ void check_paths(const Entries& entries) {
       throw InputError("{} is {}, which does not exist{}", source, path,
                        origin == Origin::kJobFile ? "; a relative path starts at the job file's folder" : "");
     }
-    if (name.ends_with("_file") && !fs::is_regular_file(path)) {
-      throw InputError(
-          "{} is {}, which is a {}; name a file", source, path,
-          fs::is_directory(path) ? "folder" : "pipe or a device that every worker would have to read");
+    if (name.ends_with("_file") && (fs::is_directory(path) || fs::is_fifo(path))) {
+      throw InputError("{} is {}, which is a {}; name a file", source, path,
+                       fs::is_fifo(path) ? "pipe, and every worker has to read it" : "folder");
     }
   }
   const Entry& output = entries.at("output_dir");

@@ -199,9 +199,9 @@ StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
   parts.weights->before_update();
 
   // One exchange: who used which parameter, then the sum of squares.
-  std::vector<double> sums;
-  for (int i = 0; i < std::ssize(counters.updates); ++i) sums.push_back(parts.gradients->used(i) ? 1 : 0);
-  sums.push_back(parts.gradients->finish());
+  std::vector<double> sums(counters.updates.size() + 1);
+  for (int i = 0; i < std::ssize(counters.updates); ++i) sums[i] = parts.gradients->used(i) ? 1 : 0;
+  sums.back() = parts.gradients->finish();
   parts.context.collectives.all_reduce(std::span(sums), comm::Reduction::kSum);
   std::vector<std::int64_t> counts(counters.updates.size());
   for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = sums[i] > 0 ? counters.updates[i] + 1 : 0;

@@ -53,7 +53,9 @@ class FakeTrainer {
  private:
   void start_child() const {
     const pid_t child = ::fork();
-    while (child == 0) ::pause();
+    if (child == 0) {
+      while (true) ::pause();
+    }
     write_file_atomically(job_.output_dir / fmt::format("child-{}", self_.rank), std::to_string(child));
   }
 

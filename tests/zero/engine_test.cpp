@@ -61,6 +61,7 @@ struct Rank {
   Rank(const config::EngineConfig& config, comm::Collectives& collectives) : index(collectives.rank()) {
     const c10::ScalarType dtype = compute_type(config.precision);
     std::vector<Parameter> parameters;
+    parameters.reserve(kShapes.size());
     for (const auto& [name, shape] : kShapes) {
       parameters.push_back({name, weights[name] = at::empty(shape, dtype).requires_grad_()});
     }

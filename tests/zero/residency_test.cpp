@@ -84,7 +84,7 @@ TEST(Residency, ALargeBudgetGathersOncePerStep) {
 }
 
 TEST(Residency, WrongGuessesNeverBreakTheBudget) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure has to repeat.
   for (const std::int64_t budget : {0, 1, 3, 7}) {
     Player player(budget, 2);
     for (int pass = 0; pass < 200; ++pass) {
