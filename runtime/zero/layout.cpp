@@ -20,9 +20,9 @@ std::int64_t preferred_unit_numel(std::int64_t total, bool on_gpu) {
 
 bool has_room(const Unit& unit, std::int64_t numel, std::int64_t preferred, std::int64_t limit) {
   const std::int64_t grown = unit.numel + numel;
-  // A bias rides with its weight rather than cost a collective, but a huge parameter stays alone, so
+  // A bias rides with its weight rather than cost a collective, but a large parameter stays alone, so
   // that its gradient can be its own bucket.
-  const bool rides_along = numel <= preferred / 16 && grown <= 2 * preferred;
+  const bool rides_along = numel <= preferred / 16 && unit.numel <= preferred;
   return grown <= limit && (grown <= preferred || rides_along);
 }
 
