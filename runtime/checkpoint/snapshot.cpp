@@ -19,11 +19,11 @@ void Snapshot::Unmap::operator()(float* data) const { ::munmap(data, bytes); }
 
 Snapshot::Block Snapshot::allocate(std::int64_t numel) {
   // Mapped, so that each block returns to the system once written. Page faults are most of the cost of
-  // a copy, hence huge pages and faulting in one call.
+  // a copy, hence faulting in one call. Huge pages are slower: in a virtual machine the free ones have
+  // often gone back to the host.
   const std::size_t bytes = numel * sizeof(float);
   void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return {};
-  ::madvise(data, bytes, MADV_HUGEPAGE);
   ::madvise(data, bytes, kPopulate);
   return {static_cast<float*>(data), Unmap{bytes}};
 }
