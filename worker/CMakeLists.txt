@@ -7,5 +7,5 @@ add_executable(shardrun-worker
   plan/memory_plan.cpp plan/plan_command.cpp)
 target_link_libraries(shardrun-worker PRIVATE
   shardrun::comm shardrun::config shardrun::control shardrun::data shardrun::doctor shardrun::hub shardrun::memory shardrun::models
-  shardrun::ops shardrun::worker_checkpoints shardrun::zero)
+  shardrun::ops shardrun::worker_checkpoints shardrun::zero rt)
 add_dependencies(programs shardrun-worker)

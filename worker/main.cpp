@@ -3,6 +3,10 @@
 #include <string>
 #include <vector>
 
+#include <omp.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "runtime/base/error.h"
 #include "worker/checkpoints/export_command.h"
 #include "worker/doctor/doctor.h"
@@ -11,8 +15,16 @@
 
 namespace {
 
+/// LLVM's OpenMP runtime registers itself in /dev/shm, to notice a second copy of itself, and removes
+/// the entry only on an orderly exit. Workers are killed, so it goes as soon as it has been made.
+void unregister_openmp() {
+  ::omp_get_max_threads();
+  ::shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", ::getpid(), ::getuid()).c_str());
+}
+
 int run(const std::string& command, const std::vector<std::string>& arguments) {
   using namespace shardrun::worker;
+  unregister_openmp();
   if (command == "job") job_command();
   if (command == "plan") return plan_command(arguments);
   if (command == "export") return export_command(arguments);

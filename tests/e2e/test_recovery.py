@@ -68,3 +68,5 @@ def test_a_straggler_is_found_and_a_killed_coordinator_leaves_nothing(tmp_path):
         run.process.kill()
     wait_for(lambda: not any(map(is_alive, workers)), "the workers to go")
     assert [word for word in maps.split() if word.startswith("/dev/shm/") and os.path.exists(word)] == []
+    # OpenMP's runtime names its entry for the process, and does not keep it mapped.
+    assert [name for pid in workers for name in os.listdir("/dev/shm") if f"_{pid}_" in name] == []
