@@ -58,12 +58,12 @@ class Case:
         }
         return Job(folder, **defaults | keys)
 
-    def check(self, job, tolerance=FP32_TOLERANCE):
+    def check(self, job, tolerance=FP32_TOLERANCE, env=None):
         keys = job.keys
         batch = (
             keys["nproc_per_node"] * keys["per_device_train_batch_size"] * keys["gradient_accumulation_steps"]
         )
-        assert_follows(job.train(), self.sgd_run(batch, keys["max_grad_norm"]), tolerance)
+        assert_follows(job.train(env=env), self.sgd_run(batch, keys["max_grad_norm"]), tolerance)
 
 
 def assert_follows(job, run, tolerance):
@@ -86,6 +86,13 @@ def test_fp32(gpt2, tmp_path, stage, ranks, accumulation, transport):
     """With three ranks and accumulation, an epoch's last step leaves some ranks without data."""
     keys = {"nproc_per_node": ranks, "gradient_accumulation_steps": accumulation, "collectives": transport}
     gpt2.check(gpt2.job(tmp_path, stage, **keys))
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_with_collectives_on_their_own_thread(gpt2, tmp_path, stage):
+    """That is how shared memory works where a worker has more than one core."""
+    job = gpt2.job(tmp_path, stage, nproc_per_node=3, gradient_accumulation_steps=3)
+    gpt2.check(job, env={"OMP_NUM_THREADS": "2"})
 
 
 def offload_cases():

@@ -1,0 +1,140 @@
+"""Reading and exporting config.json."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from support.jobs import TINY, write_config
+from support.models import (
+    CLASSES,
+    EVERY_HEAD,
+    LANGUAGE_MODELS,
+    Refused,
+    assert_same_bits,
+    load_export,
+    make_batch,
+)
+
+
+@pytest.mark.parametrize(("kind", "task"), EVERY_HEAD)
+def test_the_export_loads_whole_and_keeps_what_it_does_not_know(probe, tmp_path, kind, task):
+    stale = {"torch_dtype": "float16", "num_labels": 7, "architectures": ["Other"]}
+    ours = probe(write_config(tmp_path, kind, custom={"a": [1]}, **stale), task)
+    model = load_export(ours.output, task)
+    assert_same_bits(dict(model.named_parameters()), ours.weights)
+    assert (model.dtype, model.config.custom) == (torch.float32, {"a": [1]})
+    if task == "classification":
+        assert model.config.id2label == dict(enumerate(CLASSES))
+        assert model.config.label2id == {name: index for index, name in enumerate(CLASSES)}
+    problems = {"classification": "single_label_classification", "regression": "regression"}
+    assert model.config.problem_type == problems.get(task)
+    assert probe(ours.output).facts["saved_task"] == task
+    norms = {name for name, module in model.named_modules() if isinstance(module, torch.nn.LayerNorm)}
+    decayed = {name for name in ours.weights if "bias" not in name and name.rpartition(".")[0] not in norms}
+    assert set(ours.decayed) == decayed
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_absent_fields_take_the_defaults_of_transformers(probe, tmp_path, kind):
+    batch = make_batch(kind, "classification")
+    sparse = probe(write_config(tmp_path, kind), "classification", batch)
+    (tmp_path / "config.json").write_text(
+        transformers.AutoConfig.from_pretrained(tmp_path).to_json_string(use_diff=False)
+    )
+    assert_same_bits(probe(tmp_path, "classification", batch).gradients, sparse.gradients)
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_absent_sizes_take_the_defaults_of_transformers(probe, tmp_path, kind):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    config = transformers.AutoConfig.for_model(kind)
+    assert probe(tmp_path).facts == {
+        "vocab_size": config.vocab_size,
+        "max_positions": config.max_position_embeddings,
+        "type_vocab_size": getattr(config, "type_vocab_size", 0),
+        "pad_token_id": config.pad_token_id,
+        "tasks": ["classification", "regression", dict(LANGUAGE_MODELS)[kind]],
+        "saved_task": None,
+        "label2id": {},
+        "num_labels": None,
+    }
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"label2id": None}, {"label2id": {"bad": "0", "good": "1"}}, {"num_labels": 5}], ids=str
+)
+def test_labels_are_read(probe, tmp_path, fields):
+    facts = probe(write_config(tmp_path, id2label={"0": "bad", "1": "good"}, **fields)).facts
+    assert (facts["label2id"], facts["num_labels"]) == ({"bad": 0, "good": 1}, 2)
+
+
+def test_overrides_change_fields_by_either_name(probe, tmp_path):
+    overrides = (
+        "num_hidden_layers=1, resid_pdrop=.5,scale_attn_weights=False,activation_function=relu,n_inner=None"
+    )
+    ours = probe(write_config(tmp_path), "causal_lm", overrides=overrides)
+    config = load_export(ours.output, "causal_lm").config
+    assert (config.n_layer, config.resid_pdrop, config.scale_attn_weights) == (1, 0.5, False)
+    assert (config.activation_function, config.n_inner) == ("relu", None)
+
+
+BAD_FIELDS = [
+    ("bert", {"num_attention_heads": 5}, "num_attention_heads is 5.*divides hidden_size, which is 22"),
+    ("bert", {"hidden_size": "22"}, 'hidden_size is "22".*whole number'),
+    ("bert", {"intermediate_size": -1}, "intermediate_size is -1"),
+    ("bert", {"classifier_dropout": 1.5}, "classifier_dropout is 1.5.*from 0 to 1"),
+    ("bert", {"position_embedding_type": "relative_key"}, 'position_embedding_type is "relative_key"'),
+    ("bert", {"pad_token_id": 101}, "pad_token_id is 101.*to 100"),
+    ("bert", {"pruned_heads": {"0": [1]}}, "pruned_heads is"),
+    ("bert", {"is_decoder": "yes"}, "is_decoder is .*true or false"),
+    ("bert", {"id2label": ["a"]}, "id2label is"),
+    ("bert", {"label2id": {"a": -1}}, "label2id is"),
+    ("bert", {"problem_type": "ranking"}, 'problem_type is "ranking"'),
+    ("bert", {"problem_type": "multi_label_classification"}, "problem_type is .*config_overrides"),
+    ("distilbert", {"n_heads": 0}, "n_heads is 0"),
+    ("distilbert", {"activation": None}, "activation is null"),
+    ("distilbert", {"n_layers": 2**63}, "n_layers is 9223372036854775808"),
+    ("gpt2", {"add_cross_attention": True}, "add_cross_attention is true"),
+    ("gpt2", {"layer_norm_epsilon": -1}, "layer_norm_epsilon is -1"),
+    ("gpt2", {"n_embd": 22.5}, "n_embd is 22.5"),
+    ("gpt2", {"is_causal": False}, "is_causal is false"),
+    ("gpt2", {"quantization_config": {"bits": 4}}, "quantization_config is"),
+]
+
+
+@pytest.mark.parametrize(("kind", "fields", "message"), BAD_FIELDS)
+def test_a_bad_field_is_named(probe, tmp_path, kind, fields, message):
+    with pytest.raises(Refused, match=message):
+        probe(write_config(tmp_path, kind, **fields), "classification")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"model_type": "t5"}', 'model_type is "t5".*bert, distilbert, gpt2'),
+        ("{}", "model_type is missing"),
+        ("[]", "must be an object"),
+        ('{"model_type": ', "config.json is not valid JSON"),
+    ],
+)
+def test_a_bad_file_is_named(probe, tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(Refused, match=message):
+        probe(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "request_fields", "message"),
+    [
+        ("gpt2", "causal_lm", {"overrides": "n_layers=1"}, "'n_layers'.*did you mean 'n_layer'"),
+        ("gpt2", "causal_lm", {"overrides": "n_layer"}, "key=value"),
+        ("gpt2", "causal_lm", {"overrides": "n_layer=two"}, 'config_overrides: n_layer is "two"'),
+        ("gpt2", "masked_lm", {}, "masked_lm, which a gpt2 model cannot do"),
+        ("bert", "causal_lm", {}, "is_decoder=true"),
+        ("bert", "classification", {"label_names": ["only"]}, "two classes"),
+    ],
+)
+def test_a_bad_request_is_named(probe, tmp_path, kind, task, request_fields, message):
+    with pytest.raises(Refused, match=message):
+        probe(write_config(tmp_path, kind), task, **request_fields)

@@ -1,0 +1,127 @@
+"""Tiny transformers models, and comparisons of ours with them."""
+
+import pytest
+import torch
+import transformers
+from support.jobs import TINY, VOCABULARY, write_config
+
+AUTO_CLASSES = {
+    "classification": "AutoModelForSequenceClassification",
+    "regression": "AutoModelForSequenceClassification",
+    "masked_lm": "AutoModelForMaskedLM",
+    "causal_lm": "AutoModelForCausalLM",
+}
+DROPOUTS = {
+    "bert": ["hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"],
+    "distilbert": ["dropout", "attention_dropout", "seq_classif_dropout"],
+    "gpt2": ["resid_pdrop", "attn_pdrop", "embd_pdrop"],
+}
+LANGUAGE_MODELS = [("bert", "masked_lm"), ("distilbert", "masked_lm"), ("gpt2", "causal_lm")]
+EVERY_HEAD = LANGUAGE_MODELS + [(kind, task) for kind in TINY for task in ("classification", "regression")]
+ROOMY = {
+    "bert": {"hidden_size": 64, "intermediate_size": 256, "max_position_embeddings": 128},
+    "distilbert": {"dim": 64, "hidden_dim": 256, "max_position_embeddings": 128},
+    "gpt2": {"n_embd": 64, "n_inner": None, "n_positions": 128},
+}
+CLASSES = ["no", "maybe", "yes"]
+# Drops nothing, but takes the path of attention with dropout.
+HARDLY = 1e-12
+
+torch.set_num_threads(1)
+
+
+class Refused(Exception):
+    pass
+
+
+def auto_class(task):
+    return getattr(transformers, AUTO_CLASSES[task])
+
+
+def pretrained(folder, kind, task, **fields):
+    """Saves a tiny model, without dropout unless asked, whose biases and norms are random too."""
+    labels = {"num_labels": 1 if task == "regression" else len(CLASSES)}
+    write_config(folder, kind, **dict.fromkeys(DROPOUTS[kind], 0) | labels | fields)
+    torch.manual_seed(0)
+    model = auto_class(task).from_config(transformers.AutoConfig.from_pretrained(folder))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    written = (folder / "config.json").read_text()
+    model.save_pretrained(folder)
+    # Without the defaults filled in, so that ours are tested too.
+    (folder / "config.json").write_text(written)
+    return model
+
+
+def make_batch(kind, task, lengths=(13, 5, 1, 9), words=VOCABULARY):
+    torch.manual_seed(1)
+    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    ids = torch.randint(1, words, real.shape) * real
+    ids[0, 2] = 0  # The padding id as a real token.
+    batch = {"input_ids": ids}
+    if not real.all():
+        batch["attention_mask"] = real.long()
+    if kind == "bert":
+        batch["token_type_ids"] = torch.randint(2, real.shape)
+    batch["labels"] = {
+        "classification": torch.arange(len(lengths)) % len(CLASSES),
+        "regression": torch.randn(len(lengths)),
+        "causal_lm": ids.where(real, -100),
+        "masked_lm": torch.randint(words, real.shape).where(real & (torch.rand(real.shape) < 0.4), -100),
+    }[task]
+    return batch
+
+
+def reference_pass(model, task, batch):
+    """The summed loss and the number of right answers."""
+    logits, labels = (output := model(**batch)).logits, batch["labels"]
+    if task == "causal_lm":
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    return output.loss * (labels != -100).sum(), (logits.argmax(-1) == labels).sum().item()
+
+
+def assert_same_gradients(ours, model):
+    theirs = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
+    assert ours.keys() == theirs.keys()
+    # Some gradients, such as the keys' bias's, are zero but for rounding.
+    noise = 1e-6 * max(gradient.norm() for gradient in theirs.values())
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).norm() <= 2e-5 * gradient.norm() + noise, name
+
+
+def assert_matches(probe, folder, model, task, batch):
+    ours = probe(folder, task, batch)
+    loss, _ = reference_pass(model.train(), task, batch)
+    loss.backward()
+    assert ours.loss == pytest.approx(loss.item(), rel=1e-5)
+    assert_same_gradients(ours.gradients, model)
+    loss, correct = reference_pass(model.eval(), task, batch)
+    assert ours.eval_loss == pytest.approx(loss.item(), rel=1e-5)
+    assert task == "regression" or ours.correct == correct
+    assert ours.notes == []
+    return ours
+
+
+def assert_near_fp32(probe, folder, task, batch, dtype):
+    rounding = {"bf16": 2**-8, "fp16": 2**-11}[dtype]
+    narrow = probe(folder, task, batch, dtype=dtype, piece=10**6)
+    wide = probe(narrow.output, task, batch, piece=10**6)
+    assert narrow.loss == pytest.approx(wide.loss, rel=2 * rounding)
+    for name, gradient in wide.gradients.items():
+        # The keys' bias has no effect, so its terms cancel; they are of the size of the queries' bias's.
+        scale = wide.gradients[name.replace("key.bias", "query.bias").replace("k_lin.bias", "q_lin.bias")]
+        # A gradient passes through some dozens of roundings, whose errors add as a random walk.
+        assert (narrow.gradients[name] - gradient).norm() <= 8 * rounding * scale.norm(), name
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def load_export(folder, task):
+    model, report = auto_class(task).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    assert model.config.architectures == [type(model).__name__]
+    return model
