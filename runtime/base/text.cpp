@@ -24,6 +24,15 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+/// "lr" for "learning_rate".
+std::string initials(std::string_view name) {
+  std::string result;
+  for (std::size_t i = 0; i < name.size(); ++i) {
+    if (i == 0 || name[i - 1] == '_') result += name[i];
+  }
+  return result;
+}
+
 std::string in_thousands(std::int64_t number, std::initializer_list<std::string_view> suffixes) {
   auto value = static_cast<double>(number);
   const auto* suffix = suffixes.begin();
@@ -38,7 +47,8 @@ std::string nearest(std::string_view word, const std::vector<std::string>& candi
   std::string best;
   std::size_t least = std::numeric_limits<std::size_t>::max();
   for (const std::string& candidate : candidates) {
-    const std::size_t distance = edit_distance(wanted, lower_case(candidate));
+    const std::string name = lower_case(candidate);
+    const std::size_t distance = initials(name) == wanted && name != wanted ? 1 : edit_distance(wanted, name);
     if (distance < least) {
       least = distance;
       best = candidate;

@@ -58,6 +58,8 @@ TEST(Text, NearestIgnoresCase) {
   EXPECT_EQ(nearest("Learning_Rte", {"logging_steps", "learning_rate"}), "learning_rate");
 }
 
+TEST(Text, NearestKnowsInitials) { EXPECT_EQ(nearest("lr", {"task", "learning_rate"}), "learning_rate"); }
+
 TEST(Text, FiguresHaveThreeDigits) {
   EXPECT_EQ(format_bytes(1'875'000'000), "1.88 GB");
   EXPECT_EQ(format_bytes(999'700), "1 MB");
