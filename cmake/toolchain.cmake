@@ -21,8 +21,6 @@ endif()
 if(SHARDRUN_CUDA)
   # LibTorch's CMake package ignores CMAKE_CUDA_ARCHITECTURES, and reads this instead.
   set(TORCH_CUDA_ARCH_LIST "8.0;9.0+PTX" CACHE STRING "GPU architectures to compile for")
-  set(CMAKE_CUDA_STANDARD 20)
-  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 endif()
 
 # gRPC sets this later; without it here, the flags would change between the first configure and the second.
