@@ -1,5 +1,6 @@
 #include "runtime/comm/gloo.h"
 
+#include <csignal>
 #include <cstring>
 #include <mutex>
 #include <vector>
@@ -34,6 +35,13 @@ class BatchScheduling {
 
   bool changed_;
 };
+
+/// Gloo writes to its sockets without MSG_NOSIGNAL, so a lost peer could kill this rank too.
+void survive_broken_pipes() {
+  struct sigaction action{};
+  if (::sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL)
+    std::signal(SIGPIPE, SIG_IGN);
+}
 
 /// Sends and receives go straight to Gloo's socket thread. Its own collectives would add a worker
 /// thread and a copy, and end the process if the ranks' sizes differ.
@@ -151,6 +159,7 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo_backend(KeyValueStore& store, con
   const auto settings = c10d::ProcessGroupGloo::Options::create(options.timeout);
   settings->threads = 1;
   try {
+    survive_broken_pipes();
     const BatchScheduling batch;
     settings->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(options.address));
   } catch (const std::exception&) {
