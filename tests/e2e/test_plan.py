@@ -87,10 +87,12 @@ def test_train_refuses_what_plainly_cannot_fit_with_the_same_table(tmp_path):
 
 
 def test_running_out_of_memory_prints_the_table(tmp_path):
-    """The limit is above the 700 MB of state, so the job starts, and below what it then needs."""
+    """The limit leaves room to start, and none for the 1.2 GB of logits."""
     model = write_config(tmp_path / "wide", vocab_size=2_000_000)
-    job = Job(tmp_path, model_name_or_path=model, nproc_per_node=1, per_device_train_batch_size=1)
-    limit = plan(job)["job"]["state"]["host"] + 150_000_000
+    rows = write_rows(tmp_path / "long.jsonl", [{"input_ids": [1] * 20}] * 8)
+    job = Job(tmp_path, model_name_or_path=model, train_file=rows, nproc_per_node=1, max_restarts=0)
+    needs = plan(job.update(per_device_train_batch_size=8))["job"]
+    limit = needs["state"]["host"] + needs["activations"]["host"] * 3 // 4
     job.train(expect=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)))
     assert job.console.count("<- this job") == 1
     assert "out of host memory" in job.console.splitlines()[-1]
