@@ -8,7 +8,7 @@ dependencies:
   - ccache=4.14
   - mold=2.40
   - pkg-config=0.29
-  - libgrpc=1.80
+  - libgrpc=1.78
   - libprotobuf=6.33
   - libboost-headers=1.91
   - nlohmann_json=3.12
@@ -19,6 +19,13 @@ dependencies:
   - pcre2=10.47
   - libcurl=8.23
   - xxhash=0.8
+  - openssl=3
+  - zlib=1.3
+  - libsentencepiece=0.2
+  - libarrow=24
+  - libparquet=24
+  - onnx>=1.20,<1.22
+  - pybind11=3.0
   - gtest=1.17
   - gmock=1.17
   - pytest=9.1

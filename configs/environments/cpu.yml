@@ -6,3 +6,10 @@ dependencies:
   # The references that the tests compare with.
   - transformers=5.17
   - accelerate=1.13
+  - sentencepiece=0.2
+  - pyarrow-core=24
+  - onnxruntime=1.24
+  - onnxscript=0.5
+  - lightning=2.6
+  - tensorboard=2.20
+  - grpcurl=1.9
