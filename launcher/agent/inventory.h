@@ -6,7 +6,7 @@
 #include <string>
 
 #include "launcher/core/placement.h"
-#include "runtime/config/job.h"
+#include "runtime/config/launch_config.h"
 
 namespace shardrun::launcher {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/config/job.h"
+#include "runtime/config/launch_config.h"
 
 namespace shardrun::launcher {
 

@@ -8,7 +8,7 @@
 #include <c10/core/Device.h>
 
 #include "runtime/base/activity.h"
-#include "runtime/config/job.h"
+#include "runtime/config/transport.h"
 
 namespace shardrun::comm {
 

@@ -1,6 +1,7 @@
 shardrun_library(config
   SOURCES
-    accelerate_keys.cpp batch.cpp deepspeed_keys.cpp engine.cpp job_keys.cpp keys.cpp optimizer.cpp reader.cpp
+    accelerate_keys.cpp batch.cpp data.cpp deepspeed_keys.cpp engine.cpp job_keys.cpp keys.cpp launch.cpp model.cpp
+    optimizer.cpp output.cpp reader.cpp
     reference.cpp resolve.cpp schedule.cpp settings.cpp sharding.cpp source.cpp syntax.cpp values.cpp
   PUBLIC shardrun::base)
 # This code runs once, for a millisecond, so its time to compile matters more than its speed.

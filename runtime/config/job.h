@@ -6,53 +6,16 @@
 #include <string>
 #include <vector>
 
+#include "runtime/config/data_config.h"
 #include "runtime/config/engine_config.h"
+#include "runtime/config/launch_config.h"
+#include "runtime/config/model_config.h"
 #include "runtime/config/schedule_config.h"
+#include "runtime/config/task.h"
 
 namespace shardrun::config {
 
-enum class Task { kClassification, kRegression, kCausalLm, kMaskedLm };
-enum class DeviceChoice { kAuto, kCpu, kCuda };
-enum class Transport { kAuto, kNccl, kGloo, kShm };
 enum class Interval { kNever, kSteps, kEpoch };
-
-struct ModelConfig {
-  /// An absolute path, or a hub id.
-  std::string name_or_path;
-  /// Empty: the model's own.
-  std::string config_name;
-  std::string tokenizer_name;
-  std::string revision = "main";
-  std::string cache_dir;
-  /// As in run_clm.py: "n_layer=2,resid_pdrop=0".
-  std::string config_overrides;
-  bool ignore_mismatched_sizes = false;
-  bool gradient_checkpointing = false;
-};
-
-struct DataConfig {
-  /// Either may be empty, not both.
-  std::filesystem::path train_file;
-  std::filesystem::path validation_file;
-  /// Empty: inferred as the example scripts do.
-  std::vector<std::string> text_column_names;
-  /// Set: the text columns are joined with it into one text. Unset: two columns are a pair.
-  std::optional<std::string> text_column_delimiter;
-  std::string label_column_name;
-  std::optional<std::int64_t> max_seq_length;
-  std::optional<std::int64_t> block_size;
-  std::optional<std::int64_t> max_train_samples;
-  std::optional<std::int64_t> max_eval_samples;
-  bool line_by_line = false;
-  bool keep_linebreaks = true;
-  double mlm_probability = 0.15;
-  /// Language models without a validation file hold out this much of the training file. It is 0 in a job
-  /// that does not ask for evaluation.
-  double validation_split_percentage = 5;
-  bool shuffle = true;
-  bool drop_last = false;
-  std::uint64_t seed = 42;
-};
 
 struct BatchConfig {
   /// Samples in one forward pass of one rank.
@@ -60,16 +23,6 @@ struct BatchConfig {
   /// Samples in one optimizer step, over all ranks.
   std::int64_t global = 8;
   std::int64_t eval = 8;
-};
-
-struct LaunchConfig {
-  /// 0: one worker per visible GPU, or one on a host without any.
-  int nproc_per_node = 0;
-  DeviceChoice device = DeviceChoice::kAuto;
-  Transport collectives = Transport::kAuto;
-  int max_restarts = 3;
-  double heartbeat_timeout_seconds = 10;
-  double step_timeout_seconds = 300;
 };
 
 struct SaveConfig {

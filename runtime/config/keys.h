@@ -57,6 +57,7 @@ inline constexpr Type kFraction{Shape::kNumber, 0, 1};
 inline constexpr Type kBeta{.shape = Shape::kNumber, .min = 0, .max = 1, .excludes_max = true};
 inline constexpr Type kCount{Shape::kInteger, 0, kMaxCount};
 inline constexpr Type kPositiveCount{Shape::kInteger, 1, kMaxCount};
+inline constexpr Type kSteps{Shape::kNumber, 0, kMaxCount};
 inline constexpr Type kSize{Shape::kInteger, 0};
 inline constexpr Type kText{Shape::kText};
 inline constexpr Type kPath{Shape::kPath};
@@ -111,6 +112,10 @@ class KeyTable {
 const KeyTable& key_table();
 
 void add_job_keys(KeyTable& table);
+void add_model_keys(KeyTable& t);
+void add_data_keys(KeyTable& t);
+void add_launch_keys(KeyTable& t);
+void add_output_keys(KeyTable& t);
 void add_deepspeed_keys(KeyTable& table);
 void add_accelerate_keys(KeyTable& table);
 /// The Trainer's fsdp_config and Accelerate's take the same keys.

@@ -1,13 +1,37 @@
 #pragma once
 
+#include <algorithm>
+
+#include "runtime/config/keys.h"
 #include "runtime/config/resolve.h"
 #include "runtime/config/settings.h"
 
 // The parts of a job. Each joins what the job and its DeepSpeed configuration say, and throws InputError.
 namespace shardrun::config {
 
+/// For an enumeration whose values are in the order of the key's choices.
+template <typename Enum>
+Enum choice(Settings& settings, const std::string& key) {
+  const std::vector<std::string> choices = split(key_table().find(key)->type.choices);
+  return static_cast<Enum>(std::ranges::find(choices, settings.text(key)) - choices.begin());
+}
+
+inline bool is_set_to(Settings& settings, const std::string& key, bool value) {
+  return settings.has(key) && settings.boolean(key) == value;
+}
+
 /// Restates `fsdp`, `sharded_ddp` and an Accelerate file as the job's own keys. It comes before the rest.
 void translate_sharding(Settings& settings);
+
+LaunchConfig launch_of(Settings& settings);
+
+ModelConfig model_of(Settings& settings);
+std::optional<Task> task_of(Settings& settings);
+
+DataConfig data_of(Settings& settings);
+
+SaveConfig save_of(Settings& settings);
+void resolve_reporting(Settings& settings, Job& job);
 
 /// With `lenient`, a batch triad that does not multiply out is left for a later call to judge.
 BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient);

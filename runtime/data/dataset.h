@@ -10,7 +10,8 @@
 #include <vector>
 
 #include "runtime/base/progress.h"
-#include "runtime/config/job.h"
+#include "runtime/config/data_config.h"
+#include "runtime/config/task.h"
 #include "runtime/data/batch.h"
 
 namespace shardrun::data {

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "runtime/config/job.h"
+#include "runtime/config/task.h"
 #include "runtime/models/blocks.h"
 #include "runtime/models/settings.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/config/job.h"
+#include "runtime/config/task.h"
 #include "runtime/data/dataset.h"
 
 namespace shardrun::models {

@@ -9,7 +9,7 @@
 
 #include "runtime/base/progress.h"
 #include "runtime/base/state.h"
-#include "runtime/config/job.h"
+#include "runtime/config/task.h"
 #include "runtime/models/description.h"
 #include "runtime/models/model.h"
 

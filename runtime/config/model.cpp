@@ -1,0 +1,59 @@
+#include "runtime/base/error.h"
+#include "runtime/config/keys.h"
+#include "runtime/config/parts.h"
+
+namespace shardrun::config {
+namespace {
+
+constexpr Type kModel{Shape::kModel};
+
+}  // namespace
+
+void add_model_keys(KeyTable& t) {
+  t.honoured("model_name_or_path", kModel, "",
+             "The model. A folder with config.json and no weights trains from scratch");
+  t.honoured("task", one_of("classification regression causal_lm masked_lm"), "",
+             "Inferred from the model and the data if absent");
+  t.honoured("do_regression", kBoolean, "", "True is the task regression");
+  t.honoured("config_name", kModel, "", "Where config.json is, if not with the model");
+  t.honoured("tokenizer_name", kModel, "", "Where the tokenizer is, if not with the model");
+  t.honoured("model_revision", kText, "main", "The hub branch, tag or commit");
+  t.honoured("cache_dir", kPath, "", "The hub cache, in place of the one under HF_HOME");
+  t.honoured("config_overrides", kText, "", "Changes to config.json, as in n_layer=2,resid_pdrop=0");
+  t.honoured("ignore_mismatched_sizes", kBoolean, "false", "Initialise anew the weights whose shape differs");
+  t.honoured("gradient_checkpointing", kBoolean, "false",
+             "Recompute each layer's activations in the backward pass");
+  t.harmless("token hub_token use_auth_token push_to_hub_token", kAnything,
+             "Set HF_TOKEN for a private model");
+  t.harmless("trust_remote_code use_fast_tokenizer low_cpu_mem_usage use_cache", kBoolean,
+             "The models and tokenizers are built in");
+  t.harmless("dtype torch_dtype", kText, "Master weights are fp32; bf16 and fp16 choose the compute type");
+  t.harmless("gradient_checkpointing_kwargs", kAnything, "Recomputation has one form");
+  t.unsupported("model_type", "", "To train from scratch, name a folder that holds config.json");
+}
+
+std::optional<Task> task_of(Settings& settings) {
+  if (is_set_to(settings, "do_regression", true)) settings.imply("task", "regression", "do_regression");
+  if (is_set_to(settings, "do_regression", false)) {
+    settings.suggest("task", "classification", "do_regression");
+  }
+  return settings.has("task") ? std::optional(choice<Task>(settings, "task")) : std::nullopt;
+}
+
+ModelConfig model_of(Settings& settings) {
+  if (!settings.has("model_name_or_path")) {
+    throw InputError(
+        "the job has no model_name_or_path; name a hub id, or a folder with config.json (without weights, to "
+        "train from scratch)");
+  }
+  return {.name_or_path = settings.text("model_name_or_path"),
+          .config_name = settings.text("config_name"),
+          .tokenizer_name = settings.text("tokenizer_name"),
+          .revision = settings.text("model_revision"),
+          .cache_dir = settings.text("cache_dir"),
+          .config_overrides = settings.text("config_overrides"),
+          .ignore_mismatched_sizes = settings.boolean("ignore_mismatched_sizes"),
+          .gradient_checkpointing = settings.boolean("gradient_checkpointing")};
+}
+
+}  // namespace shardrun::config

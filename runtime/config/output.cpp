@@ -1,0 +1,95 @@
+#include <cmath>
+
+#include "runtime/base/error.h"
+#include "runtime/config/keys.h"
+#include "runtime/config/parts.h"
+#include "runtime/config/syntax.h"
+
+namespace shardrun::config {
+namespace {
+
+/// A number of steps, or a fraction of all of them. 0 is an error only where the value is `used`.
+double interval_of(Settings& settings, const std::string& key, bool used) {
+  const double steps = settings.number(key);
+  if ((steps == 0 && used) || (steps > 1 && steps != std::floor(steps))) {
+    throw InputError("{}, but it must be a positive integer, or a fraction of all steps below 1",
+                     settings.quote(key));
+  }
+  return steps > 0 ? steps : parse_number(key_table().find("logging_steps")->fallback).value();
+}
+
+}  // namespace
+
+void add_output_keys(KeyTable& t) {
+  t.honoured("output_dir", kPath, "trainer_output",
+             "The folder for the model, checkpoints, metrics and logs");
+  t.honoured("overwrite_output_dir", kBoolean, "false",
+             "Start afresh, and do not continue from the folder's checkpoints");
+  t.honoured("export_dtype", one_of("fp32 bf16 fp16 float32 bfloat16 float16"), "fp32",
+             "The type of the exported weights");
+  t.honoured("save_strategy", one_of("no steps epoch", "best"), "steps", "When to save a checkpoint");
+  t.honoured("save_steps", kSteps, "500", "Steps between checkpoints; below 1, a fraction of all steps");
+  t.honoured("save_seconds", kNonNegative, "540",
+             "Also save when this long has passed; 0, the default under save_strategy no, turns that off");
+  t.honoured("save_total_limit", kCount, "0", "Keep this many checkpoints; 0 keeps all");
+  t.honoured("resume_from_checkpoint", kPath, "",
+             "A checkpoint to start from, in place of the output folder's newest");
+  t.honoured("eval_strategy", one_of("no steps epoch"), "no", "When to evaluate, besides at the end");
+  t.honoured("eval_steps", kSteps, "",
+             "Steps between evaluations, logging_steps by default; below 1, a fraction of all steps");
+  t.honoured("logging_steps", kSteps, "500",
+             "Steps between lines on a console that is not a terminal; below 1, a fraction of all steps");
+  t.alias("evaluation_strategy", "eval_strategy");
+  constexpr std::string_view kReporting = "They change what is reported, not what is trained";
+  t.harmless(
+      "logging_first_step log_on_each_node logging_nan_inf_filter disable_tqdm skip_memory_metrics "
+      "include_tokens_per_second prediction_loss_only eval_on_start eval_do_concat_batches "
+      "eval_use_gather_object batch_eval_metrics include_inputs_for_metrics use_legacy_prediction_loop "
+      "greater_is_better",
+      kBoolean, kReporting);
+  t.harmless("eval_delay eval_accumulation_steps max_predict_samples", kNumber, kReporting);
+  t.harmless(
+      "logging_strategy logging_dir log_level log_level_replica run_name project metric_name "
+      "metric_for_best_model ray_scope",
+      kText, kReporting);
+  t.harmless(
+      "report_to debug include_num_input_tokens_seen include_for_metrics trackio_space_id trackio_bucket_id "
+      "trackio_static_space_id",
+      kAnything, kReporting);
+  t.harmless(
+      "save_only_model save_on_each_node save_safetensors enable_jit_checkpoint "
+      "restore_callback_states_from_checkpoint",
+      kBoolean, "A checkpoint always holds the whole state, and a signal always saves one");
+  t.harmless(
+      "hub_model_id hub_strategy hub_private_repo hub_always_push hub_revision push_to_hub_model_id "
+      "push_to_hub_organization",
+      kAnything, "They matter only with push_to_hub");
+  t.unsupported("push_to_hub", "false", "Upload the output folder afterwards");
+  t.unsupported("load_best_model_at_end", "false", "`shardrun export` makes a model of any checkpoint");
+}
+
+SaveConfig save_of(Settings& settings) {
+  const auto strategy = choice<Interval>(settings, "save_strategy");
+  return {.strategy = strategy,
+          .steps = interval_of(settings, "save_steps", strategy == Interval::kSteps),
+          .seconds = strategy == Interval::kNever && !settings.has("save_seconds")
+                         ? 0
+                         : settings.number("save_seconds"),
+          .total_limit = settings.integer("save_total_limit"),
+          .resume_from = settings.text("resume_from_checkpoint")};
+}
+
+void resolve_reporting(Settings& settings, Job& job) {
+  job.output_dir = settings.text("output_dir");
+  job.overwrite_output_dir = settings.boolean("overwrite_output_dir");
+  const std::string dtype = settings.text("export_dtype");
+  job.export_dtype = dtype.ends_with("32")    ? Precision::kFp32
+                     : dtype.starts_with('b') ? Precision::kBf16
+                                              : Precision::kFp16;
+  job.eval_strategy = choice<Interval>(settings, "eval_strategy");
+  job.logging_steps = interval_of(settings, "logging_steps", false);
+  const bool own_interval = settings.has("eval_steps") && settings.number("eval_steps") > 0;
+  job.eval_steps = own_interval ? interval_of(settings, "eval_steps", true) : job.logging_steps;
+}
+
+}  // namespace shardrun::config

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace shardrun::config {
+
+enum class Task { kClassification, kRegression, kCausalLm, kMaskedLm };
+
+}  // namespace shardrun::config

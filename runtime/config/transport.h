@@ -1,0 +1,7 @@
+#pragma once
+
+namespace shardrun::config {
+
+enum class Transport { kAuto, kNccl, kGloo, kShm };
+
+}  // namespace shardrun::config
