@@ -64,6 +64,7 @@ activate() {
   export CONDA_PREFIX=$prefix CMAKE_PREFIX_PATH=$prefix PKG_CONFIG_PATH=$prefix/lib/pkgconfig
   export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
   export CUDAHOSTCXX=$CXX PYTHONNOUSERSITE=1
+  export PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   # Flags from another active environment would point at its libraries.
   unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS
