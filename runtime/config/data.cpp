@@ -7,12 +7,17 @@ namespace {
 
 constexpr Type kSeed{Shape::kInteger, 0, 9e15};
 
+DataFiles files_of(Settings& settings, const std::string& key) {
+  if (settings.text(key).empty()) return {};
+  return {{settings.text(key)}};
+}
+
 void choose_files(Settings& settings, DataConfig& data) {
   // As in the Trainer, an evaluation strategy overrides do_eval.
   const bool asked = is_set_to(settings, "do_eval", true) || settings.text("eval_strategy") != "no";
   const bool declined = !asked && is_set_to(settings, "do_eval", false);
-  if (!is_set_to(settings, "do_train", false)) data.train_file = settings.text("train_file");
-  if (!declined) data.validation_file = settings.text("validation_file");
+  if (!is_set_to(settings, "do_train", false)) data.train_file = files_of(settings, "train_file");
+  if (!declined) data.validation_file = files_of(settings, "validation_file");
   if (data.train_file.empty() && data.validation_file.empty()) {
     throw InputError("the job has nothing to train or evaluate on; give train_file or validation_file{}",
                      settings.has("train_file") || settings.has("validation_file")

@@ -8,10 +8,24 @@
 
 namespace shardrun::config {
 
+/// The files of one part of the data, in the order of their rows.
+struct DataFiles {
+  std::vector<std::filesystem::path> paths;
+
+  bool empty() const { return paths.empty(); }
+  /// For messages.
+  std::string string() const {
+    if (paths.size() < 2) return empty() ? "" : paths[0].string();
+    return paths[0].string() + " and " + std::to_string(paths.size() - 1) + " more";
+  }
+  bool operator==(const std::filesystem::path& only) const { return string() == only.string(); }
+};
+
 struct DataConfig {
-  /// Either may be empty, not both.
-  std::filesystem::path train_file;
-  std::filesystem::path validation_file;
+  /// Any may be empty, not all.
+  DataFiles train_file;
+  DataFiles validation_file;
+  DataFiles test_file;
   /// Empty: inferred as the example scripts do.
   std::vector<std::string> text_column_names;
   /// Set: the text columns are joined with it into one text. Unset: two columns are a pair.
@@ -21,6 +35,7 @@ struct DataConfig {
   std::optional<std::int64_t> block_size;
   std::optional<std::int64_t> max_train_samples;
   std::optional<std::int64_t> max_eval_samples;
+  std::optional<std::int64_t> max_predict_samples;
   bool line_by_line = false;
   bool keep_linebreaks = true;
   double mlm_probability = 0.15;
@@ -30,6 +45,12 @@ struct DataConfig {
   bool shuffle = true;
   bool drop_last = false;
   std::uint64_t seed = 42;
+  /// Rows of a prompt and a completion: the prompt's tokens have no labels.
+  bool completion_only_loss = true;
+  /// Tokenised rows are kept in the first of these folders that can hold them.
+  std::vector<std::filesystem::path> cache_folders;
+  /// The threads that tokenise. 0: one for each core.
+  std::int64_t threads = 0;
 };
 
 }  // namespace shardrun::config

@@ -9,6 +9,7 @@ namespace shardrun::data {
 struct Batch {
   std::int64_t rows = 0;
   std::int64_t length = 0;
+  /// Empty when the rows are vectors.
   std::vector<std::int64_t> input_ids;
   /// 1 for a real token. Empty when all are real.
   std::vector<std::int64_t> attention_mask;
@@ -22,6 +23,9 @@ struct Batch {
   std::int64_t loss_terms = 0;
   /// Real tokens.
   std::int64_t tokens = 0;
+  /// Where rows are vectors: [rows, length, feature_count], padded with 0. A vector counts as a token.
+  std::vector<float> features;
+  std::int64_t feature_count = 0;
 };
 
 }  // namespace shardrun::data

@@ -46,8 +46,9 @@ class Loader {
 
  private:
   /// One row for each record. Until settle_labels(), `classes` holds indices into labels_.
-  std::optional<Rows> read(const std::filesystem::path& file, const Progress& progress) {
-    if (file.empty()) return std::nullopt;
+  std::optional<Rows> read(const config::DataFiles& files, const Progress& progress) {
+    if (files.empty()) return std::nullopt;
+    const std::filesystem::path& file = files.paths[0];
     // run_mlm.py has no keep_linebreaks, and never keeps them.
     const bool causal =
         task_ ? task_ == Task::kCausalLm : std::ranges::count(model_.tasks, Task::kCausalLm) > 0;
@@ -143,7 +144,7 @@ class Loader {
     const bool spread = !layout_->language_task;
     const auto held = [&](std::int64_t row) { return spread ? row * count % total < count : row < count; };
     notify_(fmt::format("holding out {} of the {} rows of {} for evaluation", count, total,
-                        config_.train_file.filename().string()));
+                        config_.train_file.paths[0].filename().string()));
     Rows validation = train.select(held);
     train = train.select([&](std::int64_t row) { return !held(row); });
     return validation;

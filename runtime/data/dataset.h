@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,25 +12,9 @@
 #include "runtime/config/data_config.h"
 #include "runtime/config/task.h"
 #include "runtime/data/batch.h"
+#include "runtime/data/model_facts.h"
 
 namespace shardrun::data {
-
-/// What the model allows and suggests. Rows are checked against it.
-struct ModelFacts {
-  std::int64_t vocab_size = 0;
-  std::int64_t max_positions = 0;
-  /// 0 when the model takes no token types.
-  std::int64_t type_vocab_size = 0;
-  std::optional<std::int64_t> pad_token_id;
-  /// The tasks that the architecture can do, and the one that its config.json was saved for.
-  std::vector<config::Task> tasks;
-  std::optional<config::Task> saved_task;
-  /// From config.json; empty when it states no labels.
-  std::map<std::string, std::int64_t> label2id;
-  std::optional<std::int64_t> num_labels;
-  /// The job's ignore_mismatched_sizes: labels that do not fit the saved head get a new one.
-  bool new_head_allowed = false;
-};
 
 class Dataset {
  public:
@@ -39,7 +22,7 @@ class Dataset {
   virtual std::int64_t size() const = 0;
   /// A masked language model's masks are a function of `seed` and the row.
   virtual Batch batch(std::span<const std::int64_t> rows, std::uint64_t seed) const = 0;
-  /// The longest row's tokens.
+  /// The longest row's tokens, or vectors.
   virtual std::int64_t max_length() const = 0;
   /// A hash of the tokenised rows and labels.
   virtual std::uint64_t fingerprint() const = 0;
@@ -47,14 +30,15 @@ class Dataset {
 
 struct Data {
   config::Task task{};
-  /// Either may be null.
+  /// Any may be null. Batches of `test` have no labels and no loss terms.
   std::unique_ptr<Dataset> train;
   std::unique_ptr<Dataset> validation;
+  std::unique_ptr<Dataset> test;
   /// Classification: the name of each class, by id.
   std::vector<std::string> label_names;
 };
 
-/// Reads, tokenises and checks every row. Throws InputError.
+/// Reads, tokenises and checks every row, or maps the cache of an earlier call. Throws InputError.
 Data load(const config::DataConfig& config, std::optional<config::Task> task, const ModelFacts& model,
           const std::filesystem::path& tokenizer_folder, const Progress& progress, const Notify& notify);
 

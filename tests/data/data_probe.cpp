@@ -54,9 +54,14 @@ Json tokenise(const Json& request) {
   return answer;
 }
 
+config::DataFiles files_of(const Json& job, const char* key) {
+  if (!job.contains(key)) return {};
+  return {{job[key].get<std::string>()}};
+}
+
 config::DataConfig config_of(const Json& job) {
-  return {.train_file = job.value("train_file", ""),
-          .validation_file = job.value("validation_file", ""),
+  return {.train_file = files_of(job, "train_file"),
+          .validation_file = files_of(job, "validation_file"),
           .text_column_names = job.value("text_column_names", std::vector<std::string>()),
           .text_column_delimiter = maybe<std::string>(job, "text_column_delimiter"),
           .label_column_name = job.value("label_column_name", ""),
