@@ -1,0 +1,7 @@
+find_package(gRPC CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+
+shardrun_library(security
+  SOURCES access.cpp certificate.cpp credentials.cpp listener.cpp
+  PUBLIC shardrun::rpc
+  PRIVATE gRPC::grpc++_reflection OpenSSL::Crypto)

@@ -1,0 +1,135 @@
+#include "launcher/security/listener.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/security/auth_metadata_processor.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <netdb.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "launcher/security/access.h"
+#include "runtime/base/error.h"
+
+namespace shardrun::launcher {
+namespace {
+
+constexpr rlim_t kWantedDescriptors = 1 << 16;
+constexpr int kCallsPerConnection = 256;
+constexpr int kHandshakeMilliseconds = 30'000;
+constexpr int kIdleMilliseconds = 120'000;
+
+/// Sees each call's metadata before its messages are read.
+class Gate final : public grpc::AuthMetadataProcessor {
+ public:
+  explicit Gate(const Credentials& credentials)
+      : tokens_{.token = credentials.token, .read_token = credentials.read_token} {}
+
+  bool IsBlocking() const override { return false; }
+
+  grpc::Status Process(const InputMetadata& metadata, grpc::AuthContext*, OutputMetadata*,
+                       OutputMetadata*) override {
+    const auto value_of = [&](const char* key) {
+      const auto entry = metadata.find(key);
+      return entry == metadata.end() ? "" : std::string_view(entry->second.data(), entry->second.size());
+    };
+    const Access granted = access_granted(value_of(protocol::kAuthorizationKey), tokens_);
+    if (granted >= access_needed(value_of(":path"))) return grpc::Status::OK;
+    if (granted == Access::kStatus)
+      return {grpc::PERMISSION_DENIED, "the read-only token allows status alone"};
+    return {grpc::UNAUTHENTICATED, "the call does not carry this job's token"};
+  }
+
+ private:
+  const Credentials tokens_;
+};
+
+std::shared_ptr<grpc::ServerCredentials> guarded(const Credentials& credentials) {
+  grpc::SslServerCredentialsOptions tls;
+  tls.pem_key_cert_pairs.push_back({credentials.private_key, credentials.certificate});
+  // The local kind is plain text on the wire. Unlike the insecure kind, it takes a processor.
+  auto result = credentials.certificate.empty() ? grpc::experimental::LocalServerCredentials(LOCAL_TCP)
+                                                : grpc::SslServerCredentials(tls);
+  result->SetAuthMetadataProcessor(std::make_shared<Gate>(credentials));
+  return result;
+}
+
+/// Each worker has a connection, and the usual soft limit is 1,024.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kWantedDescriptors));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+/// gRPC only logs why it cannot listen, so the address is tried first. Empty if it can be had.
+std::string problem_with(const protocol::Address& address) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int code =
+          ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found))
+    return ::gai_strerror(code);
+  int failure = 0;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    const int socket = ::socket(entry->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    const int on = 1;
+    const bool bound = socket >= 0 && ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+                       ::bind(socket, entry->ai_addr, entry->ai_addrlen) == 0;
+    failure = bound ? 0 : errno;
+    if (socket >= 0) ::close(socket);
+    if (bound || failure == EADDRINUSE) break;
+  }
+  ::freeaddrinfo(found);
+  if (failure == EADDRINUSE) return "the port is in use; choose another";
+  if (failure == EADDRNOTAVAIL) return "no interface of this host that is up has that address";
+  return failure == 0 ? "" : std::generic_category().message(failure);
+}
+
+void set_limits(grpc::ServerBuilder& builder) {
+  // With it, two jobs could be given the same free port.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleMilliseconds);
+  // Clients with a silence_limit ping far more often than gRPC allows by default.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
+}
+
+}  // namespace
+
+Listener::Listener(const protocol::Address& address, const Credentials& credentials,
+                   const std::vector<grpc::Service*>& services)
+    : address_(address) {
+  if (credentials.certificate.empty() && !address.is_loopback())
+    throw Error("cannot listen on {} without a certificate", address.text());
+  raise_descriptor_limit();
+  if (const std::string problem = problem_with(address); !problem.empty())
+    throw InputError("cannot listen on {}: {}", address.text(), problem);
+
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(address.text(), guarded(credentials), &address_.port);
+  set_limits(builder);
+  for (grpc::Service* service : services) builder.RegisterService(service);
+  server_ = builder.BuildAndStart();
+  if (!server_ || address_.port == 0) throw Error("cannot listen on {}", address.text());
+  if (address.is_wildcard()) address_.host = "127.0.0.1";
+}
+
+Listener::~Listener() { shut_down(std::chrono::milliseconds(0)); }
+
+void Listener::shut_down(std::chrono::milliseconds grace) {
+  server_->Shutdown(std::chrono::system_clock::now() + grace);
+}
+
+}  // namespace shardrun::launcher
