@@ -7,19 +7,37 @@ shardrun_library(protocol
   PUBLIC shardrun::base
   PRIVATE utf8_range::utf8_validity)
 
-set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
-set(stem ${generated}/shardrun/v1/control)
-file(MAKE_DIRECTORY ${generated})
-add_custom_command(
-  OUTPUT ${stem}.pb.h ${stem}.pb.cc ${stem}.grpc.pb.h ${stem}.grpc.pb.cc
-  COMMAND protobuf::protoc --proto_path=${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${generated}
-    --grpc_out=${generated} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
-    shardrun/v1/control.proto
-  DEPENDS shardrun/v1/control.proto)
-set_source_files_properties(${stem}.pb.cc ${stem}.grpc.pb.cc PROPERTIES COMPILE_OPTIONS "-O1;-w")
+set(SHARDRUN_GENERATED ${CMAKE_CURRENT_BINARY_DIR}/generated CACHE INTERNAL "")
+file(MAKE_DIRECTORY ${SHARDRUN_GENERATED})
 
-# The same over gRPC.
+# shardrun_proto(TARGET PATH...)
+# Adds the messages and services of proto/PATH.proto to TARGET, which is of the calling folder.
+function(shardrun_proto target)
+  foreach(path ${ARGN})
+    set(stem ${SHARDRUN_GENERATED}/${path})
+    add_custom_command(
+      OUTPUT ${stem}.pb.h ${stem}.pb.cc ${stem}.grpc.pb.h ${stem}.grpc.pb.cc
+      COMMAND protobuf::protoc --proto_path=${PROJECT_SOURCE_DIR}/proto --cpp_out=${SHARDRUN_GENERATED}
+        --grpc_out=${SHARDRUN_GENERATED} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+        ${path}.proto
+      DEPENDS ${PROJECT_SOURCE_DIR}/proto/${path}.proto)
+    target_sources(${target} PRIVATE ${stem}.pb.cc)
+    file(STRINGS ${PROJECT_SOURCE_DIR}/proto/${path}.proto services REGEX "^service ")
+    if(services)
+      target_sources(${target} PRIVATE ${stem}.grpc.pb.cc)
+    endif()
+    set_source_files_properties(${stem}.pb.cc ${stem}.grpc.pb.cc PROPERTIES COMPILE_OPTIONS "-O1;-w")
+  endforeach()
+endfunction()
+
+# The same over gRPC: what a worker needs, what an agent needs, and what users call.
 shardrun_library(rpc
-  SOURCES ${stem}.pb.cc ${stem}.grpc.pb.cc channel.cpp convert.cpp
+  SOURCES channel.cpp convert.cpp
   PUBLIC shardrun::protocol gRPC::grpc++ protobuf::libprotobuf)
-target_include_directories(shardrun_rpc SYSTEM PUBLIC ${generated})
+target_include_directories(shardrun_rpc SYSTEM PUBLIC ${SHARDRUN_GENERATED})
+shardrun_proto(shardrun_rpc shardrun/v1/position shardrun/v1/control)
+
+shardrun_library(agent_rpc SOURCES agent_convert.cpp PUBLIC shardrun::rpc)
+shardrun_proto(shardrun_agent_rpc shardrun/v1/agents)
+
+include(job_rpc.cmake)

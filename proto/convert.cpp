@@ -1,26 +1,16 @@
 #include "proto/convert.h"
 
 #include "proto/names.h"
+#include "proto/position_convert.h"
 
 namespace shardrun::protocol {
 namespace {
 
 using Message = v1::WorkerMessage;
 
-v1::Position encode(const Position& position) {
-  v1::Position out;
-  out.set_phase(static_cast<v1::Phase>(position.phase));
-  out.set_step(position.step);
-  return out;
-}
-
-Position decode(const v1::Position& in) {
-  return {.phase = static_cast<Phase>(in.phase()), .step = in.step()};
-}
-
 void put(const Heartbeat& beat, Message& message) {
   auto& out = *message.mutable_heartbeat();
-  *out.mutable_position() = encode(beat.position);
+  *out.mutable_position() = protocol::encode(beat.position);
   out.set_moves(beat.moves);
   out.set_rounds(beat.rounds);
   out.set_enqueued(beat.enqueued);
@@ -36,7 +26,7 @@ void put(const Heartbeat& beat, Message& message) {
 }
 
 Heartbeat decode(const Message::Heartbeat& in) {
-  Heartbeat beat{.position = decode(in.position()),
+  Heartbeat beat{.position = protocol::decode(in.position()),
                  .moves = in.moves(),
                  .rounds = in.rounds(),
                  .enqueued = in.enqueued(),
@@ -101,52 +91,6 @@ void put(const Failed& failed, Message& message) {
 
 Results decode(const google::protobuf::Map<std::string, double>& in) { return {in.begin(), in.end()}; }
 
-v1::Fault encode(const Fault& fault) {
-  v1::Fault out;
-  out.set_kind(static_cast<v1::Fault::Kind>(fault.kind));
-  if (fault.rank) out.set_rank(*fault.rank);
-  out.set_host(fault.host);
-  *out.mutable_position() = encode(fault.position);
-  out.set_cause(printable(fault.cause));
-  out.set_log_tail(fault.log_tail);
-  out.mutable_suspects()->Add(fault.suspects.begin(), fault.suspects.end());
-  out.mutable_consequences()->Add(fault.consequences.begin(), fault.consequences.end());
-  out.set_generation(fault.generation);
-  return out;
-}
-
-Fault decode(const v1::Fault& in) {
-  return {.kind = static_cast<FaultKind>(in.kind()),
-          .rank = in.has_rank() ? std::optional(in.rank()) : std::nullopt,
-          .host = in.host(),
-          .position = decode(in.position()),
-          .cause = in.cause(),
-          .log_tail = in.log_tail(),
-          .suspects = {in.suspects().begin(), in.suspects().end()},
-          .consequences = {in.consequences().begin(), in.consequences().end()},
-          .generation = in.generation()};
-}
-
-v1::JobStatus::Worker encode(const WorkerStatus& worker) {
-  v1::JobStatus::Worker out;
-  out.set_rank(worker.rank);
-  out.set_host(worker.host);
-  out.set_pid(worker.pid);
-  *out.mutable_position() = encode(worker.position);
-  out.set_alive(worker.alive);
-  out.set_silent_seconds(worker.silent_seconds);
-  return out;
-}
-
-WorkerStatus decode(const v1::JobStatus::Worker& in) {
-  return {.rank = in.rank(),
-          .host = in.host(),
-          .pid = in.pid(),
-          .position = decode(in.position()),
-          .alive = in.alive(),
-          .silent_seconds = in.silent_seconds()};
-}
-
 }  // namespace
 
 v1::WorkerOrder::Assignment encode(const Assignment& assignment) {
@@ -166,6 +110,7 @@ v1::WorkerOrder::Assignment encode(const Assignment& assignment) {
   out.set_precision(static_cast<Out::Precision>(assignment.precision));
   out.set_job_json(assignment.job.json);
   out.set_heartbeat_seconds(assignment.heartbeat_seconds);
+  if (assignment.global_batch) out.set_global_batch(*assignment.global_batch);
   return out;
 }
 
@@ -183,7 +128,8 @@ Assignment decode(const v1::WorkerOrder::Assignment& message) {
           .zero_stage = message.zero_stage(),
           .precision = static_cast<config::Precision>(message.precision()),
           .job = {.json = message.job_json()},
-          .heartbeat_seconds = message.heartbeat_seconds()};
+          .heartbeat_seconds = message.heartbeat_seconds(),
+          .global_batch = message.has_global_batch() ? std::optional(message.global_batch()) : std::nullopt};
 }
 
 v1::WorkerMessage encode(const Report& report) {
@@ -216,67 +162,6 @@ std::optional<Report> decode(const v1::WorkerMessage& message) {
     default:
       return std::nullopt;
   }
-}
-
-v1::AgentMessage::Exited encode(const Exit& exit) {
-  v1::AgentMessage::Exited out;
-  out.set_code(exit.code);
-  out.set_signal(exit.signal);
-  out.set_out_of_memory(exit.out_of_memory);
-  *out.mutable_position() = encode(exit.position);
-  out.set_log_tail(printable(exit.log_tail));
-  return out;
-}
-
-Exit decode(const v1::AgentMessage::Exited& message) {
-  return {.code = message.code(),
-          .signal = message.signal(),
-          .out_of_memory = message.out_of_memory(),
-          .position = decode(message.position()),
-          .log_tail = message.log_tail()};
-}
-
-v1::JobStatus encode(const JobStatus& status) {
-  v1::JobStatus out;
-  out.set_state(static_cast<v1::JobStatus::State>(status.state));
-  out.set_step(status.step);
-  out.set_total_steps(status.total_steps);
-  out.set_restarts(status.restarts);
-  out.set_skipped_steps(status.skipped_steps);
-  if (status.loss) out.set_loss(*status.loss);
-  if (status.checkpoint_step) out.set_checkpoint_step(*status.checkpoint_step);
-  out.set_stopping(status.stopping);
-  for (const WorkerStatus& worker : status.workers) *out.add_workers() = encode(worker);
-  out.mutable_waiting_for()->Add(status.waiting_for.begin(), status.waiting_for.end());
-  if (status.straggler) {
-    out.mutable_straggler()->set_rank(status.straggler->rank);
-    out.mutable_straggler()->set_slowdown(status.straggler->slowdown);
-  }
-  for (const Fault& fault : status.faults) *out.add_faults() = encode(fault);
-  out.set_output_dir(status.output_dir);
-  out.set_address(status.address);
-  out.set_pid(status.pid);
-  return out;
-}
-
-JobStatus decode(const v1::JobStatus& message) {
-  JobStatus status{.state = static_cast<JobState>(message.state()),
-                   .step = message.step(),
-                   .total_steps = message.total_steps(),
-                   .restarts = message.restarts(),
-                   .skipped_steps = message.skipped_steps(),
-                   .stopping = message.stopping(),
-                   .waiting_for = {message.waiting_for().begin(), message.waiting_for().end()},
-                   .output_dir = message.output_dir(),
-                   .address = message.address(),
-                   .pid = message.pid()};
-  if (message.has_loss()) status.loss = message.loss();
-  if (message.has_checkpoint_step()) status.checkpoint_step = message.checkpoint_step();
-  if (message.has_straggler())
-    status.straggler = {message.straggler().rank(), message.straggler().slowdown()};
-  for (const auto& worker : message.workers()) status.workers.push_back(decode(worker));
-  for (const auto& fault : message.faults()) status.faults.push_back(decode(fault));
-  return status;
 }
 
 }  // namespace shardrun::protocol

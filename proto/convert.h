@@ -4,7 +4,6 @@
 
 #include <shardrun/v1/control.pb.h>
 
-#include "proto/job_status.h"
 #include "proto/worker_types.h"
 
 /// Between the plain types and the generated ones.
@@ -16,11 +15,5 @@ Assignment decode(const v1::WorkerOrder::Assignment& message);
 v1::WorkerMessage encode(const Report& report);
 /// Unset for a message that is no report, or one from a newer version.
 std::optional<Report> decode(const v1::WorkerMessage& message);
-
-v1::AgentMessage::Exited encode(const Exit& exit);
-Exit decode(const v1::AgentMessage::Exited& message);
-
-v1::JobStatus encode(const JobStatus& status);
-JobStatus decode(const v1::JobStatus& message);
 
 }  // namespace shardrun::protocol

@@ -28,6 +28,8 @@ enum class FaultKind {
   kLostPeer,
   /// The coordinator or an agent could not go on.
   kCoordinator,
+  /// A node's agent died or fell silent. `host` names it, and `suspects` are its ranks.
+  kLostNode,
 };
 
 /// Why a generation ended early.

@@ -15,8 +15,9 @@ constexpr auto kPhases = std::to_array<std::string_view>(
     {"starting", "loading", "data", "forward", "backward", "optimizer", "evaluating", "saving", "exporting"});
 constexpr auto kStates =
     std::to_array<std::string_view>({"starting", "running", "recovering", "succeeded", "failed", "stopped"});
-constexpr auto kFaultKinds = std::to_array<std::string_view>(
-    {"bad_input", "error", "crash", "out_of_memory", "killed", "frozen", "hang", "lost_peer", "coordinator"});
+constexpr auto kFaultKinds =
+    std::to_array<std::string_view>({"bad_input", "error", "crash", "out_of_memory", "killed", "frozen",
+                                     "hang", "lost_peer", "coordinator", "lost_node"});
 
 std::string_view look_up(const auto& names, auto value) {
   const auto index = static_cast<std::size_t>(value);

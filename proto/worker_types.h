@@ -33,6 +33,8 @@ struct Assignment {
   config::Precision precision{};
   config::JobSource job;
   double heartbeat_seconds = 1;
+  /// That of the launch's first generation, if the world size has changed since. A checkpoint's wins.
+  std::optional<std::int64_t> global_batch;
 };
 
 /// What has been asked of a rank. Ranks hear of it at different times, so they agree before acting.

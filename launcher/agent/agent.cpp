@@ -10,14 +10,14 @@
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <fmt/chrono.h>
-#include <shardrun/v1/control.grpc.pb.h>
+#include <shardrun/v1/agents.grpc.pb.h>
 
 #include "launcher/agent/inventory.h"
 #include "launcher/agent/oom_watch.h"
 #include "launcher/agent/worker_process.h"
 #include "launcher/output/log_files.h"
+#include "proto/agent_convert.h"
 #include "proto/channel.h"
-#include "proto/convert.h"
 #include "proto/worker_process.h"
 
 namespace shardrun::launcher {

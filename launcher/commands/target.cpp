@@ -4,12 +4,12 @@
 #include <cstdlib>
 #include <thread>
 
-#include <shardrun/v1/control.grpc.pb.h>
+#include <shardrun/v1/job.grpc.pb.h>
 
 #include "launcher/agent/inventory.h"
 #include "launcher/output/output_folder.h"
 #include "proto/channel.h"
-#include "proto/convert.h"
+#include "proto/job_convert.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
 

@@ -40,7 +40,7 @@ void block_stop_signals(bool blocked) {
   ::pthread_sigmask(SIG_SETMASK, &signals, nullptr);
 }
 
-class JobRunner final : public Server::Host {
+class JobRunner final : public Host {
  public:
   explicit JobRunner(const Launch& launch)
       : launch_(launch), coordinator_(launch.plan), console_(Console::standard_output(launch.logging_steps)) {
@@ -136,12 +136,12 @@ class JobRunner final : public Server::Host {
           .generation = start.generation, .threads = slot.threads, .log_folder = log_folder(folder_->path())};
       orders.try_emplace(slot.node, empty).first->second.ranks.push_back(rank++);
     }
-    for (const auto& [node, order] : orders) server_->spawn(node, order);
+    for (const auto& [node, order] : orders) server_->switchboard().spawn(node, order);
   }
 
-  void carry_out(const KillWorkers&) { server_->kill_workers(); }
-  void carry_out(const protocol::Assignment& assignment) { server_->assign(assignment); }
-  void carry_out(const protocol::Requests& requests) { server_->broadcast(requests); }
+  void carry_out(const KillWorkers&) { server_->switchboard().kill_workers(); }
+  void carry_out(const protocol::Assignment& assignment) { server_->switchboard().assign(assignment); }
+  void carry_out(const protocol::Requests& requests) { server_->switchboard().broadcast(requests); }
   void carry_out(const Say& say) { console_.say(say.line); }
   void carry_out(const protocol::Task& task) { console_.show(task, now()); }
 

@@ -5,18 +5,33 @@
 #include <optional>
 #include <utility>
 
+#include <grpcpp/server_context.h>
 #include <grpcpp/support/server_callback.h>
 
-#include "launcher/coordinator/server.h"
+#include "launcher/coordinator/host.h"
 
 namespace shardrun::launcher {
+
+/// Has the host's thread run `serve`, which must finish the call, now or later. A call that is not
+/// `admitted` ends with that status.
+inline grpc::ServerUnaryReactor* answer(Host& host, grpc::CallbackServerContext& context,
+                                        const grpc::Status& admitted,
+                                        std::function<void(grpc::ServerUnaryReactor&)> serve) {
+  grpc::ServerUnaryReactor* call = context.DefaultReactor();
+  if (admitted.ok()) {
+    host.post([call, serve = std::move(serve)] { serve(*call); });
+  } else {
+    call->Finish(admitted);
+  }
+  return call;
+}
 
 /// The server's end of a two-way stream. gRPC's reactions only post to the host's thread, where all
 /// else happens. It deletes itself after on_close.
 template <typename In, typename Out>
 class Stream : public grpc::ServerBidiReactor<In, Out> {
  public:
-  explicit Stream(Server::Host& host) : host_(host) {}
+  explicit Stream(Host& host) : host_(host) {}
 
   /// Call it once, from the method's handler. A stream that is not `admitted` ends with that status.
   Stream* start(const grpc::Status& admitted) {
@@ -73,7 +88,7 @@ class Stream : public grpc::ServerBidiReactor<In, Out> {
     });
   }
 
-  Server::Host& host_;
+  Host& host_;
   In incoming_;
   /// The first is being written.
   std::deque<Out> outbox_;

@@ -60,4 +60,11 @@ class Control {
 /// If the coordinator goes away, the process and its children are killed.
 std::unique_ptr<Control> join_job();
 
+/// For a program under `shardrun run`; null in any other process. It takes over no signals, and may be called
+/// late, from any thread and again. All results in one process share one link, which lasts as long as the
+/// process, so destroying one says nothing to the coordinator. Of the assignment, `job`, `zero_stage` and
+/// `precision` mean nothing. begin_training and finish are optional, and fail ends the generation.
+/// Throws Error if the coordinator cannot be reached.
+std::unique_ptr<Control> attach_to_job();
+
 }  // namespace shardrun::worker

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+
+#include "launcher/core/events.h"
+#include "launcher/core/store.h"
+#include "proto/job_status.h"
+
+namespace shardrun::launcher {
+
+/// The job as the gRPC services see it. It lives on one thread.
+class Host {
+ public:
+  virtual ~Host() = default;
+
+  /// Runs `work` on the host's thread. The only method that is called from other threads.
+  virtual void post(std::function<void()> work) = 0;
+
+  /// Returns once the event's actions have been carried out.
+  virtual void handle(const Event& event) = 0;
+  virtual bool admits(int generation, int rank) const = 0;
+  virtual protocol::JobStatus status() const = 0;
+  virtual Store& store() = 0;
+};
+
+}  // namespace shardrun::launcher

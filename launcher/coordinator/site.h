@@ -1,0 +1,68 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/core/actions.h"
+#include "runtime/config/cluster_config.h"
+
+namespace shardrun::launcher {
+
+/// What one agent gives a job.
+struct Share {
+  /// The host's name in reports. Empty: its own.
+  std::string name;
+  /// 0: as nproc_per_node says.
+  int workers = 0;
+  /// Indices among the visible GPUs, to which the agent narrows CUDA_VISIBLE_DEVICES. Empty: all.
+  std::vector<int> devices;
+  /// The agent is one of a scheduler's several tasks on its host. Those with the same name make one node, in
+  /// which local ranks run on, and whose GPUs and cores are divided among them.
+  bool is_task = false;
+};
+
+/// A host on which the coordinator has an agent started.
+struct ListedHost {
+  Share share;
+  /// Runs `shardrun agent --stdin` there; the coordinator writes to its standard input, and reports its last
+  /// lines if it ends early. Empty, with no `daemon`: the host is this one.
+  std::vector<std::string> command;
+  std::optional<config::Endpoint> daemon;
+};
+
+/// How a job ended.
+struct Ending {
+  ExitCode code = ExitCode::kFailed;
+  /// The signal, to any of the job's processes, that first asked it to stop; otherwise 0.
+  int stop_signal = 0;
+  /// The end of the program's process that failed the job, if one did.
+  std::optional<protocol::Exit> failed_process;
+};
+
+/// This process's part in a job.
+///
+/// With `hosts`, it coordinates, and they are the nodes; `cluster.nnodes` may allow fewer. Otherwise it is
+/// one of `cluster.nnodes` agents that the user or a scheduler started. Node rank 0 also coordinates, or
+/// without node ranks whichever is first to listen at `cluster.master`. The others find it through its
+/// contact file, for which no port need be known, or else at `cluster.master` with the user's secret.
+struct Site {
+  config::ClusterConfig cluster;
+  Share share;
+  /// In the order of their ranks.
+  std::vector<ListedHost> hosts;
+  /// Set on the `hosts` that are not this one, which also take this process's working folder.
+  std::map<std::string, std::string> environment;
+  /// Where the nodes meet, if not in the output folder.
+  std::filesystem::path contact_file;
+  /// Called in the coordinator's process, once the job has ended and freed its folder.
+  std::function<void(const Ending&)> on_end;
+};
+
+/// What the scheduler's environment or the hostfile adds to `cluster`. Throws InputError.
+Site find_site(const config::ClusterConfig& cluster);
+
+}  // namespace shardrun::launcher
