@@ -4,10 +4,12 @@
 #include <fstream>
 #include <utility>
 
+#include <fcntl.h>
 #include <fmt/ranges.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "launcher/agent/inventory.h"
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
 
@@ -15,6 +17,37 @@ namespace shardrun::launcher {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kHostFile = "host";
+
+struct Part {
+  const char* file;
+  std::string Contact::* content;
+  unsigned mode;
+};
+
+constexpr std::array kParts = {Part{"address", &Contact::address, 0666}, Part{"token", &Contact::token, 0600},
+                               Part{"read-token", &Contact::read_token, 0600},
+                               Part{"certificate.pem", &Contact::certificate, 0666},
+                               Part{kHostFile, &Contact::host, 0666}};
+
+void remove_parts(const fs::path& folder) {
+  std::error_code ignored;
+  for (const Part& part : kParts) fs::remove(folder / part.file, ignored);
+}
+
+/// Each file is new, so it cannot keep the mode of one that a killed job left.
+void write_parts(const fs::path& folder, Contact contact) {
+  contact.host = host_name();
+  remove_parts(folder);
+  for (const Part& part : kParts) {
+    std::string text = contact.*part.content;
+    if (text.empty()) continue;
+    if (!text.ends_with('\n')) text += '\n';
+    File(folder / part.file, O_WRONLY | O_CREAT | O_EXCL, part.mode)
+        .write_at(0, std::as_bytes(std::span(text)));
+  }
+}
 
 /// Not TMPDIR or XDG_RUNTIME_DIR: those differ between a batch job and its owner's shell.
 fs::path registry() { return fmt::format("/tmp/shardrun-{}", ::geteuid()); }
@@ -43,7 +76,13 @@ std::string make_token() {
 }
 
 PublishedContact::PublishedContact(fs::path file, const Contact& contact) : file_(std::move(file)) {
-  write_file_atomically(file_, fmt::format("{}\n{}\n", contact.address, contact.token), 0600);
+  try {
+    write_parts(file_.parent_path(), contact);
+    write_file_atomically(file_, fmt::format("{}\n{}\n", contact.address, contact.token), 0600);
+  } catch (const Error&) {
+    remove_parts(file_.parent_path());
+    throw;
+  }
   ::mkdir(registry().c_str(), 0700);
   if (!registry_is_ours()) return;
   // The link is a convenience, so a job goes on without it.
@@ -57,11 +96,13 @@ PublishedContact::~PublishedContact() {
   std::error_code ignored;
   if (fs::read_symlink(link_, ignored) == fs::absolute(file_, ignored)) fs::remove(link_, ignored);
   fs::remove(file_, ignored);
+  remove_parts(file_.parent_path());
 }
 
 std::optional<Contact> read_contact(const fs::path& file) {
   Contact contact;
   if (!(std::ifstream(file) >> contact.address >> contact.token)) return std::nullopt;
+  std::ifstream(file.parent_path() / kHostFile) >> contact.host;
   return contact;
 }
 

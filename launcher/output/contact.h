@@ -10,13 +10,19 @@ namespace shardrun::launcher {
 struct Contact {
   std::string address;
   std::string token;
+  /// These two are published for the user, and not read back.
+  std::string read_token;
+  std::string certificate;
+  /// The name of the coordinator's host. Publishing fills it in.
+  std::string host;
 };
 
 /// 256 random bits. It is the job's identity as well as its secret.
 std::string make_token();
 
-/// Keeps a contact in a file that only its owner can read, and a link to that file under the job's
-/// port in /tmp/shardrun-UID, by which the owner's commands find the token of a host:port.
+/// Keeps the address and the token in a file that only its owner can read, each part of the contact in a
+/// file of its own beside it, and a link under the job's port in /tmp/shardrun-UID, by which the owner's
+/// commands find the token of a host:port.
 class PublishedContact {
  public:
   PublishedContact(std::filesystem::path file, const Contact& contact);
