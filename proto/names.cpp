@@ -11,8 +11,9 @@
 namespace shardrun::protocol {
 namespace {
 
-constexpr auto kPhases = std::to_array<std::string_view>(
-    {"starting", "loading", "data", "forward", "backward", "optimizer", "evaluating", "saving", "exporting"});
+constexpr auto kPhases =
+    std::to_array<std::string_view>({"starting", "loading", "data", "forward", "backward", "optimizer",
+                                     "evaluating", "saving", "exporting", "running"});
 constexpr auto kStates =
     std::to_array<std::string_view>({"starting", "running", "recovering", "succeeded", "failed", "stopped"});
 constexpr auto kFaultKinds =

@@ -53,7 +53,9 @@ enum class Phase {
   kOptimizer,
   kEvaluating,
   kSaving,
-  kExporting
+  kExporting,
+  /// A program that reports no phases.
+  kRunning
 };
 
 struct Position {

@@ -3,8 +3,6 @@
 namespace shardrun::config {
 namespace {
 
-constexpr std::string_view kOneHost = "A job runs on one host";
-
 void add_top_level_keys(KeyTable& t) {
   t.enter("accelerate_config");
   t.honoured("distributed_type",
@@ -12,22 +10,24 @@ void add_top_level_keys(KeyTable& t) {
                     "MEGATRON_LM XLA TPU MULTI_NPU MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU "
                     "MULTI_NEURON MPS"),
              "", "Required. The first three are stage 0");
-  t.honoured("num_processes", {Shape::kInteger, -1, 4096}, "", "The job's nproc_per_node");
+  t.honoured("num_processes", {Shape::kInteger, -1, 4096}, "",
+             "The job's nproc_per_node, times num_machines");
+  t.honoured("num_machines", {Shape::kInteger, -1, 4096}, "1", "The job's nnodes");
+  t.honoured("machine_rank", kCount, "0", "The job's node_rank");
+  t.honoured("main_process_ip", kText, "", "The job's master_addr");
+  t.honoured("main_process_port", {Shape::kInteger, 0, 65535}, "", "The job's master_port");
   t.honoured("mixed_precision", one_of("no fp16 bf16", "fp8"), "no", "The job's fp16 or bf16");
   t.honoured("fp16", kBoolean, "false", "The old form of mixed_precision fp16");
   t.honoured("use_cpu", kBoolean, "false", "True is the device cpu");
   t.honoured("gpu_ids", {Shape::kList}, "all",
              "all, or the first GPUs in order, or the same as CUDA_VISIBLE_DEVICES");
-  t.harmless("main_process_ip main_process_port rdzv_backend same_network", kAnything,
-             "The coordinator picks a free port");
+  t.harmless("rdzv_backend same_network", kAnything, "The coordinator is the rendezvous");
   t.harmless(
       "debug main_training_function enable_cpu_affinity downcast_bf16 dynamo_backend dynamo_config "
       "ipex_config "
       "mpirun_config commands command_file tpu_name tpu_zone tpu_env tpu_vm tpu_use_cluster tpu_use_sudo",
       kAnything, "They concern launching Python, or other hardware");
-  t.unsupported("compute_environment", "local_machine", kOneHost);
-  t.unsupported("num_machines", "1", kOneHost);
-  t.unsupported("machine_rank", "0", kOneHost);
+  t.unsupported("compute_environment", "local_machine", "SageMaker is not supported");
   t.unsupported("megatron_lm_config parallelism_config", "0 1", "Training is data parallel only");
   t.unsupported("fp8_config", "", "Use mixed_precision bf16");
 }
@@ -44,10 +44,11 @@ void add_deepspeed_block(KeyTable& t) {
   t.honoured("offload_optimizer_nvme_path offload_param_nvme_path", kPath, "",
              "The folder for nvme, unless the job has an nvme_path");
   t.harmless("zero3_init_flag zero3_save_16bit_model", kBoolean, "Loading and export are always sharded");
-  t.harmless("deepspeed_multinode_launcher deepspeed_hostfile", kText,
-             "They matter only on several machines");
-  t.unsupported("deepspeed_inclusion_filter deepspeed_exclusion_filter", "",
-                "Choose GPUs with CUDA_VISIBLE_DEVICES");
+  t.honoured("deepspeed_multinode_launcher", kText, "pdsh",
+             "With standard or nossh, the command is run on each machine and the hostfile is not read");
+  t.honoured("deepspeed_hostfile", kPath, "", "The job's hostfile, on several machines");
+  t.honoured("deepspeed_inclusion_filter", kText, "", "The job's include");
+  t.honoured("deepspeed_exclusion_filter", kText, "", "The job's exclude");
   t.unsupported("deepspeed_moe_layer_cls_names", "", "Training is data parallel only");
 }
 

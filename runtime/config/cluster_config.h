@@ -50,10 +50,10 @@ struct ClusterConfig {
   bool requeue = false;
 
   /// Where the coordinator listens, if not where the job needs it to.
-  Endpoint listen;
+  Endpoint api_address;
   std::filesystem::path secret_file;
-  std::filesystem::path tls_cert_file;
-  std::filesystem::path tls_key_file;
+  std::filesystem::path tls_certificate;
+  std::filesystem::path tls_key;
 };
 
 /// All three throw InputError. `source` names the setting in it.

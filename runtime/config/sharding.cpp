@@ -11,7 +11,7 @@ namespace {
 /// Settings::imply for the job's own keys; Settings::suggest for an Accelerate file, which the job overrides.
 using Assign = void (Settings::*)(const std::string&, const std::string&, const std::string&);
 
-/// On one host, hybrid sharding is plain sharding.
+/// Hybrid sharding gives the same result as plain sharding.
 std::optional<int> stage_of(const std::string& strategy) {
   static const std::map<std::string, int> stages = {{"full_shard", 3},
                                                     {"shard_grad_op", 2},
@@ -111,12 +111,35 @@ void translate_accelerate_precision(Settings& settings) {
   }
 }
 
+/// Returns the file's number of machines.
+int translate_accelerate_machines(Settings& settings) {
+  const std::string block = "accelerate_config.deepspeed_config.";
+  suggest_from(settings, "include", block + "deepspeed_inclusion_filter");
+  suggest_from(settings, "exclude", block + "deepspeed_exclusion_filter");
+  const Entry* count = settings.find("accelerate_config.num_machines");
+  const int machines = count == nullptr ? 1 : std::max(1, std::stoi(count->value));
+  if (machines == 1) return 1;
+  suggest_from(settings, "nnodes", "accelerate_config.num_machines");
+  if (settings.find("nnodes")->value == "1") return machines;
+  suggest_from(settings, "node_rank", "accelerate_config.machine_rank");
+  if (!settings.has("rdzv_endpoint")) {
+    suggest_from(settings, "master_addr", "accelerate_config.main_process_ip");
+    suggest_from(settings, "master_port", "accelerate_config.main_process_port");
+  }
+  const Entry* launcher = settings.find(block + "deepspeed_multinode_launcher");
+  if (launcher == nullptr || (launcher->value != "standard" && launcher->value != "nossh"))
+    suggest_from(settings, "hostfile", block + "deepspeed_hostfile");
+  return machines;
+}
+
 void translate_accelerate_processes(Settings& settings, const std::string& type_key) {
   const std::string type = settings.find(type_key)->value;
+  const int machines = translate_accelerate_machines(settings);
   const Entry* count = settings.find("accelerate_config.num_processes");
   const Entry* ids = settings.find("accelerate_config.gpu_ids");
   if (count != nullptr && std::stoi(count->value) > 0) {
-    settings.suggest("nproc_per_node", count->value, "accelerate_config.num_processes");
+    settings.suggest("nproc_per_node", std::to_string(std::max(1, std::stoi(count->value) / machines)),
+                     "accelerate_config.num_processes");
   } else if (type == "no") {
     settings.suggest("nproc_per_node", "1", type_key);
   } else if (ids != nullptr && ids->value != "all") {

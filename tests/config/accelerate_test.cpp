@@ -1,3 +1,4 @@
+#include "runtime/config/cluster_config.h"
 #include "tests/config/fixture.h"
 
 namespace shardrun::config {
@@ -81,10 +82,26 @@ TEST_F(Accelerate, FsdpStrategiesChooseTheStage) {
       job(with("FSDP", "fsdp_config: {fsdp_activation_checkpointing: true}")).model.gradient_checkpointing);
 }
 
+TEST_F(Accelerate, MachinesAreNodesAndFlagsBeatTheFile) {
+  with("MULTI_GPU",
+       "num_processes: 16\nnum_machines: 2\nmachine_rank: 0\nmain_process_ip: 10.0.0.1\nmain_process_port: "
+       "29555");
+  const ClusterConfig cluster = resolve_cluster(source(""));
+  EXPECT_EQ(std::tuple(cluster.nnodes->max, cluster.node_rank, cluster.master.text()),
+            std::tuple(2, 0, "10.0.0.1:29555"));
+  EXPECT_EQ(resolve_launch(source("")).nproc_per_node, 8);
+
+  const ClusterConfig other = resolve_cluster(source("--nnodes 2:4 --node_rank 3 --rdzv_endpoint [::1]:7"));
+  EXPECT_EQ(std::tuple(other.nnodes->min, other.nnodes->max, other.node_rank, other.master.text()),
+            std::tuple(2, 4, 3, "[::1]:7"));
+  for (const char* flags : {"--node_rank 2", "--nnodes 3:2", "--nnodes 0", "--nnodes two",
+                            "--rdzv_endpoint a:70000", "--master_addr a/b"})
+    EXPECT_THROW(resolve_cluster(source(flags)), InputError) << flags;
+}
+
 TEST_F(Accelerate, BadInputIsNamed) {
   EXPECT_TRUE(
       refused(with("MULTI_GPU", "num_proceses: 2"), {"num_proceses in accelerate.yaml", "num_processes"}));
-  EXPECT_TRUE(refused(with("MULTI_GPU", "num_machines: 2"), {"num_machines", "not supported"}));
   EXPECT_TRUE(refused(with("MULTI_GPU", "mixed_precision: fp8"), {"fp8", "not supported"}));
   EXPECT_TRUE(refused(with("MULTI_GPU", "gpu_ids: 62,63"), {"CUDA_VISIBLE_DEVICES=62,63"}));
   EXPECT_TRUE(refused(with("MEGATRON_LM", ""), {"MEGATRON_LM", "not supported"}));
