@@ -19,6 +19,7 @@ void put(const Heartbeat& beat, Message& message) {
   out.set_waits_for_store(beat.waits_for_store);
   out.set_seconds(beat.seconds);
   out.set_waited_seconds(beat.waited_seconds);
+  out.set_memory_bytes(beat.memory_bytes);
   if (!beat.task) return;
   out.set_task(printable(beat.task->what, 200));
   out.set_task_done(beat.task->done);
@@ -34,7 +35,8 @@ Heartbeat decode(const Message::Heartbeat& in) {
                  .completed = in.completed(),
                  .waits_for_store = in.waits_for_store(),
                  .seconds = in.seconds(),
-                 .waited_seconds = in.waited_seconds()};
+                 .waited_seconds = in.waited_seconds(),
+                 .memory_bytes = in.memory_bytes()};
   if (!in.task().empty()) beat.task = {.what = in.task(), .done = in.task_done(), .total = in.task_total()};
   return beat;
 }

@@ -85,6 +85,8 @@ struct Heartbeat {
   double waited_seconds = 0;
   /// Slow work that moved since the last heartbeat.
   std::optional<Task> task;
+  /// Its resident set.
+  std::int64_t memory_bytes = 0;
 };
 
 struct Note {
