@@ -1,0 +1,7 @@
+shardrun_library(run
+  SOURCES command_line.cpp flags.cpp process.cpp program_job.cpp
+  PUBLIC shardrun::sites)
+# This code runs once, so its time to compile matters more than its speed.
+target_compile_options(shardrun_run PRIVATE -O0)
+target_link_libraries(shardrun PRIVATE shardrun::run)
+target_sources(shardrun PRIVATE ../commands/completion.cpp)

@@ -1,0 +1,143 @@
+#include "launcher/run/process.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "launcher/agent/program.h"
+#include "launcher/sites/numbers.h"
+#include "launcher/sites/this_host.h"
+#include "runtime/base/error.h"
+#include "runtime/config/keys.h"
+
+namespace shardrun::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kOut = 1;
+constexpr int kErr = 2;
+
+std::string replaced(std::string text, const std::string& name, const std::string& value) {
+  const std::string macro = "${" + name + "}";
+  for (std::size_t at = 0; (at = text.find(macro, at)) != std::string::npos; at += value.size()) {
+    text.replace(at, macro.size(), value);
+  }
+  return text;
+}
+
+/// From "3" or "0:1,1:3", as a mask of kOut and kErr.
+int streams_of(const Program& program, const char* flag, int local_rank) {
+  const std::string text = variable(program.options, flag);
+  int streams = 0;
+  for (const std::string& item : config::split(text, ",")) {
+    const std::size_t colon = item.find(':');
+    const bool for_all = colon == std::string::npos;
+    const std::optional<int> rank = for_all ? local_rank : parse_count(item.substr(0, colon));
+    const std::optional<int> mask = parse_count(for_all ? text : item.substr(colon + 1));
+    if (!rank || !mask || *mask > (kOut | kErr)) {
+      throw InputError("--{} is '{}', but it must be 0, 1, 2 or 3, or a list such as 0:1,1:3", flag, text);
+    }
+    if (*rank == local_rank) streams = *mask;
+  }
+  return streams;
+}
+
+bool is_shown(const Program& program, int local_rank) {
+  const std::string text = variable(program.options, option::kRanksFilter);
+  bool shown = text.empty();
+  for (const std::string& item : config::split(text, ",")) {
+    const std::optional<int> rank = parse_count(item);
+    if (!rank)
+      throw InputError("--{} is '{}', but it must be a list such as 0,1", option::kRanksFilter, text);
+    shown = shown || *rank == local_rank;
+  }
+  return shown;
+}
+
+Echo echo_of(const Program& program, const Place& place, const std::string& role) {
+  const int teed = streams_of(program, option::kTee, place.local_rank);
+  const int hidden = streams_of(program, option::kRedirects, place.local_rank) & ~teed;
+  const bool shown = is_shown(program, place.local_rank);
+  std::string prefix = teed != 0 ? variable(program.options, option::kLinePrefix) : "";
+  prefix = replaced(prefix, "role_name", role);
+  prefix = replaced(prefix, "local_rank", std::to_string(place.local_rank));
+  return {.out = shown && (hidden & kOut) == 0,
+          .err = shown && (hidden & kErr) == 0,
+          .prefix = replaced(prefix, "rank", std::to_string(place.rank))};
+}
+
+std::string error_file(const Program& program, int rank) {
+  const fs::path folder = variable(program.options, option::kErrorFolder);
+  std::error_code ignored;
+  if (fs::is_directory(folder, ignored)) return folder / fmt::format("rank-{}.error.json", rank);
+  const std::string name =
+      fmt::format("{}-{}.error.json", variable(program.options, option::kErrorStem), rank);
+  return fs::temp_directory_path(ignored) / name;
+}
+
+/// torchrun's and DeepSpeed's.
+Environment place_variables(const Place& place) {
+  Environment variables;
+  const auto set = [&](int value, std::initializer_list<const char*> names) {
+    for (const char* name : names) variables[name] = std::to_string(value);
+  };
+  set(place.rank, {"RANK", "ROLE_RANK"});
+  set(place.world_size, {"WORLD_SIZE", "ROLE_WORLD_SIZE"});
+  // Programs choose their GPU by it, and a task of Slurm's may see only its own.
+  set(place.gpu.value_or(place.local_rank), {"LOCAL_RANK"});
+  set(place.local_world_size, {"LOCAL_WORLD_SIZE", "LOCAL_SIZE"});
+  set(place.group_rank, {"GROUP_RANK", "CROSS_RANK"});
+  set(place.group_world_size, {"GROUP_WORLD_SIZE", "CROSS_SIZE"});
+  set(place.restarts, {"TORCHELASTIC_RESTART_COUNT"});
+  set(place.master_port, {"MASTER_PORT"});
+  variables["MASTER_ADDR"] = place.master_addr;
+  // So that rank 0 serves PyTorch's store.
+  variables["TORCHELASTIC_USE_AGENT_STORE"] = "False";
+  return variables;
+}
+
+/// Each gives way to the user's own setting.
+Environment default_variables(const Place& place, const Environment& own) {
+  Environment variables = {{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"}};
+  if (place.local_world_size > 1) variables["OMP_NUM_THREADS"] = "1";
+  // Left to itself, Gloo takes whatever address the host's name has.
+  if (const auto interface = interface_of(place.master_addr)) variables["GLOO_SOCKET_IFNAME"] = *interface;
+  std::erase_if(variables, [&](const auto& entry) { return own.contains(entry.first); });
+  return variables;
+}
+
+void show_only_own_gpu(Environment& variables, const Environment& own) {
+  const std::size_t index = parse_count(variables["LOCAL_RANK"]).value();
+  const std::string listed = variable(own, "CUDA_VISIBLE_DEVICES");
+  const std::vector<std::string> gpus = config::split(listed, ",");
+  if (own.contains("CUDA_VISIBLE_DEVICES") && index >= gpus.size()) {
+    throw InputError("--virtual_local_rank needs a GPU for local rank {}, but CUDA_VISIBLE_DEVICES is '{}'",
+                     index, listed);
+  }
+  variables["CUDA_VISIBLE_DEVICES"] = gpus.empty() ? std::to_string(index) : gpus[index];
+  variables["LOCAL_RANK"] = "0";
+}
+
+}  // namespace
+
+Process describe_process(const Program& program, const Place& place) {
+  const Environment own = own_environment();
+  Environment variables = place_variables(place);
+  variables.merge(default_variables(place, own));
+  variables["TORCHELASTIC_ERROR_FILE"] = error_file(program, place.rank);
+  for (const auto& [name, value] : program.options) {
+    if (name.starts_with(option::kVariablePrefix)) variables[name.substr(1)] = value;
+  }
+  if (program.options.contains(option::kVirtualRank)) show_only_own_gpu(variables, own);
+
+  std::vector<std::string> command = program.command;
+  for (std::string& word : command) word = replaced(word, "local_rank", std::to_string(place.local_rank));
+  if (const std::optional<int> at = parse_count(variable(program.options, option::kLocalRankAt))) {
+    command.insert(command.begin() + std::min<std::ptrdiff_t>(*at, std::ssize(command)),
+                   "--local_rank=" + variables["LOCAL_RANK"]);
+  }
+  Echo echo = echo_of(program, place, variables["ROLE_NAME"]);
+  return {.command = std::move(command), .environment = std::move(variables), .echo = std::move(echo)};
+}
+
+}  // namespace shardrun::launcher

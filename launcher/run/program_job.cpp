@@ -1,0 +1,266 @@
+#include "launcher/run/program_job.h"
+
+#include <limits>
+#include <random>
+
+#include <fmt/ranges.h>
+
+#include "launcher/agent/inventory.h"
+#include "launcher/output/log_files.h"
+#include "launcher/run/command_line.h"
+#include "launcher/run/process.h"
+#include "launcher/sites/numbers.h"
+#include "launcher/sites/slurm.h"
+#include "runtime/base/error.h"
+#include "runtime/config/keys.h"
+#include "runtime/config/syntax.h"
+
+namespace shardrun::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxWorkers = 4096;
+constexpr int kMaxPort = 65535;
+constexpr int kStaticPort = 29500;
+constexpr int kC10dPort = 29400;
+/// PyTorch's own limit on a collective.
+constexpr double kStepTimeoutSeconds = 1800;
+
+std::optional<int> count_flag(const RunArguments& arguments, const std::string& flag, int least = 0,
+                              int most = std::numeric_limits<int>::max()) {
+  if (!arguments.has(flag)) return std::nullopt;
+  const std::optional<int> count = parse_count(arguments.text(flag));
+  if (count && *count >= least && *count <= most) return count;
+  throw InputError("--{} is '{}', but it must be an integer from {} to {}", flag, arguments.text(flag), least,
+                   most);
+}
+
+double parse_seconds(const std::string& text, const std::string& name) {
+  const double seconds = config::parse_number(text).value_or(-1);
+  if (seconds < 0 || seconds > 1e8)
+    throw InputError("{} is '{}', but it must be a number of seconds", name, text);
+  return seconds;
+}
+
+/// The one of several synonyms that was given, or "". DeepSpeed takes -1 for no value.
+std::string given_flag(const RunArguments& arguments, std::initializer_list<const char*> synonyms) {
+  std::string given;
+  for (const char* flag : synonyms) {
+    if (!arguments.has(flag) || (flag != *synonyms.begin() && arguments.text(flag) == "-1")) continue;
+    if (!given.empty() && arguments.text(given) != arguments.text(flag)) {
+      throw InputError("--{} is {} and --{} is {}; give only one of them", given, arguments.text(given), flag,
+                       arguments.text(flag));
+    }
+    given = flag;
+  }
+  return given;
+}
+
+std::optional<config::NodeRange> nodes_of(const RunArguments& arguments) {
+  if (arguments.has("min_elastic_nodes") || arguments.has("max_elastic_nodes")) {
+    const std::string range = arguments.text("min_elastic_nodes") + ':' + arguments.text("max_elastic_nodes");
+    return config::parse_node_range(range, "--min_elastic_nodes with --max_elastic_nodes");
+  }
+  const std::string flag = given_flag(arguments, {"nnodes", "num_nodes"});
+  if (flag.empty()) return std::nullopt;
+  return config::parse_node_range(arguments.text(flag), "--" + flag);
+}
+
+config::Endpoint master_of(const RunArguments& arguments) {
+  if (const std::string endpoint = arguments.text("rdzv_endpoint"); !endpoint.empty()) {
+    // Port 0 asks for a free one.
+    return config::parse_endpoint(
+        endpoint.ends_with(":0") ? endpoint.substr(0, endpoint.size() - 2) : endpoint, "--rdzv_endpoint");
+  }
+  config::Endpoint master;
+  const std::string address = arguments.text("master_addr");
+  if (!address.empty()) master = config::parse_endpoint(address, "--master_addr");
+  master.port = count_flag(arguments, "master_port", 0, kMaxPort).value_or(master.port);
+  return master;
+}
+
+void read_rendezvous_settings(const std::string& text, config::ClusterConfig& cluster) {
+  for (const std::string& item : config::split(text, ",")) {
+    const std::vector<std::string> pair = config::split(item, "=");
+    if (pair.size() != 2) throw InputError("--rdzv_conf has '{}', but it must be KEY=VALUE,...", item);
+    const std::string name = pair[0] + " in --rdzv_conf";
+    if (pair[0] == "timeout" || pair[0] == "join_timeout")
+      cluster.join_timeout_seconds = parse_seconds(pair[1], name);
+    if (pair[0] == "last_call_timeout") cluster.last_call_seconds = parse_seconds(pair[1], name);
+  }
+}
+
+fs::path path_flag(const RunArguments& arguments, const std::string& flag) {
+  return arguments.text(flag).empty() ? fs::path() : fs::absolute(arguments.text(flag));
+}
+
+config::ClusterConfig cluster_of(const RunArguments& arguments) {
+  config::ClusterConfig cluster{.nnodes = nodes_of(arguments),
+                                .rdzv_id = arguments.text("rdzv_id"),
+                                .local_addr = arguments.text("local_addr"),
+                                .hostfile = path_flag(arguments, "hostfile"),
+                                .include = arguments.text("include"),
+                                .exclude = arguments.text("exclude"),
+                                .ssh_port = count_flag(arguments, "ssh_port", 1, kMaxPort).value_or(0),
+                                .launcher_args = arguments.text("launcher_args"),
+                                .no_ssh = arguments.has("no_ssh"),
+                                .venv_script = arguments.text("venv_script"),
+                                .requeue = arguments.has("requeue"),
+                                .secret_file = path_flag(arguments, "secret_file")};
+  for (const std::string& agent : config::split(arguments.text("agents"), ",")) {
+    cluster.agents.push_back(config::parse_endpoint(agent, "--agents"));
+  }
+  read_rendezvous_settings(arguments.text("rdzv_conf"), cluster);
+  return cluster;
+}
+
+/// Takes torchrun's rules for nodes that the user starts one by one.
+void meet_as_told(const RunArguments& arguments, config::ClusterConfig& cluster) {
+  const std::string backend = arguments.has("rdzv_backend") ? arguments.text("rdzv_backend") : "static";
+  if (backend != "static" && backend != "c10d") {
+    throw InputError("--rdzv_backend is '{}', but it must be static or c10d; the nodes need no other server",
+                     backend);
+  }
+  cluster.master = master_of(arguments);
+  if (cluster.master.host.empty()) cluster.master.host = "127.0.0.1";
+  if (cluster.master.port == 0) cluster.master.port = backend == "static" ? kStaticPort : kC10dPort;
+  if (backend == "c10d" && arguments.has("rdzv_endpoint")) return;
+  cluster.node_rank = count_flag(arguments, "node_rank", 0, cluster.nnodes->max - 1).value_or(0);
+}
+
+/// Whether the nodes meet at the user's address and port, which are otherwise the program's.
+bool meets_as_told(const RunArguments& arguments, const config::ClusterConfig& cluster, bool under_slurm) {
+  if (arguments.has("standalone")) return false;
+  if (!cluster.hostfile.empty()) return cluster.no_ssh;
+  const bool several = cluster.nnodes && cluster.nnodes->max > 1 && cluster.agents.empty();
+  return several && (!under_slurm || !master_of(arguments).host.empty());
+}
+
+config::LaunchConfig launch_of(const RunArguments& arguments, bool placed_by_site) {
+  config::LaunchConfig launch{.max_restarts = count_flag(arguments, "max_restarts").value_or(0),
+                              .step_timeout_seconds = kStepTimeoutSeconds};
+  if (arguments.has("heartbeat_timeout")) {
+    launch.heartbeat_timeout_seconds =
+        parse_seconds(arguments.text("heartbeat_timeout"), "--heartbeat_timeout");
+    if (launch.heartbeat_timeout_seconds == 0) throw InputError("--heartbeat_timeout must be above 0");
+  }
+  const std::string flag = given_flag(arguments, {"nproc_per_node", "num_gpus", "num_accelerators"});
+  const std::string text = arguments.text(flag);
+  if (text == "gpu") {
+    launch.device = config::DeviceChoice::kCuda;
+  } else if (text == "cpu" || (text == "auto" && !placed_by_site)) {
+    const Node node =
+        take_inventory(text == "cpu" ? config::DeviceChoice::kCpu : config::DeviceChoice::kAuto);
+    launch.nproc_per_node = node.gpus > 0 ? node.gpus : node.cores;
+  } else if (!flag.empty() && text != "auto") {
+    launch.nproc_per_node = parse_count(text).value_or(0);
+    if (launch.nproc_per_node < 1 || launch.nproc_per_node > kMaxWorkers) {
+      throw InputError("--{} is '{}', but it must be gpu, cpu, auto, or an integer from 1 to {}", flag, text,
+                       kMaxWorkers);
+    }
+  } else if (!placed_by_site && !arguments.is_deepspeed_line) {
+    launch.nproc_per_node = 1;
+  }
+  return launch;
+}
+
+std::string random_name() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
+}
+
+/// Slurm's tasks need a folder that all of them see, and what is kept off the console must stay somewhere.
+fs::path log_dir_of(const RunArguments& arguments, const Environment& environment) {
+  const std::string flag = given_flag(arguments, {"log_dir", "enable_each_rank_log"});
+  if (!arguments.text(flag).empty()) return path_flag(arguments, flag);
+  const std::optional<std::string> step = slurm_step(environment);
+  if (step && !arguments.has("standalone")) return fs::absolute("shardrun-" + *step);
+  if (!arguments.has("redirects") && !arguments.has("local_ranks_filter")) return {};
+  return fs::temp_directory_path() / ("shardrun-" + random_name());
+}
+
+void set_variable(Program& program, const std::string& name, const std::string& value) {
+  program.options[option::kVariablePrefix + name] = value;
+}
+
+void describe_console(const RunArguments& arguments, const Environment& environment, Program& program) {
+  if (arguments.has("enable_each_rank_log")) program.options[option::kRedirects] = "3";
+  for (const char* flag : {option::kRedirects, option::kTee, option::kRanksFilter, option::kVirtualRank}) {
+    if (arguments.has(flag)) program.options[flag] = arguments.text(flag);
+  }
+  const std::string prefix = variable(environment, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+  program.options[option::kLinePrefix] = prefix.empty() ? "[${role_name}${local_rank}]:" : prefix;
+}
+
+std::string run_id(const RunArguments& arguments, const Site& site, const Environment& environment) {
+  if (!arguments.text("rdzv_id").empty()) return arguments.text("rdzv_id");
+  if (std::string job = slurm_job(environment); !job.empty()) return job;
+  // Nodes that are started one by one could not agree on a random one.
+  return site.hosts.empty() && site.cluster.nnodes && site.cluster.nnodes->max > 1 ? "none" : random_name();
+}
+
+void describe_program(const RunArguments& arguments, const Environment& environment, ProgramJob& job) {
+  const bool runs_here = job.site.hosts.empty() && job.site.cluster.agents.empty();
+  const CommandLine line = command_line_of(arguments, environment, runs_here);
+  Program& program = job.program;
+  program.command = line.head;
+  program.command.insert(program.command.end(), arguments.program.begin() + 1, arguments.program.end());
+  const bool expected = arguments.is_deepspeed_line && line.is_python && !arguments.has("no_local_rank");
+  if (expected || arguments.has("pass_local_rank")) {
+    program.options[option::kLocalRankAt] = std::to_string(line.head.size());
+    job.notes.emplace_back(
+        "the program gets --local_rank=N, as under deepspeed; --no_local_rank leaves it out");
+  }
+  set_variable(program, "ROLE_NAME", arguments.has("role") ? arguments.text("role") : "default");
+  set_variable(program, "TORCHELASTIC_MAX_RESTARTS", std::to_string(job.launch.max_restarts));
+  set_variable(program, "TORCHELASTIC_RUN_ID", run_id(arguments, job.site, environment));
+  if (arguments.has("hostfile") && !runs_here) {
+    const std::string path = variable(job.site.environment, "PYTHONPATH");
+    set_variable(program, "PYTHONPATH", fs::current_path().string() + (path.empty() ? "" : ':' + path));
+  }
+  if (!job.log_dir.empty()) program.options[option::kErrorFolder] = log_folder(job.log_dir);
+  program.options[option::kErrorStem] = "shardrun-" + random_name();
+  describe_console(arguments, environment, program);
+}
+
+}  // namespace
+
+ProgramJob make_program_job(const RunArguments& arguments) {
+  const Environment environment = own_environment();
+  const bool alone = arguments.has("standalone");
+  const bool under_slurm = !alone && !slurm_job(environment).empty();
+  config::ClusterConfig cluster = cluster_of(arguments);
+  const bool listed = !cluster.hostfile.empty() || !cluster.include.empty() || !cluster.exclude.empty();
+  const bool as_told = meets_as_told(arguments, cluster, under_slurm);
+  if (as_told && listed) {
+    cluster.master = master_of(arguments);
+    cluster.node_rank = count_flag(arguments, "node_rank");
+  } else if (as_told) {
+    meet_as_told(arguments, cluster);
+  }
+
+  ProgramJob job{
+      .launch = launch_of(arguments, listed || !cluster.agents.empty() || (under_slurm && !as_told)),
+      .log_dir = log_dir_of(arguments, environment)};
+  if (!alone) job.site = find_site(cluster, job.launch);
+  // Unless GPUs are to be counted or shared out, what the program computes on is its own affair.
+  if (job.launch.nproc_per_node > 0 && !listed && !job.site.share.is_task)
+    job.launch.device = config::DeviceChoice::kCpu;
+  if (arguments.has("shutdown_timeout")) {
+    job.shutdown_seconds = parse_seconds(arguments.text("shutdown_timeout"), "--shutdown_timeout");
+  }
+  describe_program(arguments, environment, job);
+  if (!as_told && !alone && !arguments.has("rdzv_endpoint")) {
+    const config::Endpoint master = master_of(arguments);
+    if (master.port != 0) set_variable(job.program, "MASTER_PORT", std::to_string(master.port));
+    if (!master.host.empty()) set_variable(job.program, "MASTER_ADDR", master.host);
+  }
+  if (!arguments.ignored.empty())
+    job.notes.push_back(fmt::format("ignored: {}", fmt::join(arguments.ignored, ", ")));
+  // Finds a malformed option before anything starts.
+  describe_process(job.program, {.master_addr = "127.0.0.1"});
+  return job;
+}
+
+}  // namespace shardrun::launcher

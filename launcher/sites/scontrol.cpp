@@ -1,0 +1,58 @@
+#include "launcher/sites/scontrol.h"
+
+#include <csignal>
+#include <cstdio>
+
+#include <fmt/format.h>
+
+#include "launcher/sites/numbers.h"
+#include "launcher/sites/slurm.h"
+#include "runtime/config/keys.h"
+
+namespace shardrun::launcher {
+namespace {
+
+/// The number of an array's last task is also that of the whole array.
+std::string own_job(const Environment& environment) {
+  const std::string array = variable(environment, "SLURM_ARRAY_JOB_ID");
+  return array.empty() ? slurm_job(environment) : array + '_' + variable(environment, "SLURM_ARRAY_TASK_ID");
+}
+
+void say(const std::string& line) { std::fputs((line + '\n').c_str(), stderr); }
+
+}  // namespace
+
+SlurmFields describe_in_slurm(const std::string& kind, const std::string& name) {
+  const Answer answer = ask({"scontrol", "show", kind, name});
+  SlurmFields fields;
+  for (const std::string& word : config::split(answer.succeeded ? answer.text : "", " \n")) {
+    const std::size_t equals = word.find('=');
+    if (equals != std::string::npos) fields.emplace(word.substr(0, equals), word.substr(equals + 1));
+  }
+  return fields;
+}
+
+bool needs_requeue(const SlurmFields& job, int restarts) {
+  // Slurm has requeued it already.
+  if (parse_count(variable(job, "Restarts")).value_or(0) > restarts) return false;
+  const std::string state = variable(job, "JobState");
+  if (state == "RUNNING" || state == "TIMEOUT" || state == "PREEMPTED") return true;
+  const std::string preempted_at = variable(job, "PreemptTime");
+  const bool preempted = !preempted_at.empty() && preempted_at != "None";
+  return state == "COMPLETING" && (preempted || variable(job, "Reason") == "TimeLimit");
+}
+
+void requeue_if_interrupted(const Ending& ending, const Environment& environment) {
+  if (ending.code != ExitCode::kStopped || (ending.stop_signal != SIGTERM && ending.stop_signal != SIGUSR1))
+    return;
+  const std::string job = own_job(environment);
+  const SlurmFields fields = describe_in_slurm("job", job);
+  const int restarts = parse_count(variable(environment, "SLURM_RESTART_COUNT")).value_or(0);
+  // Where Slurm does not say what state the job is in, requeueing it loses no work.
+  if (fields.contains("JobState") && !needs_requeue(fields, restarts)) return;
+  const Answer answer = ask({"scontrol", "requeue", job});
+  say(answer.succeeded ? fmt::format("requeued Slurm job {}", job)
+                       : fmt::format("could not requeue Slurm job {}: {}", job, answer.text));
+}
+
+}  // namespace shardrun::launcher

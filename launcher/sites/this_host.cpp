@@ -1,0 +1,113 @@
+#include "launcher/sites/this_host.h"
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <memory>
+
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include "launcher/agent/descriptor.h"
+#include "launcher/agent/worker_process.h"
+
+namespace shardrun::launcher {
+namespace {
+
+constexpr int kPatienceMilliseconds = 30'000;
+
+/// Empty for what is not an IP address.
+std::string literal(const sockaddr* address) {
+  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6)) return {};
+  std::array<char, NI_MAXHOST> text{};
+  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  ::getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+/// Returns whether the end came in time.
+bool read_to_end(int descriptor, std::string& text) {
+  std::array<char, 4096> buffer{};
+  while (true) {
+    pollfd waited{.fd = descriptor, .events = POLLIN};
+    const int ready = ::poll(&waited, 1, kPatienceMilliseconds);
+    if (ready == 0) return false;
+    const ssize_t count = ready > 0 ? ::read(descriptor, buffer.data(), buffer.size()) : -1;
+    if (count > 0) {
+      text.append(buffer.data(), count);
+    } else if (count == 0 || errno != EINTR) {
+      return true;
+    }
+  }
+}
+
+}  // namespace
+
+Environment own_environment() {
+  Environment variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::size_t equals = text.find('=');
+    if (equals != std::string_view::npos) variables.emplace(text.substr(0, equals), text.substr(equals + 1));
+  }
+  return variables;
+}
+
+std::string variable(const Environment& environment, const std::string& name) {
+  const auto found = environment.find(name);
+  return found == environment.end() ? "" : found->second;
+}
+
+std::string own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::optional<std::string> interface_of(const std::string& host) {
+  addrinfo* addresses = nullptr;
+  if (::getaddrinfo(host.c_str(), nullptr, nullptr, &addresses) != 0) return std::nullopt;
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> addresses_owner(addresses, ::freeaddrinfo);
+  ifaddrs* interfaces = nullptr;
+  if (::getifaddrs(&interfaces) != 0) return std::nullopt;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> interfaces_owner(interfaces, ::freeifaddrs);
+
+  for (const addrinfo* address = addresses; address != nullptr; address = address->ai_next) {
+    const std::string wanted = literal(address->ai_addr);
+    if (wanted.starts_with("127.")) return "lo";
+    for (const ifaddrs* interface = interfaces; interface != nullptr; interface = interface->ifa_next) {
+      if (literal(interface->ifa_addr) == wanted) return interface->ifa_name;
+    }
+  }
+  return std::nullopt;
+}
+
+Answer ask(std::vector<std::string> command) {
+  Pipe output = Pipe::open();
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    posix_spawn_file_actions_adddup2(&files, output.write_end.get(), stream);
+  }
+  pid_t pid = 0;
+  const int error =
+      ::posix_spawnp(&pid, command[0].c_str(), &files, nullptr, c_strings(command).data(), environ);
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0) {
+    return {.text = fmt::format("cannot run {}: {}", command[0], std::generic_category().message(error))};
+  }
+
+  output.write_end = Descriptor();
+  Answer answer;
+  if (!read_to_end(output.read_end.get(), answer.text)) {
+    ::kill(pid, SIGKILL);
+    answer.text += command[0] + " did not answer";
+  }
+  int status = -1;
+  while (::waitpid(pid, &status, 0) < 0 && errno == EINTR) continue;
+  answer.succeeded = status == 0;
+  answer.text.erase(answer.text.find_last_not_of('\n') + 1);
+  return answer;
+}
+
+}  // namespace shardrun::launcher

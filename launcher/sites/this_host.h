@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+/// What the launcher can find out on the host where it runs.
+namespace shardrun::launcher {
+
+using Environment = std::map<std::string, std::string>;
+
+Environment own_environment();
+
+/// Empty if it is unset.
+std::string variable(const Environment& environment, const std::string& name);
+
+std::string own_program();
+
+/// The interface that has this address, or the address of this name; unset if it is another host's.
+std::optional<std::string> interface_of(const std::string& host);
+
+struct Answer {
+  bool succeeded = false;
+  /// Both streams, less the last line end; or why the command could not be run.
+  std::string text;
+};
+
+/// Runs a short command from PATH to its end, or kills it after half a minute.
+Answer ask(std::vector<std::string> command);
+
+}  // namespace shardrun::launcher

@@ -1,0 +1,1 @@
+shardrun_test(sites LABEL unit SOURCES hostfile_test.cpp slurm_test.cpp LIBRARIES shardrun::sites)
