@@ -3,5 +3,6 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 shardrun_library(checkpoint
   SOURCES checksum.cpp disk.cpp float_types.cpp folder.cpp group.cpp manifest.cpp model_export.cpp reader.cpp
           safetensors.cpp saver.cpp snapshot.cpp start.cpp
-  PUBLIC shardrun::base)
+  PUBLIC shardrun::base
+  PRIVATE shardrun::weights)
 target_include_directories(shardrun_checkpoint SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

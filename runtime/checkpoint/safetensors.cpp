@@ -9,6 +9,8 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
+#include "runtime/weights/strided.h"
+#include "runtime/weights/torch_file.h"
 
 namespace shardrun::checkpoint {
 namespace {
@@ -34,28 +36,37 @@ File open_input(const fs::path& path) {
   }
 }
 
-/// What a file that begins with `start` is, if it is one of the usual mistakes.
-std::string_view recognise(std::string_view start) {
-  if (start.empty()) return "is empty; download or copy it again";
-  if (start.starts_with("version https://git-lfs")) {
-    return "is a Git LFS pointer, not the weights; run `git lfs pull` in its repository";
-  }
-  if (start.starts_with("PK\x03\x04") || start.starts_with("\x80\x02")) {
-    return "is a PyTorch pickle, not safetensors; load it with transformers and call save_pretrained";
-  }
-  if (start.starts_with("GGUF")) return "is a GGUF file, not safetensors";
-  if (start.starts_with("<")) return "is a web page, not safetensors; download it again";
-  return "does not begin with a safetensors header; download or copy it again";
+std::string first_bytes(const File& file) {
+  std::string start(std::min<std::int64_t>(file.size(), 64), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(start)));
+  return start;
+}
+
+/// Says what the file is instead of `format`, if it is one of the usual mistakes.
+[[noreturn]] void refuse_format(const File& file, std::string_view format) {
+  const std::string start = first_bytes(file);
+  const auto what = [&]() -> std::string {
+    if (start.empty()) return "is empty; download or copy it again";
+    if (start.starts_with("version https://git-lfs")) {
+      return "is a Git LFS pointer, not the weights; run `git lfs pull` in its repository";
+    }
+    if (weights::is_torch_file(start)) {
+      return fmt::format("is a PyTorch pickle, not {}; load it with PyTorch and save it again", format);
+    }
+    if (start.starts_with("GGUF")) return fmt::format("is a GGUF file, not {}", format);
+    if (start.starts_with("<")) return "is a web page, not the weights; download it again";
+    return fmt::format("does not begin with a {} header; download or copy it again", format);
+  };
+  throw InputError("{} {}", file.path().string(), what());
 }
 
 std::string read_header(const File& file) {
   const std::int64_t size = file.size();
-  std::string start(std::min<std::int64_t>(size, 64), '\0');
-  file.read_at(0, std::as_writable_bytes(std::span(start)));
+  const std::string start = first_bytes(file);
   std::uint64_t length = 0;
   if (size > kLengthBytes) std::memcpy(&length, start.data(), kLengthBytes);
   if (length == 0 || length > kMaxHeaderBytes || start[kLengthBytes] != '{') {
-    throw InputError("{} {}", file.path().string(), recognise(start));
+    refuse_format(file, "safetensors");
   }
   if (std::cmp_greater(length, size - kLengthBytes)) {
     throw InputError(
@@ -104,9 +115,36 @@ void check_range(const std::string& name, const TensorInfo& info, std::int64_t b
   }
 }
 
+void read_run(const File& file, FloatType type, std::int64_t offset, std::span<float> out) {
+  if (type == FloatType::kF32) return file.read_at(offset, std::as_writable_bytes(out));
+  const std::int64_t width = element_bytes(type);
+  std::vector<std::byte> bytes;
+  for (std::size_t done = 0; done < out.size(); done += kConversionNumel) {
+    const std::span part = out.subspan(done, std::min(kConversionNumel, out.size() - done));
+    bytes.resize(part.size() * width);
+    file.read_at(offset + done * width, bytes);
+    decode(type, bytes, part);
+  }
+}
+
+/// As transformers does, it goes by the name.
+std::shared_ptr<const TensorFile> open_tensors(const fs::path& path) {
+  if (path.extension() == ".bin") return std::make_shared<const TorchReader>(path);
+  return std::make_shared<const SafetensorsReader>(path);
+}
+
 bool has_entry(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
+}
+
+/// The file of weights or the index that transformers would choose; empty if there is none.
+fs::path find_weights(const fs::path& folder) {
+  for (const char* name :
+       {kWeightsFile, kWeightsIndexFile, "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    if (has_entry(folder / name)) return folder / name;
+  }
+  return {};
 }
 
 std::map<std::string, std::string> read_weight_map(const fs::path& index) {
@@ -121,7 +159,17 @@ std::map<std::string, std::string> read_weight_map(const fs::path& index) {
 
 }  // namespace
 
-SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(open_input(path)) {
+TensorFile::TensorFile(const fs::path& path) : file_(open_input(path)) {}
+
+TorchReader::TorchReader(const fs::path& path) : TensorFile(path) {
+  if (!weights::is_torch_file(first_bytes(file_))) refuse_format(file_, "PyTorch");
+  for (const auto& [name, tensor] : weights::list_torch_file(file_)) {
+    tensors_.emplace(name,
+                     TensorInfo{tensor.dtype, tensor.shape, tensor.numel, tensor.offset, tensor.strides});
+  }
+}
+
+SafetensorsReader::SafetensorsReader(const fs::path& path) : TensorFile(path) {
   const std::string text = read_header(file_);
   const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) {
@@ -153,7 +201,7 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(open_input(pa
   }
 }
 
-void SafetensorsReader::read(const std::string& name, std::int64_t begin, std::span<float> out) const {
+void TensorFile::read(const std::string& name, std::int64_t begin, std::span<float> out) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) throw InputError("{} has no tensor {}", path().string(), name);
   const TensorInfo& info = found->second;
@@ -164,51 +212,42 @@ void SafetensorsReader::read(const std::string& name, std::int64_t begin, std::s
         name, path().string(), info.dtype);
   }
   check_range(name, info, begin, out.size());
-  const std::int64_t width = element_bytes(*type);
-  if (*type == FloatType::kF32)
-    return file_.read_at(info.offset + begin * width, std::as_writable_bytes(out));
-
-  std::vector<std::byte> bytes;
-  for (std::size_t done = 0; done < out.size(); done += kConversionNumel) {
-    const std::span part = out.subspan(done, std::min(kConversionNumel, out.size() - done));
-    bytes.resize(part.size() * width);
-    file_.read_at(info.offset + (begin + done) * width, bytes);
-    decode(*type, bytes, part);
-  }
+  const auto run = [&](std::int64_t first, std::span<float> values) {
+    read_run(file_, *type, info.offset + first * element_bytes(*type), values);
+  };
+  info.strides.empty() ? run(begin, out) : weights::read_strided(info.shape, info.strides, begin, out, run);
 }
 
-bool ModelWeights::exist(const fs::path& folder) {
-  return has_entry(folder / kWeightsFile) || has_entry(folder / kWeightsIndexFile);
-}
+bool ModelWeights::exist(const fs::path& folder) { return !find_weights(folder).empty(); }
 
 ModelWeights::ModelWeights(const fs::path& folder) : folder_(folder) {
-  if (!exist(folder)) {
-    throw InputError("{} has neither {} nor {}", folder.string(), kWeightsFile, kWeightsIndexFile);
+  const fs::path found = find_weights(folder);
+  if (found.empty()) {
+    throw InputError("{} has neither {} nor pytorch_model.bin, whole or in shards", folder.string(),
+                     kWeightsFile);
   }
-  // transformers also prefers the single file.
-  if (has_entry(folder / kWeightsFile)) {
-    const auto file = std::make_shared<const SafetensorsReader>(folder / kWeightsFile);
+  if (found.extension() != ".json") {
+    const std::shared_ptr<const TensorFile> file = open_tensors(found);
     for (const auto& [name, info] : file->tensors()) add(name, file);
     return;
   }
-  const fs::path index = folder / kWeightsIndexFile;
-  std::map<std::string, std::shared_ptr<const SafetensorsReader>> opened;
-  for (const auto& [name, file_name] : read_weight_map(index)) {
+  std::map<std::string, std::shared_ptr<const TensorFile>> opened;
+  for (const auto& [name, file_name] : read_weight_map(found)) {
     const fs::path relative = fs::path(file_name).lexically_normal();
     if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-      throw InputError("{} puts {} in '{}', which is not a file in its folder", index.string(), name,
+      throw InputError("{} puts {} in '{}', which is not a file in its folder", found.string(), name,
                        file_name);
     }
     auto& file = opened[file_name];
-    if (!file) file = std::make_shared<const SafetensorsReader>(folder / relative);
+    if (!file) file = open_tensors(folder / relative);
     if (!file->tensors().contains(name)) {
-      throw InputError("{} puts {} in {}, which has no such tensor", index.string(), name, file_name);
+      throw InputError("{} puts {} in {}, which has no such tensor", found.string(), name, file_name);
     }
     add(name, file);
   }
 }
 
-void ModelWeights::add(const std::string& name, const std::shared_ptr<const SafetensorsReader>& file) {
+void ModelWeights::add(const std::string& name, const std::shared_ptr<const TensorFile>& file) {
   tensors_.emplace(name, file->tensors().at(name));
   files_.emplace(name, file);
 }

@@ -24,16 +24,15 @@ struct TensorInfo {
   std::int64_t numel = 0;
   /// Of the first element, from the start of the file.
   std::int64_t offset = 0;
+  /// In elements. Empty where the tensor is contiguous, as it always is in safetensors.
+  std::vector<std::int64_t> strides;
 
   bool readable() const { return find_float_type(dtype).has_value(); }
 };
 
-/// One safetensors file. It is never mapped, so reading adds nothing to the process's resident memory.
-class SafetensorsReader {
+/// One file of tensors. It is never mapped, so reading adds nothing to the process's resident memory.
+class TensorFile {
  public:
-  /// Checks the header against the file. Throws InputError.
-  explicit SafetensorsReader(const std::filesystem::path& path);
-
   const std::filesystem::path& path() const { return file_.path(); }
   const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
 
@@ -41,30 +40,41 @@ class SafetensorsReader {
   /// that is absent or not readable() is an InputError.
   void read(const std::string& name, std::int64_t begin, std::span<float> out) const;
 
- private:
+ protected:
+  explicit TensorFile(const std::filesystem::path& path);
+
   File file_;
   std::map<std::string, TensorInfo> tensors_;
 };
 
-/// The weights in a Hugging Face folder, whether one file or several under an index.
+/// These two check the file's description of its tensors against the file. They throw InputError.
+struct SafetensorsReader : TensorFile {
+  explicit SafetensorsReader(const std::filesystem::path& path);
+};
+struct TorchReader : TensorFile {
+  explicit TorchReader(const std::filesystem::path& path);
+};
+
+/// The weights in a Hugging Face folder, whether one file or several under an index: safetensors,
+/// or else pytorch_model.bin.
 class ModelWeights {
  public:
-  /// Whether the folder has either file. A dangling link counts, so that it is reported, not ignored.
+  /// Whether the folder has any of those. A dangling link counts, so that it is reported, not ignored.
   static bool exist(const std::filesystem::path& folder);
 
   /// Throws InputError.
   explicit ModelWeights(const std::filesystem::path& folder);
 
   const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
-  /// As SafetensorsReader::read.
+  /// As TensorFile::read.
   void read(const std::string& name, std::int64_t begin, std::span<float> out) const;
 
  private:
-  void add(const std::string& name, const std::shared_ptr<const SafetensorsReader>& file);
+  void add(const std::string& name, const std::shared_ptr<const TensorFile>& file);
 
   std::filesystem::path folder_;
   std::map<std::string, TensorInfo> tensors_;
-  std::map<std::string, std::shared_ptr<const SafetensorsReader>> files_;
+  std::map<std::string, std::shared_ptr<const TensorFile>> files_;
 };
 
 /// Where everything goes in a file to be written, so that several processes can each fill in a part.

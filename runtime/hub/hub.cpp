@@ -1,6 +1,7 @@
 #include "runtime/hub/hub.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include <nlohmann/json.hpp>
@@ -14,8 +15,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kWeights = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
+/// In the order of preference. Each may instead be in shards, under an index.
+constexpr std::array kWeightFiles{"model.safetensors", "pytorch_model.bin"};
+
+std::string index_of(const std::string& weights) { return weights + ".index.json"; }
 
 /// "name" or "owner/name".
 bool is_hub_id(std::string_view id) {
@@ -40,6 +43,16 @@ std::set<std::string> shard_names(const fs::path& index_file) {
   return names;
 }
 
+/// Whether the weights that a reader would choose are all there.
+bool has_weights(const fs::path& snapshot) {
+  const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
+  for (const char* name : kWeightFiles) {
+    if (has(name)) return true;
+    if (has(index_of(name))) return std::ranges::all_of(shard_names(snapshot / index_of(name)), has);
+  }
+  return false;
+}
+
 class Fetcher {
  public:
   Fetcher(const Request& request, const Settings& settings, const Progress& progress)
@@ -57,11 +70,9 @@ class Fetcher {
     const fs::path snapshot = cache_.snapshot(*commit);
     const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
     const auto absent = [&](const std::string& name) { return cache_.known_absent(*commit, name); };
-    const bool will_do =
-        request_.weights
-            ? has(kWeights) || (has(kIndex) && std::ranges::all_of(shard_names(snapshot / kIndex), has))
-            : offline || std::ranges::any_of(request_.files, has) ||
-                  std::ranges::all_of(request_.files, absent);
+    const bool will_do = request_.weights ? has_weights(snapshot)
+                                          : offline || std::ranges::any_of(request_.files, has) ||
+                                                std::ranges::all_of(request_.files, absent);
     return will_do ? std::optional(snapshot) : std::nullopt;
   }
 
@@ -80,6 +91,17 @@ class Fetcher {
     // Last, so that a download that fails leaves the revision at a snapshot that works.
     cache_.note_commit(request_.revision, commit_);
     return cache_.snapshot(commit_);
+  }
+
+  bool has(const std::string& name, bool offline) {
+    const std::optional<std::string> commit = cache_.commit_of(request_.revision);
+    if (commit && fs::exists(cache_.snapshot(*commit) / name)) return true;
+    if (offline || (commit && cache_.known_absent(*commit, name))) return false;
+    try {
+      return remote_.describe(request_.revision, name, /*patient=*/false).exists;
+    } catch (const InputError&) {
+      return false;
+    }
   }
 
  private:
@@ -113,27 +135,27 @@ class Fetcher {
   }
 
   void get_weights() {
-    if (get(kWeights)) return;
-    if (!get(kIndex)) fail_without_weights();
-    for (const std::string& shard : shard_names(cache_.snapshot(commit_) / kIndex)) {
-      if (get(shard)) continue;
-      cache_.note_absent(commit_, shard, false);
-      throw InputError("{} lacks {}, which its {} lists", request_.name_or_path, shard, kIndex);
+    for (const char* name : kWeightFiles) {
+      if (get(name) || get_shards(index_of(name))) return;
     }
+    // A mirror may gain the weights later, so the next run asks again.
+    for (const char* name : kWeightFiles) {
+      cache_.note_absent(commit_, name, false);
+      cache_.note_absent(commit_, index_of(name), false);
+    }
+    throw InputError("{} has no {} and no {}; to train from scratch, give a folder with its config.json",
+                     request_.name_or_path, kWeightFiles[0], kWeightFiles[1]);
   }
 
-  [[noreturn]] void fail_without_weights() {
-    // A mirror may gain the weights later, so the next run asks again.
-    for (const char* name : {kWeights, kIndex}) cache_.note_absent(commit_, name, false);
-    for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
-      if (!remote_.describe(request_.revision, name).exists) continue;
-      throw InputError(
-          "{} has its weights only in {}, and shardrun reads safetensors; load it with transformers, call "
-          "save_pretrained, and give that folder",
-          request_.name_or_path, name);
+  /// Returns whether the repository has the index.
+  bool get_shards(const std::string& index) {
+    if (!get(index)) return false;
+    for (const std::string& shard : shard_names(cache_.snapshot(commit_) / index)) {
+      if (get(shard)) continue;
+      cache_.note_absent(commit_, shard, false);
+      throw InputError("{} lacks {}, which its {} lists", request_.name_or_path, shard, index);
     }
-    throw InputError("{} has no {}; to train from scratch, give a folder with its config.json",
-                     request_.name_or_path, kWeights);
+    return true;
   }
 
   const Request& request_;
@@ -150,8 +172,14 @@ fs::path fetch_from_hub(const Request& request, const Settings& settings, const 
   throw InputError(
       "{:?} is not a folder, and the cache in {} lacks {} of its revision {}; unset HF_HUB_OFFLINE to "
       "download it",
-      request.name_or_path, settings.cache.string(),
-      request.weights ? "the safetensors weights" : "the files", request.revision);
+      request.name_or_path, settings.cache.string(), request.weights ? "the weights" : "the files",
+      request.revision);
+}
+
+Settings settings_for(const Request& request) {
+  Settings settings = settings_from_environment();
+  if (!request.cache_dir.empty()) settings.cache = request.cache_dir;
+  return settings;
 }
 
 }  // namespace
@@ -167,8 +195,7 @@ fs::path fetch(const Request& request, const Progress& progress) {
   if (!stays_inside(request.revision)) {
     throw InputError("model_revision is {:?}; give a branch, a tag or a commit", request.revision);
   }
-  Settings settings = settings_from_environment();
-  if (!request.cache_dir.empty()) settings.cache = request.cache_dir;
+  const Settings settings = settings_for(request);
   try {
     return fetch_from_hub(request, settings, progress);
   } catch (const InputError&) {
@@ -177,6 +204,17 @@ fs::path fetch(const Request& request, const Progress& progress) {
     throw InputError("cannot keep {} in the cache: {}; make room, or set HF_HOME to another folder", name,
                      error.what());
   }
+}
+
+bool has_file(const Request& request, const std::string& name) {
+  const fs::path place = request.name_or_path;
+  std::error_code ignored;
+  if (fs::exists(place, ignored)) return fs::exists(place / name, ignored);
+  if (!is_hub_id(request.name_or_path) || !stays_inside(request.revision) || !stays_inside(name))
+    return false;
+  const Settings settings = settings_for(request);
+  const Progress silent;
+  return Fetcher(request, settings, silent).has(name, settings.offline);
 }
 
 }  // namespace shardrun::hub

@@ -16,12 +16,16 @@ struct Request {
   std::string cache_dir;
   /// Fetched where the repository has them.
   std::vector<std::string> files;
-  /// Also the safetensors weights, single or sharded. A repository without any is an error.
+  /// Also the weights, single or sharded: safetensors, or else PyTorch's. Having neither is an error.
   bool weights = false;
 };
 
 /// The folder itself, or a snapshot in the standard cache, downloading what it lacks. Many processes
 /// may call it at once. Throws InputError.
 std::filesystem::path fetch(const Request& request, const Progress& progress);
+
+/// Whether the folder or repository has a file, without downloading it. Where the hub gives no answer,
+/// the cache decides; fetch() is what reports a bad name or a network that is down.
+bool has_file(const Request& request, const std::string& name);
 
 }  // namespace shardrun::hub

@@ -1,5 +1,5 @@
 // For the Python tests: hub_probe ID REVISION [--weights] [FILE]...
-// Prints each report of progress, and then the folder.
+// Prints each report of progress, and then the folder. With --has, only which of the files exist.
 
 #include <cstdio>
 
@@ -11,6 +11,10 @@ int main(int argc, char** argv) {
   shardrun::hub::Request request{
       .name_or_path = argv[1], .revision = argv[2], .files = {argv + 3, argv + argc}};
   request.weights = std::erase(request.files, "--weights") > 0;
+  if (std::erase(request.files, "--has") > 0) {
+    for (const std::string& name : request.files) fmt::print("{}\n", shardrun::hub::has_file(request, name));
+    return 0;
+  }
   const auto report = [](std::string_view what, std::int64_t done, std::int64_t total) {
     fmt::print("{} {} {}\n", what, done, total);
     std::fflush(stdout);

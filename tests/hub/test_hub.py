@@ -203,8 +203,33 @@ def test_what_is_missing_is_named(refusal, hub, tmp_path):
     assert 'no branch, tag or commit "v2"' in refusal(revision="v2")
     del hub.files["model.safetensors"]
     assert "has no model.safetensors" in refusal()
-    hub.files["pytorch_model.bin"] = b"pickle"
-    assert "only in pytorch_model.bin" in refusal()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_pytorch_weights_come_only_where_there_are_no_safetensors(fetch, hub, sharded):
+    index = json.dumps({"weight_map": {"a": "part-1.bin", "b": "part-2.bin"}}).encode()
+    shards = {"pytorch_model.bin.index.json": index, "part-1.bin": b"one", "part-2.bin": b"two"}
+    others = shards if sharded else {"pytorch_model.bin": b"pickle"}
+    hub.files |= others
+    assert contents(fetch()).keys() == hub.files.keys() - others.keys()
+    hub.commit = "d1" * 20
+    del hub.files["model.safetensors"]
+    folder = fetch()
+    assert contents(folder) == hub.files
+    hub.hub.seen.clear()
+    assert fetch() == fetch(HF_HUB_OFFLINE="1") == folder
+    assert len(hub.hub.seen) == 1
+
+
+def test_asking_whether_a_file_exists_downloads_nothing(start, fetch, hub):
+    def has(name="owner/model", **variables):
+        process = start(name, wanted=["--has", "model.safetensors", "onnx/model.onnx"], **variables)
+        return process.communicate(timeout=DEADLINE)[0].split()
+
+    assert has() == ["true", "false"]
+    assert has("owner/typo") == has(HF_HUB_OFFLINE="1") == ["false", "false"]
+    assert {request.method for request in hub.hub.seen} == {"HEAD"} and hub.store.seen == []
+    assert has(fetch()) == has(HF_HUB_OFFLINE="1") == ["true", "false"]
 
 
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY"])
