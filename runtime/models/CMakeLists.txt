@@ -1,8 +1,15 @@
+# Each NAME stands for the file architectures/NAME.cpp, which defines `std::vector<Architecture> NAME()`.
+set(families bert deberta distilbert gpt2 llama rnn roberta)
+
+list(JOIN families "," functions)
+set_source_files_properties(registry.cpp PROPERTIES COMPILE_DEFINITIONS "SHARDRUN_FAMILIES=${functions}")
+list(TRANSFORM families REPLACE ".+" "architectures/\\0.cpp")
+
 shardrun_library(models
   SOURCES
-    bert.cpp distilbert.cpp gpt2.cpp
-    description.cpp initial_weights.cpp network.cpp origin.cpp settings.cpp
-    activation.cpp attention.cpp autograd.cpp block.cpp composition.cpp dropout.cpp layer_norm.cpp
-    products.cpp projections.cpp
+    ${families} architectures/bert_parts.cpp registry.cpp
+    description.cpp initial_weights.cpp loss.cpp network.cpp origin.cpp rotation.cpp settings.cpp
+    activation.cpp attention.cpp autograd.cpp block.cpp composition.cpp convolution.cpp
+    disentangled_attention.cpp dropout.cpp norms.cpp products.cpp projections.cpp recurrent.cpp rotary.cpp
   PUBLIC shardrun::base shardrun::torch
   PRIVATE shardrun::checkpoint shardrun::ops)

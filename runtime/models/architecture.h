@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "runtime/config/task.h"
 #include "runtime/models/blocks.h"
@@ -12,11 +13,14 @@ namespace shardrun::models {
 
 struct Traits {
   std::int64_t hidden_size = 0;
+  /// 0 for no limit.
   std::int64_t max_positions = 0;
   /// 0 when the model takes no token types.
   std::int64_t type_vocab_size = 0;
   /// Whether a token sees only those before it. That decides which kind of language model it can be.
   bool causal = false;
+  /// Not 0: it takes vectors of this many numbers, in place of tokens.
+  std::int64_t features = 0;
 };
 
 struct Head {
@@ -39,7 +43,7 @@ struct Architecture {
   std::string classifier_class;
   std::string masked_lm_class;
   std::string causal_lm_class;
-  /// The field that makes it causal, if there is one.
+  /// The flag that decides whether it is causal, if there is one.
   std::string causal_switch;
 
   Traits (*traits)(const Settings& settings);
@@ -57,9 +61,7 @@ struct Assembly {
 /// From a config.json that for_task() gave.
 Assembly assemble(const std::string& config_json, config::Task task);
 
-// To add one, declare it here and list it in description.cpp.
-Architecture bert();
-Architecture distilbert();
-Architecture gpt2();
+/// All of them, by model_type. To add one, write a file in architectures/ and name it in CMakeLists.txt.
+const std::vector<Architecture>& architectures();
 
 }  // namespace shardrun::models

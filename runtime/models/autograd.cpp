@@ -73,22 +73,28 @@ at::Tensor differentiable(at::TensorList inputs, const std::function<Step()>& fo
   return c10::GradMode::is_enabled() ? CustomStep::apply(inputs, forward) : forward().output;
 }
 
-at::Tensor recomputed(const at::Tensor& input, const std::function<at::Tensor(const at::Tensor&)>& function) {
-  return differentiable({input}, [&] {
-    auto backward = [input, function, state = random_state(input.device())](const at::Tensor& gradient) {
-      // Autograd sums the gradients of the input's uses from the last use to the first, for a leaf as
+at::Tensor recomputed(std::vector<at::Tensor> inputs,
+                      const std::function<at::Tensor(at::TensorList)>& function) {
+  // Autograd does not know of the parameters inside, and would skip a step whose inputs need no gradient.
+  if (!inputs[0].requires_grad()) inputs[0] = inputs[0].detach().requires_grad_();
+  const c10::Device device = inputs[0].device();
+  return differentiable(inputs, [&] {
+    auto backward = [inputs, function, device, state = random_state(device)](const at::Tensor& gradient) {
+      // Autograd sums the gradients of an input's uses from the last use to the first, for a leaf as
       // for any tensor, so the bits equal those of a pass without recomputation.
-      const at::Tensor leaf = input.detach().requires_grad_();
+      std::vector<at::Tensor> leaves = inputs;
+      for (at::Tensor& leaf : leaves) leaf = leaf.detach().requires_grad_(leaf.requires_grad());
       at::Tensor output;
       {
         const c10::AutoGradMode record(true);
-        const Replay replay(input.device(), state);
-        output = function(leaf);
+        const Replay replay(device, state);
+        output = function(leaves);
       }
       torch::autograd::backward({output}, {gradient});
-      return std::vector{leaf.grad()};
+      for (at::Tensor& leaf : leaves) leaf = at::Tensor(leaf.grad());
+      return leaves;
     };
-    return Step{function(input), std::move(backward)};
+    return Step{function(inputs), std::move(backward)};
   });
 }
 

@@ -14,11 +14,18 @@ struct Step {
   std::function<std::vector<at::Tensor>(const at::Tensor& gradient)> backward;
 };
 
+/// For operands of which the last, a bias, may be undefined.
+inline std::vector<at::Tensor> defined_among(std::vector<at::Tensor> operands) {
+  if (!operands.back().defined()) operands.pop_back();
+  return operands;
+}
+
 /// Runs `forward` without recording it, and records its own backward function in its place.
 at::Tensor differentiable(at::TensorList inputs, const std::function<Step()>& forward);
 
-/// `function(input)`, keeping only the input, and running it again with the same random numbers in the
+/// `function(inputs)`, keeping only the inputs, and running it again with the same random numbers in the
 /// backward pass. The parameters that it uses get their gradients from a nested backward pass.
-at::Tensor recomputed(const at::Tensor& input, const std::function<at::Tensor(const at::Tensor&)>& function);
+at::Tensor recomputed(std::vector<at::Tensor> inputs,
+                      const std::function<at::Tensor(at::TensorList)>& function);
 
 }  // namespace shardrun::models

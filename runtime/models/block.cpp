@@ -16,6 +16,13 @@ at::Tensor copy_to(std::span<const T> values, c10::Device device) {
 
 }  // namespace
 
+at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::ScalarType dtype) {
+  at::Tensor tensor = at::empty({0}, at::TensorOptions(dtype).device(device));
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  tensor.set_requires_grad(true);
+  return tensor;
+}
+
 at::Tensor upload(std::span<const std::int64_t> values, c10::Device device) {
   return copy_to(values, device);
 }

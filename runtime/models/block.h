@@ -37,8 +37,13 @@ struct Pass {
   at::Tensor labelled;
   /// See Note [One gradient for a tied table].
   std::shared_ptr<at::Tensor> tied_gradient;
+  /// See with_side(). A layer that needs its gradient uses it once.
+  at::Tensor side;
 
   const at::Tensor& operator[](ParameterId id) const { return (*parameters)[id].tensor; }
+  at::Tensor operator[](std::optional<ParameterId> id) const { return id ? (*this)[*id] : at::Tensor(); }
+  c10::Device device() const { return parameters->front().tensor.device(); }
+  c10::ScalarType dtype() const { return parameters->front().tensor.scalar_type(); }
 };
 
 /// The size of the matrix between two blocks, in a training pass that is imagined and not run.
@@ -76,6 +81,9 @@ class Block {
   /// Also turns `extent` from the input's into the output's.
   virtual Footprint footprint(Extent& extent) const = 0;
 };
+
+/// A Parameter's tensor.
+at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::ScalarType dtype);
 
 /// A copy of host values on a device.
 at::Tensor upload(std::span<const std::int64_t> values, c10::Device device);

@@ -10,6 +10,7 @@
 
 #include "runtime/base/state.h"
 #include "runtime/models/origin.h"
+#include "runtime/models/rotation.h"
 #include "runtime/models/settings.h"
 
 // The parts that an architecture is put together from. A block maps a matrix with one row per token to
@@ -64,6 +65,29 @@ BlockPtr residual(std::vector<BlockPtr> blocks);
 /// It may hold neither a lookup nor a pick.
 BlockPtr layer(std::vector<BlockPtr> blocks);
 
+/// The sum of what two blocks make of the input.
+BlockPtr added(BlockPtr first, BlockPtr second);
+/// What two blocks make of the input, the first's columns and then the second's.
+BlockPtr side_by_side(BlockPtr first, BlockPtr second);
+
+struct GatedParts {
+  BlockPtr gate;
+  BlockPtr activation;
+  BlockPtr value;
+};
+
+/// activation(gate(input)) x value(input), as in SwiGLU.
+BlockPtr gated(GatedParts parts);
+
+/// A sequence whose blocks all see what `side` makes, once for each pass and from no input.
+BlockPtr with_side(BlockPtr side, std::vector<BlockPtr> blocks);
+
+/// The batch's vectors, as a model's first block.
+BlockPtr features(std::int64_t width);
+
+/// Sets the tokens that are padding to zero.
+BlockPtr zero_padding();
+
 struct LinearOptions {
   std::int64_t in = 0;
   std::int64_t out = 0;
@@ -71,14 +95,33 @@ struct LinearOptions {
   /// The weight is [in, out], as in transformers' Conv1D.
   bool transposed = false;
   std::optional<double> deviation;
+  /// The weight and the bias start uniform within the deviation, as in torch.nn.
+  bool uniform = false;
 };
 
 /// Declares NAME.weight and NAME.bias.
 BlockPtr linear(Blueprint& blueprint, const std::string& name, const LinearOptions& options);
 
 BlockPtr layer_norm(Blueprint& blueprint, const std::string& name, std::int64_t width, double epsilon);
+BlockPtr rms_norm(Blueprint& blueprint, const std::string& name, std::int64_t width, double epsilon);
 
-enum class LookupKey { kToken, kTokenType, kPosition };
+struct ConvolutionOptions {
+  std::int64_t width = 0;
+  /// Odd.
+  std::int64_t kernel = 0;
+  std::int64_t groups = 1;
+};
+
+/// Along each row, with zeros beyond its ends. Declares NAME.weight and NAME.bias.
+BlockPtr convolution(Blueprint& blueprint, const std::string& name, const ConvolutionOptions& options);
+
+enum class LookupKey {
+  kToken,
+  kTokenType,
+  kPosition,
+  /// A token whose id is the table's padding row gets that row. The others count up from the next one.
+  kPositionAfterPadding,
+};
 
 struct TableOptions {
   std::int64_t rows = 0;
@@ -127,10 +170,60 @@ struct AttentionOptions {
   bool causal = false;
   /// Keep the scores in fp32 whatever the model's type.
   bool upcast = false;
+  /// Not 0: a causal model's token sees only this many, itself included.
+  std::int64_t window = 0;
 };
 
 /// `projections` make the queries, keys and values: three blocks, or one that gives them side by side.
+/// Of three, the keys and values may have fewer heads, each for a group of queries.
 BlockPtr attention(std::vector<BlockPtr> projections, const AttentionOptions& options);
+
+/// Rotates each head of queries or keys by its position. Its side input is rotary_angles().
+BlockPtr rotary();
+BlockPtr rotary_angles(Rotation rotation);
+
+/// How a distance between two tokens picks one of the 2 x `span` rows of a table.
+struct Distances {
+  std::int64_t span = 0;
+  /// Not 0: distances from half the span up to this share rows, in buckets that grow geometrically.
+  std::int64_t farthest = 0;
+};
+
+struct DisentangledProjections {
+  BlockPtr query;
+  /// Null leaves out the term that needs it. It may be `query` itself, and `position_key` may be `key`.
+  BlockPtr position_query;
+  BlockPtr key;
+  BlockPtr position_key;
+  BlockPtr value;
+};
+
+struct DisentangledOptions {
+  std::int64_t heads = 0;
+  double scale = 1;
+  double dropout = 0;
+  double position_dropout = 0;
+  Distances distances;
+};
+
+/// DeBERTa's attention. Its side input is made from relative_rows(), the part of the table that is in use.
+BlockPtr disentangled_attention(DisentangledProjections projections, const DisentangledOptions& options);
+BlockPtr relative_rows(const Table& table, const Distances& distances);
+
+enum class Cell { kGru, kLstm };
+
+struct RecurrentOptions {
+  Cell cell{};
+  std::int64_t in = 0;
+  std::int64_t width = 0;
+  bool bias = true;
+  /// From a row's end to its start.
+  bool reversed = false;
+};
+
+/// The state after each token; padding leaves it unchanged. Declares OWNER.weight_ihSUFFIX and the like.
+BlockPtr recurrent(Blueprint& blueprint, const std::string& owner, const std::string& suffix,
+                   const RecurrentOptions& options);
 
 /// Keeps the positions of a language model that have a label to predict.
 BlockPtr pick_labelled();
@@ -138,5 +231,7 @@ BlockPtr pick_labelled();
 BlockPtr pick_first();
 /// Keeps each row's last real token that is not `skipped_id`, or else its first.
 BlockPtr pick_last(std::optional<std::int64_t> skipped_id);
+/// Keeps each row's last state of a recurrent layer, or of two directions side by side.
+BlockPtr pick_final_states(bool bidirectional);
 
 }  // namespace shardrun::models

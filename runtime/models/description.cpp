@@ -19,11 +19,6 @@ namespace {
 using config::Task;
 using nlohmann::json;
 
-const std::vector<Architecture>& architectures() {
-  static const std::vector<Architecture> all = {bert(), distilbert(), gpt2()};
-  return all;
-}
-
 constexpr const char* kCommonDefaults = R"({
   "initializer_range": 0.02, "tie_word_embeddings": true, "add_cross_attention": false, "use_cache": true,
   "pad_token_id": null, "bos_token_id": null, "eos_token_id": null, "num_labels": null, "problem_type": null})";
@@ -202,19 +197,18 @@ Description check(const Document& document) {
   const Settings settings = document.settings();
   const Traits traits = document.architecture->traits(settings);
   refuse_unsupported(document, settings, traits);
-  data::ModelFacts facts = {.vocab_size = settings.size("vocab_size"),
+  data::ModelFacts facts = {.vocab_size = traits.features > 0 ? 0 : settings.size("vocab_size"),
                             .max_positions = traits.max_positions,
-                            .type_vocab_size = traits.type_vocab_size};
+                            .type_vocab_size = traits.type_vocab_size,
+                            .features = traits.features};
   for (const Task task :
        {Task::kClassification, Task::kRegression, traits.causal ? Task::kCausalLm : Task::kMaskedLm}) {
     if (class_name(*document.architecture, task).empty()) continue;
+    if (traits.features > 0 && Head{task}.predicts_tokens()) continue;
     facts.tasks.push_back(task);
     assemble(document, {task, 1});  // Reads, and so checks, every field that the task uses.
   }
-  if (settings.has("pad_token_id")) {
-    const auto id = document.with_defaults()["pad_token_id"].get<std::int64_t>();
-    if (id >= 0 && id < facts.vocab_size) facts.pad_token_id = id;
-  }
+  if (const auto id = settings.pad_token(); id && *id >= 0 && *id < facts.vocab_size) facts.pad_token_id = id;
   read_labels(document.fields, settings, facts);
   facts.saved_task = saved_task(document, settings, facts);
   return {document.architecture->model_type, document.fields.dump(2) + "\n", traits.hidden_size,
@@ -224,11 +218,14 @@ Description check(const Document& document) {
 [[noreturn]] void refuse_task(const Document& document, Task task) {
   const Architecture& architecture = *document.architecture;
   const bool causal = task == Task::kCausalLm;
+  const Settings settings = document.settings();
+  if (architecture.traits(settings).features > 0) {
+    settings.reject("vocab_size", "a model of feature vectors can only do classification or regression");
+  }
   if (!class_name(architecture, task).empty()) {
-    document.settings().reject(
-        architecture.causal_switch,
-        fmt::format("for task {}, set config_overrides to \"{}={}\"", causal ? "causal_lm" : "masked_lm",
-                    architecture.causal_switch, causal));
+    const std::string& key = architecture.causal_switch;
+    settings.reject(key, fmt::format("for task {}, set config_overrides to \"{}={}\"",
+                                     causal ? "causal_lm" : "masked_lm", key, !settings.flag(key)));
   }
   throw InputError("task is {}, which a {} model cannot do; use {} or another model",
                    causal ? "causal_lm" : "masked_lm", architecture.model_type,

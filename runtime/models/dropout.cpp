@@ -8,6 +8,7 @@
 #include "runtime/base/seeds.h"
 #include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
+#include "runtime/models/operators.h"
 
 namespace shardrun::models {
 namespace {
@@ -66,13 +67,7 @@ class Dropout : public Block {
   explicit Dropout(double probability) : probability_(probability) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    if (!pass.training || probability_ == 0) return input;
-    if (!input.is_cpu()) return at::dropout(input, probability_, /*train=*/true);
-    return differentiable({input}, [&] {
-      const Mask mask(probability_);
-      return Step{mask.apply(input),
-                  [mask](const at::Tensor& gradient) { return std::vector{mask.apply(gradient)}; }};
-    });
+    return pass.training ? dropped(input, probability_) : input;
   }
 
   Footprint footprint(Extent& extent) const override {
@@ -86,6 +81,16 @@ class Dropout : public Block {
 };
 
 }  // namespace
+
+at::Tensor dropped(const at::Tensor& input, double probability) {
+  if (probability == 0) return input;
+  if (!input.is_cpu()) return at::dropout(input, probability, /*train=*/true);
+  return differentiable({input}, [&] {
+    const Mask mask(probability);
+    return Step{mask.apply(input),
+                [mask](const at::Tensor& gradient) { return std::vector{mask.apply(gradient)}; }};
+  });
+}
 
 BlockPtr dropout(double probability) { return std::make_shared<Dropout>(probability); }
 

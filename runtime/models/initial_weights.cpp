@@ -57,15 +57,17 @@ void refuse_unreadable_weights(const std::filesystem::path& folder) {
   if (found.empty()) return;
   std::ranges::sort(found);
   throw InputError(
-      "{} has {}, but only {} or {} can be read; convert the weights with transformers' from_pretrained and "
-      "save_pretrained, or remove them to train from scratch",
-      folder.string(), some_of(found), checkpoint::kWeightsFile, checkpoint::kWeightsIndexFile);
+      "{} has {}, but only {} or pytorch_model.bin can be read, whole or in shards under an index; convert "
+      "the "
+      "weights with transformers' from_pretrained and save_pretrained, or remove them to train from scratch",
+      folder.string(), some_of(found), checkpoint::kWeightsFile);
 }
 
 /// Constants that older versions of transformers saved along with the weights.
 bool is_buffer(const std::string& name) {
   return name.ends_with(".position_ids") || name.ends_with(".token_type_ids") ||
-         name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+         name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq");
 }
 
 class Matcher {

@@ -27,6 +27,8 @@ struct Output {
   at::Tensor loss_sum;
   /// Outside training, except in regression: how many terms' likeliest class is the label (int64).
   at::Tensor correct;
+  /// Outside training: a row for each loss term.
+  at::Tensor logits;
 };
 
 class Model {

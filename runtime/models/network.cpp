@@ -2,25 +2,17 @@
 
 #include <limits>
 
-#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 
 #include "runtime/models/architecture.h"
 #include "runtime/models/block.h"
+#include "runtime/models/loss.h"
 #include "runtime/models/pretrained.h"
-#include "runtime/ops/cross_entropy.h"
 
 namespace shardrun::models {
 namespace {
 
 using config::Task;
-
-at::Tensor without_values(const std::vector<std::int64_t>& shape, const BuildOptions& options) {
-  at::Tensor tensor = at::empty({0}, at::TensorOptions(options.dtype).device(options.device));
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
-  tensor.set_requires_grad(true);
-  return tensor;
-}
 
 at::Tensor key_mask(const data::Batch& batch, const BuildOptions& options) {
   if (batch.attention_mask.empty()) return {};
@@ -41,31 +33,14 @@ bool has_plain_padding(const data::Batch& batch, const std::vector<std::int64_t>
   return std::ranges::all_of(labelled, [&](std::int64_t position) { return real[position] != 0; });
 }
 
-struct LabelledTokens {
-  std::vector<std::int64_t> positions;
-  std::vector<std::int64_t> labels;
-};
-
-LabelledTokens labelled_tokens(const data::Batch& batch, Task task) {
-  LabelledTokens found;
-  if (!Head{task}.predicts_tokens()) return found;
-  // In a causal model, each position predicts the label after it.
-  const std::int64_t shift = task == Task::kCausalLm ? 1 : 0;
-  for (std::int64_t i = 0; i < std::ssize(batch.labels); ++i) {
-    if (i % batch.length < shift || batch.labels[i] == ops::kIgnoredLabel) continue;
-    found.positions.push_back(i - shift);
-    found.labels.push_back(batch.labels[i]);
-  }
-  return found;
-}
-
 class Network : public Model {
  public:
   Network(const Assembly& assembly, const BuildOptions& options)
       : base_prefix_(assembly.architecture->base_prefix), blocks_(assembly.blocks), options_(options) {
     for (const Blueprint::Entry& entry : assembly.blueprint.entries()) {
-      parameters_.push_back(
-          {entry.parameter.name, without_values(entry.parameter.shape, options), entry.decays, entry.origin});
+      parameters_.push_back({entry.parameter.name,
+                             without_values(entry.parameter.shape, options.device, options.dtype),
+                             entry.decays, entry.origin});
     }
   }
 
@@ -85,11 +60,10 @@ class Network : public Model {
                        .plain_padding = has_plain_padding(batch, tokens.positions),
                        .labelled = upload(tokens.positions, options_.device),
                        .tied_gradient = std::make_shared<at::Tensor>()};
-    if (options_.task == Task::kRegression) {
-      const at::Tensor targets = upload(batch.targets, options_.device);
-      return {.loss_sum = blocks_->forward({}, pass).squeeze(1).to(c10::kFloat).sub(targets).square().sum()};
-    }
-    return classify(pass, options_.task == Task::kClassification ? batch.labels : tokens.labels);
+    const at::Tensor logits = blocks_->forward({}, pass);
+    if (options_.task == Task::kRegression) return regression_loss(logits, batch.targets, training);
+    return classification_loss(logits, options_.task == Task::kClassification ? batch.labels : tokens.labels,
+                               training);
   }
 
   std::int64_t activation_bytes(std::int64_t rows, std::int64_t length, bool training) const override {
@@ -107,13 +81,6 @@ class Network : public Model {
   }
 
  private:
-  Output classify(const Pass& pass, const std::vector<std::int64_t>& label_ids) const {
-    const at::Tensor labels = upload(label_ids, options_.device);
-    const at::Tensor logits = blocks_->forward({}, pass);
-    return {.loss_sum = ops::cross_entropy_sum(logits, labels),
-            .correct = pass.training ? at::Tensor() : logits.argmax(1).eq(labels).sum()};
-  }
-
   std::string base_prefix_;
   BlockPtr blocks_;
   BuildOptions options_;

@@ -55,6 +55,11 @@ void fill_normal(std::uint64_t stream, float deviation, std::int64_t begin, std:
   for (float& value : out) value = deviation * normal(mix(stream + element++) >> 32);
 }
 
+void fill_uniform(std::uint64_t stream, float bound, std::int64_t begin, std::span<float> out) {
+  std::uint64_t element = begin;
+  for (float& value : out) value = bound * (static_cast<float>(mix(stream + element++) >> 40) * 0x1p-23F - 1);
+}
+
 void fill_sinusoids(std::int64_t width, std::int64_t begin, std::span<float> out) {
   std::int64_t element = begin;
   for (float& value : out) {
@@ -80,6 +85,9 @@ void fill_fresh(const ParameterShape& parameter, const Origin& origin, std::uint
       break;
     case Fill::kNormal:
       fill_normal(derive_seed(seed, parameter.name), static_cast<float>(origin.deviation), begin, out);
+      break;
+    case Fill::kUniform:
+      fill_uniform(derive_seed(seed, parameter.name), static_cast<float>(origin.deviation), begin, out);
       break;
     case Fill::kSinusoids:
       fill_sinusoids(width, begin, out);

@@ -11,10 +11,30 @@
 
 #include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
+#include "runtime/models/operators.h"
 #include "runtime/models/products.h"
 
 namespace shardrun::models {
 namespace {
+
+/// With a `handover`, the weight's gradient is left there; see Note [One gradient for a tied table].
+at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                        bool transposed, const std::shared_ptr<at::Tensor>& handover) {
+  const auto backward = [=](const at::Tensor& gradient) {
+    std::vector<at::Tensor> results(bias.defined() ? 3 : 2);
+    // The input's comes first, so that a pager can drop the weight before its gradient takes as much room.
+    if (input.requires_grad()) results[0] = (transposed ? times_transposed : times)(gradient, weight, {});
+    if (weight.requires_grad()) {
+      (handover ? *handover : results[1]) =
+          transposed ? transposed_times(input, gradient) : transposed_times(gradient, input);
+    }
+    if (bias.defined() && bias.requires_grad()) results[2] = gradient.sum(0);
+    return results;
+  };
+  return differentiable(defined_among({input, weight, bias}), [&] {
+    return Step{(transposed ? times : times_transposed)(input, weight, bias), backward};
+  });
+}
 
 class Linear : public Block {
  public:
@@ -28,16 +48,8 @@ class Linear : public Block {
       : parameters_(parameters), options_(options) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    std::vector<at::Tensor> operands = {input, pass[parameters_.weight]};
-    if (parameters_.bias) operands.push_back(pass[*parameters_.bias]);
-    const auto handover = parameters_.tied ? pass.tied_gradient : nullptr;
-    return differentiable(operands, [&] {
-      return Step{apply(operands), [this, operands, handover](const at::Tensor& gradient) {
-                    std::vector<at::Tensor> results = gradients(operands[0], operands[1], gradient);
-                    if (handover) *handover = std::exchange(results[1], {});
-                    return results;
-                  }};
-    });
+    return project_rows(input, pass[parameters_.weight], pass[parameters_.bias], options_.transposed,
+                        parameters_.tied ? pass.tied_gradient : nullptr);
   }
 
   Footprint footprint(Extent& extent) const override {
@@ -47,22 +59,6 @@ class Linear : public Block {
   }
 
  private:
-  at::Tensor apply(const std::vector<at::Tensor>& operands) const {
-    const at::Tensor bias = parameters_.bias ? operands[2] : at::Tensor();
-    return (options_.transposed ? times : times_transposed)(operands[0], operands[1], bias);
-  }
-
-  /// The input's comes first, so that a pager can drop the weight before its gradient takes as much room.
-  std::vector<at::Tensor> gradients(const at::Tensor& input, const at::Tensor& weight,
-                                    const at::Tensor& gradient) const {
-    std::vector<at::Tensor> results =
-        options_.transposed
-            ? std::vector{times_transposed(gradient, weight), transposed_times(input, gradient)}
-            : std::vector{times(gradient, weight), transposed_times(gradient, input)};
-    if (parameters_.bias) results.push_back(gradient.sum(0));
-    return results;
-  }
-
   /// In fp32: a band of the weight, the activations' columns that meet it, and those on its other side.
   std::int64_t widening_bytes(const Extent& extent) const {
     if (product_type(extent.device, extent.dtype) == extent.dtype) return 0;
@@ -131,6 +127,14 @@ class Lookup : public Block {
     if (key_ == LookupKey::kPosition) {
       for (std::int64_t i = 0; i < std::ssize(keys); ++i) keys[i] = i % batch.length;
     }
+    if (key_ == LookupKey::kPositionAfterPadding) {
+      const std::int64_t padding = *table_.options.padding_row;
+      std::int64_t position = padding;
+      for (std::int64_t i = 0; i < std::ssize(keys); ++i) {
+        if (i % batch.length == 0) position = padding;
+        keys[i] = batch.input_ids[i] == padding ? padding : ++position;
+      }
+    }
     return keys;
   }
 
@@ -153,15 +157,28 @@ ParameterId add_matrix(Blueprint& blueprint, const std::string& name, const Line
   if (options.transposed) std::swap(shape[0], shape[1]);
   const double deviation = options.deviation.value_or(blueprint.deviation());
   return blueprint.add(
-      {.parameter = {name + ".weight", shape}, .origin = {.fill = Fill::kNormal, .deviation = deviation}});
+      {.parameter = {name + ".weight", shape},
+       .origin = {.fill = options.uniform ? Fill::kUniform : Fill::kNormal, .deviation = deviation}});
 }
 
 }  // namespace
 
+at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     bool transposed) {
+  if (input.dim() == 2) return project_rows(input, weight, bias, transposed, nullptr);
+  const at::Tensor output =
+      project_rows(input.reshape({-1, input.size(-1)}), weight, bias, transposed, nullptr);
+  std::vector<std::int64_t> shape = input.sizes().vec();
+  shape.back() = output.size(1);
+  return output.view(shape);
+}
+
 BlockPtr linear(Blueprint& blueprint, const std::string& name, const LinearOptions& options) {
   Linear::Parameters parameters = {.weight = add_matrix(blueprint, name, options)};
   if (options.bias) {
-    parameters.bias = blueprint.add({.parameter = {name + ".bias", {options.out}}, .decays = false});
+    const Origin origin = options.uniform ? blueprint[parameters.weight].origin : Origin();
+    parameters.bias =
+        blueprint.add({.parameter = {name + ".bias", {options.out}}, .decays = false, .origin = origin});
   }
   return std::make_shared<Linear>(parameters, options);
 }

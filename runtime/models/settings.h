@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <nlohmann/json_fwd.hpp>
 
@@ -16,10 +17,16 @@ class Settings {
   /// `source` names the file in messages.
   Settings(nlohmann::json fields, std::string source);
 
+  /// The fields of the object under `key`; none if that is absent or null.
+  Settings section(const std::string& key) const;
+  bool empty() const;
+
   /// Whether the field is there and not null.
   bool has(const std::string& key) const;
   bool flag(const std::string& key) const;
   std::string text(const std::string& key) const;
+  /// Some of `known`: a list, a string with "|" between them in either case, or null for none.
+  std::vector<std::string> words(const std::string& key, const std::vector<std::string>& known) const;
   std::int64_t integer(const std::string& key, std::int64_t least, std::int64_t most) const;
   /// A positive integer.
   std::int64_t size(const std::string& key) const;
@@ -28,12 +35,15 @@ class Settings {
   std::int64_t divisor(const std::string& key, const std::string& width_key) const;
   /// Not negative.
   double number(const std::string& key) const;
+  double positive(const std::string& key) const;
   double probability(const std::string& key) const;
 
   /// The deviation of new weights; as in transformers, an initializer_range of 0 means 0.02.
   double deviation() const;
   /// The row of the word embedding that pad_token_id stands for; a negative id counts from the end.
   std::optional<std::int64_t> padding_row() const;
+  /// pad_token_id where it is only compared with tokens, so that it need not be in the vocabulary.
+  std::optional<std::int64_t> pad_token() const;
 
   /// Throws "SOURCE: KEY is VALUE; ADVICE".
   [[noreturn]] void reject(const std::string& key, std::string_view advice) const;
@@ -43,6 +53,8 @@ class Settings {
 
   std::shared_ptr<const nlohmann::json> fields_;
   std::string source_;
+  /// What a section's keys start with in messages.
+  std::string prefix_;
 };
 
 }  // namespace shardrun::models

@@ -26,15 +26,16 @@ def probe(tmp_path_factory):
             if batch:
                 names = {"labels": "targets"} if task == "regression" else {}
                 request["batch"] = {names.get(key, key): batch[key].flatten().tolist() for key in batch}
-                request["batch"] |= dict(zip(("rows", "length"), batch["input_ids"].shape, strict=True))
+                rows, length, *_ = batch.get("input_ids", batch.get("features")).shape
+                request["batch"] |= {"rows": rows, "length": length}
             print(json.dumps(request), file=process.stdin, flush=True)
             reply = json.loads(process.stdout.readline())
             assert "failure" not in reply, reply["failure"]
             if "input_error" in reply:
                 raise Refused(reply["input_error"])
-            if task:
+            if task and request.get("save", True):
                 reply["weights"] = load_file(output / "model.safetensors")
-            if batch:
+            if batch and "weights" in reply:
                 reply["gradients"] = load_file(output / "gradients")
             return SimpleNamespace(output=output, **reply)
 

@@ -1,5 +1,6 @@
 // Answers each line of JSON on stdin with one on stdout. A request names a model's folder and a task. The
 // model is loaded and exported to "output"; given a "batch", its loss and gradients are computed too.
+// With "save": false, it is only evaluated.
 
 #include <algorithm>
 #include <iostream>
@@ -41,6 +42,7 @@ json facts_of(const data::ModelFacts& facts) {
   return {{"vocab_size", facts.vocab_size},
           {"max_positions", facts.max_positions},
           {"type_vocab_size", facts.type_vocab_size},
+          {"features", facts.features},
           {"pad_token_id", or_null(facts.pad_token_id)},
           {"tasks", facts.tasks},
           {"saved_task", or_null(facts.saved_task)},
@@ -83,11 +85,12 @@ data::Batch batch_of(const json& fields) {
   const std::vector<std::int64_t> none;
   return {.rows = fields.at("rows"),
           .length = fields.at("length"),
-          .input_ids = fields.at("input_ids"),
+          .input_ids = fields.value("input_ids", none),
           .attention_mask = fields.value("attention_mask", none),
           .token_type_ids = fields.value("token_type_ids", none),
           .labels = fields.value("labels", none),
-          .targets = fields.value("targets", std::vector<float>())};
+          .targets = fields.value("targets", std::vector<float>()),
+          .features = fields.value("features", std::vector<float>())};
 }
 
 void train(Model& model, const json& request, json& reply) {
@@ -95,6 +98,7 @@ void train(Model& model, const json& request, json& reply) {
   generator.set_current_seed(request.value("dropout_seed", 0));
   auto arrivals = std::make_shared<json>(json::array());
   for (const Parameter& parameter : model.parameters()) {
+    if (!parameter.tensor.requires_grad()) continue;
     parameter.tensor.register_hook([arrivals, name = parameter.name](const at::Tensor& gradient) {
       arrivals->push_back({{"name", name}, {"contiguous", gradient.is_contiguous()}});
     });
@@ -107,15 +111,19 @@ void train(Model& model, const json& request, json& reply) {
   reply["next_random"] = generator.get<at::CPUGeneratorImpl>()->random64();
 }
 
-void evaluate(Model& model, const data::Batch& batch, json& reply) {
+void evaluate(Model& model, const json& request, json& reply) {
   const c10::AutoGradMode record(false);
-  const Output output = model.forward(batch, /*training=*/false);
+  const Output output = model.forward(batch_of(request["batch"]), /*training=*/false);
   reply["eval_loss"] = output.loss_sum.item<float>();
   if (output.correct.defined()) reply["correct"] = output.correct.item<std::int64_t>();
+  if (!request.value("logits", false)) return;
+  const at::Tensor logits = output.logits.to(c10::kFloat).contiguous();
+  reply["logits"] = std::vector(logits.data_ptr<float>(), logits.data_ptr<float>() + logits.numel());
 }
 
 /// Of a further training pass, whose gradients are added to those that exist.
-void measure(Model& model, const data::Batch& batch, json& reply) {
+void measure(Model& model, const json& request, json& reply) {
+  const data::Batch batch = batch_of(request["batch"]);
   // The peak cannot be reset, so untouched ballast lifts what is live to it.
   const memory::Usage earlier = memory::cpu_usage();
   const c10::DataPtr ballast =
@@ -148,8 +156,16 @@ json answer(const json& request) {
        initial_weights(*model, options, [&](const std::string& line) { reply["notes"].push_back(line); }),
        request.value("piece", 1000));
   for (const Parameter& parameter : model->parameters()) {
+    if (request.contains("trained")) {
+      parameter.tensor.set_requires_grad(parameter.name.find(request["trained"].get<std::string>()) !=
+                                         std::string::npos);
+    }
     reply["parameters"].push_back(parameter.name);
     if (parameter.decays) reply["decayed"].push_back(parameter.name);
+  }
+  if (!request.value("save", true)) {
+    evaluate(*model, request, reply);
+    return reply;
   }
   write_file_atomically(output / "config.json", description.config_json);
   save(*model, /*gradients=*/false, output / checkpoint::kWeightsFile);
@@ -157,7 +173,7 @@ json answer(const json& request) {
 
   train(*model, request, reply);
   save(*model, /*gradients=*/true, output / "gradients");
-  (request.value("measure", false) ? measure : evaluate)(*model, batch_of(request["batch"]), reply);
+  (request.value("measure", false) ? measure : evaluate)(*model, request, reply);
   return reply;
 }
 

@@ -5,15 +5,17 @@ import json
 import pytest
 import torch
 import transformers
-from support.jobs import TINY, write_config
 from support.models import (
     CLASSES,
     EVERY_HEAD,
     LANGUAGE_MODELS,
+    RELATIVES,
+    TINY,
     Refused,
     assert_same_bits,
     load_export,
     make_batch,
+    write_config,
 )
 
 
@@ -30,12 +32,12 @@ def test_the_export_loads_whole_and_keeps_what_it_does_not_know(probe, tmp_path,
     problems = {"classification": "single_label_classification", "regression": "regression"}
     assert model.config.problem_type == problems.get(task)
     assert probe(ours.output).facts["saved_task"] == task
-    norms = {name for name, module in model.named_modules() if isinstance(module, torch.nn.LayerNorm)}
+    norms = {name for name, module in model.named_modules() if type(module).__name__.endswith("Norm")}
     decayed = {name for name in ours.weights if "bias" not in name and name.rpartition(".")[0] not in norms}
     assert set(ours.decayed) == decayed
 
 
-@pytest.mark.parametrize("kind", TINY)
+@pytest.mark.parametrize("kind", [*TINY, *RELATIVES])
 def test_absent_fields_take_the_defaults_of_transformers(probe, tmp_path, kind):
     batch = make_batch(kind, "classification")
     sparse = probe(write_config(tmp_path, kind), "classification", batch)
@@ -45,16 +47,17 @@ def test_absent_fields_take_the_defaults_of_transformers(probe, tmp_path, kind):
     assert_same_bits(probe(tmp_path, "classification", batch).gradients, sparse.gradients)
 
 
-@pytest.mark.parametrize("kind", TINY)
+@pytest.mark.parametrize("kind", [*TINY, *RELATIVES])
 def test_absent_sizes_take_the_defaults_of_transformers(probe, tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
     config = transformers.AutoConfig.for_model(kind)
     assert probe(tmp_path).facts == {
         "vocab_size": config.vocab_size,
-        "max_positions": config.max_position_embeddings,
+        "max_positions": config.max_position_embeddings - (2 if "roberta" in kind else 0),
+        "features": 0,
         "type_vocab_size": getattr(config, "type_vocab_size", 0),
         "pad_token_id": config.pad_token_id,
-        "tasks": ["classification", "regression", dict(LANGUAGE_MODELS)[kind]],
+        "tasks": ["classification", "regression", dict(LANGUAGE_MODELS)[RELATIVES.get(kind, kind)]],
         "saved_task": None,
         "label2id": {},
         "num_labels": None,
@@ -67,6 +70,22 @@ def test_absent_sizes_take_the_defaults_of_transformers(probe, tmp_path, kind):
 def test_labels_are_read(probe, tmp_path, fields):
     facts = probe(write_config(tmp_path, id2label={"0": "bad", "1": "good"}, **fields)).facts
     assert (facts["label2id"], facts["num_labels"]) == ({"bad": 0, "good": 1}, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "limit"),
+    [
+        ("deberta-v2", {}, 0),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 46),
+        (
+            "qwen2",
+            {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 10}},
+            40,
+        ),
+    ],
+)
+def test_relative_positions_and_scaling_lift_the_limit_on_rows(probe, tmp_path, kind, fields, limit):
+    assert probe(write_config(tmp_path, kind, **fields)).facts["max_positions"] == limit
 
 
 def test_overrides_change_fields_by_either_name(probe, tmp_path):
@@ -100,6 +119,26 @@ BAD_FIELDS = [
     ("gpt2", {"n_embd": 22.5}, "n_embd is 22.5"),
     ("gpt2", {"is_causal": False}, "is_causal is false"),
     ("gpt2", {"quantization_config": {"bits": 4}}, "quantization_config is"),
+    ("roberta", {"pad_token_id": None}, "pad_token_id is null.*from 0 to 22"),
+    ("deberta-v2", {"pos_att_type": "c2p|p2p"}, "pos_att_type is .*may list c2p and p2c"),
+    ("deberta-v2", {"norm_rel_ebd": 3}, "norm_rel_ebd is 3"),
+    ("deberta-v2", {"position_buckets": 20}, "position_buckets is 20.*from 2 to 19"),
+    ("deberta-v2", {"conv_kernel_size": 4}, "conv_kernel_size is 4.*odd"),
+    ("deberta-v2", {"conv_kernel_size": 3, "conv_groups": 3}, "conv_groups is 3"),
+    ("deberta-v2", {"attention_head_size": 64}, "attention_head_size is 64.*which is 11"),
+    ("deberta-v2", {"pooler_hidden_size": 64}, "pooler_hidden_size is 64"),
+    ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3.*divides num_attention_heads"),
+    ("llama", {"head_dim": 7}, "head_dim is 7.*even"),
+    ("llama", {"rope_theta": 0}, "rope_theta is 0"),
+    ("llama", {"rope_scaling": "linear"}, "rope_scaling is .*object"),
+    ("llama", {"rope_scaling": {"type": "longrope"}}, 'rope_scaling.type is "longrope".*yarn'),
+    ("llama", {"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor is missing"),
+    ("llama", {"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention is"),
+    ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+    ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+    ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types is"),
+    ("qwen2", {"layer_types": ["full_attention"]}, "each of the 2 layers"),
+    ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "needs a sliding_window"),
 ]
 
 
@@ -112,7 +151,7 @@ def test_a_bad_field_is_named(probe, tmp_path, kind, fields, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"model_type": "t5"}', 'model_type is "t5".*bert, distilbert, gpt2'),
+        ('{"model_type": "t5"}', 'model_type is "t5".*bert, deberta-v2, distilbert, gpt2'),
         ("{}", "model_type is missing"),
         ("[]", "must be an object"),
         ('{"model_type": ', "config.json is not valid JSON"),

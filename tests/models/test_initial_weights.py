@@ -6,8 +6,15 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support.jobs import write_config
-from support.models import LANGUAGE_MODELS, ROOMY, Refused, assert_same_bits, auto_class, pretrained
+from support.models import (
+    LANGUAGE_MODELS,
+    ROOMY,
+    Refused,
+    assert_same_bits,
+    auto_class,
+    pretrained,
+    write_config,
+)
 
 
 def rewrite(folder, change):
@@ -42,12 +49,14 @@ def decoder_name(name):
         ("bert", "masked_lm", decoder_name),
         ("distilbert", "classification", lambda name: name.removeprefix("distilbert.")),
         ("gpt2", "causal_lm", lambda name: name.removeprefix("transformer.")),
+        ("llama", "causal_lm", lambda name: name.removeprefix("model.")),
         ("gpt2", "causal_lm", lambda name: name.replace("transformer.wte", "lm_head")),
     ],
 )
 def test_other_spellings_and_old_buffers(probe, tmp_path, kind, task, rename):
     pretrained(tmp_path, kind, task)
     buffers = {"h.0.attn.bias": torch.ones(2, dtype=torch.bool), "embeddings.position_ids": torch.arange(3)}
+    buffers["layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3)
     expected = rewrite(tmp_path, lambda tensors: {rename(name): tensors[name] for name in tensors} | buffers)
     ours = probe(tmp_path, task)
     assert_same_bits(ours.weights, expected)
@@ -110,7 +119,7 @@ def test_weights_that_do_not_fit_are_never_dropped_in_silence(probe, tmp_path):
         probe(tmp_path, "causal_lm")
 
 
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "tf_model.h5", "model-00001-of-00002.safetensors"])
+@pytest.mark.parametrize("name", ["model.pt", "tf_model.h5", "model-00001-of-00002.safetensors"])
 def test_weights_that_cannot_be_read_are_refused(probe, tmp_path, name):
     (write_config(tmp_path) / name).write_bytes(b"weights")
     with pytest.raises(Refused, match=f"has {name}, but only model.safetensors"):

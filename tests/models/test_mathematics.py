@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.jobs import write_config
 from support.models import (
     DROPOUTS,
     EVERY_HEAD,
@@ -20,6 +19,7 @@ from support.models import (
     load_export,
     make_batch,
     pretrained,
+    write_config,
 )
 
 
@@ -31,6 +31,42 @@ def test_loss_and_gradients_match(probe, tmp_path, kind, task, lengths, dropout)
     assert_matches(probe, tmp_path, model, task, make_batch(kind, task, lengths))
 
 
+DEBERTA_SWITCHES = [
+    {"share_att_key": False},
+    {"share_att_key": False, "pos_att_type": ["c2p"]},
+    {"share_att_key": False, "pos_att_type": "P2C", "norm_rel_ebd": "none"},
+    {"pos_att_type": ["p2c"], "norm_rel_ebd": "none"},
+    {"pos_att_type": "c2p"},
+    {"pos_att_type": None},
+    {"pos_att_type": ["none"]},
+    {"relative_attention": False, "position_biased_input": True},
+    {"position_buckets": -1, "max_relative_positions": 5},
+    {"position_buckets": -1, "max_relative_positions": -1},
+    {"position_buckets": 5, "max_relative_positions": -1},
+    {"position_buckets": 8, "max_relative_positions": 33},  # Distance 8 is on the edge of a bucket.
+    {"position_biased_input": True, "type_vocab_size": 2, "embedding_size": 9},
+    {"conv_kernel_size": 3},
+    {"conv_kernel_size": 5, "conv_groups": 2, "conv_act": "gelu", "layer_norm_eps": 0.1},
+    {"max_position_embeddings": 4},
+]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+ROTATIONS = [
+    {"rope_theta": 50},
+    {"rope_parameters": {"rope_type": "default", "rope_theta": 50}},
+    {"rope_scaling": {"type": "linear", "factor": 2.5}, "rope_theta": 500},
+    {"rope_scaling": {"type": "dynamic", "factor": 3.0}},
+    {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 5},
+    {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 40}, "max_position_embeddings": 320},
+    {"rope_parameters": LLAMA3 | {"rope_theta": 100.0}},
+    {"rope_scaling": YARN},
+    {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "attention_factor": 0.8}},
+    {
+        "rope_scaling": YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.5},
+        "max_position_embeddings": 512,
+    },
+    {"rope_parameters": YARN, "original_max_position_embeddings": 900},
+]
 VARIATIONS = [
     *[(kind, task, {"tie_word_embeddings": False}) for kind, task in LANGUAGE_MODELS],
     ("bert", "causal_lm", {"is_decoder": True}),
@@ -45,6 +81,35 @@ VARIATIONS = [
     ("gpt2", "causal_lm", {"scale_attn_by_inverse_layer_idx": True}),
     ("gpt2", "causal_lm", {"reorder_and_upcast_attn": True, "attn_pdrop": HARDLY}),
     ("gpt2", "causal_lm", {"num_hidden_layers": 3}),
+    ("roberta", "causal_lm", {"is_decoder": True}),
+    ("roberta", "masked_lm", {"pad_token_id": 7, "hidden_act": "relu", "layer_norm_eps": 0.1}),
+    ("xlm-roberta", "masked_lm", {}),
+    ("xlm-roberta", "classification", {"pad_token_id": 1}),
+    *[("deberta-v2", "masked_lm", fields) for fields in DEBERTA_SWITCHES],
+    (
+        "deberta-v2",
+        "classification",
+        {"pooler_hidden_act": "tanh", "pooler_hidden_size": 22, "embedding_size": 9},
+    ),
+    ("deberta-v2", "classification", {"conv_kernel_size": 3, "conv_act": "gelu", "attention_head_size": 11}),
+    ("llama", "causal_lm", {"tie_word_embeddings": True, "num_key_value_heads": None, "rms_norm_eps": 0.1}),
+    ("llama", "causal_lm", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    ("llama", "causal_lm", {"head_dim": 10, "num_key_value_heads": 1, "pad_token_id": None}),
+    *[("llama", "causal_lm", {"head_dim": 16} | fields) for fields in ROTATIONS],
+    ("mistral", "causal_lm", {"sliding_window": 4, "head_dim": 8}),
+    ("mistral", "causal_lm", {"sliding_window": 1, "attention_dropout": HARDLY}),
+    ("mistral", "classification", {"sliding_window": None}),
+    ("qwen2", "classification", {"sliding_window": 4, "max_window_layers": 0}),
+    ("qwen2", "causal_lm", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    (
+        "qwen2",
+        "causal_lm",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 12,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
 ]
 
 
@@ -53,6 +118,34 @@ def test_config_fields_are_honoured(probe, tmp_path, kind, task, fields):
     model = pretrained(tmp_path, kind, task, **fields)
     ours = assert_matches(probe, tmp_path, model, task, make_batch(kind, task))
     assert_same_bits(load_export(ours.output, task).state_dict(), model.state_dict())
+
+
+def test_debertas_newer_head_projects_with_the_table_of_words(probe, tmp_path):
+    model = pretrained(tmp_path, "deberta-v2", "masked_lm", legacy=False, tie_word_embeddings=False)
+    ours = assert_matches(probe, tmp_path, model, "masked_lm", make_batch("deberta-v2", "masked_lm"))
+    assert_same_bits(load_export(ours.output, "masked_lm").state_dict(), model.state_dict())
+
+
+def test_debertas_published_buckets_over_long_rows(probe, tmp_path):
+    fields = {"position_buckets": 256, "max_relative_positions": -1, "max_position_embeddings": 512}
+    model = pretrained(tmp_path, "deberta-v2", "masked_lm", num_hidden_layers=1, **fields)
+    assert_matches(probe, tmp_path, model, "masked_lm", make_batch("deberta-v2", "masked_lm", (600, 200)))
+
+
+@pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS)
+def test_rows_of_one_token(probe, tmp_path, kind, task):
+    batch = {key: value[..., :1] for key, value in make_batch(kind, task, (3, 3)).items()}
+    batch["labels"] = torch.tensor([2, 0])
+    assert_matches(probe, tmp_path, pretrained(tmp_path, kind, "classification"), "classification", batch)
+
+
+@pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_one_layer_trains_when_all_else_is_frozen(probe, tmp_path, kind, task, recompute):
+    write_config(tmp_path, kind)
+    whole = probe(tmp_path, task, make_batch(kind, task)).gradients
+    part = probe(tmp_path, task, make_batch(kind, task), trained=".0.", recompute=recompute).gradients
+    assert_same_bits(part, {name: gradient for name, gradient in whole.items() if ".0." in name})
 
 
 def test_every_activation_on_offer_matches(probe, tmp_path):
@@ -65,21 +158,31 @@ def test_every_activation_on_offer_matches(probe, tmp_path):
         assert_matches(probe, tmp_path, model, "causal_lm", make_batch("gpt2", "causal_lm"))
 
 
-@pytest.mark.parametrize(("kind", "task"), [*LANGUAGE_MODELS, ("gpt2", "classification")])
+@pytest.mark.parametrize(
+    ("kind", "task"), [*LANGUAGE_MODELS, ("gpt2", "classification"), ("deberta-v2", "classification")]
+)
 @pytest.mark.parametrize("dropout", [0, HARDLY])
 def test_padding_on_the_left_or_inside_a_row(probe, tmp_path, kind, task, dropout):
     model = pretrained(tmp_path, kind, task, **dict.fromkeys(DROPOUTS[kind], dropout))
     batch = {key: value.flip(-1) for key, value in make_batch(kind, task).items()}
     batch["attention_mask"][0, 4] = 0
-    if kind != "gpt2":
+    if kind not in ("gpt2", "llama"):
         batch["attention_mask"][2] = 0
     assert_matches(probe, tmp_path, model, task, batch)
 
 
-def test_labels_on_padding_are_predicted_as_transformers_does(probe, tmp_path):
-    batch = make_batch("gpt2", "causal_lm")
+@pytest.mark.parametrize(
+    ("kind", "task", "fields"),
+    [
+        ("gpt2", "causal_lm", {}),
+        ("mistral", "causal_lm", {"sliding_window": 3}),
+        ("deberta-v2", "masked_lm", {"conv_kernel_size": 3}),
+    ],
+)
+def test_labels_on_padding_are_predicted_as_transformers_does(probe, tmp_path, kind, task, fields):
+    batch = make_batch(kind, task)
     batch["labels"] = batch["input_ids"]
-    assert_matches(probe, tmp_path, pretrained(tmp_path, "gpt2", "causal_lm"), "causal_lm", batch)
+    assert_matches(probe, tmp_path, pretrained(tmp_path, kind, task, **fields), task, batch)
 
 
 @pytest.mark.parametrize("pad_token_id", [None, 7])
@@ -118,7 +221,7 @@ def test_gradients_arrive_once_contiguous_and_in_reverse(probe, tmp_path, kind, 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("dropout", [0, HARDLY])
 def test_16_bit_gradients_stay_close_over_many_tokens(probe, tmp_path, kind, task, dtype, dropout):
-    positions = {"n_positions" if kind == "gpt2" else "max_position_embeddings": 128}
+    positions = {"n_positions" if kind == "gpt2" else "max_position_embeddings": 129}
     write_config(tmp_path, kind, initializer_range=0.1, **positions, **dict.fromkeys(DROPOUTS[kind], dropout))
     # Few words, so that rows repeat, and the terms of each sum agree instead of cancelling.
     batch = make_batch(kind, task, [128, 100] * 32, words=4)
@@ -127,7 +230,7 @@ def test_16_bit_gradients_stay_close_over_many_tokens(probe, tmp_path, kind, tas
     assert_near_fp32(probe, tmp_path, task, batch, dtype)
 
 
-@pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS[1:])
+@pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS[1:3])
 def test_16_bit_matrices_larger_than_a_widened_band(probe, tmp_path, kind, task):
     inner = {"n_inner": 17_000} if kind == "gpt2" else {}
     pretrained(tmp_path, kind, task, vocab_size=17_000, num_hidden_layers=1, **ROOMY[kind] | inner)
@@ -181,7 +284,9 @@ def test_gradients_under_dropout_are_those_of_the_loss(probe, tmp_path):
 def test_reruns_and_recomputation_give_the_same_bits(
     probe, tmp_path, kind, task, dtype, threads, attention_dropout
 ):
-    write_config(tmp_path, kind, **{DROPOUTS[kind][1]: attention_dropout})
+    (field,) = (name for name in DROPOUTS[kind] if name.startswith(("attention", "attn")))
+    branch = {"conv_kernel_size": 3, "share_att_key": attention_dropout > 0} if kind == "deberta-v2" else {}
+    write_config(tmp_path, kind, **{field: attention_dropout}, **branch)
     # Enough tokens for operators to split their work between threads.
     batch = make_batch(kind, task, [23, 17] * (1 if threads == 1 else 40))
     first, again, recomputed, reseeded = (
@@ -191,7 +296,7 @@ def test_reruns_and_recomputation_give_the_same_bits(
     for other in (again, recomputed):
         assert (other.loss, other.next_random) == (first.loss, first.next_random)
         assert_same_bits(other.gradients, first.gradients)
-    assert reseeded.loss != first.loss
+    assert (reseeded.loss != first.loss) == (kind != "llama" or attention_dropout > 0)
     assert reseeded.eval_loss == first.eval_loss
 
 
@@ -215,6 +320,6 @@ def test_the_estimate_is_near_the_peak(probe, tmp_path, kind, task, dtype, recom
 @pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS)
 def test_a_tied_table_has_one_gradient_at_a_time(probe, tmp_path, kind, task):
     words = 20_000
-    write_config(tmp_path, kind, vocab_size=words, **ROOMY[kind])
+    write_config(tmp_path, kind, vocab_size=words, tie_word_embeddings=True, **ROOMY[kind])
     ours = probe(tmp_path, task, make_batch(kind, task, [8]), measure=True, piece=10**6)
     assert 1 < ours.peak_bytes / (4 * words * 64) < 1.3

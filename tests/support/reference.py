@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.jobs import write_config
+from support.models import write_config
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 

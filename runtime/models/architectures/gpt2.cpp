@@ -1,5 +1,4 @@
 #include <cmath>
-#include <limits>
 
 #include "runtime/models/architecture.h"
 
@@ -57,13 +56,6 @@ BlockPtr decoder_layer(const Settings& settings, Blueprint& blueprint, std::int6
   });
 }
 
-/// It is only compared with tokens, so it need not be in the vocabulary.
-std::optional<std::int64_t> pad_token(const Settings& settings) {
-  if (!settings.has("pad_token_id")) return std::nullopt;
-  using Limits = std::numeric_limits<std::int32_t>;
-  return settings.integer("pad_token_id", Limits::min(), Limits::max());
-}
-
 BlockPtr assemble_gpt2(const Settings& settings, const Head& head, Blueprint& blueprint) {
   const std::int64_t width = settings.size("n_embd");
   const Table words = table(blueprint, "transformer.wte", {settings.size("vocab_size"), width});
@@ -76,7 +68,7 @@ BlockPtr assemble_gpt2(const Settings& settings, const Head& head, Blueprint& bl
   for (std::int64_t i = 0; i < settings.layer_count("n_layer"); ++i) {
     blocks.push_back(decoder_layer(settings, blueprint, i));
   }
-  blocks.push_back(head.predicts_tokens() ? pick_labelled() : pick_last(pad_token(settings)));
+  blocks.push_back(head.predicts_tokens() ? pick_labelled() : pick_last(settings.pad_token()));
   blocks.push_back(norm(settings, blueprint, "transformer.ln_f"));
   blueprint.begin_head();
   blocks.push_back(
@@ -88,8 +80,8 @@ BlockPtr assemble_gpt2(const Settings& settings, const Head& head, Blueprint& bl
 
 }  // namespace
 
-Architecture gpt2() {
-  return {
+std::vector<Architecture> gpt2() {
+  return {{
       .model_type = "gpt2",
       .base_prefix = "transformer.",
       .defaults = R"({
@@ -107,7 +99,7 @@ Architecture gpt2() {
       .causal_lm_class = "GPT2LMHeadModel",
       .traits = traits,
       .assemble = assemble_gpt2,
-  };
+  }};
 }
 
 }  // namespace shardrun::models

@@ -91,8 +91,8 @@ BlockPtr assemble_distilbert(const Settings& settings, const Head& head, Bluepri
 
 }  // namespace
 
-Architecture distilbert() {
-  return {
+std::vector<Architecture> distilbert() {
+  return {{
       .model_type = "distilbert",
       .base_prefix = "distilbert.",
       .defaults = R"({
@@ -106,7 +106,7 @@ Architecture distilbert() {
       .masked_lm_class = "DistilBertForMaskedLM",
       .traits = traits,
       .assemble = assemble_distilbert,
-  };
+  }};
 }
 
 }  // namespace shardrun::models

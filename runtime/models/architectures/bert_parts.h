@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/models/architecture.h"
+
+namespace shardrun::models {
+
+/// What BERT's descendants have kept of it, in their fields and in their parameters' names.
+class BertParts {
+ public:
+  /// `body` is the name of the base model, such as "bert".
+  BertParts(const Settings& settings, Blueprint& blueprint, std::string body);
+
+  /// Of a model with BERT's own encoder.
+  static Traits traits(const Settings& settings);
+
+  /// Declares BODY.embeddings.KIND_embeddings.
+  Table embedding(const std::string& kind, const TableOptions& options) const;
+  BlockPtr square(const std::string& name) const;
+  /// Declares OWNER.LayerNorm.
+  BlockPtr norm(const std::string& owner, std::optional<std::int64_t> width = {}) const;
+  BlockPtr hidden_dropout() const;
+  /// With the probability under `key`, or else that of hidden_dropout().
+  BlockPtr head_dropout(const std::string& key) const;
+
+  std::string layer_name(std::int64_t index) const;
+  /// The blocks of a layer, which begins with `self_attention`.
+  std::vector<BlockPtr> layer_around(const BlockPtr& self_attention, std::int64_t index) const;
+  /// BERT's own, from tokens to the last layer. The position table has a padding row if one is given.
+  BlockPtr encoder(const Table& words, std::optional<std::int64_t> position_padding = {}) const;
+
+  /// The projection onto the vocabulary: OWNER.decoder and OWNER.bias.
+  BlockPtr decoder(const std::string& owner, const Table& words) const;
+  /// The language-model head under cls.predictions.
+  BlockPtr predictions(const Table& words) const;
+
+ private:
+  BlockPtr self_attention(std::int64_t index) const;
+
+  const Settings& settings_;
+  Blueprint& blueprint_;
+  std::string body_;
+  std::int64_t width_;
+};
+
+}  // namespace shardrun::models
