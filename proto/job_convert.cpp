@@ -6,20 +6,6 @@
 namespace shardrun::protocol {
 namespace {
 
-v1::Fault encode(const Fault& fault) {
-  v1::Fault out;
-  out.set_kind(static_cast<v1::Fault::Kind>(fault.kind));
-  if (fault.rank) out.set_rank(*fault.rank);
-  out.set_host(fault.host);
-  *out.mutable_position() = protocol::encode(fault.position);
-  out.set_cause(printable(fault.cause));
-  out.set_log_tail(fault.log_tail);
-  out.mutable_suspects()->Add(fault.suspects.begin(), fault.suspects.end());
-  out.mutable_consequences()->Add(fault.consequences.begin(), fault.consequences.end());
-  out.set_generation(fault.generation);
-  return out;
-}
-
 Fault decode(const v1::Fault& in) {
   return {.kind = static_cast<FaultKind>(in.kind()),
           .rank = in.has_rank() ? std::optional(in.rank()) : std::nullopt,
@@ -40,6 +26,7 @@ v1::JobStatus::Worker encode(const WorkerStatus& worker) {
   *out.mutable_position() = protocol::encode(worker.position);
   out.set_alive(worker.alive);
   out.set_silent_seconds(worker.silent_seconds);
+  out.set_memory_bytes(worker.memory_bytes);
   return out;
 }
 
@@ -49,10 +36,39 @@ WorkerStatus decode(const v1::JobStatus::Worker& in) {
           .pid = in.pid(),
           .position = protocol::decode(in.position()),
           .alive = in.alive(),
-          .silent_seconds = in.silent_seconds()};
+          .silent_seconds = in.silent_seconds(),
+          .memory_bytes = in.memory_bytes()};
 }
 
 }  // namespace
+
+v1::JobEvent::Step encode_step(const StepMetrics& metrics) {
+  v1::JobEvent::Step out;
+  out.set_step(metrics.step);
+  out.set_epoch(metrics.epoch);
+  out.set_loss(metrics.loss);
+  out.set_grad_norm(metrics.grad_norm);
+  out.set_learning_rate(metrics.learning_rate);
+  out.set_loss_scale(metrics.loss_scale);
+  out.set_skipped(metrics.skipped);
+  out.set_tokens(metrics.tokens);
+  out.set_step_seconds(metrics.step_seconds);
+  return out;
+}
+
+v1::Fault encode(const Fault& fault) {
+  v1::Fault out;
+  out.set_kind(static_cast<v1::Fault::Kind>(fault.kind));
+  if (fault.rank) out.set_rank(*fault.rank);
+  out.set_host(fault.host);
+  *out.mutable_position() = protocol::encode(fault.position);
+  out.set_cause(printable(fault.cause));
+  out.set_log_tail(fault.log_tail);
+  out.mutable_suspects()->Add(fault.suspects.begin(), fault.suspects.end());
+  out.mutable_consequences()->Add(fault.consequences.begin(), fault.consequences.end());
+  out.set_generation(fault.generation);
+  return out;
+}
 
 v1::JobStatus encode(const JobStatus& status) {
   v1::JobStatus out;

@@ -54,6 +54,8 @@ struct WorkerStatus {
   Position position;
   bool alive = false;
   double silent_seconds = 0;
+  /// Resident host memory; 0 if unknown.
+  std::int64_t memory_bytes = 0;
 };
 
 struct Straggler {

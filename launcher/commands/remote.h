@@ -1,8 +1,8 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
+
+#include "launcher/api/logs.h"
 
 /// The commands that act on a job from outside. `target` is its output folder or host:port.
 namespace shardrun::launcher {
@@ -19,12 +19,6 @@ void save_job(const std::string& target, bool wait);
 
 /// With `wait`, blocks until the job has ended and freed its folder.
 void stop_job(const std::string& target, bool wait);
-
-struct LogsOptions {
-  std::optional<int> rank;
-  std::optional<std::size_t> tail;
-  bool follow = false;
-};
 
 void show_logs(const std::string& target, const LogsOptions& options);
 

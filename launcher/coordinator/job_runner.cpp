@@ -13,6 +13,7 @@
 
 #include "launcher/agent/agent.h"
 #include "launcher/coordinator/server.h"
+#include "launcher/coordinator/switchboard.h"
 #include "launcher/output/console.h"
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
@@ -52,12 +53,15 @@ class JobRunner final : public Host {
   }
 
   ExitCode run() {
-    const std::string token = make_token();
-    server_ = Server::listen(*this, token);
-    folder_->publish({.address = server_->address(), .token = token});
+    const protocol::Address loopback{.host = "127.0.0.1"};
+    const Credentials credentials = make_credentials(loopback);
+    const std::string& token = credentials.token;
+    server_ = Server::listen(*this, loopback, credentials, switchboard_->services());
+    folder_->publish(
+        {.address = server_->address().text(), .token = token, .read_token = credentials.read_token});
     greet();
     const std::unique_ptr<Agent> agent = Agent::start(
-        {.address = server_->address(), .token = token, .worker_program = launch_.worker_program});
+        {.address = server_->address().text(), .token = token, .worker_program = launch_.worker_program});
     await_signal();
     await_tick();
     block_stop_signals(false);
@@ -77,6 +81,7 @@ class JobRunner final : public Host {
     for (const Action& action : coordinator_.handle(event, now())) {
       try {
         std::visit([this](const auto& content) { carry_out(content); }, action);
+        server_->observe(action);
       } catch (const std::exception& error) {
         problem = error.what();
       }
@@ -91,7 +96,7 @@ class JobRunner final : public Host {
     protocol::JobStatus status = coordinator_.status();
     status.skipped_steps = folder_->skipped_steps();
     status.output_dir = folder_->path();
-    status.address = server_->address();
+    status.address = server_->address().text();
     status.pid = ::getpid();
     return status;
   }
@@ -107,7 +112,7 @@ class JobRunner final : public Host {
     console_.say(fmt::format("starting {} on {} ({}, {} each); coordinator at {}",
                              counted(slots.size(), "worker"), slots.front().host,
                              slots.front().gpu ? "cuda" : "cpu", counted(slots.front().threads, "thread"),
-                             server_->address()));
+                             server_->address().text()));
     for (const std::string& line : launch_.notes) console_.say(line);
   }
 
@@ -136,12 +141,12 @@ class JobRunner final : public Host {
           .generation = start.generation, .threads = slot.threads, .log_folder = log_folder(folder_->path())};
       orders.try_emplace(slot.node, empty).first->second.ranks.push_back(rank++);
     }
-    for (const auto& [node, order] : orders) server_->switchboard().spawn(node, order);
+    for (const auto& [node, order] : orders) switchboard_->spawn(node, order);
   }
 
-  void carry_out(const KillWorkers&) { server_->switchboard().kill_workers(); }
-  void carry_out(const protocol::Assignment& assignment) { server_->switchboard().assign(assignment); }
-  void carry_out(const protocol::Requests& requests) { server_->switchboard().broadcast(requests); }
+  void carry_out(const KillWorkers&) { switchboard_->kill_workers(); }
+  void carry_out(const protocol::Assignment& assignment) { switchboard_->assign(assignment); }
+  void carry_out(const protocol::Requests& requests) { switchboard_->broadcast(requests); }
   void carry_out(const Say& say) { console_.say(say.line); }
   void carry_out(const protocol::Task& task) { console_.show(task, now()); }
 
@@ -167,6 +172,8 @@ class JobRunner final : public Host {
 
   void carry_out(const EndJob& end) {
     store_.reset(std::nullopt);
+    switchboard_->close();
+    server_->close();
     closer_ = std::jthread([this] {
       server_->shut_down();
       io_.stop();
@@ -200,6 +207,7 @@ class JobRunner final : public Host {
   Console console_;
   /// Claimed only once signals are caught, so that none can leave it littered.
   std::optional<OutputFolder> folder_;
+  const std::unique_ptr<Switchboard> switchboard_ = Switchboard::create(*this);
   std::unique_ptr<Server> server_;
   std::jthread closer_;
   ExitCode exit_code_ = ExitCode::kFailed;

@@ -1,40 +1,68 @@
 #include "launcher/coordinator/server.h"
 
+#include <atomic>
 #include <chrono>
+#include <future>
 
-#include <grpcpp/security/server_credentials.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
 #include <shardrun/v1/job.grpc.pb.h>
 
-#include "launcher/coordinator/stream.h"
-#include "proto/channel.h"
+#include "launcher/api/journal.h"
+#include "launcher/api/logs.h"
+#include "launcher/api/narrator.h"
+#include "launcher/security/access.h"
+#include "launcher/security/listener.h"
 #include "proto/job_convert.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {
 namespace {
 
+using namespace std::chrono_literals;
 using Context = grpc::CallbackServerContext;
+using Job = v1::Job;
 
-constexpr const char* kLoopback = "127.0.0.1";
+constexpr int kMaxStreamsOfAKind = 64;
+/// How long a stream goes on waiting for events after its reader has left.
+constexpr auto kCancelDelay = 250ms;
+/// For the last words to agents and watchers.
+constexpr auto kClosingGrace = 2s;
 
-grpc::Status authenticate(const Context& context, const std::string& authorization) {
-  const auto entry = context.client_metadata().find(protocol::kAuthorizationKey);
-  if (entry != context.client_metadata().end() && entry->second.size() == authorization.size()) {
-    // In constant time.
-    unsigned difference = 0;
-    for (std::size_t i = 0; i < authorization.size(); ++i)
-      difference |= authorization[i] ^ entry->second.data()[i];
-    if (difference == 0) return grpc::Status::OK;
+/// Counts an open stream.
+class Seat {
+ public:
+  explicit Seat(std::atomic<int>& taken) : taken_(taken), found_(++taken <= kMaxStreamsOfAKind) {}
+  Seat(const Seat&) = delete;
+  Seat& operator=(const Seat&) = delete;
+  ~Seat() { --taken_; }
+
+  bool found() const { return found_; }
+  static grpc::Status refusal() {
+    return {grpc::RESOURCE_EXHAUSTED, fmt::format("{} such streams are open already", kMaxStreamsOfAKind)};
   }
-  return {grpc::UNAUTHENTICATED, "the call does not carry this job's token"};
+
+ private:
+  std::atomic<int>& taken_;
+  const bool found_;
+};
+
+void remove_logs(v1::JobStatus& status) {
+  for (v1::Fault& fault : *status.mutable_faults()) fault.clear_log_tail();
 }
 
-class JobService final : public v1::Job::CallbackService {
- public:
-  JobService(Host& host, const std::string& authorization) : host_(host), authorization_(authorization) {}
+void remove_logs(v1::JobEvent& event) {
+  if (event.has_fault()) event.mutable_fault()->clear_log_tail();
+  if (event.has_ended()) remove_logs(*event.mutable_ended());
+}
 
+/// The short calls pass to the host's thread. Each stream has a thread of its own and one message in
+/// flight, so a slow reader or a slow disk holds up nothing else, and nothing piles up for it.
+class JobService final : public Job::WithCallbackMethod_GetStatus<
+                             Job::WithCallbackMethod_Save<Job::WithCallbackMethod_Stop<Job::Service>>> {
+ public:
+  JobService(Host& host, Credentials credentials, const Journal& journal)
+      : host_(host), credentials_(std::move(credentials)), journal_(journal) {}
+
+ private:
   grpc::ServerUnaryReactor* GetStatus(Context* context, const v1::GetStatusRequest*,
                                       v1::JobStatus* reply) override {
     return serve(*context, std::nullopt, *reply);
@@ -46,59 +74,112 @@ class JobService final : public v1::Job::CallbackService {
     return serve(*context, StopAsked{"stop request"}, *reply);
   }
 
- private:
+  grpc::Status Watch(grpc::ServerContext* context, const v1::WatchRequest* request,
+                     grpc::ServerWriter<v1::JobEvent>* out) override {
+    const Seat seat(watchers_);
+    if (!seat.found()) return Seat::refusal();
+    const bool with_logs = is_owner(*context);
+    const std::int64_t newest = journal_.newest();
+    std::int64_t seen = std::clamp<std::int64_t>(request->after(), 0, newest);
+    if (request->has_tail()) seen = std::max<std::int64_t>(seen, newest - request->tail());
+    // The reader now knows that it will hear of the job's end.
+    out->SendInitialMetadata();
+    while (!(request->replay_only() && seen >= newest) && !journal_.ends_with(seen)) {
+      std::optional<v1::JobEvent> event = journal_.next_after(seen, kCancelDelay);
+      if (context->IsCancelled()) return grpc::Status::CANCELLED;
+      if (!event) continue;
+      seen = event->sequence();
+      if (!with_logs) remove_logs(*event);
+      if (!out->Write(*event)) return grpc::Status::CANCELLED;
+    }
+    return grpc::Status::OK;
+  }
+
+  grpc::Status GetLogs(grpc::ServerContext* context, const v1::GetLogsRequest* request,
+                       grpc::ServerWriter<v1::LogChunk>* out) override {
+    const Seat seat(log_readers_);
+    if (!seat.found()) return Seat::refusal();
+    LogsOptions options{.follow = request->follow()};
+    if (request->has_rank()) options.rank = request->rank();
+    if (request->has_tail()) options.tail = request->tail();
+    const auto may_grow = [&] { return !journal_.has_ended() && !context->IsCancelled(); };
+    const auto send = [&](int rank, std::string_view text) {
+      v1::LogChunk chunk;
+      chunk.set_rank(rank);
+      chunk.set_text(text);
+      if (!out->Write(chunk)) throw Error("the reader has left");
+    };
+    try {
+      read_logs(output_dir(), options, may_grow, send);
+    } catch (const InputError& error) {
+      return {grpc::NOT_FOUND, error.what()};
+    } catch (const std::exception& error) {
+      return {grpc::ABORTED, error.what()};
+    }
+    return grpc::Status::OK;
+  }
+
   grpc::ServerUnaryReactor* serve(Context& context, const std::optional<Event>& event, v1::JobStatus& reply) {
-    return answer(host_, context, authenticate(context, authorization_),
-                  [this, event, &reply](grpc::ServerUnaryReactor& call) {
-                    if (event) host_.handle(*event);
-                    reply = protocol::encode(host_.status());
-                    call.Finish(grpc::Status::OK);
-                  });
+    grpc::ServerUnaryReactor* call = context.DefaultReactor();
+    host_.post([this, call, event, &reply, with_logs = is_owner(context)] {
+      if (event) host_.handle(*event);
+      reply = protocol::encode(host_.status());
+      if (!with_logs) remove_logs(reply);
+      call->Finish(grpc::Status::OK);
+    });
+    return call;
+  }
+
+  /// Blocks until the host's thread answers.
+  std::string output_dir() {
+    const auto answer = std::make_shared<std::promise<std::string>>();
+    host_.post([this, answer] { answer->set_value(host_.status().output_dir); });
+    return answer->get_future().get();
+  }
+
+  bool is_owner(const grpc::ServerContextBase& context) const {
+    const auto entry = context.client_metadata().find(protocol::kAuthorizationKey);
+    return entry != context.client_metadata().end() &&
+           identify({entry->second.data(), entry->second.size()}, credentials_) == Bearer::kOwner;
   }
 
   Host& host_;
-  const std::string& authorization_;
+  const Credentials credentials_;
+  const Journal& journal_;
+  std::atomic<int> watchers_ = 0;
+  std::atomic<int> log_readers_ = 0;
 };
+
+std::vector<grpc::Service*> joined(std::vector<grpc::Service*> services, grpc::Service* another) {
+  services.push_back(another);
+  return services;
+}
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(Host& host, const std::string& token)
-      : host_(host),
-        authorization_(protocol::bearer(token)),
-        switchboard_(Switchboard::create(
-            host, [this](const Context& context, Caller) { return authenticate(context, authorization_); })) {
-    grpc::ServerBuilder builder;
-    builder.AddListeningPort(fmt::format("{}:0", kLoopback), grpc::InsecureServerCredentials(), &port_);
-    // With it, two jobs could be given the same free port.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
-    builder.RegisterService(&job_);
-    for (grpc::Service* service : switchboard_->services()) builder.RegisterService(service);
-    server_ = builder.BuildAndStart();
-    if (!server_ || port_ == 0) throw Error("cannot listen on {}; is the loopback interface up?", kLoopback);
-  }
+  GrpcServer(Host& host, const protocol::Address& address, const Credentials& credentials,
+             std::vector<grpc::Service*> others)
+      : narrator_(journal_, [&host] { return host.status(); }),
+        job_(host, credentials, journal_),
+        listener_(address, credentials, joined(std::move(others), &job_)) {}
 
-  std::string address() const override { return fmt::format("{}:{}", kLoopback, port_); }
-  Switchboard& switchboard() override { return *switchboard_; }
-
-  void shut_down() override {
-    host_.post([this] { switchboard_->close(); });
-    server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
-  }
+  const protocol::Address& address() const override { return listener_.address(); }
+  void observe(const Action& action) override { narrator_.observe(action); }
+  void close() override { narrator_.end(); }
+  void shut_down() override { listener_.shut_down(kClosingGrace); }
 
  private:
-  Host& host_;
-  const std::string authorization_;
-  const std::unique_ptr<Switchboard> switchboard_;
-  JobService job_{host_, authorization_};
-  int port_ = 0;
-  std::unique_ptr<grpc::Server> server_;
+  Journal journal_;
+  Narrator narrator_;
+  JobService job_;
+  Listener listener_;
 };
 
 }  // namespace
 
-std::unique_ptr<Server> Server::listen(Host& host, const std::string& token) {
-  return std::make_unique<GrpcServer>(host, token);
+std::unique_ptr<Server> Server::listen(Host& host, const protocol::Address& address,
+                                       const Credentials& credentials, std::vector<grpc::Service*> others) {
+  return std::make_unique<GrpcServer>(host, address, credentials, std::move(others));
 }
 
 }  // namespace shardrun::launcher

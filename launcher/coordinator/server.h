@@ -1,23 +1,34 @@
 #pragma once
 
 #include <memory>
-#include <string>
+#include <vector>
 
-#include "launcher/coordinator/switchboard.h"
+#include "launcher/coordinator/host.h"
+#include "launcher/core/actions.h"
+#include "launcher/security/credentials.h"
+
+namespace grpc {
+class Service;
+}  // namespace grpc
 
 namespace shardrun::launcher {
 
-/// The gRPC side of the coordinator. It has no thread for a waiting call, and no locks: whatever
-/// arrives is passed to the host's one thread, from which every method but shut_down must be called.
+/// The coordinator's gRPC server, with the Job service. Every method but shut_down is for the host's thread.
 class Server {
  public:
-  /// Listens on a free port of the loopback interface, for callers that have `token`. Throws Error.
-  static std::unique_ptr<Server> listen(Host& host, const std::string& token);
+  /// As Listener. The `others` are served beside the Job service, and must outlive the server.
+  static std::unique_ptr<Server> listen(Host& host, const protocol::Address& address,
+                                        const Credentials& credentials, std::vector<grpc::Service*> others);
 
   virtual ~Server() = default;
 
-  virtual std::string address() const = 0;
-  virtual Switchboard& switchboard() = 0;
+  /// Where this host's processes reach it.
+  virtual const protocol::Address& address() const = 0;
+
+  /// Tells those who watch the job of an action that has been carried out.
+  virtual void observe(const Action& action) = 0;
+  /// Tells them that the job has ended.
+  virtual void close() = 0;
 
   /// Blocks until every call has ended, which needs the host's thread to keep running.
   virtual void shut_down() = 0;

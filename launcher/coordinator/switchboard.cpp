@@ -21,7 +21,6 @@ class AgentStream;
 /// What the services share. The maps belong to the host's thread.
 struct Lines {
   Host& host;
-  const Gate gate;
   /// By rank, and by node.
   std::map<int, WorkerStream*> workers;
   std::map<int, AgentStream*> agents;
@@ -117,9 +116,9 @@ class StreamService final : public Api::CallbackService {
  public:
   explicit StreamService(Lines& board) : board_(board) {}
 
-  Attendee* Attend(Context* context) override {
+  Attendee* Attend(Context*) override {
     auto* stream = new Attendee(board_);
-    stream->start(board_.gate(*context, std::is_same_v<Api, v1::Agents> ? Caller::kAgent : Caller::kWorker));
+    stream->start(grpc::Status::OK);
     return stream;
   }
 
@@ -133,19 +132,18 @@ class StoreService final : public v1::Store::CallbackService {
 
   grpc::ServerUnaryReactor* Access(Context* context, const v1::StoreRequest* message,
                                    v1::StoreReply* out) override {
-    return answer(board_.host, *context, board_.gate(*context, Caller::kWorker),
-                  [this, message, out](grpc::ServerUnaryReactor& call) {
-                    const StoreRequest request{
-                        .generation = message->generation(),
-                        .operation = static_cast<StoreRequest::Operation>(message->operation()),
-                        .key = message->key(),
-                        .value = message->value(),
-                        .amount = message->amount()};
-                    board_.host.store().access(request, [out, &call](const StoreReply& reply) {
-                      if (reply.value) out->set_value(*reply.value);
-                      call.Finish({code_of(reply.code), reply.problem});
-                    });
-                  });
+    return answer(
+        board_.host, *context, grpc::Status::OK, [this, message, out](grpc::ServerUnaryReactor& call) {
+          const StoreRequest request{.generation = message->generation(),
+                                     .operation = static_cast<StoreRequest::Operation>(message->operation()),
+                                     .key = message->key(),
+                                     .value = message->value(),
+                                     .amount = message->amount()};
+          board_.host.store().access(request, [out, &call](const StoreReply& reply) {
+            if (reply.value) out->set_value(*reply.value);
+            call.Finish({code_of(reply.code), reply.problem});
+          });
+        });
   }
 
  private:
@@ -160,7 +158,7 @@ class StoreService final : public v1::Store::CallbackService {
 
 class GrpcSwitchboard final : public Switchboard {
  public:
-  GrpcSwitchboard(Host& host, Gate gate) : board_{.host = host, .gate = std::move(gate)} {}
+  explicit GrpcSwitchboard(Host& host) : board_{.host = host} {}
 
   std::vector<grpc::Service*> services() override { return {&workers_, &agents_, &store_}; }
 
@@ -210,8 +208,8 @@ class GrpcSwitchboard final : public Switchboard {
 
 }  // namespace
 
-std::unique_ptr<Switchboard> Switchboard::create(Host& host, Gate gate) {
-  return std::make_unique<GrpcSwitchboard>(host, std::move(gate));
+std::unique_ptr<Switchboard> Switchboard::create(Host& host) {
+  return std::make_unique<GrpcSwitchboard>(host);
 }
 
 }  // namespace shardrun::launcher

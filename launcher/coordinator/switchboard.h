@@ -1,16 +1,13 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <vector>
 
 #include "launcher/coordinator/host.h"
 
 namespace grpc {
-class CallbackServerContext;
 class Service;
-class Status;
 }  // namespace grpc
 
 namespace shardrun::launcher {
@@ -22,16 +19,10 @@ struct SpawnOrder {
   std::filesystem::path log_folder;
 };
 
-/// The store is for workers.
-enum class Caller { kWorker, kAgent };
-
-/// Whether a call may go on, or else its end. It is asked on gRPC's threads.
-using Gate = std::function<grpc::Status(const grpc::CallbackServerContext&, Caller)>;
-
 /// The Workers, Agents and Store services. Its methods are for the host's thread.
 class Switchboard {
  public:
-  static std::unique_ptr<Switchboard> create(Host& host, Gate gate);
+  static std::unique_ptr<Switchboard> create(Host& host);
 
   virtual ~Switchboard() = default;
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include <fcntl.h>
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -67,13 +67,6 @@ bool leads_to_its_port(const fs::path& link) {
 }
 
 }  // namespace
-
-std::string make_token() {
-  std::array<unsigned char, 32> bytes{};
-  if (::getentropy(bytes.data(), bytes.size()) != 0)
-    throw Error("the kernel gave no random bytes for the job's token");
-  return fmt::format("{:02x}", fmt::join(bytes, ""));
-}
 
 PublishedContact::PublishedContact(fs::path file, const Contact& contact) : file_(std::move(file)) {
   try {

@@ -17,9 +17,6 @@ struct Contact {
   std::string host;
 };
 
-/// 256 random bits. It is the job's identity as well as its secret.
-std::string make_token();
-
 /// Keeps the address and the token in a file that only its owner can read, each part of the contact in a
 /// file of its own beside it, and a link under the job's port in /tmp/shardrun-UID, by which the owner's
 /// commands find the token of a host:port.

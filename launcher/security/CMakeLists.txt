@@ -5,3 +5,4 @@ shardrun_library(security
   SOURCES access.cpp certificate.cpp credentials.cpp listener.cpp
   PUBLIC shardrun::rpc
   PRIVATE gRPC::grpc++_reflection OpenSSL::Crypto)
+shardrun_proto(shardrun_security grpc/health/v1/health)

@@ -6,13 +6,13 @@
 
 namespace shardrun::launcher {
 
-/// Each includes those before it.
-enum class Access { kHealth, kStatus, kAll };
-
-/// `method` is "/package.Service/Method". One that is not known needs kAll.
-Access access_needed(std::string_view method);
+/// Whose token a call carries: none of the server's, the read token, the join token, or the token.
+enum class Bearer { kStranger, kReader, kJoiner, kOwner };
 
 /// `authorization` is the value of that metadata, or empty.
-Access access_granted(std::string_view authorization, const Credentials& credentials);
+Bearer identify(std::string_view authorization, const Credentials& credentials);
+
+/// `method` is "/package.Service/Method". One that is not known here is for the owner alone.
+bool may_call(Bearer bearer, std::string_view method);
 
 }  // namespace shardrun::launcher

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <sstream>
+#include <utility>
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
@@ -62,6 +63,15 @@ Credentials derive_credentials(std::string_view secret, std::string_view purpose
                      secret.size(), kLeastSecretBytes);
   }
   return with_tls(secret, purpose, files, "");
+}
+
+Credentials make_joinable_credentials(std::string_view secret, std::string_view purpose,
+                                      const TlsFiles& files) {
+  Credentials credentials = derive_credentials(secret, purpose, files);
+  const std::string pin = credentials.token.substr(credentials.token.find(protocol::kPinSeparator));
+  credentials.join_token = std::exchange(credentials.token, make_secret() + pin);
+  credentials.read_token = make_secret() + pin;
+  return credentials;
 }
 
 std::string make_secret() {

@@ -14,6 +14,8 @@ struct Credentials {
   std::string token;
   /// Allows status alone.
   std::string read_token;
+  /// If not empty, allows a node's agent to join, and nothing else.
+  std::string join_token;
   /// PEM. Both are empty for a server without TLS.
   std::string certificate;
   std::string private_key;
@@ -33,6 +35,10 @@ Credentials make_credentials(const protocol::Address& address, const TlsFiles& f
 /// each other without sending it. Those of another `purpose` have nothing in common with them.
 /// Throws InputError if the secret is short enough to guess.
 Credentials derive_credentials(std::string_view secret, std::string_view purpose, const TlsFiles& files = {});
+
+/// Fresh tokens for a job whose nodes know `secret`. They join with the token of derive_credentials.
+Credentials make_joinable_credentials(std::string_view secret, std::string_view purpose,
+                                      const TlsFiles& files = {});
 
 /// 256 random bits, in hexadecimal.
 std::string make_secret();

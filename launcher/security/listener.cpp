@@ -4,7 +4,9 @@
 #include <cerrno>
 #include <system_error>
 
+#include <grpc/health/v1/health.pb.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/auth_metadata_processor.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -22,14 +24,14 @@ namespace {
 
 constexpr rlim_t kWantedDescriptors = 1 << 16;
 constexpr int kCallsPerConnection = 256;
+constexpr int kMaxThreads = 256;
 constexpr int kHandshakeMilliseconds = 30'000;
 constexpr int kIdleMilliseconds = 120'000;
 
 /// Sees each call's metadata before its messages are read.
 class Gate final : public grpc::AuthMetadataProcessor {
  public:
-  explicit Gate(const Credentials& credentials)
-      : tokens_{.token = credentials.token, .read_token = credentials.read_token} {}
+  explicit Gate(Credentials credentials) : credentials_(std::move(credentials)) {}
 
   bool IsBlocking() const override { return false; }
 
@@ -39,15 +41,15 @@ class Gate final : public grpc::AuthMetadataProcessor {
       const auto entry = metadata.find(key);
       return entry == metadata.end() ? "" : std::string_view(entry->second.data(), entry->second.size());
     };
-    const Access granted = access_granted(value_of(protocol::kAuthorizationKey), tokens_);
-    if (granted >= access_needed(value_of(":path"))) return grpc::Status::OK;
-    if (granted == Access::kStatus)
+    const Bearer bearer = identify(value_of(protocol::kAuthorizationKey), credentials_);
+    if (may_call(bearer, value_of(":path"))) return grpc::Status::OK;
+    if (bearer == Bearer::kReader)
       return {grpc::PERMISSION_DENIED, "the read-only token allows status alone"};
     return {grpc::UNAUTHENTICATED, "the call does not carry this job's token"};
   }
 
  private:
-  const Credentials tokens_;
+  const Credentials credentials_;
 };
 
 std::shared_ptr<grpc::ServerCredentials> guarded(const Credentials& credentials) {
@@ -101,6 +103,7 @@ void set_limits(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleMilliseconds);
   // Clients with a silence_limit ping far more often than gRPC allows by default.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
   builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
 }
 
@@ -116,6 +119,8 @@ Listener::Listener(const protocol::Address& address, const Credentials& credenti
     throw InputError("cannot listen on {}: {}", address.text(), problem);
 
   grpc::EnableDefaultHealthCheckService(true);
+  // Links the description of that service, which gRPC lacks and reflection needs.
+  grpc::health::v1::HealthCheckRequest::descriptor();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.AddListeningPort(address.text(), guarded(credentials), &address_.port);

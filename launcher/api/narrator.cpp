@@ -1,0 +1,59 @@
+#include "launcher/api/narrator.h"
+
+#include "proto/job_convert.h"
+#include "proto/names.h"
+
+namespace shardrun::launcher {
+
+using v1::JobEvent;
+
+void Narrator::observe(const Action& action) {
+  if (const auto* metrics = std::get_if<protocol::StepMetrics>(&action)) {
+    tell([&](JobEvent& event) { *event.mutable_step() = protocol::encode_step(*metrics); });
+  } else if (const auto* evaluation = std::get_if<protocol::Evaluation>(&action)) {
+    catch_up(status_());
+    tell([&](JobEvent& event) {
+      event.mutable_evaluation()->set_step(evaluation->step);
+      event.mutable_evaluation()->mutable_results()->insert(evaluation->results.begin(),
+                                                            evaluation->results.end());
+    });
+  } else if (const auto* began = std::get_if<protocol::TrainingBegan>(&action)) {
+    catch_up(status_());
+    tell([&](JobEvent& event) {
+      event.mutable_training_began()->set_finished_steps(began->finished_steps);
+      event.mutable_training_began()->set_total_steps(began->total_steps);
+    });
+  } else if (const auto* saved = std::get_if<protocol::CheckpointSaved>(&action)) {
+    tell([&](JobEvent& event) { event.set_checkpoint_step(saved->step); });
+  } else if (const auto* say = std::get_if<Say>(&action)) {
+    tell([&](JobEvent& event) { event.set_note(protocol::printable(say->line)); });
+  } else if (const auto* start = std::get_if<StartGeneration>(&action)) {
+    catch_up(status_());
+    generation_ = start->generation;
+  } else if (std::holds_alternative<KillWorkers>(action)) {
+    catch_up(status_());
+  }
+}
+
+void Narrator::end() {
+  const protocol::JobStatus status = status_();
+  catch_up(status);
+  tell([&](JobEvent& event) { *event.mutable_ended() = protocol::encode(status); });
+}
+
+void Narrator::catch_up(const protocol::JobStatus& status) {
+  for (; faults_told_ < status.faults.size(); ++faults_told_)
+    tell([&](JobEvent& event) { *event.mutable_fault() = protocol::encode(status.faults[faults_told_]); });
+  // The end has an event of its own, after the last note.
+  if (protocol::has_ended(status.state) || std::exchange(state_told_, status.state) == status.state) return;
+  tell([&](JobEvent& event) { event.set_state(static_cast<v1::JobStatus::State>(status.state)); });
+}
+
+void Narrator::tell(const std::function<void(JobEvent&)>& fill) {
+  JobEvent event;
+  event.set_generation(generation_);
+  fill(event);
+  journal_.append(std::move(event));
+}
+
+}  // namespace shardrun::launcher

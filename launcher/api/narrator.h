@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <utility>
+
+#include "launcher/api/journal.h"
+#include "launcher/core/actions.h"
+#include "proto/job_status.h"
+
+namespace shardrun::launcher {
+
+/// Turns the coordinator's actions into the events of Job.Watch.
+class Narrator {
+ public:
+  Narrator(Journal& journal, std::function<protocol::JobStatus()> status)
+      : journal_(journal), status_(std::move(status)) {}
+
+  void observe(const Action& action);
+  void end();
+
+ private:
+  /// Faults and changes of state are no actions, so they are read off the status.
+  void catch_up(const protocol::JobStatus& status);
+  void tell(const std::function<void(v1::JobEvent&)>& fill);
+
+  Journal& journal_;
+  std::function<protocol::JobStatus()> status_;
+  int generation_ = 0;
+  std::size_t faults_told_ = 0;
+  protocol::JobState state_told_ = protocol::JobState::kStarting;
+};
+
+}  // namespace shardrun::launcher
