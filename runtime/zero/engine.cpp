@@ -3,73 +3,35 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <unordered_map>
-#include <unordered_set>
+#include <map>
 #include <utility>
 
-#include <ATen/ops/from_blob.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+#include <ATen/ops/zeros.h>
 
 #include "runtime/base/error.h"
-#include "runtime/zero/pager.h"
-#include "runtime/zero/replicated.h"
-#include "runtime/zero/sharded_optimizer.h"
-#include "runtime/zero/tiers.h"
+#include "runtime/zero/parts.h"
+#include "runtime/zero/plain_mode.h"
 
 namespace shardrun::zero {
 namespace {
 
-using config::Offload;
-using ArrayPointer = std::unique_ptr<offload::StateArray>;
-
-/// Checks the parameters, and returns their sizes.
-std::vector<std::int64_t> checked_numels(const std::vector<Parameter>& parameters, c10::ScalarType dtype,
-                                         c10::Device device) {
-  if (parameters.empty()) throw InputError("the model has no parameters to train");
-  std::vector<std::int64_t> numels;
-  std::unordered_set<const c10::StorageImpl*> storages;
-  std::unordered_set<std::string> names;
-  for (const auto& [name, tensor, group] : parameters) {
-    if (tensor.scalar_type() != dtype || tensor.device() != device) {
-      throw InputError("the parameter {} is {} on {}, but the engine computes in {} on {}", name,
-                       c10::toString(tensor.scalar_type()), tensor.device().str(), c10::toString(dtype),
-                       device.str());
-    }
-    if (!tensor.is_leaf() || !tensor.is_contiguous() || tensor.storage_offset() != 0 ||
-        !storages.insert(tensor.storage().unsafeGetStorageImpl()).second) {
-      throw InputError(
-          "the parameter {} must be a contiguous leaf with its own storage; give tied weights once", name);
-    }
-    if (!names.insert(name).second) throw InputError("two parameters are named {}", name);
-    numels.push_back(tensor.numel());
+/// Fills the wanted parameters' places in this rank's slice of a unit, and gathers the slices.
+at::Tensor gather_unit(const Context& context, int unit_index, std::span<const int> parameters,
+                       const std::function<void(const Piece&, std::span<float>)>& read) {
+  const Unit& unit = context.layout.units()[unit_index];
+  const at::Tensor shard = at::zeros({context.shard.numel(unit)}, at::kFloat);
+  for (const int parameter : parameters) {
+    const Piece piece = context.layout.piece(parameter, context.shard);
+    if (piece.numel == 0) continue;
+    float* first = shard.mutable_data_ptr<float>() + (piece.position - context.shard.begin_in_array(unit));
+    read(piece, std::span(first, piece.numel));
   }
-  return numels;
+  at::Tensor full = at::empty({unit.numel}, context.options(at::kFloat));
+  context.collectives.all_gather(shard.to(context.device), full)->wait();
+  return full;
 }
-
-/// Hands a parameter's gradient on as soon as autograd has it, for as long as it exists.
-class GradientHook {
- public:
-  GradientHook(const at::Tensor& parameter, int index, Gradients& gradients)
-      : accumulator_(torch::autograd::impl::grad_accumulator(parameter)) {
-    using torch::autograd::variable_list;
-    key_ = accumulator_->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-        [parameter, index, &gradients](const variable_list& outputs, const variable_list& /*inputs*/) {
-          const at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
-          if (gradient.defined()) gradients.add(index, gradient);
-          return outputs;
-        }));
-  }
-  GradientHook(const GradientHook&) = delete;
-  GradientHook& operator=(const GradientHook&) = delete;
-  ~GradientHook() { accumulator_->del_post_hook(key_); }
-
- private:
-  /// A parameter holds its accumulator only weakly.
-  decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>())) accumulator_;
-  std::uintptr_t key_ = 0;
-};
 
 }  // namespace
 
@@ -78,124 +40,78 @@ c10::ScalarType compute_type(config::Precision precision) {
   return precision == config::Precision::kBf16 ? at::kBFloat16 : at::kHalf;
 }
 
-/// The stage decides which parts there are, here, and nothing asks for it afterwards.
-struct Engine::Parts {
-  Parts(std::vector<Parameter> parameters, const std::vector<std::int64_t>& numels,
-        const config::EngineConfig& engine_config, comm::Collectives& collectives, c10::Device device)
-      : config(engine_config),
-        context(make_context(std::move(parameters), numels, collectives, device)),
-        scaler(config.loss_scale, config.precision) {
-    const Tiers tiers = tiers_for(config);
-    const std::string& path = config.zero.optimizer_nvme_path;
-    const std::string& param_path = config.zero.param_nvme_path;
-    const bool optimizer_offloaded = config.zero.offload_optimizer != Offload::kNone;
-
-    OptimizerArrays state;
-    if (tiers.master) state.master = keep(make_array(*tiers.master, optimizer_offloaded ? path : param_path));
-    if (tiers.compute) state.compute = keep(make_array(*tiers.compute, param_path, context.dtype));
-    state.moments.resize(optim::moment_names(config.optimizer).size());
-    for (offload::StateArray*& moment : state.moments) moment = keep(make_array(tiers.moments, path));
-
-    if (config.zero.stage == 3) {
-      weights = make_pager(context, config.zero, tiers.compute ? *state.compute : *state.master);
-    } else {
-      auto full = std::make_unique<FullArray>(context, context.dtype);
-      weights = make_replicated_weights(context, *full);
-      (tiers.master ? state.compute : state.master) = keep(std::move(full));
-    }
-    gradients = tiers.gradient ? make_sharded_gradients(context, make_array(*tiers.gradient, path))
-                               : make_replicated_gradients(context);
-    state.gradient = &gradients->sums();
-    optimizer.emplace(context, config, std::move(state));
-
-    counters.updates.resize(numels.size());
-    for (int i = 0; i < std::ssize(numels); ++i) {
-      const Parameter& parameter = context.parameters[i];
-      index_of[parameter.name] = i;
-      if (parameter.tensor.requires_grad()) hooks.emplace_back(parameter.tensor, i, *gradients);
-    }
-  }
-
-  Context make_context(std::vector<Parameter> parameters, const std::vector<std::int64_t>& numels,
-                       comm::Collectives& collectives, c10::Device device) {
-    Layout layout(numels, config.zero, collectives.world_size(), !device.is_cpu());
-    const int unit_count = layout.unit_count();
-    const Share shard{.index = collectives.rank(), .count = collectives.world_size()};
-    return {.parameters = std::move(parameters),
-            .collectives = collectives,
-            .device = device,
-            .dtype = compute_type(config.precision),
-            .layout = std::move(layout),
-            .shard = shard,
-            .owned = config.zero.stage == 0 ? Share{} : shard,
-            .rounds = Rounds(collectives, unit_count,
-                             {.gather = [this](int unit) { weights->gather(unit); },
-                              .reduce = [this](int unit) { gradients->reduce(unit); }}),
-            .staging = Staging(device)};
-  }
-
-  ArrayPointer make_array(Offload tier, const std::string& nvme_path,
-                          c10::ScalarType dtype = at::kFloat) const {
-    const std::int64_t numel = context.layout.numel() / context.owned.count;
-    const bool pinned = tier != Offload::kNone && !context.device.is_cpu();
-    if (tier == Offload::kNvme) return offload::on_disk(numel, dtype, nvme_path, pinned);
-    return offload::in_memory(numel, dtype, tier == Offload::kNone ? context.device : c10::kCPU, pinned);
-  }
-
-  offload::StateArray* keep(ArrayPointer array) { return arrays.emplace_back(std::move(array)).get(); }
-
-  void end_pass() {
-    context.rounds.end_pass();
-    weights->end_pass();
-  }
-
-  [[noreturn]] void give_up(const std::string& symptom, std::span<const std::int64_t> counts) {
-    const std::vector<double> squares = optimizer->gradient_squares(counts);
-    // Where every part is finite and only their sum is not, the largest is to blame.
-    const auto culprit = std::ranges::max_element(
-        squares, {}, [](double x) { return std::isfinite(x) ? x : std::numeric_limits<double>::infinity(); });
-    const bool fp16 = config.precision == config::Precision::kFp16;
-    throw Error("{}; the first parameter with a non-finite gradient is {}. Lower the learning rate{}",
-                symptom, context.parameters[culprit - squares.begin()].name,
-                fp16 ? ", or train in bf16" : ", and check the weights and the data");
-  }
-
-  config::EngineConfig config;
-  Context context;
-  optim::LossScaler scaler;
-  Counters counters;
-  std::unordered_map<std::string, int> index_of;
-  std::vector<ArrayPointer> arrays;
-  std::unique_ptr<Weights> weights;
-  std::unique_ptr<Gradients> gradients;
-  std::optional<ShardedOptimizer> optimizer;
-  std::deque<GradientHook> hooks;
-};
-
 Engine::Engine(std::vector<Parameter> parameters, const config::EngineConfig& config,
-               comm::Collectives& collectives, c10::Device device) {
-  const std::vector<std::int64_t> numels = checked_numels(parameters, compute_type(config.precision), device);
-  parts_ = std::make_unique<Parts>(std::move(parameters), numels, config, collectives, device);
+               comm::Collectives& collectives, c10::Device device)
+    : own_rounds_(std::make_unique<Rounds>(collectives)),
+      parts_(std::make_unique<Parts>(std::move(parameters), config, *own_rounds_, device, EngineOptions())) {
+  if (parts_->weights->on_demand()) intercept_this_thread();
+}
+
+Engine::Engine(std::vector<Parameter> parameters, const config::EngineConfig& config, Rounds& rounds,
+               c10::Device device, EngineOptions options) {
+  {
+    const PlainMode plain;
+    parts_ = std::make_unique<Parts>(std::move(parameters), config, rounds, device, std::move(options));
+  }
+  intercept_this_thread();
 }
 
 Engine::~Engine() = default;
 
-void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step) {
-  parts_->context.rounds.begin_backward();
+const std::vector<Parameter>& Engine::parameters() const { return parts_->context.parameters; }
+const config::EngineConfig& Engine::config() const { return parts_->config; }
+void Engine::set_max_grad_norm(double norm) { parts_->config.max_grad_norm = norm; }
+
+void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph) {
+  const Rounds::Backward pass(parts_->context.rounds.all(), parts_->scaler.scale());
   parts_->gradients->begin_backward(last_of_step);
   if (loss.defined() && loss.requires_grad()) {
     const at::Tensor wide = loss.to(at::kFloat);
-    wide.backward(at::full(wide.sizes(), weight * parts_->scaler.scale(), wide.options()));
+    wide.backward(at::full(wide.sizes(), weight * parts_->scaler.scale(), wide.options()), retain_graph);
   }
   parts_->gradients->end_backward();
-  parts_->end_pass();
+  parts_->context.rounds.end_pass();
 }
 
-void Engine::end_forward() { parts_->end_pass(); }
+void Engine::end_forward() { parts_->context.rounds.end_pass(); }
+
+void Engine::meet(Meeting meeting) {
+  const PlainMode plain;
+  for (int i = 0; meeting != Meeting::kDiscard && i < std::ssize(parameters()); ++i) {
+    parts_->pages.reclaim(i, /*always=*/meeting != Meeting::kRead && meeting != Meeting::kSave);
+  }
+  parts_->context.rounds.meet(meeting);
+}
+
+void Engine::give_up(const std::string& symptom, std::span<const std::int64_t> counts) {
+  const std::vector<double> squares = parts_->optimizer->gradient_squares(counts);
+  // Where every part is finite and only their sum is not, the largest is to blame.
+  const auto culprit = std::ranges::max_element(
+      squares, {}, [](double x) { return std::isfinite(x) ? x : std::numeric_limits<double>::infinity(); });
+  const bool fp16 = config().precision == config::Precision::kFp16;
+  throw Error("{}; the first parameter with a non-finite gradient is {}. Lower the learning rate{}", symptom,
+              parameters()[culprit - squares.begin()].name,
+              fp16 ? ", or train in bf16" : ", and check the weights and the data");
+}
+
+void Engine::check_before_step() const {
+  for (int i = 0; i < std::ssize(parameters()); ++i) {
+    parts_->pages.check_not_held(i);
+    if (!frozen(i) || !parameters()[i].tensor.grad().defined()) continue;
+    throw Error(
+        "the parameter {} has a gradient, but was frozen when the engine was made and so has no optimizer "
+        "state. Make a new engine, or freeze it only after making one",
+        parameters()[i].name);
+  }
+}
 
 StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
+  const PlainMode plain;
   Parts& parts = *parts_;
   Counters& counters = parts.counters;
+  check_before_step();
+  parts.gradients->flush();
+  meet(Meeting::kStep);
   parts.weights->before_update();
 
   // One exchange: who used which parameter, then the sum of squares.
@@ -206,62 +122,62 @@ StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
   std::vector<std::int64_t> counts(counters.updates.size());
   for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = sums[i] > 0 ? counters.updates[i] + 1 : 0;
 
-  const double scale = parts.scaler.scale();
+  const double loss_scale = parts.scaler.scale();
+  const double scale = parts.gradient_scale();
   const double norm = std::sqrt(sums.back()) / scale;
   const bool skipped = !std::isfinite(norm);
   if (!parts.scaler.update(skipped)) {
-    parts.give_up(fmt::format("gradients overflow even at the smallest loss scale, {}", scale), counts);
+    give_up(fmt::format("gradients overflow even at the smallest loss scale, {}", loss_scale), counts);
   }
   if (skipped) {
     ++counters.skipped_steps;
     if (++counters.skipped_in_a_row >= parts.config.max_skipped_steps) {
-      parts.give_up(fmt::format("{} steps in a row were skipped", counters.skipped_in_a_row), counts);
+      give_up(fmt::format("{} steps in a row were skipped", counters.skipped_in_a_row), counts);
     }
   } else {
     const double limit = parts.config.max_grad_norm;
     const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1.0;
     parts.optimizer->update(groups, counts, static_cast<float>(clip / scale));
-    parts.weights->after_update();
+    parts.weights->after_update(/*frozen_too=*/false);
     for (std::size_t i = 0; i < counts.size(); ++i) counters.updates[i] += counts[i] > 0 ? 1 : 0;
     ++counters.applied_steps;
     counters.skipped_in_a_row = 0;
   }
   parts.gradients->reset();
-  return {.grad_norm = norm, .loss_scale = scale, .skipped = skipped};
+  return {.grad_norm = norm, .loss_scale = loss_scale, .skipped = skipped};
 }
+
+void Engine::discard_gradient() {
+  Gradients& gradients = *parts_->gradients;
+  if (gradients.empty()) return;
+  const PlainMode plain;
+  gradients.flush();
+  meet(Meeting::kDiscard);
+  gradients.finish();
+  gradients.reset();
+}
+
+bool Engine::frozen(int parameter) const { return parts_->context.layout.frozen(parameter); }
+
+std::vector<std::string> Engine::slots(int parameter) const { return parts_->arrays.slots(parameter); }
 
 std::vector<StateRange> Engine::owned_state() const {
   const Context& context = parts_->context;
-  std::vector<std::string> slots = parts_->optimizer->moment_names();
-  slots.insert(slots.begin(), kMasterSlot);
+  std::vector<std::string> all_slots = parts_->arrays.moment_names;
+  all_slots.insert(all_slots.begin(), kMasterSlot);
   std::vector<StateRange> ranges;
-  for (const std::string& slot : slots) {
+  for (const std::string& slot : all_slots) {
     for (int i = 0; i < std::ssize(context.parameters); ++i) {
       const Piece piece = context.layout.piece(i, context.shard);
-      if (piece.numel > 0) ranges.push_back({context.parameters[i].name, slot, piece.begin, piece.numel});
+      if (piece.numel == 0 || (slot != kMasterSlot && context.layout.frozen(i))) continue;
+      ranges.push_back({context.parameters[i].name, slot, piece.begin, piece.numel});
     }
   }
   return ranges;
 }
 
 void Engine::read_state(const StateRange& range, std::span<float> out) const {
-  const Context& context = parts_->context;
-  const Piece piece = context.layout.piece(parts_->index_of.at(range.parameter), context.owned);
-  TORCH_CHECK(range.begin >= piece.begin && range.begin + range.numel <= piece.begin + piece.numel,
-              "this rank does not own that range of ", range.parameter);
-  offload::StateArray& array = parts_->optimizer->array(range.slot);
-  for (std::int64_t done = 0; done < range.numel; done += ShardedOptimizer::kChunkNumel) {
-    const std::int64_t numel = std::min(ShardedOptimizer::kChunkNumel, range.numel - done);
-    const at::Tensor values = array.load({piece.position + range.begin - piece.begin + done, numel});
-    if (values.is_cpu()) {
-      // copy_ would start a second team of threads.
-      std::copy_n(values.const_data_ptr<float>(), numel, out.data() + done);
-    } else {
-      // It blocks this thread, but must not hold up the kernels that the training thread enqueues.
-      parts_->context.staging.on_copy_stream(
-          [&] { at::from_blob(out.data() + done, {numel}, at::kFloat).copy_(values); });
-    }
-  }
+  parts_->arrays.read(parts_->index_of.at(range.parameter), range.slot, range.begin, out.first(range.numel));
 }
 
 void Engine::read_gradient(const StateRange& range, std::span<float> out) {
@@ -272,14 +188,82 @@ void Engine::read_gradient(const StateRange& range, std::span<float> out) {
     return;
   }
   read_state({range.parameter, kGradientSlot, range.begin, range.numel}, out);
-  const auto scale = static_cast<float>(parts_->scaler.scale());
+  const auto scale = static_cast<float>(parts_->gradient_scale());
   for (float& value : out) value /= scale;
 }
 
 void Engine::load_state(const StateReader& read, bool with_moments, const Progress& progress) {
+  const PlainMode plain;
+  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->pages.check_not_held(i);
   parts_->weights->before_update();
-  parts_->optimizer->load(read, with_moments, progress);
-  parts_->weights->after_update();
+  parts_->arrays.load(read, with_moments, progress);
+  parts_->weights->after_update(/*frozen_too=*/true);
+  parts_->filled.assign(parts_->filled.size(), true);
+}
+
+std::vector<at::Tensor> Engine::read_whole(std::span<const int> parameters, const std::string& slot,
+                                           bool wanted) {
+  const PlainMode plain;
+  const Context& context = parts_->context;
+  if (slot == kGradientSlot) parts_->gradients->flush();
+  meet(Meeting::kRead);
+
+  const auto read = [&](const Piece& piece, std::span<float> out) {
+    const StateRange range{context.parameters[piece.parameter].name, slot, piece.begin, piece.numel};
+    slot == kGradientSlot ? read_gradient(range, out) : read_state(range, out);
+  };
+  std::map<int, std::vector<int>> by_unit;
+  for (const int parameter : parameters)
+    by_unit[context.layout.placements()[parameter].unit].push_back(parameter);
+  std::map<int, at::Tensor> copies;
+  for (const auto& [unit, members] : by_unit) {
+    const at::Tensor full = gather_unit(context, unit, members, read);
+    for (const int parameter : wanted ? members : std::vector<int>()) {
+      const Placement& placement = context.layout.placements()[parameter];
+      copies[parameter] = at::empty(context.parameters[parameter].tensor.sizes(), at::kFloat);
+      copies[parameter].view(-1).copy_(full.narrow(0, placement.offset, placement.numel));
+    }
+  }
+  std::vector<at::Tensor> result(parameters.size());
+  std::ranges::transform(parameters, result.begin(), [&](int parameter) { return copies[parameter]; });
+  return result;
+}
+
+void Engine::write_whole(int parameter, const std::string& slot, const at::Tensor& values) {
+  const Parameter& target = parameters()[parameter];
+  if (values.sizes() != target.tensor.sizes()) {
+    throw InputError("the parameter {} has the shape {}, not {}", target.name,
+                     c10::str(target.tensor.sizes()), c10::str(values.sizes()));
+  }
+  // The values may be those of a sharded parameter.
+  const at::Tensor real = Page::behind(values) != nullptr ? values.detach().clone() : values;
+  const PlainMode plain;
+  parts_->pages.check_not_held(parameter);
+  parts_->pages.reclaim(parameter, /*always=*/true);
+  parts_->context.rounds.meet(Meeting::kWrite);
+  const at::Tensor flat = real.detach().contiguous().view(-1);
+  parts_->apply(parameter, slot,
+                {.values = values_of_rank_zero(flat, parts_->context.collectives, parts_->context.device)});
+}
+
+std::optional<int> Engine::find_unfilled() const {
+  for (int i = 0; i < std::ssize(parameters()); ++i) {
+    if (!parts_->filled[i] && parameters()[i].tensor.numel() > 0) return i;
+  }
+  return std::nullopt;
+}
+
+void Engine::hold(int parameter) { parts_->pages.hold(parameter); }
+
+void Engine::release(std::span<const int> parameters, bool keep_changes) {
+  parts_->pages.release(parameters, keep_changes);
+}
+
+void Engine::retire() { parts_->hooks.clear(); }
+
+void Engine::hand_over() {
+  if (!parts_->weights->on_demand()) return;
+  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->pages.hand_over(i, parts_->pages.copy(i));
 }
 
 Counters Engine::counters() const {

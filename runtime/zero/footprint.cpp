@@ -6,7 +6,7 @@
 #include "runtime/comm/group_options.h"
 #include "runtime/optim/update.h"
 #include "runtime/zero/residency.h"
-#include "runtime/zero/sharded_optimizer.h"
+#include "runtime/zero/state_arrays.h"
 #include "runtime/zero/tiers.h"
 
 namespace shardrun::zero {
@@ -38,16 +38,17 @@ std::int64_t resident_numel(const Layout& layout, const config::ZeroConfig& conf
 }  // namespace
 
 Footprint footprint(std::span<const std::int64_t> parameter_numels, const config::EngineConfig& config,
-                    int world_size, bool on_gpu) {
+                    int world_size, bool on_gpu, const std::vector<bool>& frozen) {
   const config::ZeroConfig& zero = config.zero;
-  const Layout layout(parameter_numels, zero, world_size, on_gpu);
+  const Layout layout(parameter_numels, zero, world_size, on_gpu, frozen);
   const Tiers tiers = tiers_for(config);
   const std::int64_t width = config.precision == config::Precision::kFp32 ? 4 : 2;
   const std::int64_t owned = layout.numel() / (zero.stage == 0 ? 1 : world_size);
   const std::int64_t moments = std::ssize(optim::moment_names(config.optimizer));
 
   Footprint result;
-  if (zero.stage < 3) result.state.device += width * layout.numel();
+  if (zero.stage < 3) result.state.device += width * (layout.numel() + layout.frozen_numel());
+  if (zero.stage == 3) add(result.state, zero.offload_param, width * layout.frozen_numel() / world_size);
   if (!tiers.gradient) result.state.device += kFloatBytes * layout.numel();
   add(result.state, tiers.gradient, kFloatBytes * owned);
   add(result.state, tiers.master, kFloatBytes * owned);
@@ -67,9 +68,9 @@ Footprint footprint(std::span<const std::int64_t> parameter_numels, const config
   const std::int64_t shard = kFloatBytes * std::max(largest, unit) / world_size;
   if (on_gpu && tiers.gradient.value_or(Offload::kNone) != Offload::kNone) result.buffers.device += shard;
   if (tiers.gradient == Offload::kNvme) result.buffers.host += shard;
-  if (result.state.disk > 0) {
+  if (result.state.disk > 0 && owned > 0) {
     // A chunk of each array is being read, one updated and one written.
-    const std::int64_t chunk = std::min(ShardedOptimizer::kChunkNumel, owned);
+    const std::int64_t chunk = std::min(StateArrays::kChunkNumel, owned);
     result.buffers.host += 3 * chunk * (result.state.disk / owned);
   }
   return result;

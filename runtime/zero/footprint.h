@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "runtime/config/engine_config.h"
 
@@ -25,6 +26,6 @@ struct Footprint {
 };
 
 Footprint footprint(std::span<const std::int64_t> parameter_numels, const config::EngineConfig& config,
-                    int world_size, bool on_gpu);
+                    int world_size, bool on_gpu, const std::vector<bool>& frozen = {});
 
 }  // namespace shardrun::zero

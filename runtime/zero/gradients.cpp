@@ -1,6 +1,7 @@
 #include "runtime/zero/gradients.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include <ATen/ops/zeros.h>
@@ -18,15 +19,11 @@ Gradients::Gradients(Context& context)
       squares_(at::zeros({context.layout.unit_count()}, context.options(at::kDouble))),
       used_(context.parameters.size()),
       reduced_(context.layout.units().size()),
-      trainable_(context.layout.units().size()) {
-  for (std::size_t i = 0; i < context.parameters.size(); ++i) {
-    if (context.parameters[i].tensor.requires_grad()) ++trainable_[context.layout.placements()[i].unit];
-  }
-}
+      arrived_(context.layout.units().size()) {}
 
 void Gradients::begin_backward(bool last_of_step) {
-  reducing_ = last_of_step || !accumulates_locally();
-  arrived_.assign(trainable_.size(), 0);
+  last_of_step_ = last_of_step;
+  std::ranges::fill(arrived_, 0);
 }
 
 void Gradients::add(int parameter, const at::Tensor& gradient) {
@@ -36,13 +33,18 @@ void Gradients::add(int parameter, const at::Tensor& gradient) {
   std::erase(open_, unit);
   open_.push_back(unit);
 
-  const bool complete = ++arrived_[unit] % trainable_[unit] == 0;
-  if (reducing_ && complete) context_.rounds.reduce(unit);
+  const bool complete = ++arrived_[unit] % context_.layout.units()[unit].parameters.size() == 0;
+  if (reducing() && complete) context_.rounds.reduce(unit);
   if (!accumulates_locally() && open_.size() > kMaxOpen) context_.rounds.reduce(open_.front());
 }
 
 void Gradients::end_backward() {
-  while (reducing_ && !open_.empty()) context_.rounds.reduce(std::ranges::max(open_));
+  if (reducing()) flush();
+  last_of_step_ = false;
+}
+
+void Gradients::flush() {
+  while (!open_.empty()) context_.rounds.reduce(std::ranges::max(open_));
 }
 
 void Gradients::reduce(int unit) {
@@ -53,11 +55,15 @@ void Gradients::reduce(int unit) {
 }
 
 double Gradients::finish() {
-  TORCH_CHECK(open_.empty(), "a step began without a backward pass marked as its last");
+  TORCH_CHECK(open_.empty(), "the gradient was read before its last reduction");
   wait_all();
   const at::Tensor squares = squares_.cpu();
   const auto* first = squares.const_data_ptr<double>();
   return std::accumulate(first, first + squares.numel(), 0.0);
+}
+
+bool Gradients::empty() const {
+  return std::ranges::none_of(used_, std::identity()) && std::ranges::none_of(reduced_, std::identity());
 }
 
 void Gradients::reset() {

@@ -18,8 +18,9 @@ class Gradients {
 
   void begin_backward(bool last_of_step);
   void add(int parameter, const at::Tensor& gradient);
-  /// Asks for the reductions that the backward pass left open.
+  /// Asks for the reductions that the backward pass left open, or with flush() that any did.
   void end_backward();
+  void flush();
   /// Serves a round; see Note [Rounds].
   void reduce(int unit);
 
@@ -29,6 +30,7 @@ class Gradients {
   bool used(int parameter) const { return used_[parameter]; }
   /// Whether the unit's sums are of this step. If not, they count as zeros.
   bool reduced(int unit) const { return reduced_[unit]; }
+  bool empty() const;
   /// Laid out as the owned share.
   virtual offload::StateArray& sums() = 0;
   /// Starts the next step.
@@ -49,16 +51,17 @@ class Gradients {
   Context& context_;
 
  private:
+  bool reducing() const { return last_of_step_ || !accumulates_locally(); }
+
   /// By unit, on the device: the sum of squares that its latest reduction left.
   at::Tensor squares_;
   std::vector<bool> used_;
   std::vector<bool> reduced_;
-  /// By unit: how many parameters train, and how many gradients came since it was last complete.
-  std::vector<int> trainable_;
-  std::vector<int> arrived_;
+  /// By unit: how many gradients came in this pass.
+  std::vector<std::size_t> arrived_;
   /// Units that hold unreduced gradients, the longest untouched first.
   std::vector<int> open_;
-  bool reducing_ = false;
+  bool last_of_step_ = false;
 };
 
 /// Stages 2 and 3: a bucket in the compute type per open unit, reduced onto `sums` in every pass.

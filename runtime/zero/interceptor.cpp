@@ -1,12 +1,29 @@
 #include "runtime/zero/interceptor.h"
 
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string_view>
+#include <utility>
+
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 #include <torch/library.h>
 
+#include "runtime/zero/foreign.h"
+
+// Their header includes every operator's.
+namespace at::autocast {
+TORCH_API bool is_autocast_cache_enabled();
+TORCH_API void set_autocast_cache_enabled(bool enabled);
+}  // namespace at::autocast
+
 namespace shardrun::zero {
 namespace {
+
+using Arguments = std::span<c10::IValue>;
 
 /// Above autograd, and unused by PyTorch itself.
 constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
@@ -17,49 +34,174 @@ void page_marker(void* /*page*/) {}
 /// The pages that one operator holds.
 class Pins {
  public:
-  explicit Pins(const c10::FunctionSchema& schema) : schema_(schema) {}
+  Pins() = default;
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
   ~Pins() {
-    for (Page* page : pages_) page->unpin();
+    for (Page* page : writing_) page->end_write(/*succeeded=*/false);
+    for (Page* page : pinned_) page->unpin();
   }
 
-  void add(const c10::IValue& value, const c10::Argument& argument) {
+  bool empty() const { return pinned_.empty(); }
+  c10::ScalarType dtype() const { return dtype_; }
+
+  template <typename FindUse>
+  void add(const c10::IValue& value, const FindUse& find_use) {
     if (value.isList()) {
-      for (const c10::IValue& element : value.toListRef()) add(element, argument);
+      for (const c10::IValue& element : value.toListRef()) add(element, find_use);
     }
-    if (!value.isTensor() || !value.toTensor().has_storage()) return;
-    const c10::DataPtr& data = value.toTensor().storage().data_ptr();
-    if (data.get_deleter() != &page_marker) return;
-    auto* page = static_cast<Page*>(data.get_context());
-    page->pin(use_of(argument), schema_.name().c_str());
-    pages_.push_back(page);
+    Page* page = value.isTensor() ? Page::behind(value.toTensor()) : nullptr;
+    if (page == nullptr) return;
+    const Page::Use use = find_use();
+    page->pin(use);
+    pinned_.push_back(page);
+    if (use == Page::Use::kWrite) to_write_.push_back(page);
+    dtype_ = value.toTensor().scalar_type();
+  }
+
+  /// After the last round before the operator, which may gather a pinned unit again.
+  void begin_writes() {
+    for (Page* page : to_write_) {
+      if (page->begin_write()) writing_.push_back(page);
+    }
+  }
+
+  /// All are set aside first, since the rounds of one may overwrite the next.
+  void publish_writes() {
+    const auto written = std::exchange(writing_, {});
+    for (Page* page : written) page->end_write(/*succeeded=*/true);
+    for (Page* page : written) page->publish();
   }
 
  private:
-  static Page::Use use_of(const c10::Argument& argument) {
-    const c10::AliasInfo* alias = argument.alias_info();
-    if (alias == nullptr) return Page::Use::kRead;
-    return alias->isWrite() ? Page::Use::kWrite : Page::Use::kView;
-  }
-
-  const c10::FunctionSchema& schema_;
-  c10::SmallVector<Page*, 8> pages_;
+  c10::SmallVector<Page*, 8> pinned_;
+  c10::SmallVector<Page*, 2> to_write_;
+  c10::SmallVector<Page*, 2> writing_;
+  c10::ScalarType dtype_{};
 };
 
+Page::Use use_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
+  const c10::AliasInfo* alias = argument.alias_info();
+  if (alias == nullptr) return Page::Use::kRead;
+  return alias->isWrite() && !op.hasTag(at::Tag::inplace_view) ? Page::Use::kWrite : Page::Use::kView;
+}
+
+/// The leading arguments that must have the weights' type: none for an operator that promotes.
+std::size_t count_strict_arguments(std::string_view name) {
+  constexpr std::string_view kAten = "aten::";
+  constexpr std::array kProducts{
+      "linear",           "bilinear",         "matmul",           "mm",       "addmm",        "bmm",
+      "baddbmm",          "conv1d",           "conv2d",           "conv3d",   "gru",          "lstm",
+      "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "gru_cell", "lstm_cell",    "rnn_tanh",
+      "rnn_tanh_cell",    "rnn_relu",         "einsum",           "mv",       "rnn_relu_cell"};
+  constexpr std::array kNorms{"layer_norm", "group_norm", "batch_norm", "instance_norm", "prelu"};
+  if (!name.starts_with(kAten)) return 0;
+  name.remove_prefix(kAten.size());
+  if (std::ranges::find(kProducts, name) != kProducts.end()) return SIZE_MAX;
+  return std::ranges::find(kNorms, name) != kNorms.end() ? 1 : 0;
+}
+
+bool has_other_type(const c10::IValue& value, c10::ScalarType dtype) {
+  if (value.isTensorList()) {
+    return std::ranges::any_of(value.toListRef(),
+                               [&](const auto& item) { return has_other_type(item, dtype); });
+  }
+  if (!value.isTensor()) return false;
+  const at::Tensor& tensor = value.toTensor();
+  return tensor.defined() && tensor.is_floating_point() && tensor.scalar_type() != dtype;
+}
+
+/// A model written for fp32 makes fp32 tensors of its own, such as an RNN's first hidden state. Where
+/// one meets a 16-bit weight in an operator that would refuse the pair, it takes the weight's type.
+void match_types(const std::string& name, Arguments arguments, c10::ScalarType dtype) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    c10::IValue& argument = arguments[i];
+    if (!has_other_type(argument, dtype)) continue;
+    if (i >= count_strict_arguments(name)) return;
+    if (argument.isTensor()) {
+      argument = argument.toTensor().to(dtype);
+      continue;
+    }
+    std::vector<at::Tensor> tensors = argument.toTensorVector();
+    for (at::Tensor& tensor : tensors) tensor = tensor.to(dtype);
+    argument = std::move(tensors);
+  }
+}
+
+/// Returns what stands in for the result of an operator that must not run on a parameter.
+std::optional<at::Tensor> substitute(const std::string& name, Arguments arguments) {
+  // It would move an RNN's weights into one new storage.
+  if (name == "aten::_cudnn_rnn_flatten_weight") return arguments[0].toTensorVector().front().new_empty({0});
+  // numpy() and tolist() take their pointer from this operator's result.
+  if (name != "aten::resolve_neg") return std::nullopt;
+  const at::Tensor& tensor = arguments[0].toTensor();
+  Page* page = Page::behind(tensor);
+  if (page->fleeting()) return tensor.clone();
+  page->expose();
+  return std::nullopt;
+}
+
+void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+                          Arguments arguments) {
+  // Their schemas do not say what they write.
+  Pins pins;
+  for (const c10::IValue& argument : arguments) pins.add(argument, [] { return Page::Use::kWrite; });
+  await_party(op.schema(), arguments);
+  pins.begin_writes();
+  {
+    // The backend's threads inherit this thread's keys.
+    const c10::impl::ExcludeDispatchKeyGuard once(kKey);
+    op.redispatchBoxed(keys, stack);
+  }
+  if (pins.empty()) return;
+  finish_collective(std::span(*stack).last(op.schema().returns().size()));
+  pins.publish_writes();
+}
+
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const std::vector<c10::Argument>& arguments = op.schema().arguments();
-  const std::size_t first = stack->size() - arguments.size();
-  Pins pins(op.schema());
-  for (std::size_t i = 0; i < arguments.size(); ++i) pins.add((*stack)[first + i], arguments[i]);
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  const c10::FunctionSchema& schema = op.schema();
+  const Arguments arguments = std::span(*stack).last(schema.arguments().size());
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
+  if (schema.name().starts_with("c10d::")) return intercept_collective(op, keys, stack, arguments);
+
+  Pins pins;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    pins.add(arguments[i], [&] { return use_of(op, schema.arguments()[i]); });
+  }
+  if (pins.empty()) return op.redispatchBoxed(keys, stack);
+
+  if (std::optional<at::Tensor> result = substitute(schema.name(), arguments)) {
+    stack->resize(stack->size() - arguments.size());
+    stack->emplace_back(std::move(*result));
+    return;
+  }
+  const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
+  if (!autocast) match_types(schema.name(), arguments, pins.dtype());
+  // Autocast would keep a cast copy of every weight, and use it after the weight has changed.
+  const bool cached = autocast && at::autocast::is_autocast_cache_enabled();
+  if (cached) at::autocast::set_autocast_cache_enabled(false);
+  const auto restore = c10::make_scope_exit([cached] {
+    if (cached) at::autocast::set_autocast_cache_enabled(true);
+  });
+
+  pins.begin_writes();
+  op.redispatchBoxed(keys, stack);
+  pins.publish_writes();
 }
 
 }  // namespace
 
+Page* Page::behind(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return nullptr;
+  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr) return nullptr;
+  const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
+  return data.get_deleter() == &page_marker ? static_cast<Page*>(data.get_context()) : nullptr;
+}
+
 c10::DataPtr Page::data_ptr(void* data, c10::Device device) { return {data, this, &page_marker, device}; }
 
-Interceptor::Interceptor() : guard_(kKey) {}
+void intercept_this_thread() { c10::impl::tls_set_dispatch_key_included(kKey, true); }
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());

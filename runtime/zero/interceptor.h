@@ -1,18 +1,35 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace at {
+class Tensor;
+}
 
 namespace shardrun::zero {
 
-/// What stands behind a storage whose bytes come and go.
+/// What stands behind the storage of a parameter, and so of its views and of autograd's saved tensors.
 class Page {
  public:
   enum class Use { kView, kRead, kWrite };
 
+  /// Null for any other tensor.
+  static Page* behind(const at::Tensor& tensor);
+
   /// Before an operator: the storage must have its bytes until the matching unpin().
-  virtual void pin(Use use, const char* operator_name) = 0;
+  virtual void pin(Use use) = 0;
   virtual void unpin() noexcept = 0;
+
+  /// Around an operator that writes, inside its pins. False: there is nothing to follow, and so no end.
+  virtual bool begin_write() = 0;
+  virtual void end_write(bool succeeded) = 0;
+  /// Gives the other ranks what end_write() found. It serves rounds.
+  virtual void publish() = 0;
+
+  /// Whether the bytes may go once no operator has them pinned.
+  virtual bool fleeting() const = 0;
+  /// Says that somebody is about to keep a pointer to the bytes.
+  virtual void expose() = 0;
 
   /// What to put in the storage, with `data` null while it is released. The page must outlive it.
   c10::DataPtr data_ptr(void* data, c10::Device device);
@@ -21,14 +38,8 @@ class Page {
   ~Page() = default;
 };
 
-/// While one exists, every operator that this thread or its backward passes run pins the pages behind
-/// its arguments. Views and autograd's saved tensors share the storage, so they are covered too.
-class Interceptor {
- public:
-  Interceptor();
-
- private:
-  c10::impl::IncludeDispatchKeyGuard guard_;
-};
+/// From now on, every operator that this thread or its backward passes run pins the pages behind its
+/// arguments.
+void intercept_this_thread();
 
 }  // namespace shardrun::zero

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <numeric>
+#include <utility>
 
 namespace shardrun::zero {
 namespace {
@@ -29,20 +31,21 @@ bool has_room(const Unit& unit, std::int64_t numel, std::int64_t preferred, std:
 }  // namespace
 
 Layout::Layout(std::span<const std::int64_t> parameter_numels, const config::ZeroConfig& config,
-               int world_size, bool on_gpu) {
+               int world_size, bool on_gpu, const std::vector<bool>& frozen) {
   const std::int64_t total = std::reduce(parameter_numels.begin(), parameter_numels.end());
   const std::int64_t preferred = preferred_unit_numel(total, on_gpu);
   std::int64_t persistent_left = config.stage == 3 ? config.max_persistent_numel : -1;
-  int last_paged = -1;
-  int last_persistent = -1;
+  // The newest unit of each kind.
+  std::map<std::pair<bool, bool>, int> last;
 
   for (const std::int64_t numel : parameter_numels) {
     const bool persistent = numel < config.persistence_threshold && numel <= persistent_left;
     if (persistent) persistent_left -= numel;
-    int& current = persistent ? last_persistent : last_paged;
+    const bool is_frozen = !frozen.empty() && frozen[placements_.size()];
+    int& current = last.try_emplace({persistent, is_frozen}, -1).first->second;
     if (current < 0 || !has_room(units_[current], numel, preferred, config.max_unit_numel)) {
       current = unit_count();
-      units_.push_back({.persistent = persistent});
+      units_.push_back({.persistent = persistent, .frozen = is_frozen});
     }
     Unit& unit = units_[current];
     unit.parameters.push_back(static_cast<int>(placements_.size()));
@@ -52,8 +55,9 @@ Layout::Layout(std::span<const std::int64_t> parameter_numels, const config::Zer
 
   for (Unit& unit : units_) {
     unit.numel = round_up(std::max<std::int64_t>(unit.numel, 1), kAlignment * world_size);
-    unit.offset = numel_;
-    numel_ += unit.numel;
+    std::int64_t& end = unit.frozen ? frozen_numel_ : numel_;
+    unit.offset = end;
+    end += unit.numel;
   }
 }
 
@@ -79,9 +83,10 @@ Piece Layout::piece(int parameter, Share share) const {
           .position = share.begin_in_array(unit) + begin - first};
 }
 
-std::vector<Chunk> Layout::chunks(Share share, std::int64_t max_numel) const {
+std::vector<Chunk> Layout::chunks(Share share, std::int64_t max_numel, bool frozen) const {
   std::vector<Chunk> result;
   for (const Unit& unit : units_) {
+    if (unit.frozen != frozen) continue;
     const std::int64_t unit_end = share.begin_in_array(unit) + share.numel(unit);
     for (std::int64_t position = share.begin_in_array(unit); position < unit_end;) {
       Chunk chunk{.position = position, .numel = std::min(max_numel, unit_end - position)};

@@ -14,10 +14,12 @@ struct Unit {
   std::vector<int> parameters;
   /// With padding.
   std::int64_t numel = 0;
-  /// Where it starts when all units stand end to end.
+  /// Where it starts when all units of its kind, frozen or not, stand end to end.
   std::int64_t offset = 0;
   /// Stage 3: once gathered, it stays until the weights change.
   bool persistent = false;
+  /// Its parameters have weights, and no other state.
+  bool frozen = false;
 };
 
 struct Placement {
@@ -58,26 +60,30 @@ class Layout {
   /// Parameters and shards start on multiples of this: at least 256 bytes in every type.
   static constexpr std::int64_t kAlignment = 128;
 
+  /// `frozen` is by parameter, or empty if none is.
   Layout(std::span<const std::int64_t> parameter_numels, const config::ZeroConfig& config, int world_size,
-         bool on_gpu);
+         bool on_gpu, const std::vector<bool>& frozen = {});
 
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<Placement>& placements() const { return placements_; }
   int unit_count() const { return static_cast<int>(units_.size()); }
-  /// Of all units.
+  bool frozen(int parameter) const { return units_[placements_[parameter].unit].frozen; }
+  /// Of all units that train, and of all the others.
   std::int64_t numel() const { return numel_; }
+  std::int64_t frozen_numel() const { return frozen_numel_; }
   /// The largest unit that is not persistent, leaving out an embedding and a head that may dwarf the rest.
   std::int64_t typical_unit_numel() const;
 
   /// The part of a parameter that falls in a share; it may be empty.
   Piece piece(int parameter, Share share) const;
   /// Covers a share's state array, in order.
-  std::vector<Chunk> chunks(Share share, std::int64_t max_numel) const;
+  std::vector<Chunk> chunks(Share share, std::int64_t max_numel, bool frozen = false) const;
 
  private:
   std::vector<Unit> units_;
   std::vector<Placement> placements_;
   std::int64_t numel_ = 0;
+  std::int64_t frozen_numel_ = 0;
 };
 
 }  // namespace shardrun::zero

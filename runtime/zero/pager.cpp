@@ -1,11 +1,8 @@
 #include "runtime/zero/pager.h"
 
-#include <deque>
-
 #include <ATen/ops/empty.h>
 
-#include "runtime/base/error.h"
-#include "runtime/zero/interceptor.h"
+#include "runtime/zero/plain_mode.h"
 #include "runtime/zero/residency.h"
 
 namespace shardrun::zero {
@@ -13,22 +10,44 @@ namespace {
 
 class Pager final : public Weights {
  public:
-  Pager(Context& context, const config::ZeroConfig& config, offload::StateArray& source)
+  Pager(Context& context, const config::ZeroConfig& config, Pages& pages, const StateArrays& arrays)
       : context_(context),
-        source_(source),
+        pages_(pages),
+        arrays_(arrays),
         residency_(context.layout, budget_for(context.layout, config)),
-        frames_(context.layout.units().size()) {
-    for (int parameter = 0; parameter < std::ssize(context.parameters); ++parameter) {
-      pages_.emplace_back(*this, parameter);
-      point(parameter, nullptr);
+        frames_(context.layout.units().size()) {}
+
+  bool on_demand() const override { return true; }
+
+  void pin(int parameter, Page::Use use) override {
+    const int unit = context_.layout.placements()[parameter].unit;
+    Frame& frame = frames_[unit];
+    if (frame.pins == 0 && !(frame.buffer.defined() && residency_.claimed(unit))) {
+      context_.rounds.gather(unit, context_.parameters[parameter].name);
+    }
+    finish_gather(frame);
+    if (!frame.mapped) map(unit, static_cast<std::byte*>(frame.buffer.data_ptr()));
+    ++frame.pins;
+
+    // A huge weight is read once in the backward pass, and its gradient then needs the same room.
+    const bool alone = context_.layout.units()[unit].parameters.size() == 1;
+    if (use == Page::Use::kRead && context_.rounds.all().backward() && alone && residency_.oversized(unit)) {
+      frame.release_when_unpinned = true;
     }
   }
 
-  ~Pager() override {
-    for (const Parameter& parameter : context_.parameters) {
-      parameter.tensor.storage().set_data_ptr_noswap(c10::DataPtr(nullptr, context_.device));
-      parameter.tensor.storage().set_nbytes(0);
-    }
+  void unpin(int parameter) noexcept override {
+    const int unit = context_.layout.placements()[parameter].unit;
+    Frame& frame = frames_[unit];
+    // A gather that began meanwhile keeps the buffer; the Residency will release it.
+    if (--frame.pins == 0 && frame.release_when_unpinned && !frame.gathering) drop(unit);
+  }
+
+  at::Tensor local(int parameter) override {
+    const Placement& placement = context_.layout.placements()[parameter];
+    Frame& frame = frames_[placement.unit];
+    finish_gather(frame);
+    return frame.buffer.defined() ? frame.buffer.narrow(0, placement.offset, placement.numel) : at::Tensor();
   }
 
   void gather(int unit) override { carry_out(residency_.claim(unit)); }
@@ -48,46 +67,15 @@ class Pager final : public Weights {
     bool release_when_unpinned = false;
   };
 
-  struct ParameterPage final : Page {
-    ParameterPage(Pager& owner, int index) : pager(owner), parameter(index) {}
-    void pin(Use use, const char* operator_name) override { pager.pin(parameter, use, operator_name); }
-    void unpin() noexcept override { pager.unpin(parameter); }
-
-    Pager& pager;
-    int parameter;
-  };
-
-  void pin(int parameter, Page::Use use, const char* operator_name) {
-    if (use == Page::Use::kWrite) {
-      throw Error("{} writes to the parameter {}, which at stage 3 only the optimizer may change",
-                  operator_name, context_.parameters[parameter].name);
-    }
-    const int unit = context_.layout.placements()[parameter].unit;
-    Frame& frame = frames_[unit];
-    if (frame.pins == 0 && !(frame.buffer.defined() && residency_.claimed(unit)))
-      context_.rounds.gather(unit);
-    finish_gather(frame);
-    if (!frame.mapped) map(unit, static_cast<std::byte*>(frame.buffer.data_ptr()));
-    ++frame.pins;
-
-    // A huge weight is read once in the backward pass, and its gradient then needs the same room.
-    const bool alone = context_.layout.units()[unit].parameters.size() == 1;
-    if (use == Page::Use::kRead && context_.rounds.backward() && alone && residency_.oversized(unit)) {
-      frame.release_when_unpinned = true;
-    }
-  }
-
-  void unpin(int parameter) noexcept {
-    const int unit = context_.layout.placements()[parameter].unit;
-    Frame& frame = frames_[unit];
-    // A gather that began meanwhile keeps the buffer; the Residency will release it.
-    if (--frame.pins == 0 && frame.release_when_unpinned && !frame.gathering) drop(unit);
+  offload::StateArray& source(int unit) const {
+    if (context_.layout.units()[unit].frozen) return *arrays_.frozen;
+    return arrays_.compute != nullptr ? *arrays_.compute : *arrays_.master;
   }
 
   void carry_out(const Residency::Moves& moves) {
     for (const int unit : moves.release) release(unit);
     for (const int unit : moves.gather) start_gather(unit);
-    if (moves.upcoming) source_.prefetch(context_.shard_range(*moves.upcoming));
+    if (moves.upcoming) source(*moves.upcoming).prefetch(context_.shard_range(*moves.upcoming));
   }
 
   void start_gather(int unit) {
@@ -99,13 +87,15 @@ class Pager final : public Weights {
       frame.buffer = at::empty({context_.layout.units()[unit].numel}, context_.options(context_.dtype));
     }
     frame.staged = context_.staging.on_copy_stream([&] {
-      const at::Tensor shard = context_.staging.fetch(source_, context_.shard_range(unit), context_.device);
+      const at::Tensor shard =
+          context_.staging.fetch(source(unit), context_.shard_range(unit), context_.device);
       frame.gathering = context_.collectives.all_gather(shard, frame.buffer);
     });
   }
 
   static void finish_gather(Frame& frame) {
     if (!frame.gathering) return;
+    const PlainMode plain;
     frame.staged.block_current_stream();
     frame.gathering->wait();
     frame.gathering.reset();
@@ -130,32 +120,26 @@ class Pager final : public Weights {
   }
 
   void map(int unit, std::byte* buffer) {
-    for (const int parameter : context_.layout.units()[unit].parameters) point(parameter, buffer);
+    const std::size_t width = c10::elementSize(context_.dtype);
+    for (const int parameter : context_.layout.units()[unit].parameters) {
+      const std::int64_t offset = context_.layout.placements()[parameter].offset;
+      pages_.point(parameter, buffer == nullptr ? nullptr : buffer + offset * width);
+    }
     frames_[unit].mapped = buffer != nullptr;
   }
 
-  void point(int parameter, std::byte* buffer) {
-    const Placement& placement = context_.layout.placements()[parameter];
-    const std::size_t width = c10::elementSize(context_.dtype);
-    std::byte* data = buffer == nullptr ? nullptr : buffer + placement.offset * width;
-    const c10::Storage& storage = context_.parameters[parameter].tensor.storage();
-    storage.set_data_ptr_noswap(pages_[parameter].data_ptr(data, context_.device));
-    storage.set_nbytes(buffer == nullptr ? 0 : placement.numel * width);
-  }
-
   Context& context_;
-  offload::StateArray& source_;
+  Pages& pages_;
+  const StateArrays& arrays_;
   Residency residency_;
   std::vector<Frame> frames_;
-  std::deque<ParameterPage> pages_;
-  Interceptor interceptor_;
 };
 
 }  // namespace
 
-std::unique_ptr<Weights> make_pager(Context& context, const config::ZeroConfig& config,
-                                    offload::StateArray& source) {
-  return std::make_unique<Pager>(context, config, source);
+std::unique_ptr<Weights> make_pager(Context& context, const config::ZeroConfig& config, Pages& pages,
+                                    const StateArrays& arrays) {
+  return std::make_unique<Pager>(context, config, pages, arrays);
 }
 
 }  // namespace shardrun::zero

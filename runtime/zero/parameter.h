@@ -7,6 +7,9 @@
 namespace shardrun::zero {
 
 struct Parameter {
+  /// The group of a parameter that is never updated, as one that needs no gradient is not.
+  static constexpr int kFrozen = -1;
+
   std::string name;
   /// A contiguous leaf of the compute type, on the engine's device, with a storage of its own. The
   /// engine takes that storage over and drops its content; values come from Engine::load_state.

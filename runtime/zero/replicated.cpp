@@ -14,36 +14,49 @@ void wait_for(Works& works) {
 
 class ReplicatedWeights final : public Weights {
  public:
-  ReplicatedWeights(Context& context, const FullArray& full) : context_(context), full_(full) {
-    for (int i = 0; i < std::ssize(context.parameters); ++i) {
-      // The storage holds a reference, so the model stays usable after the engine has gone.
-      auto* values = new at::Tensor(full.parameter(i));
-      const c10::Storage& storage = context.parameters[i].tensor.storage();
-      storage.set_data_ptr_noswap({values->data_ptr(), values,
-                                   [](void* tensor) { delete static_cast<at::Tensor*>(tensor); },
-                                   context.device});
-      storage.set_nbytes(values->nbytes());
-    }
+  ReplicatedWeights(Context& context, Pages& pages, const FullArray& training, const FullArray& frozen)
+      : context_(context), pages_(pages), training_(training), frozen_(frozen) {
+    for (int i = 0; i < std::ssize(context.parameters); ++i) pages.point(i, local(i).data_ptr());
   }
 
-  void after_update() override {
+  /// The model stays usable after the engine has gone.
+  ~ReplicatedWeights() override {
+    for (int i = 0; i < std::ssize(context_.parameters); ++i) pages_.hand_over(i, local(i));
+  }
+
+  bool on_demand() const override { return false; }
+
+  at::Tensor local(int parameter) override {
+    return (context_.layout.frozen(parameter) ? frozen_ : training_).parameter(parameter);
+  }
+
+  void after_update(bool frozen_too) override {
     if (context_.owned.count == 1) return;
+    publish(training_);
+    if (frozen_too) publish(frozen_);
+  }
+
+ private:
+  void publish(const FullArray& full) {
     Works works;
-    for (int unit = 0; unit < context_.layout.unit_count(); ++unit) {
-      works.push_back(context_.collectives.all_gather(full_.shard(unit), full_.unit(unit)));
+    for (const int unit : full.units()) {
+      works.push_back(context_.collectives.all_gather(full.shard(unit), full.unit(unit)));
     }
     wait_for(works);
   }
 
- private:
   Context& context_;
-  const FullArray& full_;
+  Pages& pages_;
+  const FullArray& training_;
+  const FullArray& frozen_;
 };
 
 class ReplicatedGradients final : public Gradients {
  public:
   explicit ReplicatedGradients(Context& context)
-      : Gradients(context), full_(context, at::kFloat), works_(context.layout.units().size()) {}
+      : Gradients(context),
+        full_(context, at::kFloat, /*frozen=*/false),
+        works_(context.layout.units().size()) {}
 
   offload::StateArray& sums() override { return full_; }
 
@@ -91,10 +104,14 @@ class ReplicatedGradients final : public Gradients {
 
 }  // namespace
 
-FullArray::FullArray(const Context& context, at::ScalarType dtype)
-    : context_(context),
-      flat_(offload::in_memory(context.layout.numel(), dtype, context.device, /*pinned=*/false)
-                ->load({0, context.layout.numel()})) {}
+FullArray::FullArray(const Context& context, at::ScalarType dtype, bool frozen) : context_(context) {
+  const Layout& layout = context.layout;
+  for (int unit = 0; unit < layout.unit_count(); ++unit) {
+    if (layout.units()[unit].frozen == frozen) units_.push_back(unit);
+  }
+  const std::int64_t numel = frozen ? layout.frozen_numel() : layout.numel();
+  flat_ = offload::in_memory(numel, dtype, context.device, /*pinned=*/false)->load({0, numel});
+}
 
 at::Tensor FullArray::parameter(int parameter) const {
   const Placement& placement = context_.layout.placements()[parameter];
@@ -113,15 +130,16 @@ at::Tensor FullArray::shard(int unit) const {
 
 at::Tensor FullArray::load(offload::Range range) {
   const Share owned = context_.owned;
-  const Unit& place =
-      *std::prev(std::ranges::upper_bound(context_.layout.units(), range.begin, {},
-                                          [&](const Unit& unit) { return owned.begin_in_array(unit); }));
+  const std::vector<Unit>& all = context_.layout.units();
+  const Unit& place = all[*std::prev(std::ranges::upper_bound(
+      units_, range.begin, {}, [&](int unit) { return owned.begin_in_array(all[unit]); }))];
   const std::int64_t inside = range.begin - owned.begin_in_array(place);
   return flat_.narrow(0, place.offset + owned.begin_in_unit(place) + inside, range.numel);
 }
 
-std::unique_ptr<Weights> make_replicated_weights(Context& context, const FullArray& full) {
-  return std::make_unique<ReplicatedWeights>(context, full);
+std::unique_ptr<Weights> make_replicated_weights(Context& context, Pages& pages, const FullArray& training,
+                                                 const FullArray& frozen) {
+  return std::make_unique<ReplicatedWeights>(context, pages, training, frozen);
 }
 
 std::unique_ptr<Gradients> make_replicated_gradients(Context& context) {

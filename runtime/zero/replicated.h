@@ -1,24 +1,26 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "runtime/offload/state_array.h"
 #include "runtime/zero/context.h"
 #include "runtime/zero/gradients.h"
-#include "runtime/zero/weights.h"
+#include "runtime/zero/pages.h"
 
 namespace shardrun::zero {
 
-/// All units end to end on the device. As a StateArray it shows the owned share alone, and a range
-/// must stay inside one unit.
+/// All the units that train, or all the frozen ones, end to end on the device. As a StateArray it shows the
+/// owned share alone, and a range must stay inside one unit.
 class FullArray final : public offload::StateArray {
  public:
-  FullArray(const Context& context, at::ScalarType dtype);
+  FullArray(const Context& context, at::ScalarType dtype, bool frozen);
 
   at::Tensor parameter(int parameter) const;
   at::Tensor unit(int unit) const;
   /// This rank's slice of a unit.
   at::Tensor shard(int unit) const;
+  const std::vector<int>& units() const { return units_; }
 
   c10::Device device() const override { return context_.device; }
   void prefetch(offload::Range /*range*/) override {}
@@ -29,11 +31,13 @@ class FullArray final : public offload::StateArray {
 
  private:
   const Context& context_;
+  std::vector<int> units_;
   at::Tensor flat_;
 };
 
-/// Stages 0-2: the parameters live in `full`, and owners publish their slices after each update.
-std::unique_ptr<Weights> make_replicated_weights(Context& context, const FullArray& full);
+/// Stages 0-2: the parameters live in the two arrays, and owners publish their slices after each update.
+std::unique_ptr<Weights> make_replicated_weights(Context& context, Pages& pages, const FullArray& training,
+                                                 const FullArray& frozen);
 
 /// Stages 0 and 1: each rank sums full fp32 gradients, and reduces them once per step, in place.
 std::unique_ptr<Gradients> make_replicated_gradients(Context& context);

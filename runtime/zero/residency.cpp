@@ -10,7 +10,8 @@ Budget budget_for(const Layout& layout, const config::ZeroConfig& config) {
   const std::int64_t unit = layout.typical_unit_numel();
   const std::int64_t prefetch = config.prefetch_numel >= 0 ? config.prefetch_numel : unit;
   // The two claimed units, and what is gathered ahead.
-  const std::int64_t room = 2 * unit + std::clamp(prefetch, unit, std::max(unit, layout.numel()));
+  const std::int64_t room =
+      2 * unit + std::clamp(prefetch, unit, std::max(unit, layout.numel() + layout.frozen_numel()));
   return {.live_numel = config.max_live_numel >= 0 ? config.max_live_numel : room,
           .prefetch_numel = prefetch};
 }
@@ -81,6 +82,8 @@ void Residency::expect(std::vector<int> order) {
 void Residency::advance_to(int unit) {
   // One claim out of order, such as a tied embedding, is no reason to jump; two in a row are.
   constexpr std::int64_t kNearby = 8;
+  // A program that never ends a pass, as in generation, comes back to the start.
+  if (lost_ && !uses_[unit].empty() && uses_[unit].front() < std::min(cursor_, kNearby)) cursor_ = 0;
   const auto use = std::ranges::lower_bound(uses_[unit], cursor_);
   lost_ = use == uses_[unit].end() || (!lost_ && *use - cursor_ >= kNearby);
   if (!lost_) cursor_ = *use + 1;

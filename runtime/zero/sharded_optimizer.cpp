@@ -2,11 +2,8 @@
 
 #include <algorithm>
 #include <limits>
-#include <utility>
 
 #include <ATen/ops/zeros.h>
-
-#include "runtime/base/error.h"
 
 namespace shardrun::zero {
 namespace {
@@ -30,16 +27,15 @@ optim::Segment part_of(const optim::Segment& whole, const Chunk& chunk, const Pi
 
 std::int64_t chunk_numel(const config::ZeroConfig& zero) {
   const bool offloaded = zero.offload_optimizer != Offload::kNone || zero.offload_param != Offload::kNone;
-  return offloaded ? ShardedOptimizer::kChunkNumel : std::numeric_limits<std::int64_t>::max();
+  return offloaded ? StateArrays::kChunkNumel : std::numeric_limits<std::int64_t>::max();
 }
 
 }  // namespace
 
 ShardedOptimizer::ShardedOptimizer(Context& context, const config::EngineConfig& config,
-                                   OptimizerArrays arrays)
+                                   const StateArrays& arrays)
     : context_(context),
-      arrays_(std::move(arrays)),
-      moment_names_(optim::moment_names(config.optimizer)),
+      arrays_(arrays),
       device_(config.zero.offload_optimizer == Offload::kNone ? context.device : c10::Device(c10::kCPU)),
       chunks_(context.layout.chunks(context.owned, chunk_numel(config.zero))) {}
 
@@ -66,8 +62,10 @@ void ShardedOptimizer::update(std::span<const config::OptimizerConfig> groups,
     for (auto first = chunk.pieces.begin(); first != chunk.pieces.end();) {
       const auto last =
           std::min(std::adjacent_find(first, chunk.pieces.end(), differ), chunk.pieces.end() - 1);
-      const optim::Segment part = part_of(whole, chunk, *first, *last);
       const int parameter = first->parameter;
+      optim::Segment part = part_of(whole, chunk, *first, *last);
+      // SGD may have a momentum in some groups only.
+      part.moments.resize(optim::moment_names(group_of(parameter)).size());
       optim::Step step = step_of(parameter);
       if (lamb) {
         step.trust_ratio =
@@ -83,39 +81,11 @@ void ShardedOptimizer::update(std::span<const config::OptimizerConfig> groups,
   });
 }
 
-void ShardedOptimizer::load(const StateReader& read, bool with_moments, const Progress& progress) {
-  const std::vector<Chunk> chunks = context_.layout.chunks(context_.owned, kChunkNumel);
-  Staging& staging = context_.staging;
-  for (const Chunk& chunk : chunks) {
-    const offload::Range range = range_of(chunk);
-    const at::Tensor master = read_chunk(read, kMasterSlot, chunk);
-    if (arrays_.compute != nullptr) {
-      const at::Tensor compute = staging.blank(*arrays_.compute, range, context_.dtype, c10::kCPU);
-      ops::convert(master, compute);
-      staging.put_back(*arrays_.compute, range, compute);
-    }
-    staging.put_back(*arrays_.master, range, master);
-    for (std::size_t i = 0; with_moments && i < moment_names_.size(); ++i) {
-      staging.put_back(*arrays_.moments[i], range, read_chunk(read, moment_names_[i], chunk));
-    }
-    progress("loading weights", chunk.position + chunk.numel, context_.layout.numel() / context_.owned.count);
-  }
-  staging.drain();
-}
-
 std::vector<double> ShardedOptimizer::gradient_squares(std::span<const std::int64_t> counts) {
   return sum_by_parameter(counts, 1,
                           [](int /*parameter*/, const optim::Segment& part, const at::Tensor& sums) {
                             ops::accumulate({}, part.gradient, ops::Onto::kContent, sums);
                           });
-}
-
-offload::StateArray& ShardedOptimizer::array(const std::string& slot) const {
-  if (slot == kMasterSlot) return *arrays_.master;
-  if (slot == kGradientSlot) return *arrays_.gradient;
-  const auto found = std::ranges::find(moment_names_, slot);
-  if (found == moment_names_.end()) throw Error("this optimizer keeps no state named {}", slot);
-  return *arrays_.moments[found - moment_names_.begin()];
 }
 
 void ShardedOptimizer::walk(std::span<const std::int64_t> counts, Access access, const Visit& visit) {
@@ -171,17 +141,6 @@ std::vector<double> ShardedOptimizer::sum_by_parameter(
   std::vector<double> result(host.const_data_ptr<double>(), host.const_data_ptr<double>() + host.numel());
   if (context_.owned.count > 1) context_.collectives.all_reduce(std::span(result), comm::Reduction::kSum);
   return result;
-}
-
-at::Tensor ShardedOptimizer::read_chunk(const StateReader& read, const std::string& slot,
-                                        const Chunk& chunk) {
-  at::Tensor values = context_.staging.blank(array(slot), range_of(chunk), at::kFloat, c10::kCPU).zero_();
-  for (const Piece& piece : chunk.pieces) {
-    float* first = values.mutable_data_ptr<float>() + (piece.position - chunk.position);
-    read({context_.parameters[piece.parameter].name, slot, piece.begin, piece.numel},
-         std::span(first, piece.numel));
-  }
-  return values;
 }
 
 }  // namespace shardrun::zero

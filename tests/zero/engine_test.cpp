@@ -3,7 +3,7 @@
 #include <cmath>
 #include <future>
 #include <map>
-#include <mutex>
+#include <set>
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
@@ -16,6 +16,7 @@
 #include "runtime/base/error.h"
 #include "runtime/comm/connect.h"
 #include "runtime/comm/memory_store.h"
+#include "runtime/zero/interceptor.h"
 
 namespace shardrun::zero {
 namespace {
@@ -23,6 +24,7 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 using Tensors = std::map<std::string, at::Tensor>;
+using Names = std::set<std::string>;
 using LossFunction = std::function<at::Tensor(Tensors& weights, int rank, int pass)>;
 
 const std::vector<ParameterShape> kShapes{{"in", {13, 13}},      {"scalar", {}},        {"expert0", {13, 13}},
@@ -58,12 +60,14 @@ at::Tensor diverging_loss(Tensors& w, int rank, int pass) {
 
 /// One rank's engine over the parameters above.
 struct Rank {
-  Rank(const config::EngineConfig& config, comm::Collectives& collectives) : index(collectives.rank()) {
+  Rank(const config::EngineConfig& config, comm::Collectives& collectives, const Names& frozen)
+      : index(collectives.rank()) {
     const c10::ScalarType dtype = compute_type(config.precision);
     std::vector<Parameter> parameters;
     parameters.reserve(kShapes.size());
     for (const auto& [name, shape] : kShapes) {
-      parameters.push_back({name, weights[name] = at::empty(shape, dtype).requires_grad_()});
+      parameters.push_back(
+          {name, weights[name] = at::empty(shape, dtype).requires_grad_(!frozen.contains(name))});
     }
     engine.emplace(std::move(parameters), config, collectives, c10::kCPU);
     engine->load_state(
@@ -80,8 +84,8 @@ struct Rank {
 };
 
 /// Runs `body` on ranks that are threads, and returns the masters that they end with.
-Tensors run_ranks(int world_size, const config::EngineConfig& config,
-                  const std::function<void(Rank&)>& body) {
+Tensors run_ranks(int world_size, const config::EngineConfig& config, const std::function<void(Rank&)>& body,
+                  const Names& frozen = {}) {
   at::set_num_threads(1);
   comm::MemoryStore store;
   Tensors masters;
@@ -90,7 +94,7 @@ Tensors run_ranks(int world_size, const config::EngineConfig& config,
   for (int index = 0; index < world_size; ++index) {
     threads[index] = std::async(std::launch::async, [&, index] {
       const auto collectives = comm::connect(store, {.rank = index, .world_size = world_size});
-      Rank rank(config, *collectives);
+      Rank rank(config, *collectives, frozen);
       body(rank);
       for (const StateRange& range : rank.engine->owned_state()) {
         if (range.slot != kMasterSlot) continue;
@@ -188,6 +192,62 @@ TEST_P(EveryStage, AGradientMayArriveTwiceInOnePass) {
                      plain_sgd(config.optimizer, nested, 2, 3, 2));
 }
 
+TEST_P(EveryStage, RanksMayMakeDifferentNumbersOfPasses) {
+  const LossFunction fewer_on_low_ranks = [](Tensors& w, int rank, int pass) {
+    return pass % 3 <= rank ? diverging_loss(w, rank, pass) : at::Tensor();
+  };
+  const Tensors masters = run_ranks(3, config, [&](Rank& rank) {
+    for (int step = 0; step < 3; ++step) {
+      for (int pass = 3 * step; pass <= 3 * step + rank.index; ++pass) {
+        rank.engine->backward(fewer_on_low_ranks(rank.weights, rank.index, pass), 0.1, pass == 1);
+      }
+      rank.engine->step(std::span(&config.optimizer, 1));
+    }
+  });
+  expect_same_update(masters, plain_sgd(config.optimizer, fewer_on_low_ranks, 3, 3, 3));
+}
+
+TEST_P(EveryStage, FrozenParametersHaveNoStateButTheirWeights) {
+  const LossFunction without_experts = [](Tensors& w, int rank, int pass) {
+    Tensors some = w;
+    for (const char* name : {"expert0", "expert2", "w_hh"}) some[name] = w[name].detach();
+    return diverging_loss(some, rank, pass);
+  };
+  const auto body = [&](Rank& rank) {
+    train(rank, config, diverging_loss, 3, 2);
+    for (const StateRange& range : rank.engine->owned_state()) {
+      EXPECT_TRUE(range.slot == kMasterSlot || range.parameter != "expert0");
+    }
+  };
+  const Tensors expected = plain_sgd(config.optimizer, without_experts, 3, 3, 2);
+  // A momentum that is forgotten at once leaves plain SGD, with a moment to look for.
+  config.optimizer.momentum = 1e-12;
+  expect_same_update(run_ranks(3, config, body, {"expert0", "expert2", "w_hh"}), expected);
+}
+
+TEST_P(EveryStage, WritesAreMergedIntoTheMasters) {
+  for (const auto precision : {config::Precision::kFp32, config::Precision::kBf16}) {
+    config.precision = precision;
+    const Tensors masters = run_ranks(3, config, [&](Rank& rank) {
+      intercept_this_thread();
+      const c10::NoGradGuard no_grad;
+      // Rank 2 comes late to a write that must count once.
+      if (rank.index == 2) diverging_loss(rank.weights, 2, 0);
+      rank.weights["out"].fill_(3).mul_(0.5);
+      rank.weights["in"].narrow(0, rank.index, 2).fill_(rank.index + 1);
+      if (rank.index == 1) rank.weights["scalar"].zero_();
+      rank.engine->meet(Meeting::kBarrier);
+      EXPECT_EQ(rank.weights["in"].narrow(0, 0, 4).select(1, 5).sum().item<float>(), 7);
+      rank.engine->meet(Meeting::kBarrier);
+    });
+    Tensors expected = initial_weights();
+    expected["out"].fill_(1.5);
+    expected["scalar"].zero_();
+    for (const int rank : {2, 1, 0}) expected["in"].narrow(0, rank, 2).fill_(rank + 1);
+    for (const auto& [name, weight] : expected) EXPECT_TRUE(masters.at(name).equal(weight)) << name;
+  }
+}
+
 TEST_P(EveryStage, OneRanksInfinitySkipsTheStepOnAll) {
   for (const auto precision :
        {config::Precision::kFp32, config::Precision::kBf16, config::Precision::kFp16}) {
@@ -238,10 +298,18 @@ TEST(Engine, AtStage3ParametersKeepTheirShapeAndLoseTheirBytes) {
   });
 }
 
-TEST(Engine, AtStage3AWriteIsRefusedRatherThanLost) {
+TEST(Engine, AtStage3APointerToAReleasedParameterIsAnError) {
   run_ranks(1, {.zero = {.stage = 3}}, [](Rank& rank) {
-    EXPECT_THAT([&] { rank.weights["out"].detach().zero_(); },
-                ThrowsMessage<Error>(HasSubstr("aten::zero_ writes to the parameter out")));
+    const auto from_another_thread = [&] { std::async([&] { return rank.weights["out"].sum(); }).get(); };
+    EXPECT_THAT(from_another_thread, ThrowsMessage<c10::Error>(HasSubstr("the parameter out is sharded")));
+  });
+}
+
+TEST(Engine, RanksAtDifferentMeetingsAreBothNamed) {
+  const config::EngineConfig config{.zero = {.stage = 3}};
+  run_ranks(2, config, [&](Rank& rank) {
+    EXPECT_THAT([&] { rank.engine->meet(rank.index == 0 ? Meeting::kSave : Meeting::kStep); },
+                ThrowsMessage<Error>(HasSubstr("rank 1 is in step() while rank 0 is saving a checkpoint")));
   });
 }
 

@@ -74,10 +74,14 @@ std::int64_t activation_bytes(const Workload& workload) {
 Choice predict(const Workload& workload, const config::ZeroConfig& zero, int world_size,
                const Capacity& capacity, std::int64_t resident) {
   std::vector<std::int64_t> numels;
-  for (const ParameterShape& shape : workload.shapes()) numels.push_back(shape.numel());
+  std::vector<bool> frozen;
+  for (const models::Parameter& parameter : workload.model->parameters()) {
+    numels.push_back(parameter.tensor.numel());
+    frozen.push_back(!parameter.tensor.requires_grad());
+  }
   config::EngineConfig engine = workload.job.engine;
   engine.zero = zero;
-  const zero::Footprint footprint = zero::footprint(numels, engine, world_size, capacity.on_gpu);
+  const zero::Footprint footprint = zero::footprint(numels, engine, world_size, capacity.on_gpu, frozen);
 
   Choice choice{
       .zero = zero,

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "runtime/zero/engine.h"
+#include "runtime/zero/gradient_hook.h"
+#include "runtime/zero/gradients.h"
+#include "runtime/zero/pages.h"
+#include "runtime/zero/sharded_optimizer.h"
+
+namespace shardrun::zero {
+
+/// The stage decides which parts there are, here, and nothing asks for it afterwards.
+struct Engine::Parts {
+  /// Checks the parameters. Throws InputError.
+  Parts(std::vector<Parameter> parameters, config::EngineConfig engine_config, Rounds& rounds,
+        c10::Device device, EngineOptions engine_options);
+
+  /// What the gradient sums must be divided by.
+  double gradient_scale() const { return scaler.scale() * options.divisor; }
+  /// Changes a parameter wherever this rank has any of it. Every rank makes the same changes.
+  void apply(int parameter, const std::string& slot, const Change& change);
+
+  config::EngineConfig config;
+  EngineOptions options;
+  Context context;
+  optim::LossScaler scaler;
+  Counters counters;
+  std::unordered_map<std::string, int> index_of;
+  std::vector<bool> filled;
+  std::vector<std::unique_ptr<offload::StateArray>> owned_arrays;
+  StateArrays arrays;
+  Pages pages;
+  std::unique_ptr<Weights> weights;
+  std::unique_ptr<Gradients> gradients;
+  std::optional<ShardedOptimizer> optimizer;
+  std::deque<GradientHook> hooks;
+
+ private:
+  Context make_context(std::vector<Parameter> parameters, Rounds& rounds, c10::Device device);
+  void make_state();
+  void take_gradient(int parameter, const at::Tensor& gradient);
+  void serve_write(int parameter);
+};
+
+}  // namespace shardrun::zero

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace shardrun::zero {
+
+/// The engine works in the middle of the user's operators. While this lives, its own are free of the
+/// user's inference mode, autocast and dispatch modes, of autograd, and of the interceptor.
+class PlainMode {
+  c10::InferenceMode inference_{false};
+  c10::AutoGradMode gradients_{false};
+  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, c10::default_excluded_set};
+};
+
+}  // namespace shardrun::zero
