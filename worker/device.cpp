@@ -8,7 +8,6 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "runtime/base/error.h"
 #include "runtime/memory/cpu_allocator.h"
 #include "runtime/ops/self_check.h"
 
@@ -27,12 +26,7 @@ c10::Device open_device(std::optional<int> gpu, int threads) {
   context.lazyInitDevice(c10::kCUDA);
   const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(*gpu));
   c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(device);
-
-  for (const ops::KernelCheck& check : ops::check_kernels(device)) {
-    if (check.problem.empty()) continue;
-    throw Error("the {} kernel disagrees with LibTorch on GPU {}: {}. Run `shardrun doctor`", check.kernel,
-                *gpu, check.problem);
-  }
+  ops::require_kernels(device);
   return device;
 }
 

@@ -108,7 +108,7 @@ void start_up(Rank& rank) {
   const Progress progress = std::bind_front(&Control::progress, &control);
   const Notify notify = std::bind_front(&Control::note, &control);
 
-  config::Facts facts{.world_size = assignment.world_size};
+  config::Facts facts{.world_size = assignment.world_size, .resumed_global_batch = assignment.global_batch};
   const config::Job early = config::resolve(assignment.job, facts);
   rank.device = open_device(assignment.gpu, assignment.threads);
   rank.collectives = meet(rank, early.launch);
@@ -131,7 +131,7 @@ void start_up(Rank& rank) {
 
   control.enter(Phase::kLoading, 0);
   // What it would say about fresh weights is untrue of a run that continues.
-  const bool continues = facts.resumed_global_batch.has_value();
+  const bool continues = rank.checkpoints && rank.checkpoints->resume_point();
   const StateReader weights =
       workload.initial_weights(continues ? Notify([](const std::string& /*line*/) {}) : notify);
   check_same_inputs(rank);

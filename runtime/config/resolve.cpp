@@ -69,6 +69,7 @@ DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts&
           .engine = resolve_engine(settings, facts),
           .schedule = resolve_schedule(settings, facts.total_steps.value_or(0)),
           .has_optimizer = settings.has("deepspeed.optimizer.type"),
+          .has_scheduler = scheduled,
           .notes = settings.notes()};
 }
 

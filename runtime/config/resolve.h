@@ -43,6 +43,7 @@ struct DeepSpeedConfig {
   /// Constant without a scheduler block.
   ScheduleConfig schedule;
   bool has_optimizer = false;
+  bool has_scheduler = false;
   std::vector<std::string> notes;
 };
 

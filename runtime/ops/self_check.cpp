@@ -186,4 +186,12 @@ std::vector<KernelCheck> check_kernels(c10::Device device) {
   return checks;
 }
 
+void require_kernels(c10::Device device) {
+  for (const KernelCheck& check : check_kernels(device)) {
+    if (check.problem.empty()) continue;
+    throw Error("the {} kernel disagrees with LibTorch on {}: {}. Run `shardrun doctor`", check.kernel,
+                device.str(), check.problem);
+  }
+}
+
 }  // namespace shardrun::ops

@@ -1,0 +1,234 @@
+#include "library/adoption.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include "runtime/zero/changes.h"
+#include "runtime/zero/interceptor.h"
+#include "runtime/zero/plain_mode.h"
+#include "runtime/zero/storage.h"
+
+namespace shardrun::library {
+namespace {
+
+using Parameters = std::vector<zero::Parameter>;
+
+bool has_values(const at::Tensor& tensor) { return tensor.storage().nbytes() > 0; }
+
+void check_kind(const NamedTensor& parameter) {
+  const at::Tensor& tensor = parameter.tensor;
+  if (tensor.is_meta()) {
+    throw InputError("the parameter {} is on the meta device; put a placeholder() in its place",
+                     parameter.name);
+  }
+  if (tensor.is_complex() || tensor.layout() != c10::kStrided || !tensor.is_leaf() || tensor.is_inference() ||
+      tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+    throw InputError(
+        "the parameter {} is not a plain, dense, real leaf tensor; complex and sparse ones, tensor "
+        "subclasses "
+        "and those made in inference mode are not supported",
+        parameter.name);
+  }
+}
+
+/// Giving each a storage of its own would untie them.
+void check_apart(const Parameters& parameters) {
+  std::map<std::pair<const c10::StorageImpl*, std::int64_t>, const zero::Parameter*> by_start;
+  const auto refuse = [](const zero::Parameter& a, const zero::Parameter& b) {
+    throw InputError(
+        "the parameters {} and {} share memory but are two objects; to tie them, use one for both", a.name,
+        b.name);
+  };
+  for (const zero::Parameter& parameter : parameters) {
+    const at::Tensor& tensor = parameter.tensor;
+    if (tensor.numel() == 0 || !tensor.is_non_overlapping_and_dense()) continue;
+    const auto [place, fresh] =
+        by_start.try_emplace({tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset()}, &parameter);
+    if (!fresh) refuse(*place->second, parameter);
+  }
+  const auto overlap = std::ranges::adjacent_find(by_start, [](const auto& a, const auto& b) {
+    return a.first.first == b.first.first && a.first.second + a.second->tensor.numel() > b.first.second;
+  });
+  if (overlap != by_start.end()) refuse(*overlap->second, *std::next(overlap)->second);
+}
+
+Parameters sort_out(const std::vector<NamedTensor>& given, bool trains_all, Adopted& model) {
+  Parameters parameters;
+  for (const NamedTensor& named : given) {
+    if (!named.tensor.defined()) continue;
+    if (!named.tensor.is_floating_point() && !named.tensor.is_complex()) {
+      model.other_parameters.push_back(named);
+      continue;
+    }
+    check_kind(named);
+    const auto [place, fresh] =
+        model.shards->by_tensor.try_emplace(named.tensor.unsafeGetTensorImpl(), parameters.size());
+    if (fresh) parameters.push_back({named.name, named.tensor, trains_all ? 0 : zero::Parameter::kFrozen});
+    model.names.emplace_back(named.name, place->second);
+  }
+  if (parameters.empty()) throw InputError("the model has no floating-point parameters");
+  check_apart(parameters);
+  return parameters;
+}
+
+void assign_groups(const std::vector<ParameterGroup>& groups, const Shards& shards, Parameters& parameters) {
+  for (int group = 0; group < std::ssize(groups); ++group) {
+    for (const at::Tensor& tensor : groups[group].parameters) {
+      if (!tensor.is_floating_point()) continue;
+      const auto found = shards.by_tensor.find(tensor.unsafeGetTensorImpl());
+      if (found == shards.by_tensor.end()) {
+        throw InputError(
+            "optimizer group {} has a tensor of shape {} that is not one of the model's parameters", group,
+            c10::str(tensor.sizes()));
+      }
+      zero::Parameter& parameter = parameters[found->second];
+      if (parameter.group != zero::Parameter::kFrozen && parameter.group != group) {
+        throw InputError("the parameter {} is in optimizer groups {} and {}", parameter.name, parameter.group,
+                         group);
+      }
+      parameter.group = group;
+    }
+  }
+}
+
+std::string describe(const Parameters& parameters, const config::EngineConfig& config) {
+  const config::ZeroConfig& zero = config.zero;
+  std::string text =
+      fmt::format("{} {} {} {} {} {}", zero.stage, static_cast<int>(config.precision), zero.max_unit_numel,
+                  zero.max_live_numel, zero.prefetch_numel, zero.persistence_threshold);
+  for (const auto& [name, tensor, group] : parameters) {
+    text += c10::str(name, tensor.sizes(), tensor.requires_grad(), group);
+  }
+  return text;
+}
+
+/// Frees the engines that every rank has abandoned, and those that have any of these parameters. Returns
+/// each parameter's values, from the old masters where there are any.
+std::vector<at::Tensor> clear_the_way(const Parameters& parameters) {
+  Process& all = process();
+  std::vector<at::Tensor> values(parameters.size());
+  for (const std::shared_ptr<Shards>& old : std::vector(all.shards)) {
+    std::vector<std::size_t> shared;
+    std::vector<int> old_indices;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const auto found = old->by_tensor.find(parameters[i].tensor.unsafeGetTensorImpl());
+      if (found == old->by_tensor.end()) continue;
+      shared.push_back(i);
+      old_indices.push_back(found->second);
+    }
+    std::int64_t abandoned = old->abandoned ? 1 : 0;
+    all.collectives->all_reduce(std::span(&abandoned, 1), comm::Reduction::kMin);
+    if (shared.empty() && abandoned == 0) continue;
+
+    if (!shared.empty()) {
+      const std::vector<at::Tensor> masters = old->engine->read_whole(old_indices, kMasterSlot, true);
+      for (std::size_t i = 0; i < shared.size(); ++i) values[shared[i]] = masters[i];
+    }
+    free_shards(*old, /*keep_weights=*/!shared.empty() && shared.size() < old->by_tensor.size());
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!values[i].defined()) values[i] = parameters[i].tensor.variable_data();
+  }
+  return values;
+}
+
+/// One at a time, so that each of the old tensors is freed as its shard fills.
+void fill(zero::Engine& engine, std::vector<at::Tensor> values) {
+  Process& all = process();
+  std::vector<std::int64_t> known(values.size());
+  for (std::size_t i = 0; all.world.rank == 0 && i < values.size(); ++i)
+    known[i] = has_values(values[i]) ? 1 : 0;
+  all.collectives->all_reduce(std::span(known), comm::Reduction::kSum);
+  for (int i = 0; i < std::ssize(values); ++i) {
+    const at::Tensor own = std::move(values[i]);
+    if (known[i] == 0) continue;
+    engine.write_whole(i, kMasterSlot, has_values(own) ? own : at::zeros(own.sizes(), at::kFloat));
+  }
+}
+
+}  // namespace
+
+std::vector<NamedTensor> Adopted::buffers() const {
+  std::vector<NamedTensor> all = find_buffers ? find_buffers() : std::vector<NamedTensor>();
+  std::erase_if(all, [](const NamedTensor& buffer) { return !buffer.tensor.defined(); });
+  all.insert(all.end(), other_parameters.begin(), other_parameters.end());
+  return all;
+}
+
+Adopted adopt(ModelTensors model, const config::EngineConfig& config,
+              const std::vector<ParameterGroup>& groups, bool trains_all, zero::EngineOptions options) {
+  Process& all = process();
+  Adopted adopted{.shards = std::make_shared<Shards>(), .find_buffers = std::move(model.buffers)};
+  Shards& shards = *adopted.shards;
+  Parameters parameters = sort_out(model.parameters, trains_all, adopted);
+  assign_groups(groups, shards, parameters);
+  const std::vector<NamedTensor> buffers = adopted.buffers();
+
+  all.rounds->meet(zero::Meeting::kCreate);
+  check_same_everywhere(describe(parameters, config) + library::describe(buffers),
+                        "models, optimizer groups or configurations");
+  {
+    const zero::PlainMode plain;
+    std::vector<at::Tensor> values = clear_the_way(parameters);
+    const c10::ScalarType dtype = zero::compute_type(config.precision);
+    for (const zero::Parameter& parameter : parameters) {
+      parameter.tensor.mutable_grad().reset();
+      parameter.tensor.set_data(zero::placeholder(parameter.tensor.sizes(), dtype, all.world.device));
+      shards.by_storage.emplace(parameter.tensor.storage().unsafeGetStorageImpl(), shards.by_storage.size());
+    }
+    try {
+      shards.engine = std::make_unique<zero::Engine>(parameters, config, *all.rounds, all.world.device,
+                                                     std::move(options));
+    } catch (const std::exception&) {
+      for (std::size_t i = 0; i < parameters.size(); ++i) parameters[i].tensor.set_data(values[i]);
+      throw;
+    }
+    all.shards.push_back(adopted.shards);
+    fill(*shards.engine, std::move(values));
+    for (const NamedTensor& buffer : buffers) {
+      const at::Tensor agreed = copy_of_rank_zero(buffer.tensor);
+      if (!agreed.is_alias_of(buffer.tensor)) buffer.tensor.copy_(agreed);
+    }
+  }
+  zero::intercept_this_thread();
+  return adopted;
+}
+
+at::Tensor copy_of_rank_zero(const at::Tensor& tensor) {
+  Process& all = process();
+  at::Tensor own = tensor.detach().cpu().contiguous();
+  const std::int64_t digest = zero::digest(own);
+  std::array bounds{digest, -digest};
+  all.collectives->all_reduce(std::span(bounds), comm::Reduction::kMax);
+  if (bounds[0] == -bounds[1]) return own;
+
+  std::vector<std::int64_t> words(own.nbytes() / sizeof(std::int64_t) + 1);
+  if (all.world.rank == 0) std::memcpy(words.data(), own.const_data_ptr(), own.nbytes());
+  all.collectives->all_reduce(std::span(words), comm::Reduction::kSum);
+  at::Tensor result = at::empty(own.sizes(), own.options());
+  std::memcpy(result.mutable_data_ptr(), words.data(), result.nbytes());
+  return result;
+}
+
+void check_same_everywhere(const std::string& description, const std::string& what) {
+  Process& all = process();
+  std::vector<std::int64_t> hashes(all.world.size);
+  hashes[all.world.rank] = static_cast<std::int64_t>(std::hash<std::string>()(description) >> 1);
+  all.collectives->all_reduce(std::span(hashes), comm::Reduction::kSum);
+  const auto other = std::ranges::find_if(hashes, [&](std::int64_t hash) { return hash != hashes[0]; });
+  if (other != hashes.end())
+    throw InputError("ranks 0 and {} have different {}", other - hashes.begin(), what);
+}
+
+std::string describe(const std::vector<NamedTensor>& tensors) {
+  std::string text;
+  for (const auto& [name, tensor] : tensors) text += c10::str(name, tensor.sizes(), tensor.dtype());
+  return text;
+}
+
+}  // namespace shardrun::library

@@ -1,0 +1,291 @@
+#include "library/checkpoints.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include "library/buffer_terms.h"
+#include "runtime/checkpoint/saver.h"
+#include "runtime/checkpoint/start.h"
+#include "runtime/zero/checkpointing.h"
+#include "runtime/zero/plain_mode.h"
+
+namespace shardrun::library {
+namespace {
+
+namespace fs = std::filesystem;
+using checkpoint::Manifest;
+using checkpoint::TensorRecord;
+
+/// The store as one save or load sees it: empty at first, and emptied afterwards.
+class Transfer final : public KeyValueStore {
+ public:
+  Transfer()
+      : all_(process()),
+        prefix_(fmt::format("transfer/{}/", ++all_.transfers)),
+        group_(all_.world.rank, all_.world.size, *this, [this](std::span<std::int64_t> values) {
+          all_.collectives->all_reduce(values, comm::Reduction::kSum);
+        }) {}
+
+  checkpoint::Group& group() { return group_; }
+
+  void finish() {
+    group_.sum(0);
+    for (const std::string& key : written_) all_.store->erase(key);
+  }
+
+  void set(const std::string& key, const std::string& value) override { all_.store->set(note(key), value); }
+  std::string get(const std::string& key) override { return all_.store->get(prefix_ + key); }
+  std::optional<std::string> try_get(const std::string& key) override {
+    return all_.store->try_get(prefix_ + key);
+  }
+  std::int64_t add(const std::string& key, std::int64_t amount) override {
+    return all_.store->add(note(key), amount);
+  }
+  bool erase(const std::string& key) override { return all_.store->erase(prefix_ + key); }
+
+ private:
+  std::string note(const std::string& key) {
+    const std::lock_guard lock(mutex_);
+    return *written_.insert(prefix_ + key).first;
+  }
+
+  Process& all_;
+  std::string prefix_;
+  std::mutex mutex_;
+  std::set<std::string> written_;
+  checkpoint::Group group_;
+};
+
+void tell(const std::string& line) {
+  if (process().world.rank == 0) fmt::print(stderr, "shardrun: {}\n", line);
+}
+
+Progress progress() {
+  worker::Control* control = process().control.get();
+  return control != nullptr ? Progress(std::bind_front(&worker::Control::progress, control))
+                            : ignore_progress;
+}
+
+void check_names(const Attachments& attachments) {
+  for (const auto& [name, content] : attachments) {
+    if (name.empty() || name.starts_with('.') || name.find('/') != std::string::npos ||
+        name == checkpoint::kManifestFile || checkpoint::is_shard_name(name)) {
+      throw InputError("'{}' cannot be the name of a checkpoint's attachment", name);
+    }
+  }
+}
+
+ParameterShape shape_of(const NamedTensor& named) {
+  ParameterShape shape{named.name, named.tensor.sizes().vec()};
+  if (named.tensor.is_complex()) shape.shape.push_back(2);
+  return shape;
+}
+
+using BufferTerms = std::map<std::pair<std::string, std::string>, std::vector<float>>;
+
+BufferTerms add_buffers(const std::vector<NamedTensor>& buffers, Manifest& manifest,
+                        std::vector<StateRange>& owned) {
+  BufferTerms all;
+  for (const NamedTensor& buffer : buffers) {
+    TensorRecord& record = manifest.tensors.emplace_back(TensorRecord{.parameter = shape_of(buffer)});
+    for (std::vector<float>& term : split_into_terms(buffer.name, buffer.tensor)) {
+      const std::string& slot = record.slots.emplace_back(term_name(record.slots.size()));
+      if (!term.empty()) owned.push_back({buffer.name, slot, 0, std::ssize(term)});
+      all[{buffer.name, slot}] = std::move(term);
+    }
+  }
+  return all;
+}
+
+/// Which of a checkpoint's tensors each of the model's is; null for none.
+struct Match {
+  std::vector<const TensorRecord*> parameters;
+  std::vector<const TensorRecord*> buffers;
+};
+
+void check_optimizer(const zero::Engine& engine, int parameter, const TensorRecord& record) {
+  const std::vector<std::string> slots = engine.slots(parameter);
+  if (record.updates == 0 || slots.size() == 1 || record.slots == slots) return;
+  throw InputError("it has [{}] for {}, and this optimizer needs [{}]; load it without the optimizer's state",
+                   fmt::join(record.slots, ", "), record.parameter.name, fmt::join(slots, ", "));
+}
+
+Match match(const Adopted& model, const std::vector<NamedTensor>& buffers, const Manifest& manifest,
+            const LoadOptions& options) {
+  std::map<std::string, const TensorRecord*> unclaimed;
+  for (const TensorRecord& record : manifest.tensors) unclaimed[record.parameter.name] = &record;
+  const auto claim = [&](const ParameterShape& own) -> const TensorRecord* {
+    const auto node = unclaimed.extract(own.name);
+    if (node.empty()) return nullptr;
+    if (node.mapped()->parameter.shape == own.shape) return node.mapped();
+    throw InputError("its {} has the shape [{}], and the model's [{}]", own.name,
+                     fmt::join(node.mapped()->parameter.shape, ", "), fmt::join(own.shape, ", "));
+  };
+
+  const zero::Engine& engine = *model.shards->engine;
+  Match found{.parameters = std::vector<const TensorRecord*>(engine.parameters().size())};
+  for (const auto& [name, index] : model.names) {
+    const TensorRecord* record = claim({name, engine.parameters()[index].tensor.sizes().vec()});
+    if (record == nullptr || found.parameters[index] != nullptr) continue;
+    found.parameters[index] = record;
+    if (options.training_state) check_optimizer(engine, index, *record);
+  }
+  for (const NamedTensor& buffer : buffers) found.buffers.push_back(claim(shape_of(buffer)));
+  if (!options.strict) return found;
+
+  for (std::size_t i = 0; i < found.parameters.size(); ++i) {
+    if (found.parameters[i] == nullptr)
+      throw InputError("it lacks the parameter {}", engine.parameters()[i].name);
+  }
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (found.buffers[i] == nullptr) throw InputError("it lacks the buffer {}", buffers[i].name);
+  }
+  if (!unclaimed.empty()) throw InputError("it has {}, which the model lacks", unclaimed.begin()->first);
+  return found;
+}
+
+void load_parameters(zero::Engine& engine, const checkpoint::Reader& reader, const Match& found,
+                     bool training_state) {
+  std::map<std::string, const TensorRecord*> records;
+  Manifest renamed = reader.manifest();
+  renamed.tensors.clear();
+  for (std::size_t i = 0; i < found.parameters.size(); ++i) {
+    if (found.parameters[i] == nullptr) continue;
+    records[engine.parameters()[i].name] = found.parameters[i];
+    renamed.tensors.emplace_back(*found.parameters[i]).parameter.name = engine.parameters()[i].name;
+  }
+  const StateReader read = [&](const StateRange& range, std::span<float> out) {
+    const TensorRecord& record = *records.at(range.parameter);
+    if (std::ranges::find(record.slots, range.slot) == record.slots.end()) {
+      std::ranges::fill(out, 0.0F);
+    } else {
+      reader.read({record.parameter.name, range.slot, range.begin, range.numel}, out);
+    }
+  };
+
+  if (records.size() == found.parameters.size()) {
+    engine.load_state(read, training_state, progress());
+  } else {
+    for (int i = 0; i < std::ssize(found.parameters); ++i) {
+      const zero::Parameter& parameter = engine.parameters()[i];
+      for (const std::string& slot : engine.slots(i)) {
+        const bool held = found.parameters[i] != nullptr;
+        if (slot == kMasterSlot ? !held : !training_state) continue;
+        const at::Tensor values = at::empty(parameter.tensor.sizes(), at::kFloat).zero_();
+        if (held)
+          read({parameter.name, slot, 0, values.numel()},
+               std::span(values.data_ptr<float>(), values.numel()));
+        engine.write_whole(i, slot, values);
+      }
+    }
+  }
+  if (training_state) zero::restore_counters(engine, renamed);
+}
+
+void load_buffer(const checkpoint::Reader& reader, const TensorRecord& record, const at::Tensor& buffer) {
+  Terms terms;
+  while (std::ranges::find(record.slots, term_name(terms.size())) != record.slots.end()) {
+    const StateRange range{record.parameter.name, term_name(terms.size()), 0, record.parameter.numel()};
+    reader.read(range, terms.emplace_back(range.numel));
+  }
+  assign_sum(terms, buffer);
+}
+
+/// What is absent or empty is a first run; anything else that holds no checkpoint is a mistake.
+bool holds_nothing(const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::exists(path, ignored)) return true;
+  return fs::is_directory(path, ignored) && checkpoint::OutputFolder(path).entries().empty() &&
+         checkpoint::owner_of(path) == checkpoint::Owner::kUnknown &&
+         !fs::exists(path / checkpoint::kManifestFile, ignored) && !fs::exists(path / "latest", ignored);
+}
+
+}  // namespace
+
+fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& options,
+              std::int64_t global_batch) {
+  zero::Engine& engine = *model.shards->engine;
+  const std::vector<NamedTensor> buffers = model.buffers();
+  engine.meet(zero::Meeting::kSave);
+  const zero::PlainMode plain;
+  Transfer transfer;
+  checkpoint::Group& group = transfer.group();
+
+  Manifest manifest = zero::manifest_of(engine);
+  const std::int64_t step = manifest.step = manifest.applied_steps + manifest.skipped_steps;
+  manifest.global_batch = global_batch;
+  std::vector<StateRange> owned = engine.owned_state();
+  // Each rank may have made up a name of its own, as for a temporary folder.
+  const checkpoint::OutputFolder output(*group.first(fs::absolute(folder).string()));
+  BufferTerms terms;
+  group.on_rank_zero([&] {
+    check_names(options.attachments);
+    if (checkpoint::is_checkpoint(output.path())) {
+      throw InputError("{} is a checkpoint itself; save into the folder above it", output.path().string());
+    }
+    terms = add_buffers(buffers, manifest, owned);
+    fs::create_directories(output.path());
+    output.remove_partials();
+  });
+
+  {
+    checkpoint::Saver saver(
+        output, group,
+        {.attachments = options.attachments, .keep = options.keep, .progress = progress(), .notify = tell});
+    saver.save(std::move(manifest), std::move(owned), [&](const StateRange& range, std::span<float> out) {
+      const auto term = terms.find({range.parameter, range.slot});
+      if (term == terms.end()) return engine.read_state(range, out);
+      std::copy_n(term->second.begin() + range.begin, range.numel, out.begin());
+    });
+    saver.wait();
+  }
+  group.on_rank_zero([&] {
+    // Otherwise a load would take a later step of a history that this run has left.
+    for (const checkpoint::Entry& entry : output.entries()) {
+      if (entry.step <= step || entry.owner != checkpoint::Owner::kShardrun) continue;
+      tell(fmt::format("{} is later than the step just saved, and is now {}", entry.path.string(),
+                       output.set_aside(entry.path, "superseded").string()));
+    }
+  });
+  transfer.finish();
+  return output.checkpoint(step);
+}
+
+std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path, const LoadOptions& options) {
+  zero::Engine& engine = *model.shards->engine;
+  const std::vector<NamedTensor> buffers = model.buffers();
+  engine.meet(zero::Meeting::kLoad);
+  const zero::PlainMode plain;
+  Transfer transfer;
+  checkpoint::Group& group = transfer.group();
+
+  bool nothing = false;
+  group.on_rank_zero([&] { nothing = holds_nothing(path); });
+  if (group.sum(nothing ? 1 : 0) > 0) {
+    transfer.finish();
+    return std::nullopt;
+  }
+  const auto reader = checkpoint::open_newest(fs::absolute(path), group, progress(), tell);
+  Match found;
+  group.on_all([&] {
+    try {
+      found = match(model, buffers, reader->manifest(), options);
+    } catch (const InputError& error) {
+      throw InputError("{} does not fit the model: {}", reader->folder().string(), error.what());
+    }
+  });
+  load_parameters(engine, *reader, found, options.training_state);
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (found.buffers[i] != nullptr) load_buffer(*reader, *found.buffers[i], buffers[i].tensor);
+  }
+  LoadedCheckpoint loaded{.path = reader->folder(), .attachments = reader->attachments()};
+  transfer.finish();
+  return loaded;
+}
+
+}  // namespace shardrun::library
