@@ -69,10 +69,15 @@ class Fork : public Block {
   Footprint footprint(Extent& extent) const override {
     Extent other = extent;
     const Footprint first = first_->footprint(extent);
+    const std::int64_t input = other.bytes();
     Footprint second = second_->footprint(other);
     // The first's gradient waits for the second's backward pass.
     second.peak += extent.bytes();
-    if (join_ == Join::kConcatenate) extent.width += other.width;
+    if (join_ == Join::kConcatenate) {
+      extent.width += other.width;
+      // Both are taken to keep the input, which is there only once.
+      second = {second.kept - input, second.peak - input};
+    }
     return first.then(second);
   }
 

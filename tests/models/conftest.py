@@ -19,8 +19,8 @@ def probe(tmp_path_factory):
     with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def ask(folder, task=None, batch=None, **request):
-            output = tmp_path_factory.mktemp("export")
-            request = {"folder": str(folder), "output": str(output), "label_names": CLASSES} | request
+            output = request.get("output") or tmp_path_factory.mktemp("export")
+            request = {"folder": str(folder), "label_names": CLASSES} | request | {"output": str(output)}
             if task:
                 request["task"] = task
             if batch:
@@ -39,4 +39,5 @@ def probe(tmp_path_factory):
                 reply["gradients"] = load_file(output / "gradients")
             return SimpleNamespace(output=output, **reply)
 
+        ask.pid = process.pid
         yield ask

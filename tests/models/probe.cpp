@@ -1,6 +1,6 @@
 // Answers each line of JSON on stdin with one on stdout. A request names a model's folder and a task. The
 // model is loaded and exported to "output"; given a "batch", its loss and gradients are computed too.
-// With "save": false, it is only evaluated.
+// With "save": false, it is only evaluated. With "tensors", the folder's weights are only copied.
 
 #include <algorithm>
 #include <iostream>
@@ -63,22 +63,46 @@ void load(const Model& model, const StateReader& read, std::int64_t piece) {
   }
 }
 
-/// Writes the parameters, or those of their gradients that exist.
-void save(const Model& model, bool gradients, const fs::path& path) {
+void write_safetensors(const std::map<std::string, at::Tensor>& tensors, const fs::path& path) {
   std::vector<ParameterShape> shapes;
-  std::map<std::string, at::Tensor> tensors;
-  for (const Parameter& parameter : model.parameters()) {
-    const at::Tensor tensor = gradients ? parameter.tensor.grad() : parameter.tensor.detach();
-    if (!tensor.defined()) continue;
-    shapes.push_back({parameter.name, tensor.sizes().vec()});
-    tensors[parameter.name] = tensor.to(c10::kFloat);
-  }
+  shapes.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) shapes.push_back({name, tensor.sizes().vec()});
   const checkpoint::SafetensorsLayout layout(shapes, checkpoint::FloatType::kF32);
   const File file(path, O_WRONLY | O_CREAT | O_TRUNC);
   file.write_at(0, std::as_bytes(std::span(layout.header())));
   for (const auto& [name, tensor] : tensors) {
     layout.write(file, name, 0, std::span(tensor.data_ptr<float>(), tensor.numel()));
   }
+}
+
+/// Writes the parameters, or those of their gradients that exist.
+void save(const Model& model, bool gradients, const fs::path& path) {
+  std::map<std::string, at::Tensor> tensors;
+  for (const Parameter& parameter : model.parameters()) {
+    const at::Tensor tensor = gradients ? parameter.tensor.grad() : parameter.tensor.detach();
+    if (!tensor.defined()) continue;
+    tensors[parameter.name] = tensor.to(c10::kFloat);
+  }
+  write_safetensors(tensors, path);
+}
+
+/// Copies the folder's float tensors of up to `largest` elements, in order, and gives every one's type.
+json copy_tensors(const fs::path& folder, std::int64_t largest, std::int64_t piece, const fs::path& output) {
+  const checkpoint::ModelWeights weights(folder);
+  std::map<std::string, at::Tensor> tensors;
+  json types = json::array();
+  for (const auto& [name, info] : weights.tensors()) {
+    types.push_back(info.dtype);
+    if (!info.readable() || info.numel > largest) continue;
+    const at::Tensor values = at::empty({info.numel});
+    for (std::int64_t begin = 0; begin < info.numel; begin += piece) {
+      weights.read(name, begin,
+                   std::span(values.data_ptr<float>() + begin, std::min(piece, info.numel - begin)));
+    }
+    tensors[std::to_string(types.size() - 1)] = info.numel > 0 ? values.view(info.shape) : values;
+  }
+  write_safetensors(tensors, output / "tensors");
+  return {{"types", types}};
 }
 
 data::Batch batch_of(const json& fields) {
@@ -141,6 +165,8 @@ json answer(const json& request) {
   at::set_num_threads(request.value("threads", 1));
   const fs::path folder = request.at("folder").get<std::string>();
   const fs::path output = request.at("output").get<std::string>();
+  if (request.contains("tensors"))
+    return copy_tensors(folder, request["tensors"], request.value("piece", 1000), output);
   const Description original = describe(folder / "config.json", request.value("overrides", ""));
   json reply = {{"facts", facts_of(original.facts)}, {"notes", json::array()}};
   if (!request.contains("task")) return reply;
@@ -191,6 +217,6 @@ int main() {
     } catch (const std::exception& error) {
       reply = {{"failure", error.what()}};
     }
-    std::cout << reply.dump() << '\n' << std::flush;
+    std::cout << reply.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n' << std::flush;
   }
 }
