@@ -3,18 +3,28 @@ find_package(CLI11 CONFIG REQUIRED)
 # The parts that need neither gRPC nor Asio.
 shardrun_library(launcher
   SOURCES
-    agent/inventory.cpp agent/oom_watch.cpp agent/worker_process.cpp
-    core/coordinator.cpp core/faults.cpp core/placement.cpp core/store.cpp core/stragglers.cpp core/watchdog.cpp
+    agent/checks.cpp agent/inventory.cpp agent/lease_keeper.cpp agent/network.cpp agent/oom_watch.cpp
+    agent/output_pump.cpp agent/worker_process.cpp
+    core/coordinator.cpp core/coordinator_nodes.cpp core/faults.cpp core/leases.cpp core/placement.cpp
+    core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp core/watchdog.cpp
     output/console.cpp output/folder_claim.cpp output/log_files.cpp
     output/output_folder.cpp output/records.cpp output/reports.cpp output/step_log.cpp
   PUBLIC shardrun::protocol
-  PRIVATE ${CMAKE_DL_LIBS})
+  PRIVATE shardrun::config rt ${CMAKE_DL_LIBS})
 set_source_files_properties(agent/inventory.cpp PROPERTIES
-  COMPILE_DEFINITIONS SHARDRUN_BUILT_WITH_CUDA=$<BOOL:${SHARDRUN_CUDA}>)
+  COMPILE_DEFINITIONS "SHARDRUN_BUILT_WITH_CUDA=$<BOOL:${SHARDRUN_CUDA}>;SHARDRUN_VERSION=\"${PROJECT_VERSION}\"")
 
 add_executable(shardrun
-  main.cpp agent/agent.cpp commands/train.cpp
-  coordinator/job_runner.cpp coordinator/switchboard.cpp)
+  coordinator/job_runner.cpp coordinator/switchboard.cpp
+  main.cpp agent/agent.cpp agent/agent_link.cpp agent/meeting.cpp agent/rank_process.cpp
+  commands/agent.cpp commands/supervise.cpp commands/train.cpp
+  coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp)
+# Little time is spent in these, and optimising gRPC's and Asio's templates takes long. They come after the two
+# that serve heartbeats, since the linker keeps a template's first copy.
+set_source_files_properties(
+  agent/agent.cpp agent/agent_link.cpp agent/meeting.cpp commands/agent.cpp commands/supervise.cpp
+  commands/train.cpp coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp
+  PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(shardrun PRIVATE shardrun::launcher shardrun::agent_rpc shardrun::config CLI11::CLI11)
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_DEFINITIONS SHARDRUN_VERSION="${PROJECT_VERSION}"

@@ -14,6 +14,8 @@ inline constexpr const char* kAddressVariable = "SHARDRUN_COORDINATOR";
 inline constexpr const char* kTokenVariable = "SHARDRUN_TOKEN";
 inline constexpr const char* kGenerationVariable = "SHARDRUN_GENERATION";
 inline constexpr const char* kRankVariable = "SHARDRUN_RANK";
+/// Set for a program under `shardrun run`, which gets neither of the descriptors below.
+inline constexpr const char* kProgramVariable = "SHARDRUN_PROGRAM";
 
 /// Each asks for a checkpoint and a stop. A worker starts with them blocked, so that one which
 /// arrives while it loads its libraries waits for it.

@@ -9,41 +9,74 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <fmt/chrono.h>
-#include <shardrun/v1/agents.grpc.pb.h>
 
-#include "launcher/agent/inventory.h"
+#include "launcher/agent/agent_link.h"
+#include "launcher/agent/checks.h"
+#include "launcher/agent/lease_keeper.h"
+#include "launcher/agent/network.h"
 #include "launcher/agent/oom_watch.h"
-#include "launcher/agent/worker_process.h"
-#include "launcher/output/log_files.h"
+#include "launcher/agent/rank_process.h"
+#include "launcher/agent/stop_signals.h"
+#include "launcher/core/faults.h"
+#include "launcher/output/console.h"
+#include "launcher/security/credentials.h"
 #include "proto/agent_convert.h"
-#include "proto/channel.h"
-#include "proto/worker_process.h"
 
 namespace shardrun::launcher {
 namespace {
 
 namespace asio = boost::asio;
+using namespace std::chrono_literals;
 
-constexpr std::chrono::seconds kOomMemory{10};
+constexpr auto kOomMemory = 10s;
+constexpr auto kConnectPatience = 3s;
+constexpr auto kCheckPatience = 5s;
+/// Wrappers such as `timeout` pass one Ctrl-C on to both the process and its group.
+constexpr auto kSameInterrupt = 50ms;
 /// The shell's code for a program that cannot be run.
 constexpr int kCannotRun = 126;
 
-class GrpcAgent final : public Agent {
+v1::AgentMessage about(int generation, int rank) {
+  v1::AgentMessage message;
+  message.set_generation(generation);
+  message.set_rank(rank);
+  return message;
+}
+
+/// An agent that a job has welcomed. All but the reading of orders, the checks and the lease is on one
+/// thread.
+class Agent {
  public:
-  explicit GrpcAgent(Options options)
-      : options_(std::move(options)),
-        channel_(options_.address, options_.token),
-        stub_(channel_.get()),
-        call_(channel_.new_call()) {
+  Agent(AgentLink& link, const v1::AgentOrder::Welcome& welcome, std::string address,
+        const AgentOptions& options)
+      : link_(link), options_(options), welcome_(welcome), address_(std::move(address)) {
     child_signals_.add(SIGCHLD, asio::signal_set::flags::restart);
-    watch_children();
-    age_oom_watch();
-    loop_ = std::jthread([this] { io_.run(); });
-    reader_ = std::jthread([this] { read_orders(); });
+    if (!options.application.remote) return;
+    for (const int signal : stop_signals()) stop_signals_.add(signal, asio::signal_set::flags::restart);
+    const Seconds length(welcome.lease_seconds());
+    lease_.emplace(
+        length, [this](Seconds patience) { return link_.renew(welcome_, patience); },
+        [this] {
+          asio::post(io_, [this] { lose_coordinator("it has not answered within heartbeat_timeout"); });
+        });
   }
 
-  ~GrpcAgent() override { call_->TryCancel(); }
+  Visit run() {
+    const std::jthread reader([this] { read_orders(); });
+    watch_children();
+    watch_stop_signals();
+    age_oom_watch();
+    if (options_.program) asio::post(io_, [this] { reserve_port(); });
+    if (options_.application.remote) block_stop_signals(false);
+    try {
+      io_.run();
+    } catch (const std::exception& error) {
+      end(ExitCode::kFailed,
+          fmt::format("error: the agent on {} failed: {}\n", options_.application.node.host, error.what()));
+    }
+    block_stop_signals(true);
+    return visit_;
+  }
 
  private:
   struct Child {
@@ -52,57 +85,112 @@ class GrpcAgent final : public Agent {
     WorkerProcess process;
   };
 
-  /// The only code that does not run on `io_`.
   void read_orders() {
-    stream_ = stub_.Attend(call_.get());
-    v1::AgentMessage join;
-    join.mutable_join()->set_node(options_.node);
-    stream_->Write(join);
-    for (v1::AgentOrder order; stream_->Read(&order);) {
-      asio::post(io_, [this, order] {
-        if (order.has_spawn()) spawn(order.spawn());
-        if (order.has_kill()) kill_all();
-      });
+    while (std::optional<v1::AgentOrder> order = link_.read()) {
+      asio::post(io_, [this, order = *std::move(order)] { obey(order); });
     }
-    asio::post(io_, [this] {
-      kill_all();
-      io_.stop();
-    });
+    asio::post(io_, [this] { lose_coordinator("it ended, or the connection to it broke"); });
+  }
+
+  void obey(const v1::AgentOrder& order) {
+    if (order.has_spawn()) spawn(order.spawn());
+    if (order.has_kill()) signal_all(order.kill().signal());
+    if (order.has_check()) check(order.check());
+    if (order.has_dismissal())
+      end(static_cast<ExitCode>(order.dismissal().exit_code()), order.dismissal().reason());
+  }
+
+  void check(const v1::AgentOrder::Check& order) {
+    const auto run = [this, order] {
+      block_stop_signals(true);
+      const auto [peers, sights] = protocol::decode(order);
+      v1::AgentMessage message;
+      *message.mutable_checked() =
+          protocol::encode(run_checks(options_.application.node.host, peers, sights, kCheckPatience));
+      message.mutable_checked()->set_round(order.round());
+      link_.send(std::move(message));
+    };
+    checkers_.emplace_back(run);
+  }
+
+  /// The last one is let go only now, so that the next differs from it.
+  void reserve_port() {
+    spare_port_ = std::make_unique<ReservedPort>();
+    v1::AgentMessage message;
+    message.set_spare_port(spare_port_->port());
+    link_.send(std::move(message));
   }
 
   void spawn(const v1::AgentOrder::Spawn& order) {
     oom_.forget();
-    for (const int rank : order.ranks()) {
-      v1::AgentMessage message = about(order.generation(), rank);
+    if (options_.program) reserve_port();
+    const RankContext context{.agent = options_,
+                              .coordinator = address_,
+                              .token = welcome_.token(),
+                              .log_folder = order.log_folder(),
+                              .ship = [this](const protocol::Output& output) { ship(output); }};
+    std::vector<int> ranks;
+    for (const auto& entry : order.places()) {
+      const protocol::Place place = protocol::decode(entry);
+      v1::AgentMessage message = about(place.generation, place.rank);
       try {
-        children_.push_back({order.generation(), rank, WorkerProcess(process_options(order, rank))});
+        children_.push_back({place.generation, place.rank, WorkerProcess(rank_process(context, place))});
         message.set_spawned_pid(children_.back().process.pid());
       } catch (const Error& error) {
         *message.mutable_exited() =
             protocol::encode(protocol::Exit{.code = kCannotRun, .log_tail = error.what()});
       }
-      stream_->Write(message);
+      link_.send(std::move(message));
+      ranks.push_back(place.rank);
+    }
+    if (options_.application.remote && options_.has_console) {
+      print_now(stderr, fmt::format("shardrun: starting {} of {} here; coordinator at {}\n",
+                                    describe_ranks(ranks), order.places(0).world_size(), address_));
     }
   }
 
-  WorkerProcess::Options process_options(const v1::AgentOrder::Spawn& order, int rank) const {
-    const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
-    WorkerProcess::Options process{
-        .command = {options_.worker_program, "job"},
-        .environment = {{protocol::kAddressVariable, options_.address},
-                        {protocol::kTokenVariable, options_.token},
-                        {protocol::kGenerationVariable, std::to_string(order.generation())},
-                        {protocol::kRankVariable, std::to_string(rank)}},
-        .log = log_file(order.log_folder(), rank),
-        .banner = fmt::format("--- {:%F %T} UTC: rank {} starts on {}, generation {}\n", now, rank,
-                              host_name(), order.generation())};
-    // The count already follows a valid setting of the user's; OpenMP runs wild on a malformed one.
-    process.environment["OMP_NUM_THREADS"] = std::to_string(order.threads());
-    return process;
+  /// On any thread.
+  void ship(const protocol::Output& output) {
+    v1::AgentMessage message = about(0, output.rank);
+    message.mutable_output()->set_log(output.log);
+    message.mutable_output()->set_out(output.out);
+    message.mutable_output()->set_err(output.err);
+    link_.await_room();
+    link_.send(std::move(message));
   }
 
-  void kill_all() {
-    for (const Child& child : children_) child.process.kill();
+  void signal_all(int signal) {
+    for (const Child& child : children_) child.process.kill(signal);
+  }
+
+  void lose_coordinator(std::string_view how) {
+    end(ExitCode::kFailed,
+        fmt::format("error: {} lost the coordinator at {}: {}. The workers here have been ended\n",
+                    options_.application.node.host, address_, how));
+  }
+
+  void end(ExitCode code, const std::string& reason) {
+    signal_all(SIGKILL);
+    visit_ = {.code = code, .reached = true, .reason = reason};
+    link_.cancel();
+    lease_.reset();
+    io_.stop();
+  }
+
+  void watch_stop_signals() {
+    stop_signals_.async_wait([this](const boost::system::error_code& cancelled, int signal) {
+      if (cancelled) return;
+      const auto now = std::chrono::steady_clock::now();
+      if (signal == SIGINT && !interrupted_at_) interrupted_at_ = now;
+      if (signal == SIGINT && now - *interrupted_at_ >= kSameInterrupt) {
+        end(ExitCode::kQuit, "quit without saving\n");
+        return;
+      }
+      v1::AgentMessage message;
+      message.set_signal(signal);
+      link_.send(std::move(message));
+      watch_stop_signals();
+    });
   }
 
   void watch_children() {
@@ -117,14 +205,15 @@ class GrpcAgent final : public Agent {
   bool report_changes(Child& child) {
     while (auto change = child.process.poll()) {
       v1::AgentMessage message = about(child.generation, child.rank);
-      if (auto* exit = std::get_if<protocol::Exit>(&*change)) {
+      auto* exit = std::get_if<protocol::Exit>(&*change);
+      if (exit != nullptr) {
         exit->out_of_memory = exit->signal == SIGKILL && oom_.killed_lately();
         *message.mutable_exited() = protocol::encode(*exit);
       } else {
         message.set_suspended(std::get<Suspended>(*change).suspended);
       }
-      stream_->Write(message);
-      if (message.has_exited()) return true;
+      link_.send(std::move(message));
+      if (exit != nullptr) return true;
     }
     return false;
   }
@@ -138,32 +227,63 @@ class GrpcAgent final : public Agent {
     });
   }
 
-  static v1::AgentMessage about(int generation, int rank) {
-    v1::AgentMessage message;
-    message.set_generation(generation);
-    message.set_rank(rank);
-    return message;
-  }
-
-  const Options options_;
-  const protocol::Channel channel_;
-  v1::Agents::Stub stub_;
-  const std::unique_ptr<grpc::ClientContext> call_;
-  std::unique_ptr<grpc::ClientReaderWriter<v1::AgentMessage, v1::AgentOrder>> stream_;
+  AgentLink& link_;
+  const AgentOptions& options_;
+  const v1::AgentOrder::Welcome welcome_;
+  /// The coordinator's.
+  const std::string address_;
 
   asio::io_context io_;
   asio::signal_set child_signals_{io_};
+  asio::signal_set stop_signals_{io_};
   asio::steady_timer oom_timer_{io_};
   OomWatch oom_;
+  std::unique_ptr<ReservedPort> spare_port_;
+  std::optional<std::chrono::steady_clock::time_point> interrupted_at_;
   std::list<Child> children_;
-  std::jthread loop_;
-  std::jthread reader_;
+  std::list<std::jthread> checkers_;
+  std::optional<LeaseKeeper> lease_;
+  Visit visit_;
 };
+
+/// Throws Error if the agent does not get in.
+Visit enter(const Door& door, const Connection& route, const AgentOptions& options) {
+  protocol::Application application = options.application;
+  Node& node = application.node;
+  node.address = options.local_address.empty() ? route.local_address : options.local_address;
+  if (application.remote) node.coordinator_address = route.remote_address;
+  std::optional<Beacon> beacon;
+  if (options.has_peers) {
+    node.badge = make_secret();
+    node.beacon_port = beacon.emplace(options.open_to_network, node.badge).port();
+  }
+
+  const std::string address = protocol::Address{route.remote_address, door.port}.text();
+  AgentLink link(address, door.token);
+  v1::AgentMessage join;
+  *join.mutable_join() = protocol::encode(application);
+  // A coordinator in this process answers as soon as it runs.
+  const v1::AgentOrder first = link.join(join, application.remote ? Seconds(10s) : Seconds(24h));
+  if (first.has_welcome()) return Agent(link, first.welcome(), address, options).run();
+  if (first.dismissal().wrong_job()) throw Error("{}", first.dismissal().reason());
+  return {.code = static_cast<ExitCode>(first.dismissal().exit_code()),
+          .reached = true,
+          .reason = first.dismissal().reason()};
+}
 
 }  // namespace
 
-std::unique_ptr<Agent> Agent::start(Options options) {
-  return std::make_unique<GrpcAgent>(std::move(options));
+Visit serve_job(const Door& door, const AgentOptions& options) {
+  bool reached = false;
+  try {
+    Connection route = connect_to(door.host, door.port, kConnectPatience);
+    route.socket = Descriptor();
+    reached = true;
+    return enter(door, route, options);
+  } catch (const Error& error) {
+    return {.reached = reached,
+            .reason = fmt::format("{}: {}", protocol::Address{door.host, door.port}.text(), error.what())};
+  }
 }
 
 }  // namespace shardrun::launcher

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <cmath>
 #include <csignal>
 #include <cstdlib>
@@ -10,6 +11,7 @@
 #include <thread>
 
 #include <dlfcn.h>
+#include <fmt/ranges.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/prctl.h>
@@ -18,21 +20,30 @@
 
 #include "launcher/agent/descriptor.h"
 #include "runtime/base/error.h"
+#include "runtime/config/keys.h"
 
 namespace shardrun::launcher {
 namespace {
 
 constexpr bool kBuiltWithCuda = SHARDRUN_BUILT_WITH_CUDA;
 
+constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
+
 // CUresult values, and one of ours.
 constexpr int kNoLibrary = -1;
 constexpr int kStubLibrary = 34;
 constexpr int kNoDevice = 100;
 
+constexpr int kMaxGpus = 128;
+using Uuid = std::array<unsigned char, 16>;
+
 struct DriverAnswer {
   int error = 0;
   int gpus = 0;
+  /// All zeros where the driver does not tell.
+  std::array<Uuid, kMaxGpus> ids{};
 };
+static_assert(sizeof(DriverAnswer) <= PIPE_BUF, "one read must get all of it");
 
 DriverAnswer ask_driver(const std::string& library) {
   void* driver = ::dlopen(library.c_str(), RTLD_NOW);
@@ -42,6 +53,10 @@ DriverAnswer ask_driver(const std::string& library) {
   if (init == nullptr || get_count == nullptr) return {.error = kNoLibrary};
   DriverAnswer answer{.error = init(0)};
   if (answer.error == 0) answer.error = get_count(&answer.gpus);
+  // The second version tells the slices of a partitioned GPU apart.
+  auto* get_uuid = reinterpret_cast<int (*)(Uuid*, int)>(::dlsym(driver, "cuDeviceGetUuid_v2"));
+  for (int gpu = 0; get_uuid != nullptr && gpu < std::min(answer.gpus, kMaxGpus); ++gpu)
+    get_uuid(&answer.ids[gpu], gpu);
   return answer;
 }
 
@@ -73,12 +88,33 @@ DriverAnswer ask_driver_in_child(const std::string& library, std::chrono::millis
   return answer;
 }
 
-int usable_cores() {
+std::vector<std::string> ids_in(const DriverAnswer& answer) {
+  std::vector<std::string> ids;
+  for (int gpu = 0; gpu < std::min(answer.gpus, kMaxGpus) && answer.ids[gpu] != Uuid{}; ++gpu)
+    ids.push_back(fmt::format("{:02x}", fmt::join(answer.ids[gpu], "")));
+  return ids;
+}
+
+/// Empty if the kernel does not tell.
+std::vector<int> allowed_cpus() {
   cpu_set_t allowed;
-  const int cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                        ? CPU_COUNT(&allowed)
-                        : static_cast<int>(std::thread::hardware_concurrency());
+  std::vector<int> cpus;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+int usable_cores(const std::vector<int>& cpus) {
+  const auto cores = static_cast<int>(cpus.empty() ? std::thread::hardware_concurrency() : cpus.size());
   return std::max(1, std::min(cores, cpu_quota("/sys/fs/cgroup").value_or(cores)));
+}
+
+/// The same in all of a host's containers.
+std::string kernel_id() {
+  std::string id;
+  return std::ifstream("/proc/sys/kernel/random/boot_id") >> id ? id : host_name();
 }
 
 std::optional<int> threads_chosen_by_user() {
@@ -94,12 +130,14 @@ std::string host_name() {
   return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
 }
 
+std::string version() { return SHARDRUN_VERSION; }
+
 GpuCount count_gpus(const std::string& library, std::chrono::milliseconds patience) {
   const DriverAnswer answer = ask_driver_in_child(library, patience);
   if (answer.error == kNoLibrary || answer.error == kStubLibrary)
     return {.reason = "there is no NVIDIA driver"};
-  if (answer.error == 0 && answer.gpus > 0) return {.gpus = answer.gpus};
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (answer.error == 0 && answer.gpus > 0) return {.gpus = answer.gpus, .ids = ids_in(answer)};
+  const char* visible = std::getenv(kVisibleDevices);
   const std::string context =
       visible == nullptr ? "" : fmt::format(" with CUDA_VISIBLE_DEVICES='{}'", visible);
   if (answer.error != 0 && answer.error != kNoDevice) {
@@ -119,17 +157,46 @@ std::optional<int> cpu_quota(const std::filesystem::path& root) {
   return static_cast<int>(std::ceil(quota / period));
 }
 
-Node take_inventory(config::DeviceChoice device) {
-  GpuCount found{.reason = "this is the CPU flavour of shardrun (SHARDRUN_FLAVOR=cuda builds the other)"};
-  if (kBuiltWithCuda && device != config::DeviceChoice::kCpu) {
-    // Without persistence mode, the driver takes seconds to wake each GPU.
-    found = count_gpus("libcuda.so.1", std::chrono::seconds(90));
+std::string select_devices(const char* visible, const std::vector<int>& devices) {
+  if (visible == nullptr) return fmt::format("{}", fmt::join(devices, ","));
+  const std::vector<std::string> names = config::split(visible, ",");
+  std::vector<std::string> chosen;
+  for (const int device : devices) {
+    if (device < 0 || device >= std::ssize(names)) {
+      throw InputError("slot {} of {} was asked for, but CUDA_VISIBLE_DEVICES there is '{}'", device,
+                       host_name(), visible);
+    }
+    chosen.push_back(names[device]);
   }
-  return {.host = host_name(),
-          .cores = usable_cores(),
+  return fmt::format("{}", fmt::join(chosen, ","));
+}
+
+Node take_inventory(config::DeviceChoice device, const Share& share) {
+  GpuCount found{.reason = "this is the CPU flavour of shardrun (SHARDRUN_FLAVOR=cuda builds the other)"};
+  const auto count = [] {
+    // Without persistence mode, the driver takes seconds to wake each GPU.
+    return count_gpus("libcuda.so.1", std::chrono::seconds(90));
+  };
+  if (kBuiltWithCuda && device != config::DeviceChoice::kCpu) found = count();
+  // A program may use GPUs that this flavour cannot count.
+  const char* visible = std::getenv(kVisibleDevices);
+  const bool has_gpus = found.gpus > 0 || (!kBuiltWithCuda && ::access("/dev/nvidiactl", F_OK) == 0 &&
+                                           (visible == nullptr || *visible != 0));
+  if (!share.devices.empty() && has_gpus && device != config::DeviceChoice::kCpu) {
+    ::setenv(kVisibleDevices, select_devices(visible, share.devices).c_str(), /*overwrite=*/1);
+    if (kBuiltWithCuda) found = count();
+  }
+  const std::vector<int> cpus = allowed_cpus();
+  return {.host = share.name.empty() ? host_name() : share.name,
+          .cores = usable_cores(cpus),
           .gpus = found.gpus,
           .no_gpu_reason = found.reason,
-          .threads_per_worker = threads_chosen_by_user()};
+          .threads_per_worker = threads_chosen_by_user(),
+          .workers = share.workers,
+          .is_task = share.is_task,
+          .gpu_ids = found.ids,
+          .cpus = cpus,
+          .kernel_id = kernel_id()};
 }
 
 }  // namespace shardrun::launcher

@@ -16,6 +16,21 @@ namespace shardrun::launcher {
 namespace {
 
 constexpr int kTailLines = 6;
+/// Out of the way of the numbers that shell scripts redirect.
+constexpr int kProgramLifeline = 61;
+
+Descriptor copy_of(int descriptor, int least = 0) {
+  Descriptor copy(::fcntl(descriptor, F_DUPFD_CLOEXEC, least));
+  if (copy.get() < 0) throw_system_error("copy a descriptor for a worker");
+  return copy;
+}
+
+Descriptor memory_file(const std::string& content) {
+  Descriptor file(::memfd_create("shardrun", MFD_CLOEXEC));
+  if (file.get() < 0 || ::pwrite(file.get(), content.data(), content.size(), 0) != std::ssize(content))
+    throw_system_error("create memory to share with a worker");
+  return file;
+}
 
 std::vector<std::string> environment_with(const std::map<std::string, std::string>& changes) {
   std::vector<std::string> entries;
@@ -28,7 +43,7 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
 }
 
 /// `descriptors` maps the child's numbers to ours.
-pid_t spawn(const WorkerProcess::Options& options, const std::map<int, int>& descriptors) {
+pid_t spawn(const WorkerProcess::Options& options, const std::map<int, Descriptor>& descriptors) {
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   const std::unique_ptr<posix_spawn_file_actions_t, int (*)(posix_spawn_file_actions_t*)> files_owner(
@@ -36,23 +51,28 @@ pid_t spawn(const WorkerProcess::Options& options, const std::map<int, int>& des
   // Copies with high numbers, so that putting one in its place cannot overwrite another.
   std::vector<Descriptor> copies;
   for (const auto& [theirs, ours] : descriptors) {
-    copies.emplace_back(::fcntl(ours, F_DUPFD_CLOEXEC, descriptors.rbegin()->first + 1));
-    if (copies.back().get() < 0) throw_system_error("copy a descriptor for a worker");
+    copies.push_back(copy_of(ours.get(), descriptors.rbegin()->first + 1));
     posix_spawn_file_actions_adddup2(&files, copies.back().get(), theirs);
   }
 
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  const sigset_t stop_signals = protocol::stop_signal_set();
-  posix_spawnattr_setsigmask(&attributes, &stop_signals);
-  posix_spawnattr_setsigdefault(&attributes, &stop_signals);
+  sigset_t blocked = protocol::stop_signal_set();
+  sigset_t defaults = blocked;
+  if (options.on_output) {
+    sigemptyset(&blocked);
+    sigaddset(&defaults, SIGPIPE);
+    sigaddset(&defaults, SIGXFSZ);
+  }
+  posix_spawnattr_setsigmask(&attributes, &blocked);
+  posix_spawnattr_setsigdefault(&attributes, &defaults);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   std::vector<std::string> command = options.command;
   std::vector<std::string> environment = environment_with(options.environment);
   pid_t pid = 0;
-  const int error = ::posix_spawn(&pid, command.front().c_str(), &files, &attributes,
-                                  c_strings(command).data(), c_strings(environment).data());
+  const int error = ::posix_spawnp(&pid, command.front().c_str(), &files, &attributes,
+                                   c_strings(command).data(), c_strings(environment).data());
   posix_spawnattr_destroy(&attributes);
   if (error != 0) throw_system_error("start " + command.front(), error);
   return pid;
@@ -74,35 +94,50 @@ std::filesystem::path worker_program() {
       chosen != nullptr ? chosen
                         : std::filesystem::read_symlink("/proc/self/exe").parent_path() / "shardrun-worker";
   if (::access(program.c_str(), X_OK) != 0) throw_system_error("run " + program.string());
-  return program;
+  return std::filesystem::absolute(program);
 }
 
-WorkerProcess::WorkerProcess(const Options& options)
-    : log_(options.log), position_(::memfd_create("shardrun-position", MFD_CLOEXEC)) {
-  if (position_.get() < 0 || ::ftruncate(position_.get(), sizeof(protocol::SharedPosition)) != 0) {
-    throw_system_error("create memory to share with a worker");
-  }
-  const File nothing("/dev/null", O_RDONLY);
-  const File log(log_, O_WRONLY | O_CREAT | O_APPEND);
-  log.write_at(log.size(), std::as_bytes(std::span(options.banner)));
-  log_start_ = log.size();
-
+WorkerProcess::WorkerProcess(const Options& options) : log_(options.log) {
+  std::map<int, Descriptor> descriptors = open_streams(options);
   Pipe lifeline = Pipe::open();
   const int held = lifeline.read_end.get();
-  pid_ = spawn(options, {{STDIN_FILENO, nothing.descriptor()},
-                         {STDOUT_FILENO, log.descriptor()},
-                         {STDERR_FILENO, log.descriptor()},
-                         {protocol::kPositionDescriptor, position_.get()},
-                         {protocol::kLifelineDescriptor, held}});
+  descriptors[options.on_output ? kProgramLifeline : protocol::kLifelineDescriptor] =
+      std::move(lifeline.read_end);
+  pid_ = spawn(options, descriptors);
   // Where a sandbox refuses these, a worker still ends itself when its stream to the coordinator breaks.
   if (::fcntl(held, F_SETSIG, SIGKILL) == 0 && ::fcntl(held, F_SETOWN, -pid_) == 0)
     ::fcntl(held, F_SETFL, O_ASYNC);
   lifeline_ = std::move(lifeline.write_end);
 }
 
-void WorkerProcess::kill() const {
+/// By the child's numbers.
+std::map<int, Descriptor> WorkerProcess::open_streams(const Options& options) {
+  std::map<int, Descriptor> streams;
+  streams[STDIN_FILENO] =
+      options.input.empty() ? copy_of(File("/dev/null", O_RDONLY).descriptor()) : memory_file(options.input);
+  if (options.on_output) {
+    Pipe out = Pipe::open();
+    Pipe err = Pipe::open();
+    streams[STDOUT_FILENO] = std::move(out.write_end);
+    streams[STDERR_FILENO] = std::move(err.write_end);
+    pump_ = std::make_unique<OutputPump>(std::move(out.read_end), std::move(err.read_end), options.on_output);
+    return streams;
+  }
+  const File log(log_, O_WRONLY | O_CREAT | O_APPEND);
+  log.write_at(log.size(), std::as_bytes(std::span(options.banner)));
+  log_start_ = log.size();
+  streams[STDOUT_FILENO] = copy_of(log.descriptor());
+  streams[STDERR_FILENO] = copy_of(log.descriptor());
+  position_ = memory_file(std::string(sizeof(protocol::SharedPosition), '\0'));
+  streams[protocol::kPositionDescriptor] = copy_of(position_.get());
+  return streams;
+}
+
+void WorkerProcess::kill(int signal) const {
   // Once the child is reaped, its number may be someone else's.
-  if (!reaped_) ::kill(-pid_, SIGKILL);
+  if (reaped_) return;
+  ::kill(-pid_, signal);
+  if (signal != SIGKILL) ::kill(-pid_, SIGCONT);
 }
 
 std::optional<std::variant<Suspended, protocol::Exit>> WorkerProcess::poll() {
@@ -117,10 +152,11 @@ std::optional<std::variant<Suspended, protocol::Exit>> WorkerProcess::poll() {
   ::waitpid(pid_, nullptr, 0);
   reaped_ = true;
   const bool by_signal = change.si_code != CLD_EXITED;
-  return protocol::Exit{.code = by_signal ? 0 : change.si_status,
-                        .signal = by_signal ? change.si_status : 0,
-                        .position = last_position(),
-                        .log_tail = last_lines(log_, log_start_, kTailLines)};
+  return protocol::Exit{
+      .code = by_signal ? 0 : change.si_status,
+      .signal = by_signal ? change.si_status : 0,
+      .position = last_position(),
+      .log_tail = pump_ ? last_lines(pump_->finish(), kTailLines) : last_lines(log_, log_start_, kTailLines)};
 }
 
 protocol::Position WorkerProcess::last_position() const {

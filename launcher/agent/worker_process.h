@@ -1,8 +1,10 @@
 #pragma once
 
+#include <csignal>
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -11,6 +13,7 @@
 #include <sys/types.h>
 
 #include "launcher/agent/descriptor.h"
+#include "launcher/agent/output_pump.h"
 #include "launcher/core/events.h"
 
 namespace shardrun::launcher {
@@ -31,12 +34,17 @@ std::vector<char*> c_strings(std::vector<std::string>& strings);
 class WorkerProcess {
  public:
   struct Options {
+    /// The first is looked up in PATH.
     std::vector<std::string> command;
     /// Set on top of this process's environment.
     std::map<std::string, std::string> environment;
     /// Gets `banner`, then the child's whole output, appended.
     std::filesystem::path log;
     std::string banner;
+    /// If set, it gets the output in place of a log, on a thread of its own; and the child is not one of our
+    /// workers, so it starts with every signal as a shell would leave it.
+    OutputPump::Sink on_output;
+    std::string input;
   };
 
   /// Throws Error.
@@ -44,17 +52,19 @@ class WorkerProcess {
 
   pid_t pid() const { return pid_; }
 
-  /// Kills the child and its group. Does not block.
-  void kill() const;
+  /// Signals the child and its group. Does not block.
+  void kill(int signal = SIGKILL) const;
 
   /// What has happened to the child since the last call, if anything. Does not block. An Exit is final.
   std::optional<std::variant<Suspended, protocol::Exit>> poll();
 
  private:
+  std::map<int, Descriptor> open_streams(const Options& options);
   protocol::Position last_position() const;
 
   std::filesystem::path log_;
   std::int64_t log_start_ = 0;
+  std::unique_ptr<OutputPump> pump_;
   Descriptor position_;
   Descriptor lifeline_;
   pid_t pid_ = 0;

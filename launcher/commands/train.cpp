@@ -1,49 +1,23 @@
 #include "launcher/commands/train.h"
 
-#include <csignal>
-#include <cstdlib>
+#include <algorithm>
+#include <array>
 #include <filesystem>
 
-#include <sys/resource.h>
 #include <unistd.h>
 
-#include "launcher/agent/inventory.h"
 #include "launcher/agent/worker_process.h"
-#include "launcher/coordinator/job_runner.h"
-#include "proto/worker_process.h"
+#include "launcher/coordinator/launch.h"
+#include "launcher/output/folder_claim.h"
+#include "launcher/output/scratch_folder.h"
 #include "runtime/base/error.h"
+#include "runtime/config/keys.h"
 #include "runtime/config/resolve.h"
 
 namespace shardrun::launcher {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// Holds the logs of a job that keeps nothing.
-class ScratchFolder {
- public:
-  ScratchFolder() : path_(fs::temp_directory_path() / "shardrun-verify-XXXXXX") {
-    if (::mkdtemp(path_.data()) == nullptr) throw_system_error("create " + path_);
-  }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  fs::path path() const { return fs::absolute(path_); }
-
- private:
-  std::string path_;
-};
-
-/// Until the job runs there is nothing to save or clean up.
-void exit_on_stop_signals() {
-  for (const int signal : protocol::kStopSignals) {
-    std::signal(signal, [](int) { ::_exit(static_cast<int>(ExitCode::kStopped)); });
-  }
-}
 
 /// A job that only evaluates reads no checkpoint, so its figures would pass for those of the folder's run.
 void check_evaluation_folder(const config::Job& job) {
@@ -57,55 +31,74 @@ void check_evaluation_folder(const config::Job& job) {
       job.output_dir.string(), job.model.name_or_path);
 }
 
-/// gRPC waits for ever for a thread or a socket that it cannot have.
-void check_resource_limits(std::size_t workers) {
-  const auto require = [](auto resource, rlim_t least, const char* flag, rlim_t unit) {
-    rlimit limit{};
-    if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur >= least) return;
-    throw InputError("`ulimit {}` is {}, which is too low to start a job; raise it to at least {}", flag,
-                     limit.rlim_cur / unit, least / unit);
-  };
-  require(RLIMIT_NOFILE, 64 + 4 * workers, "-n", 1);
-  require(RLIMIT_DATA, rlim_t{256} << 20, "-d", 1024);
-  require(RLIMIT_AS, rlim_t{1} << 30, "-v", 1024);
+/// The files and folders of this host that the workers read.
+std::vector<fs::path> inputs_of(const config::Job& job) {
+  constexpr auto kKeys =
+      std::to_array<std::string_view>({"model_name_or_path", "config_name", "tokenizer_name", "train_file",
+                                       "validation_file", "resume_from_checkpoint"});
+  std::vector<fs::path> inputs;
+  for (const config::Setting& setting : job.settings) {
+    if (std::ranges::count(kKeys, setting.key) == 0) continue;
+    std::vector<std::string> names = config::split(setting.value, ",");
+    if (names.size() > 1) names.push_back(setting.value);
+    for (const std::string& name : names) {
+      std::error_code ignored;
+      if (name.starts_with('/') && fs::exists(name, ignored)) inputs.emplace_back(name);
+    }
+  }
+  return inputs;
 }
 
 Launch prepare(protocol::Command command, const std::vector<std::string>& arguments) {
   const config::JobSource source = config::read_job(arguments);
-  const config::LaunchConfig wanted = config::resolve_launch(source);
-  std::vector<Slot> slots = place_workers(wanted, {take_inventory(wanted.device)});
-  const config::Job job = config::resolve(source, {.world_size = static_cast<int>(slots.size())});
+  // The world size is not known yet, so a global batch stands in for the one that must fit it.
+  const config::Job job = config::resolve(source, {.resumed_global_batch = 1});
   if (command == protocol::Command::kTrain) check_evaluation_folder(job);
-  check_resource_limits(slots.size());
+  const auto size = [source](int world_size) {
+    const config::Job sized = config::resolve(source, {.world_size = world_size});
+    return Sizing{sized.batch.global, sized.notes};
+  };
   return {.plan = {.shared = {.command = command,
                               .zero_stage = job.engine.zero.stage,
                               .precision = job.engine.precision,
                               .job = source},
-                   .slots = std::move(slots),
-                   .max_restarts = job.launch.max_restarts,
-                   .timeouts = {.heartbeat = Seconds(job.launch.heartbeat_timeout_seconds),
-                                .step = Seconds(job.launch.step_timeout_seconds)}},
-          .worker_program = worker_program(),
+                   .launch = job.launch,
+                   .size = size},
+          .site = find_site(config::resolve_cluster(source), job.launch),
           .output_dir = job.output_dir,
-          .logging_steps = job.logging_steps,
-          .notes = job.notes};
+          .inputs = inputs_of(job),
+          .logging_steps = job.logging_steps};
+}
+
+ExitCode run_in(const fs::path& output_dir, Launch launch) {
+  launch.output_dir = output_dir;
+  if (launch.site.contact_file.empty()) launch.site.contact_file = ControlFiles(output_dir).contact;
+  return take_part(std::move(launch)).code;
+}
+
+/// It keeps nothing. Several nodes need a folder that they all see, and find one beside output_dir.
+ExitCode verify(Launch launch) {
+  launch.temporary_output = true;
+  launch.plan.launch.max_restarts = 0;
+  Site& site = launch.site;
+  site.on_end = nullptr;
+  if (site.hosts.empty() && site.cluster.agents.empty() &&
+      site.cluster.nnodes.value_or(config::NodeRange()).max == 1) {
+    const ScratchFolder scratch("verify");
+    return run_in(scratch.path(), std::move(launch));
+  }
+  const fs::path folder =
+      launch.output_dir.parent_path() / (".shardrun-verify-" + launch.output_dir.filename().string());
+  site.on_end = [folder](const Ending&) { fs::remove_all(folder); };
+  return run_in(folder, std::move(launch));
 }
 
 }  // namespace
 
 ExitCode launch_job(protocol::Command command, const std::vector<std::string>& arguments) {
-  exit_on_stop_signals();
-  // A job outlives whoever reads its console, and reports a file that is too large like a full disk.
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);
-  Launch launch = prepare(command, arguments);
-  if (command == protocol::Command::kTrain) return run_job(launch);
-
-  const ScratchFolder scratch;
-  launch.output_dir = scratch.path();
-  launch.temporary_output = true;
-  launch.plan.max_restarts = 0;
-  return run_job(launch);
+  prepare_signals();
+  const Launch launch = prepare(command, arguments);
+  return command == protocol::Command::kTrain ? run_in(launch.output_dir, launch) : verify(launch);
 }
 
 void hand_over_to_worker(const std::string& command, std::vector<std::string> arguments) {

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstdio>
-#include <map>
 #include <thread>
 
 #include <boost/asio/io_context.hpp>
@@ -11,15 +10,16 @@
 #include <boost/asio/steady_timer.hpp>
 #include <fmt/format.h>
 
-#include "launcher/agent/agent.h"
+#include "launcher/agent/stop_signals.h"
+#include "launcher/coordinator/front_door.h"
 #include "launcher/coordinator/server.h"
+#include "launcher/coordinator/starters.h"
 #include "launcher/coordinator/switchboard.h"
 #include "launcher/output/console.h"
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
 #include "launcher/output/reports.h"
 #include "proto/names.h"
-#include "proto/worker_process.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -27,41 +27,36 @@ namespace {
 namespace asio = boost::asio;
 using Clock = std::chrono::steady_clock;
 
-bool is_ignored(int signal) {
-  struct sigaction action{};
-  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
-}
-
-/// Other threads start with them blocked, and this one takes them only while the job runs. So one that
-/// comes after Asio has put back the default action cannot change the exit code.
-void block_stop_signals(bool blocked) {
-  sigset_t signals = protocol::stop_signal_set();
-  sigaddset(&signals, SIGHUP);
-  if (!blocked) sigemptyset(&signals);
-  ::pthread_sigmask(SIG_SETMASK, &signals, nullptr);
+/// "4 workers on 2 nodes: n1, n2".
+std::string describe_layout(const std::vector<Slot>& slots) {
+  const std::string workers = counted(slots.size(), "worker");
+  if (slots.back().group_rank == 0) return fmt::format("{} on {}", workers, slots.front().host);
+  std::vector<std::string> hosts;
+  hosts.reserve(slots.size());
+  for (const Slot& slot : slots) hosts.push_back(slot.host);
+  return fmt::format("{} on {}: {}", workers, counted(slots.back().group_rank + 1, "node"),
+                     describe_hosts(hosts));
 }
 
 class JobRunner final : public Host {
  public:
   explicit JobRunner(const Launch& launch)
-      : launch_(launch), coordinator_(launch.plan), console_(Console::standard_output(launch.logging_steps)) {
-    for (const int signal : protocol::kStopSignals) signals_.add(signal, asio::signal_set::flags::restart);
-    // A closed terminal stops the job in good order, unless it runs under nohup.
-    if (!is_ignored(SIGHUP)) signals_.add(SIGHUP, asio::signal_set::flags::restart);
+      : launch_(launch),
+        door_(choose_front_door(launch)),
+        coordinator_(launch.plan),
+        console_(launch.program ? Console::standard_error()
+                                : Console::standard_output(launch.logging_steps)) {
+    for (const int signal : stop_signals()) signals_.add(signal, asio::signal_set::flags::restart);
     block_stop_signals(true);
     folder_.emplace(launch.output_dir);
   }
 
-  ExitCode run() {
-    const protocol::Address loopback{.host = "127.0.0.1"};
-    const Credentials credentials = make_credentials(loopback);
-    const std::string& token = credentials.token;
-    server_ = Server::listen(*this, loopback, credentials, switchboard_->services());
-    folder_->publish(
-        {.address = server_->address().text(), .token = token, .read_token = credentials.read_token});
-    greet();
-    const std::unique_ptr<Agent> agent = Agent::start(
-        {.address = server_->address().text(), .token = token, .worker_program = launch_.worker_program});
+  Ending run(const std::optional<AgentOptions>& own_agent) {
+    listen();
+    const Starters starters(launch_, door_.host, server_->address().port, door_.credentials.token,
+                            [this](const StarterEnded& ended) { post([this, ended] { handle(ended); }); });
+    std::jthread agent;
+    if (own_agent) agent = std::jthread([&] { run_agent(*own_agent); });
     await_signal();
     await_tick();
     block_stop_signals(false);
@@ -71,7 +66,7 @@ class JobRunner final : public Host {
     // The streams that closed last have yet to delete themselves.
     io_.restart();
     io_.poll();
-    return exit_code_;
+    return ending_;
   }
 
   void post(std::function<void()> work) override { asio::post(io_, std::move(work)); }
@@ -93,10 +88,11 @@ class JobRunner final : public Host {
   Store& store() override { return store_; }
 
   protocol::JobStatus status() const override {
+    if (last_status_) return *last_status_;
     protocol::JobStatus status = coordinator_.status();
     status.skipped_steps = folder_->skipped_steps();
     status.output_dir = folder_->path();
-    status.address = server_->address().text();
+    status.address = address_;
     status.pid = ::getpid();
     return status;
   }
@@ -104,100 +100,162 @@ class JobRunner final : public Host {
  private:
   Seconds now() const { return Clock::now() - started_; }
 
-  void greet() {
-    const std::vector<Slot>& slots = launch_.plan.slots;
-    const auto counted = [](std::size_t count, const char* noun) {
-      return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-    };
-    console_.say(fmt::format("starting {} on {} ({}, {} each); coordinator at {}",
-                             counted(slots.size(), "worker"), slots.front().host,
-                             slots.front().gpu ? "cuda" : "cpu", counted(slots.front().threads, "thread"),
-                             server_->address().text()));
-    for (const std::string& line : launch_.notes) console_.say(line);
+  void listen() {
+    protocol::Sights sights{.inputs = launch_.inputs};
+    if (has_remote_agents(launch_) && !launch_.program) folder_->mark(make_secret(), sights);
+    const Credentials& credentials = door_.credentials;
+    switchboard_ =
+        Switchboard::create(*this, {.token = credentials.token,
+                                    .lease = launch_.plan.timeouts().heartbeat,
+                                    .sights = sights,
+                                    .log_folder = log_folder(folder_->path()),
+                                    .on_output = [this](const protocol::Output& output) { relay(output); }});
+    server_ = Server::listen(*this, door_.listen, credentials, switchboard_->services());
+    address_ = protocol::Address{door_.host, server_->address().port}.text();
+    folder_->publish({.address = address_,
+                      .token = credentials.token,
+                      .read_token = credentials.read_token,
+                      .certificate = credentials.certificate},
+                     has_remote_agents(launch_) ? launch_.site.contact_file : std::filesystem::path());
+    if (has_remote_agents(launch_) && launch_.site.hosts.empty()) {
+      console_.say(fmt::format("gathering the nodes at {}{}", address_,
+                               door_.listen.is_wildcard() ? "" : ", and at no other address"));
+    }
+  }
+
+  /// On the agent's thread.
+  void run_agent(const AgentOptions& options) {
+    const Visit visit =
+        serve_job({server_->address().host, server_->address().port, door_.credentials.token}, options);
+    if (!visit.code)
+      post([this, visit] { handle(CoordinatorFailed{"its own agent cannot reach it at " + visit.reason}); });
+  }
+
+  void relay(const protocol::Output& output) {
+    if (!folder_) return;
+    folder_->append_to_log(output.rank, output.log);
+    print_now(stdout, output.out);
+    print_now(stderr, output.err);
+  }
+
+  void announce(const StartGeneration& start) {
+    const std::string layout = describe_layout(start.slots);
+    if (std::exchange(layout_, layout) == layout) return;
+    const Slot& first = start.slots.front();
+    if (start.generation > 0) {
+      console_.say(
+          fmt::format("going on with {}{}", layout, launch_.program ? "" : ", and the same global batch"));
+    } else if (launch_.program) {
+      console_.say(fmt::format("starting {}; logs in {}; coordinator at {}", layout,
+                               log_folder(folder_->path()).string(), address_));
+    } else {
+      console_.say(fmt::format("starting {} ({}, {} each); coordinator at {}", layout,
+                               first.gpu ? "cuda" : "cpu", counted(first.threads, "thread"), address_));
+    }
   }
 
   void await_signal() {
     signals_.async_wait([this](const boost::system::error_code& cancelled, int signal) {
       if (cancelled) return;
-      handle(signal == SIGINT ? Event(Interrupted{}) : Event(StopAsked{protocol::signal_name(signal)}));
+      handle(signal == SIGINT ? Event(Interrupted{})
+                              : Event(StopAsked{protocol::signal_name(signal), signal}));
       await_signal();
     });
   }
 
   void await_tick() {
-    timer_.expires_after(std::chrono::ceil<Clock::duration>(launch_.plan.timeouts.tick_interval()));
+    timer_.expires_after(std::chrono::ceil<Clock::duration>(launch_.plan.timeouts().tick_interval()));
     timer_.async_wait([this](const boost::system::error_code& cancelled) {
       if (cancelled) return;
+      switchboard_->check_leases();
       handle(Tick{});
       await_tick();
     });
   }
 
-  void carry_out(const StartGeneration& start) {
-    store_.reset(start.generation);
-    std::map<int, SpawnOrder> orders;
-    for (int rank = 0; const Slot& slot : launch_.plan.slots) {
-      const SpawnOrder empty{
-          .generation = start.generation, .threads = slot.threads, .log_folder = log_folder(folder_->path())};
-      orders.try_emplace(slot.node, empty).first->second.ranks.push_back(rank++);
-    }
-    for (const auto& [node, order] : orders) switchboard_->spawn(node, order);
+  template <typename Order>
+  void carry_out(const Order& order) {
+    switchboard_->send(order);
   }
 
-  void carry_out(const KillWorkers&) { switchboard_->kill_workers(); }
-  void carry_out(const protocol::Assignment& assignment) { switchboard_->assign(assignment); }
-  void carry_out(const protocol::Requests& requests) { switchboard_->broadcast(requests); }
+  void carry_out(const StartGeneration& start) {
+    store_.reset(start.generation);
+    switchboard_->send(start);
+    announce(start);
+    if (launch_.program) folder_->begin(status());
+  }
+
   void carry_out(const Say& say) { console_.say(say.line); }
-  void carry_out(const protocol::Task& task) { console_.show(task, now()); }
+
+  // A program has a console and records of its own.
+  void carry_out(const protocol::Task& task) {
+    if (!launch_.program) console_.show(task, now());
+  }
 
   void carry_out(const protocol::TrainingBegan& began) {
+    if (launch_.program) return;
     folder_->begin_training(began, status());
     console_.show(began, now());
   }
 
-  void carry_out(const protocol::StepMetrics& metrics) {
-    folder_->record(metrics);
-    console_.show(metrics, now());
-  }
+  void carry_out(const protocol::StepMetrics& metrics) { record(metrics); }
+  void carry_out(const protocol::Evaluation& evaluation) { record(evaluation); }
 
-  void carry_out(const protocol::Evaluation& evaluation) {
-    folder_->record(evaluation);
-    console_.show(evaluation, now());
+  void record(const auto& figures) {
+    if (launch_.program) return;
+    folder_->record(figures);
+    console_.show(figures, now());
   }
 
   void carry_out(const protocol::CheckpointSaved& saved) {
+    if (launch_.program) return;
     folder_->checkpoint_saved();
     console_.show(saved, now());
   }
 
   void carry_out(const EndJob& end) {
     store_.reset(std::nullopt);
-    switchboard_->close();
+    console_.close();
+    last_status_ = status();
+    const protocol::JobStatus& last = *last_status_;
+    const bool failed = last.state == protocol::JobState::kFailed;
+    ending_ = {.code = end.code, .stop_signal = end.stop_signal};
+    std::string last_words;
+    try {
+      folder_->end(end, last);
+    } catch (const std::exception& error) {
+      last_words = fmt::format("{}: {}\n", failed ? "also" : "error", error.what());
+      if (end.code == ExitCode::kSucceeded) ending_.code = ExitCode::kFailed;
+    }
+    const bool keeps_logs = !launch_.temporary_output || launch_.program;
+    if (failed) last_words += failure_report(last.faults.back(), keeps_logs ? last.output_dir : "");
+    print_now(stderr, last_words);
+    if (!failed && !launch_.temporary_output && !launch_.program && ending_.code == end.code) {
+      last_words = closing_report(end.code, last);
+      print_now(stdout, last_words);
+    }
+    post([this, last_words] { leave(last_words); });
+  }
+
+  /// A scheduler may kill this process as soon as another node's has ended, so the agents are dismissed last.
+  void leave(const std::string& last_words) {
+    block_stop_signals(true);
     server_->close();
+    folder_.reset();
+    try {
+      if (launch_.site.on_end) launch_.site.on_end(ending_);
+    } catch (const std::exception& error) {
+      print_now(stderr, fmt::format("error: {}\n", error.what()));
+    }
+    switchboard_->close(ending_.code, last_words);
     closer_ = std::jthread([this] {
       server_->shut_down();
       io_.stop();
     });
-    console_.close();
-    const protocol::JobStatus last = status();
-    const bool failed = last.state == protocol::JobState::kFailed;
-    exit_code_ = end.code;
-    try {
-      folder_->end(end, last);
-    } catch (const std::exception& error) {
-      std::fputs(fmt::format("{}: {}\n", failed ? "also" : "error", error.what()).c_str(), stderr);
-      if (end.code == ExitCode::kSucceeded) exit_code_ = ExitCode::kFailed;
-    }
-    if (failed) {
-      std::fputs(failure_report(last.faults.back(), launch_.temporary_output ? "" : last.output_dir).c_str(),
-                 stderr);
-    } else if (!launch_.temporary_output && exit_code_ == end.code) {
-      std::fputs(closing_report(end.code, last).c_str(), stdout);
-      std::fflush(stdout);
-    }
   }
 
   const Launch& launch_;
+  const FrontDoor door_;
   const Clock::time_point started_ = Clock::now();
   asio::io_context io_;
   asio::signal_set signals_{io_};
@@ -207,14 +265,20 @@ class JobRunner final : public Host {
   Console console_;
   /// Claimed only once signals are caught, so that none can leave it littered.
   std::optional<OutputFolder> folder_;
-  const std::unique_ptr<Switchboard> switchboard_ = Switchboard::create(*this);
+  std::unique_ptr<Switchboard> switchboard_;
   std::unique_ptr<Server> server_;
+  /// As others call it.
+  std::string address_;
+  std::string layout_;
+  std::optional<protocol::JobStatus> last_status_;
+  Ending ending_;
   std::jthread closer_;
-  ExitCode exit_code_ = ExitCode::kFailed;
 };
 
 }  // namespace
 
-ExitCode run_job(const Launch& launch) { return JobRunner(launch).run(); }
+Ending run_job(const Launch& launch, const std::optional<AgentOptions>& own_agent) {
+  return JobRunner(launch).run(own_agent);
+}
 
 }  // namespace shardrun::launcher

@@ -7,23 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "launcher/agent/inventory.h"
 #include "launcher/core/actions.h"
 #include "runtime/config/cluster_config.h"
 
 namespace shardrun::launcher {
-
-/// What one agent gives a job.
-struct Share {
-  /// The host's name in reports. Empty: its own.
-  std::string name;
-  /// 0: as nproc_per_node says.
-  int workers = 0;
-  /// Indices among the visible GPUs, to which the agent narrows CUDA_VISIBLE_DEVICES. Empty: all.
-  std::vector<int> devices;
-  /// The agent is one of a scheduler's several tasks on its host. Those with the same name make one node, in
-  /// which local ranks run on, and whose GPUs and cores are divided among them.
-  bool is_task = false;
-};
 
 /// A host on which the coordinator has an agent started.
 struct ListedHost {
@@ -32,6 +20,8 @@ struct ListedHost {
   /// lines if it ends early. Empty, with no `daemon`: the host is this one.
   std::vector<std::string> command;
   std::optional<config::Endpoint> daemon;
+
+  bool is_local() const { return command.empty() && !daemon; }
 };
 
 /// How a job ended.
@@ -39,8 +29,6 @@ struct Ending {
   ExitCode code = ExitCode::kFailed;
   /// The signal, to any of the job's processes, that first asked it to stop; otherwise 0.
   int stop_signal = 0;
-  /// The end of the program's process that failed the job, if one did.
-  std::optional<protocol::Exit> failed_process;
 };
 
 /// This process's part in a job.
@@ -58,11 +46,12 @@ struct Site {
   std::map<std::string, std::string> environment;
   /// Where the nodes meet, if not in the output folder.
   std::filesystem::path contact_file;
-  /// Called in the coordinator's process, once the job has ended and freed its folder.
+  /// Called in the coordinator's process, once the job has ended and freed its folder, and before the other
+  /// nodes hear of it.
   std::function<void(const Ending&)> on_end;
 };
 
 /// What the scheduler's environment or the hostfile adds to `cluster`. Throws InputError.
-Site find_site(const config::ClusterConfig& cluster);
+Site find_site(const config::ClusterConfig& cluster, const config::LaunchConfig& launch);
 
 }  // namespace shardrun::launcher

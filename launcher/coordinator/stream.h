@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <optional>
 #include <utility>
 
@@ -12,20 +11,6 @@
 
 namespace shardrun::launcher {
 
-/// Has the host's thread run `serve`, which must finish the call, now or later. A call that is not
-/// `admitted` ends with that status.
-inline grpc::ServerUnaryReactor* answer(Host& host, grpc::CallbackServerContext& context,
-                                        const grpc::Status& admitted,
-                                        std::function<void(grpc::ServerUnaryReactor&)> serve) {
-  grpc::ServerUnaryReactor* call = context.DefaultReactor();
-  if (admitted.ok()) {
-    host.post([call, serve = std::move(serve)] { serve(*call); });
-  } else {
-    call->Finish(admitted);
-  }
-  return call;
-}
-
 /// The server's end of a two-way stream. gRPC's reactions only post to the host's thread, where all
 /// else happens. It deletes itself after on_close.
 template <typename In, typename Out>
@@ -33,15 +18,8 @@ class Stream : public grpc::ServerBidiReactor<In, Out> {
  public:
   explicit Stream(Host& host) : host_(host) {}
 
-  /// Call it once, from the method's handler. A stream that is not `admitted` ends with that status.
-  Stream* start(const grpc::Status& admitted) {
-    if (admitted.ok()) {
-      this->StartRead(&incoming_);
-    } else {
-      this->Finish(admitted);
-    }
-    return this;
-  }
+  /// Call it once, from the method's handler.
+  void start() { this->StartRead(&incoming_); }
 
   void send(Out message) {
     if (ending_) return;
@@ -49,7 +27,7 @@ class Stream : public grpc::ServerBidiReactor<In, Out> {
     if (outbox_.size() == 1) this->StartWrite(&outbox_.front());
   }
 
-  /// Ends the stream after the write in flight, if any.
+  /// Ends the stream once what has been sent is written.
   void end(const grpc::Status& status) {
     if (ending_) return;
     ending_ = status;
@@ -72,11 +50,12 @@ class Stream : public grpc::ServerBidiReactor<In, Out> {
   void OnWriteDone(bool ok) override {
     host_.post([this, ok] {
       outbox_.pop_front();
+      if (!ok) outbox_.clear();
       if (!ok && !ending_) ending_ = grpc::Status::CANCELLED;
-      if (ending_) {
-        this->Finish(*ending_);
-      } else if (!outbox_.empty()) {
+      if (!outbox_.empty()) {
         this->StartWrite(&outbox_.front());
+      } else if (ending_) {
+        this->Finish(*ending_);
       }
     });
   }

@@ -1,13 +1,16 @@
 #include "launcher/coordinator/switchboard.h"
 
+#include <chrono>
 #include <map>
 
 #include <shardrun/v1/agents.grpc.pb.h>
 #include <shardrun/v1/control.grpc.pb.h>
 
 #include "launcher/coordinator/stream.h"
+#include "launcher/core/leases.h"
 #include "proto/agent_convert.h"
 #include "proto/convert.h"
+#include "proto/names.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {
@@ -15,15 +18,22 @@ namespace {
 
 using Context = grpc::CallbackServerContext;
 
+Seconds real_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
 class WorkerStream;
 class AgentStream;
 
-/// What the services share. The maps belong to the host's thread.
+/// What the services share. All but `leases` belongs to the host's thread.
 struct Lines {
   Host& host;
-  /// By rank, and by node.
+  const Switchboard::Options options;
+  Leases leases{options.lease};
+  /// By rank, and by the agent's number.
   std::map<int, WorkerStream*> workers;
   std::map<int, AgentStream*> agents;
+  int agents_seen = 0;
+  /// Set once the job has ended.
+  std::optional<v1::AgentOrder> farewell;
 };
 
 class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
@@ -58,10 +68,11 @@ class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
     board_.host.handle(WorkerEvent{generation_, rank, Joined{}});
   }
 
-  // The coordinator need not hear of it: the agent reports a death, and silence is a fault anyway.
   void on_close() override {
     const auto entry = board_.workers.find(rank_.value_or(-1));
-    if (entry != board_.workers.end() && entry->second == this) board_.workers.erase(entry);
+    if (entry == board_.workers.end() || entry->second != this) return;
+    board_.workers.erase(entry);
+    board_.host.handle(WorkerEvent{generation_, *rank_, Left{}});
   }
 
   Lines& board_;
@@ -73,53 +84,114 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
  public:
   explicit AgentStream(Lines& board) : Stream(board.host), board_(board) {}
 
+  void welcome() {
+    welcomed_ = true;
+    if (remote_) board_.leases.grant(*agent_, real_time());
+    v1::AgentOrder order;
+    order.mutable_welcome()->set_agent(*agent_);
+    order.mutable_welcome()->set_token(board_.options.token);
+    order.mutable_welcome()->set_lease_seconds(board_.options.lease.count());
+    send(std::move(order));
+  }
+
+  void dismiss(const v1::AgentOrder& dismissal) {
+    send(dismissal);
+    end(grpc::Status::OK);
+  }
+
  private:
   void on_message(const v1::AgentMessage& message) override {
-    WorkerEvent event{.generation = message.generation(), .rank = message.rank()};
-    if (!node_) {
+    if (!agent_) {
       join(message);
-      return;
+    } else if (message.has_output()) {
+      const auto& output = message.output();
+      board_.options.on_output({message.rank(), output.log(), output.out(), output.err()});
+    } else if (const std::optional<Event> event = event_in(message)) {
+      board_.host.handle(*event);
     }
-    if (message.has_spawned_pid()) {
-      event.what = Spawned{message.spawned_pid()};
-    } else if (message.has_suspended()) {
-      event.what = Suspended{message.suspended()};
-    } else if (message.has_exited()) {
-      event.what = protocol::decode(message.exited());
-    } else {
-      return;
+  }
+
+  std::optional<Event> event_in(const v1::AgentMessage& message) const {
+    switch (message.content_case()) {
+      case v1::AgentMessage::kSpawnedPid:
+        return WorkerEvent{message.generation(), message.rank(), Spawned{message.spawned_pid()}};
+      case v1::AgentMessage::kSuspended:
+        return WorkerEvent{message.generation(), message.rank(), Suspended{message.suspended()}};
+      case v1::AgentMessage::kExited:
+        return WorkerEvent{message.generation(), message.rank(), protocol::decode(message.exited())};
+      case v1::AgentMessage::kChecked:
+        return AgentChecked{*agent_, message.checked().round(), protocol::decode(message.checked())};
+      case v1::AgentMessage::kSparePort:
+        return SparePort{*agent_, message.spare_port()};
+      case v1::AgentMessage::kSignal:
+        return StopAsked{
+            fmt::format("{} to the agent on {}", protocol::signal_name(message.signal()), host_name_),
+            message.signal()};
+      default:
+        return std::nullopt;
     }
-    board_.host.handle(event);
   }
 
   void join(const v1::AgentMessage& message) {
-    if (!message.has_join() || !board_.agents.emplace(message.join().node(), this).second) {
-      end({grpc::ABORTED, "it has no place for this agent"});
-      return;
+    if (!message.has_join()) {
+      end({grpc::INVALID_ARGUMENT, "an agent's first message is its join"});
+    } else if (board_.farewell) {
+      dismiss(*board_.farewell);
+    } else {
+      agent_ = board_.agents_seen++;
+      remote_ = message.join().remote();
+      host_name_ = message.join().node().host();
+      board_.agents[*agent_] = this;
+      board_.host.handle(AgentJoined{*agent_, protocol::decode(message.join())});
     }
-    node_ = message.join().node();
-    board_.host.handle(AgentJoined{*node_});
   }
 
   void on_close() override {
-    if (!node_) return;
-    board_.agents.erase(*node_);
-    board_.host.handle(AgentLost{*node_});
+    if (!agent_) return;
+    board_.agents.erase(*agent_);
+    board_.leases.revoke(*agent_);
+    board_.host.handle(AgentLost{*agent_});
+    if (welcomed_ && !remote_) board_.host.handle(LeaseEnded{*agent_});
   }
 
   Lines& board_;
-  std::optional<int> node_;
+  std::optional<int> agent_;
+  std::string host_name_;
+  bool remote_ = false;
+  bool welcomed_ = false;
 };
 
-template <typename Api, typename Attendee>
-class StreamService final : public Api::CallbackService {
+class WorkersService final : public v1::Workers::CallbackService {
  public:
-  explicit StreamService(Lines& board) : board_(board) {}
+  explicit WorkersService(Lines& board) : board_(board) {}
 
-  Attendee* Attend(Context*) override {
-    auto* stream = new Attendee(board_);
-    stream->start(grpc::Status::OK);
+  WorkerStream* Attend(Context*) override {
+    auto* stream = new WorkerStream(board_);
+    stream->start();
     return stream;
+  }
+
+ private:
+  Lines& board_;
+};
+
+class AgentsService final : public v1::Agents::CallbackService {
+ public:
+  explicit AgentsService(Lines& board) : board_(board) {}
+
+  AgentStream* Attend(Context*) override {
+    auto* stream = new AgentStream(board_);
+    stream->start();
+    return stream;
+  }
+
+  grpc::ServerUnaryReactor* Renew(Context* context, const v1::RenewRequest* request,
+                                  v1::RenewReply*) override {
+    grpc::ServerUnaryReactor* call = context->DefaultReactor();
+    const bool renewed = board_.leases.renew(request->agent(), real_time());
+    call->Finish(renewed ? grpc::Status::OK
+                         : grpc::Status(grpc::FAILED_PRECONDITION, "the agent has no lease"));
+    return call;
   }
 
  private:
@@ -132,18 +204,19 @@ class StoreService final : public v1::Store::CallbackService {
 
   grpc::ServerUnaryReactor* Access(Context* context, const v1::StoreRequest* message,
                                    v1::StoreReply* out) override {
-    return answer(
-        board_.host, *context, grpc::Status::OK, [this, message, out](grpc::ServerUnaryReactor& call) {
-          const StoreRequest request{.generation = message->generation(),
-                                     .operation = static_cast<StoreRequest::Operation>(message->operation()),
-                                     .key = message->key(),
-                                     .value = message->value(),
-                                     .amount = message->amount()};
-          board_.host.store().access(request, [out, &call](const StoreReply& reply) {
-            if (reply.value) out->set_value(*reply.value);
-            call.Finish({code_of(reply.code), reply.problem});
-          });
-        });
+    grpc::ServerUnaryReactor* call = context->DefaultReactor();
+    board_.host.post([this, message, out, call] {
+      const StoreRequest request{.generation = message->generation(),
+                                 .operation = static_cast<StoreRequest::Operation>(message->operation()),
+                                 .key = message->key(),
+                                 .value = message->value(),
+                                 .amount = message->amount()};
+      board_.host.store().access(request, [out, call](const StoreReply& reply) {
+        if (reply.value) out->set_value(*reply.value);
+        call->Finish({code_of(reply.code), reply.problem});
+      });
+    });
+    return call;
   }
 
  private:
@@ -156,60 +229,116 @@ class StoreService final : public v1::Store::CallbackService {
   Lines& board_;
 };
 
+v1::AgentOrder dismissal(ExitCode code, const std::string& reason) {
+  v1::AgentOrder order;
+  order.mutable_dismissal()->set_exit_code(static_cast<int>(code));
+  order.mutable_dismissal()->set_reason(protocol::printable(reason));
+  return order;
+}
+
+protocol::Place place_of(const StartGeneration& start, int rank) {
+  const Slot& slot = start.slots[rank];
+  return {.rank = rank,
+          .world_size = static_cast<int>(start.slots.size()),
+          .local_rank = slot.local_rank,
+          .local_world_size = slot.local_world_size,
+          .group_rank = slot.group_rank,
+          .group_world_size = start.slots.back().group_rank + 1,
+          .gpu = slot.gpu,
+          .threads = slot.threads,
+          .generation = start.generation,
+          .restarts = start.restarts,
+          .master_addr = start.slots.front().address,
+          .master_port = start.master_port,
+          .address = slot.address};
+}
+
 class GrpcSwitchboard final : public Switchboard {
  public:
-  explicit GrpcSwitchboard(Host& host) : board_{.host = host} {}
+  GrpcSwitchboard(Host& host, Options options) : board_{.host = host, .options = std::move(options)} {}
 
   std::vector<grpc::Service*> services() override { return {&workers_, &agents_, &store_}; }
 
-  void spawn(int node, const SpawnOrder& order) override {
+  void send(const Welcome& welcome) override {
+    if (AgentStream* stream = find(welcome.agent)) stream->welcome();
+  }
+
+  void send(const Dismiss& dismiss) override {
+    board_.leases.revoke(dismiss.agent);
+    v1::AgentOrder order = dismissal(
+        dismiss.code, dismiss.wrong_job ? dismiss.reason : fmt::format("error: {}\n", dismiss.reason));
+    order.mutable_dismissal()->set_wrong_job(dismiss.wrong_job);
+    if (AgentStream* stream = find(dismiss.agent)) stream->dismiss(order);
+  }
+
+  void send(const CheckNode& check) override {
+    v1::AgentOrder order;
+    *order.mutable_check() =
+        protocol::encode(check.peers, check.is_new ? board_.options.sights : protocol::Sights());
+    order.mutable_check()->set_round(check.round);
+    if (AgentStream* stream = find(check.agent)) stream->send(std::move(order));
+  }
+
+  void send(const StartGeneration& start) override {
     for (const auto& [rank, worker] : board_.workers) {
-      if (worker->generation() < order.generation) worker->end({grpc::ABORTED, "the generation has ended"});
+      if (worker->generation() < start.generation) worker->end({grpc::ABORTED, "the generation has ended"});
     }
-    v1::AgentOrder message;
-    v1::AgentOrder::Spawn& spawn = *message.mutable_spawn();
-    spawn.set_generation(order.generation);
-    spawn.mutable_ranks()->Add(order.ranks.begin(), order.ranks.end());
-    spawn.set_threads(order.threads);
-    spawn.set_log_folder(order.log_folder.string());
-    board_.agents.at(node)->send(std::move(message));
+    std::map<int, v1::AgentOrder> orders;
+    for (int rank = 0; rank < std::ssize(start.slots); ++rank) {
+      v1::AgentOrder::Spawn& spawn = *orders[start.slots[rank].agent].mutable_spawn();
+      spawn.set_log_folder(board_.options.log_folder.string());
+      *spawn.add_places() = protocol::encode(place_of(start, rank));
+    }
+    for (auto& [agent, order] : orders) {
+      if (AgentStream* stream = find(agent)) stream->send(std::move(order));
+    }
   }
 
-  void kill_workers() override {
-    v1::AgentOrder message;
-    message.mutable_kill();
-    for (const auto& [node, agent] : board_.agents) agent->send(message);
+  void send(const KillWorkers& kill) override {
+    v1::AgentOrder order;
+    order.mutable_kill()->set_signal(kill.signal);
+    for (const auto& [agent, stream] : board_.agents) stream->send(order);
   }
 
-  void assign(const protocol::Assignment& assignment) override {
-    v1::WorkerOrder message;
-    *message.mutable_assignment() = protocol::encode(assignment);
-    board_.workers.at(assignment.rank)->send(std::move(message));
+  void send(const protocol::Assignment& assignment) override {
+    v1::WorkerOrder order;
+    *order.mutable_assignment() = protocol::encode(assignment);
+    board_.workers.at(assignment.rank)->send(std::move(order));
   }
 
-  void broadcast(const protocol::Requests& requests) override {
-    v1::WorkerOrder message;
-    message.mutable_requests()->set_saves(requests.saves);
-    message.mutable_requests()->set_stop(requests.stop);
-    for (const auto& [rank, worker] : board_.workers) worker->send(message);
+  void send(const protocol::Requests& requests) override {
+    v1::WorkerOrder order;
+    order.mutable_requests()->set_saves(requests.saves);
+    order.mutable_requests()->set_stop(requests.stop);
+    for (const auto& [rank, worker] : board_.workers) worker->send(order);
   }
 
-  void close() override {
+  void check_leases() override {
+    for (const int agent : board_.leases.expire(real_time())) board_.host.handle(LeaseEnded{agent});
+  }
+
+  void close(ExitCode code, const std::string& last_words) override {
+    board_.farewell = dismissal(code, last_words);
     for (const auto& [rank, worker] : board_.workers) worker->end(grpc::Status::OK);
-    for (const auto& [node, agent] : board_.agents) agent->end(grpc::Status::OK);
+    for (const auto& [agent, stream] : board_.agents) stream->dismiss(*board_.farewell);
   }
 
  private:
+  AgentStream* find(int agent) {
+    const auto entry = board_.agents.find(agent);
+    return entry == board_.agents.end() ? nullptr : entry->second;
+  }
+
   Lines board_;
-  StreamService<v1::Workers, WorkerStream> workers_{board_};
-  StreamService<v1::Agents, AgentStream> agents_{board_};
+  WorkersService workers_{board_};
+  AgentsService agents_{board_};
   StoreService store_{board_};
 };
 
 }  // namespace
 
-std::unique_ptr<Switchboard> Switchboard::create(Host& host) {
-  return std::make_unique<GrpcSwitchboard>(host);
+std::unique_ptr<Switchboard> Switchboard::create(Host& host, Options options) {
+  return std::make_unique<GrpcSwitchboard>(host, std::move(options));
 }
 
 }  // namespace shardrun::launcher

@@ -2,9 +2,11 @@
 
 #include <filesystem>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "launcher/coordinator/host.h"
+#include "launcher/core/actions.h"
 
 namespace grpc {
 class Service;
@@ -12,30 +14,39 @@ class Service;
 
 namespace shardrun::launcher {
 
-struct SpawnOrder {
-  int generation = 0;
-  std::vector<int> ranks;
-  int threads = 1;
-  std::filesystem::path log_folder;
-};
-
 /// The Workers, Agents and Store services. Its methods are for the host's thread.
 class Switchboard {
  public:
-  static std::unique_ptr<Switchboard> create(Host& host);
+  struct Options {
+    /// Given to the agents that are welcomed.
+    std::string token;
+    Seconds lease{10};
+    protocol::Sights sights;
+    std::filesystem::path log_folder;
+    std::function<void(const protocol::Output&)> on_output;
+  };
+
+  static std::unique_ptr<Switchboard> create(Host& host, Options options);
 
   virtual ~Switchboard() = default;
 
   virtual std::vector<grpc::Service*> services() = 0;
 
+  // An order for an agent or a worker that is gone is dropped.
+  virtual void send(const Welcome& welcome) = 0;
+  virtual void send(const Dismiss& dismiss) = 0;
+  virtual void send(const CheckNode& check) = 0;
   /// Also ends the streams of earlier generations' workers.
-  virtual void spawn(int node, const SpawnOrder& order) = 0;
-  virtual void kill_workers() = 0;
-  virtual void assign(const protocol::Assignment& assignment) = 0;
-  virtual void broadcast(const protocol::Requests& requests) = 0;
+  virtual void send(const StartGeneration& start) = 0;
+  virtual void send(const KillWorkers& kill) = 0;
+  virtual void send(const protocol::Assignment& assignment) = 0;
+  virtual void send(const protocol::Requests& requests) = 0;
 
-  /// Ends every stream.
-  virtual void close() = 0;
+  /// Tells the host of the leases that have ended. Call it at each tick.
+  virtual void check_leases() = 0;
+
+  /// Ends every stream. The agents, and any that come later, get the exit code and the job's last words.
+  virtual void close(ExitCode code, const std::string& last_words) = 0;
 };
 
 }  // namespace shardrun::launcher

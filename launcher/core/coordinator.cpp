@@ -43,13 +43,11 @@ std::vector<int> suspects_of_lost_peer(const Workers& workers) {
 
 }  // namespace
 
-Coordinator::Coordinator(JobPlan plan) : plan_(std::move(plan)) {
-  for (const Slot& slot : plan_.slots) missing_agents_.insert(slot.node);
-}
+Coordinator::Coordinator(JobPlan plan) : plan_(std::move(plan)) {}
 
 Actions Coordinator::handle(const Event& event, Seconds time) {
   if (stage_ == Stage::kEnded) return {};
-  now_ += std::clamp(time - last_event_time_.value_or(time), Seconds(0), plan_.timeouts.longest_gap());
+  now_ += std::clamp(time - last_event_time_.value_or(time), Seconds(0), timeouts_.longest_gap());
   last_event_time_ = time;
   std::visit([this](const auto& content) { on(content); }, event);
   advance();
@@ -65,43 +63,31 @@ protocol::JobStatus Coordinator::status() const {
   protocol::JobStatus status = status_;
   for (const WorkerState& worker : generation_.workers) {
     if (worker.pid == 0) continue;
-    status.workers.push_back({.rank = worker.rank,
-                              .host = plan_.slots[worker.rank].host,
-                              .pid = worker.pid,
-                              .position = worker.beat.position,
-                              .alive = !worker.exited,
-                              .silent_seconds = worker.exited ? 0 : (now_ - worker.heard_at).count()});
+    status.workers.push_back(
+        {.rank = worker.rank,
+         .host = generation_.slots[worker.rank].host,
+         .pid = worker.pid,
+         .position = worker.beat.position,
+         .alive = !worker.exited,
+         .silent_seconds = worker.exited || !worker.owes_heartbeats() ? 0 : (now_ - worker.heard_at).count(),
+         .memory_bytes = worker.beat.memory_bytes});
   }
   if (in_progress()) status.waiting_for = generation_.waiting_for;
   status.straggler = generation_.stragglers.straggler();
   return status;
 }
 
-// ---- Time, agents and the user
+// ---- Time and the user
 
 void Coordinator::on(const Tick&) {
   if (stage_ == Stage::kWorking) check_health();
-  if (stage_ == Stage::kAwaitingAgents && now_ > plan_.timeouts.step + kKillPatience) {
-    on(CoordinatorFailed{"an agent never joined the job"});
-  }
-}
-
-void Coordinator::on(const AgentJoined& agent) {
-  missing_agents_.erase(agent.node);
-  if (stage_ == Stage::kAwaitingAgents && missing_agents_.empty()) start_generation(0);
-}
-
-void Coordinator::on(const AgentLost& agent) {
-  const auto slot = std::ranges::find(plan_.slots, agent.node, &Slot::node);
-  if (slot == plan_.slots.end()) return;
-  missing_agents_.insert(agent.node);
-  for (WorkerState& worker : generation_.workers)
-    worker.exited |= plan_.slots[worker.rank].node == agent.node;
-  on(CoordinatorFailed{fmt::format("the agent on {} is gone", slot->host)});
+  muster();
 }
 
 void Coordinator::on(const CoordinatorFailed& failed) {
-  if (stage_ == Stage::kAwaitingAgents || in_progress()) {
+  if (stage_ == Stage::kGathering) {
+    give_up(FaultKind::kCoordinator, failed.cause);
+  } else if (in_progress()) {
     fail_generation(
         {.kind = FaultKind::kCoordinator, .position = {.step = status_.step}, .cause = failed.cause});
   }
@@ -116,20 +102,24 @@ void Coordinator::on(const SaveAsked&) {
 
 void Coordinator::on(const StopAsked& stop) {
   if (std::exchange(status_.stopping, true)) return;
-  if (stage_ == Stage::kWorking && generation_.training_began) {
+  stop_signal_ = stop.signal;
+  if (stage_ == Stage::kWorking && runs_program()) {
+    say(fmt::format("{}: stopping", stop.source));
+    dismiss_workers(stop.signal != 0 ? stop.signal : SIGTERM);
+  } else if (stage_ == Stage::kWorking && generation_.training_began) {
     say(fmt::format("{}: saving a checkpoint, then stopping", stop.source));
     generation_.requests.stop = true;
     actions_.emplace_back(generation_.requests);
-  } else if (stage_ == Stage::kWorking || stage_ == Stage::kAwaitingAgents) {
+  } else if (stage_ == Stage::kWorking || stage_ == Stage::kGathering) {
     say(fmt::format("{}: stopping; there is nothing new to save", stop.source));
-    clear_workers(kKillPatience);
+    stage_ == Stage::kWorking ? clear_workers(kKillPatience) : end(ExitCode::kStopped);
   }
 }
 
 void Coordinator::on(const Interrupted&) {
   if (!interrupted_at_) {
     interrupted_at_ = now_;
-    on(StopAsked{"Ctrl-C (press it again to quit at once)"});
+    on(StopAsked{"Ctrl-C (press it again to quit at once)", SIGINT});
   } else if (now_ - *interrupted_at_ >= kSameInterrupt && !std::exchange(quitting_, true)) {
     clear_workers(kQuitPatience);
   }
@@ -156,13 +146,18 @@ void Coordinator::on(WorkerState& worker, const Suspended& suspended) {
 void Coordinator::on(WorkerState& worker, const protocol::Exit& exit) {
   const bool unexpected = worker.at_work();
   worker.exited = true;
-  worker.beat.position = exit.position;
-  if (unexpected && in_progress()) {
-    fail_generation(diagnose(worker.rank, exit));
+  // A program shares no position with its agent.
+  if (!runs_program()) worker.beat.position = exit.position;
+  if (unexpected && in_progress() && runs_program() && exit.code == 0 && exit.signal == 0) {
+    finish(worker, Outcome::kSucceeded);
+  } else if (unexpected && in_progress()) {
+    Fault fault = diagnose(worker.rank, exit, runs_program());
+    fault.position = worker.beat.position;
+    fail_generation(std::move(fault));
   } else if (auto& fault = generation_.fault;
              fault && fault->kind == FaultKind::kFrozen && fault->rank == worker.rank) {
     // It may have got further than its last heartbeat said.
-    status_.faults.back().position = fault->position = exit.position;
+    status_.faults.back().position = fault->position = worker.beat.position;
   }
 }
 
@@ -171,10 +166,10 @@ void Coordinator::on(WorkerState& worker, const Joined&) {
   worker.joined = true;
   worker.heard_at = generation_.moved_at = now_;
 
-  const Slot& slot = plan_.slots[worker.rank];
+  const Slot& slot = generation_.slots[worker.rank];
   protocol::Assignment assignment = plan_.shared;
   assignment.rank = worker.rank;
-  assignment.world_size = static_cast<int>(plan_.slots.size());
+  assignment.world_size = static_cast<int>(generation_.slots.size());
   assignment.local_rank = slot.local_rank;
   assignment.local_world_size = slot.local_world_size;
   assignment.generation = generation_.number;
@@ -182,10 +177,16 @@ void Coordinator::on(WorkerState& worker, const Joined&) {
   assignment.gpu = slot.gpu;
   assignment.threads = slot.threads;
   assignment.address = slot.address;
-  assignment.heartbeat_seconds = plan_.timeouts.heartbeat_interval(assignment.world_size).count();
+  assignment.heartbeat_seconds = timeouts_.heartbeat_interval(assignment.world_size).count();
+  if (plan_.size && assignment.world_size != first_world_size_) assignment.global_batch = global_batch_;
   actions_.emplace_back(std::move(assignment));
   if (generation_.requests.saves > 0 || generation_.requests.stop)
     actions_.emplace_back(generation_.requests);
+}
+
+/// A worker of ours that has left is dead or soon silent. A program may go on, and attach again.
+void Coordinator::on(WorkerState& worker, const Left&) {
+  if (runs_program()) worker.joined = false;
 }
 
 // ---- Workers' reports
@@ -225,7 +226,8 @@ void Coordinator::hear(WorkerState&, const protocol::TrainingBegan& began) {
 }
 
 void Coordinator::hear(WorkerState& worker, const protocol::StepMetrics& metrics) {
-  if (!generation_.training_began || metrics.step <= status_.step) return;
+  // A program need not say that it trains, and may count its steps again for another model.
+  if (!runs_program() && (!generation_.training_began || metrics.step <= status_.step)) return;
   status_.step = metrics.step;
   status_.loss = metrics.loss;
   worker.beat.position.step = std::max(worker.beat.position.step, metrics.step);
@@ -245,19 +247,15 @@ void Coordinator::hear(WorkerState&, const protocol::CheckpointSaved& saved) {
 }
 
 void Coordinator::hear(WorkerState& worker, const protocol::Signalled& signalled) {
-  on(StopAsked{fmt::format("{} to rank {}", protocol::signal_name(signalled.signal), worker.rank)});
+  on(StopAsked{fmt::format("{} to rank {}", protocol::signal_name(signalled.signal), worker.rank),
+               signalled.signal});
 }
 
 void Coordinator::hear(WorkerState& worker, const protocol::Finished& finished) {
-  if (!in_progress()) return;
-  worker.outcome = finished.outcome;
-  generation_.moved_at = now_;
+  // A program has finished when it exits.
+  if (!in_progress() || runs_program()) return;
   if (worker.rank == 0) generation_.results = finished.results;
-  const auto has_finished = [](const WorkerState& other) { return other.outcome.has_value(); };
-  if (stage_ == Stage::kWorking && std::ranges::all_of(generation_.workers, has_finished)) {
-    stage_ = Stage::kLeaving;
-    deadline_ = now_ + kLeavingPatience;
-  }
+  finish(worker, finished.outcome);
 }
 
 void Coordinator::hear(WorkerState& worker, const protocol::Failed& failed) {
@@ -279,19 +277,49 @@ void Coordinator::hear(WorkerState& worker, const protocol::Failed& failed) {
 
 // ---- The life of a generation
 
-void Coordinator::start_generation(int number) {
-  generation_ = {.number = number, .moved_at = now_, .requests = {.saves = save_owed_ ? 1 : 0}};
-  for (int rank = 0; rank < std::ssize(plan_.slots); ++rank) {
-    generation_.workers.push_back({.rank = rank, .heard_at = now_});
+/// Throws InputError, and then has changed nothing.
+void Coordinator::start_generation() {
+  std::vector<Slot> slots = roster_.place(plan_.launch);
+  Sizing sizing;
+  if (!has_started()) {
+    if (plan_.size) sizing = plan_.size(static_cast<int>(slots.size()));
+    first_world_size_ = static_cast<int>(slots.size());
+    global_batch_ = sizing.global_batch;
   }
-  status_.restarts = number;
+  generation_ = {.number = has_started() ? generation_.number + 1 : 0,
+                 .slots = std::move(slots),
+                 .moved_at = now_,
+                 .requests = {.saves = save_owed_ ? 1 : 0}};
+  const protocol::Position start{.phase =
+                                     runs_program() ? protocol::Phase::kRunning : protocol::Phase::kStarting};
+  for (int rank = 0; rank < std::ssize(generation_.slots); ++rank) {
+    generation_.workers.push_back(
+        {.rank = rank, .is_program = runs_program(), .beat = {.position = start}, .heard_at = now_});
+  }
+  status_.restarts = generation_.number;
+  if (runs_program()) status_.state = JobState::kRunning;
   stage_ = Stage::kWorking;
-  actions_.emplace_back(StartGeneration{number});
+  actions_.emplace_back(
+      StartGeneration{.generation = generation_.number,
+                      .restarts = restarts_used_,
+                      .slots = generation_.slots,
+                      .master_port = roster_.find(generation_.slots.front().agent)->spare_port});
+  for (std::string& note : sizing.notes) say(std::move(note));
+}
+
+void Coordinator::finish(WorkerState& worker, Outcome outcome) {
+  worker.outcome = outcome;
+  generation_.moved_at = now_;
+  const auto has_finished = [](const WorkerState& other) { return other.outcome.has_value(); };
+  if (stage_ == Stage::kWorking && std::ranges::all_of(generation_.workers, has_finished)) {
+    stage_ = Stage::kLeaving;
+    deadline_ = now_ + kLeavingPatience;
+  }
 }
 
 void Coordinator::check_health() {
   const std::optional<Holdup> holdup =
-      find_holdup(generation_.workers, now_ - generation_.moved_at, plan_.timeouts, now_);
+      find_holdup(generation_.workers, now_ - generation_.moved_at, timeouts_, now_);
   generation_.waiting_for = holdup ? holdup->ranks : std::vector<int>();
   if (!holdup) {
     generation_.warned = false;
@@ -299,34 +327,57 @@ void Coordinator::check_health() {
     fail_generation(diagnose(*holdup, generation_.workers));
   } else if (!generation_.warned && (holdup->silent || holdup->duration >= unusual_standstill())) {
     generation_.warned = true;
-    say(describe(*holdup, generation_.workers, plan_.timeouts));
+    say(describe(*holdup, generation_.workers, timeouts_));
   }
 }
 
 /// A job whose every step is slow gets one warning, not one for each step.
 Seconds Coordinator::unusual_standstill() const {
-  return std::min(2 * generation_.longest_standstill, plan_.timeouts.step / 2);
+  return std::min(2 * generation_.longest_standstill, timeouts_.step / 2);
 }
 
 void Coordinator::fail_generation(Fault fault) {
+  blame(std::move(fault));
+  dismiss_workers();
+}
+
+/// Makes `fault` the generation's one cause, in place of any other.
+void Coordinator::blame(Fault fault) {
   fault.generation = generation_.number;
   if (fault.kind == FaultKind::kLostPeer) fault.suspects = suspects_of_lost_peer(generation_.workers);
-  if (fault.suspects.size() == 1) fault.rank = std::exchange(fault.suspects, {}).front();
-  if (fault.rank) fault.host = plan_.slots[*fault.rank].host;
+  if (fault.suspects.size() == 1 && fault.kind != FaultKind::kLostNode)
+    fault.rank = std::exchange(fault.suspects, {}).front();
+  if (fault.rank) fault.host = generation_.slots[*fault.rank].host;
   for (const WorkerState& worker : generation_.workers) {
     const bool blamed = fault.rank == worker.rank || std::ranges::binary_search(fault.suspects, worker.rank);
     if (!blamed && !worker.outcome) fault.consequences.push_back(worker.rank);
   }
+  if (!status_.faults.empty() && status_.faults.back().generation == fault.generation)
+    status_.faults.pop_back();
   status_.faults.push_back(fault);
-  const bool may_restart = generation_.number < plan_.max_restarts && fault.kind != FaultKind::kBadInput;
+  const bool may_restart = fault.kind == FaultKind::kLostNode ? roster_.can_fill(/*started=*/true)
+                                                              : restarts_used_ < plan_.launch.max_restarts &&
+                                                                    fault.kind != FaultKind::kBadInput;
   if (may_restart && !status_.stopping) status_.state = JobState::kRecovering;
   generation_.fault = std::move(fault);
-  clear_workers(kKillPatience);
+}
+
+/// A program gets `signal` and time to end by itself; our own workers have nothing to put in order.
+void Coordinator::dismiss_workers(int signal) {
+  if (!runs_program()) {
+    clear_workers(kKillPatience);
+    return;
+  }
+  stage_ = Stage::kClearing;
+  deadline_ = now_ + plan_.shutdown;
+  generation_.signal = signal;
+  actions_.emplace_back(KillWorkers{signal});
 }
 
 void Coordinator::clear_workers(Seconds patience) {
   stage_ = Stage::kClearing;
   deadline_ = now_ + patience;
+  generation_.signal = SIGKILL;
   actions_.emplace_back(KillWorkers{});
 }
 
@@ -338,23 +389,28 @@ void Coordinator::advance() {
     fail_generation(*generation_.fault);
   }
   if (stage_ != Stage::kLeaving && stage_ != Stage::kClearing) return;
-  if (std::ranges::all_of(workers, &WorkerState::exited) ||
-      (stage_ == Stage::kClearing && now_ >= deadline_)) {
-    conclude_generation();
-  } else if (now_ >= deadline_) {
+  const bool all_gone = std::ranges::all_of(workers, &WorkerState::exited);
+  if (!all_gone && now_ < deadline_) return;
+  if (!all_gone && generation_.signal != SIGKILL) {
     clear_workers(kKillPatience);
+  } else if (!all_gone && !quitting_ && !std::exchange(generation_.evicted, true) && evict_survivors()) {
+    // Their leases end well before this.
+    deadline_ = now_ + 2 * timeouts_.heartbeat;
+  } else {
+    conclude_generation();
   }
 }
 
 void Coordinator::conclude_generation() {
   const auto succeeded = [](const WorkerState& worker) { return worker.outcome == Outcome::kSucceeded; };
-  if (!generation_.workers.empty() && std::ranges::all_of(generation_.workers, succeeded) &&
-      !generation_.fault) {
+  if (std::ranges::all_of(generation_.workers, succeeded) && !generation_.fault) {
     end(ExitCode::kSucceeded);
   } else if (quitting_) {
     end(ExitCode::kQuit);
   } else if (generation_.fault) {
     conclude_fault(Fault(*generation_.fault));
+  } else if (generation_.regrouping && !status_.stopping) {
+    restart();
   } else {
     end(ExitCode::kStopped);
   }
@@ -362,22 +418,27 @@ void Coordinator::conclude_generation() {
 
 void Coordinator::conclude_fault(const Fault& fault) {
   const std::vector<Fault> earlier(status_.faults.begin(), status_.faults.end() - 1);
-  const bool repeated = repeats(fault, earlier);
+  // Nothing is known of a program's steps.
+  const bool repeated = !runs_program() && repeats(fault, earlier);
   const bool all_saved = status_.step == status_.checkpoint_step.value_or(0);
   const bool fault_came_first = status_.state == JobState::kRecovering;
+  const int max_restarts = plan_.launch.max_restarts;
   if (fault.kind == FaultKind::kBadInput) {
     end(training_began_ ? ExitCode::kFailed : ExitCode::kBadInput);
   } else if (status_.stopping && (all_saved || fault_came_first)) {
     say(describe(fault));
     end(ExitCode::kStopped);
-  } else if (status_.stopping || fault.kind == FaultKind::kCoordinator || !missing_agents_.empty()) {
+  } else if (status_.stopping || fault.kind == FaultKind::kCoordinator ||
+             !roster_.can_fill(/*started=*/true)) {
     end(ExitCode::kFailed);
+  } else if (fault.kind == FaultKind::kLostNode) {
+    say(describe(fault));
+    restart();
   } else if (repeated) {
     say("the same fault came back at the same step, so the job is not restarted again");
     end(ExitCode::kFailed);
-  } else if (generation_.number >= plan_.max_restarts) {
-    if (plan_.max_restarts > 0)
-      say(fmt::format("no restarts are left (max_restarts is {})", plan_.max_restarts));
+  } else if (restarts_used_ >= max_restarts) {
+    if (max_restarts > 0) say(fmt::format("no restarts are left (max_restarts is {})", max_restarts));
     end(ExitCode::kFailed);
   } else {
     restart_after(fault);
@@ -386,11 +447,19 @@ void Coordinator::conclude_fault(const Fault& fault) {
 
 void Coordinator::restart_after(const Fault& fault) {
   tell_withheld_cause();
-  if (fault.kind == FaultKind::kError || fault.kind == FaultKind::kCrash) withheld_ = fault;
+  if (!runs_program() && (fault.kind == FaultKind::kError || fault.kind == FaultKind::kCrash))
+    withheld_ = fault;
   say(fmt::format("{}; restarting ({} of {})", withheld_ ? headline(fault) : describe(fault),
-                  generation_.number + 1, plan_.max_restarts));
+                  ++restarts_used_, plan_.launch.max_restarts));
+  restart();
+}
+
+void Coordinator::restart() {
   status_.state = JobState::kRecovering;
-  start_generation(generation_.number + 1);
+  stage_ = Stage::kGathering;
+  gathering_since_ = now_;
+  gathering_mentioned_ = false;
+  muster();
 }
 
 void Coordinator::tell_withheld_cause() {
@@ -407,7 +476,7 @@ void Coordinator::end(ExitCode code) {
   if (failed) status_.state = JobState::kFailed;
   status_.stopping = false;
   stage_ = Stage::kEnded;
-  actions_.emplace_back(EndJob{code, generation_.results});
+  actions_.emplace_back(EndJob{code, generation_.results, stop_signal_});
 }
 
 }  // namespace shardrun::launcher

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -9,19 +10,35 @@
 #include "launcher/core/actions.h"
 #include "launcher/core/events.h"
 #include "launcher/core/placement.h"
+#include "launcher/core/preflight.h"
+#include "launcher/core/roster.h"
 #include "launcher/core/stragglers.h"
 #include "launcher/core/watchdog.h"
 #include "proto/job_status.h"
 
 namespace shardrun::launcher {
 
+/// What follows from the world size with which a job starts.
+struct Sizing {
+  std::int64_t global_batch = 0;
+  /// For the console.
+  std::vector<std::string> notes;
+};
+
 struct JobPlan {
   /// The part of the assignment that all ranks and generations share.
   protocol::Assignment shared;
-  /// Indexed by rank.
-  std::vector<Slot> slots;
-  int max_restarts = 0;
-  Timeouts timeouts;
+  config::LaunchConfig launch;
+  Membership membership;
+  /// Asked once, if it is set. It has no effects, and may throw InputError.
+  std::function<Sizing(int world_size)> size;
+  /// How long a program has to end once it is asked to.
+  Seconds shutdown{30};
+
+  Timeouts timeouts() const {
+    return {.heartbeat = Seconds(launch.heartbeat_timeout_seconds),
+            .step = Seconds(launch.step_timeout_seconds)};
+  }
 };
 
 /// Every decision about a job. It owns no socket, thread, file or clock.
@@ -40,7 +57,8 @@ class Coordinator {
 
  private:
   enum class Stage {
-    kAwaitingAgents,
+    /// No workers run, until enough nodes have joined and passed their preflight.
+    kGathering,
     kWorking,
     /// Ranks have lost a peer. That is a consequence, and the cause should be heard of soon.
     kAwaitingCause,
@@ -55,6 +73,8 @@ class Coordinator {
   /// What is forgotten at a restart.
   struct Generation {
     int number = 0;
+    /// Both are indexed by rank.
+    std::vector<Slot> slots;
     Workers workers;
     Seconds moved_at{0};
     /// The longest that training has stood still and then gone on.
@@ -66,12 +86,16 @@ class Coordinator {
     StragglerWatch stragglers;
     /// During kAwaitingCause, the best explanation so far.
     std::optional<protocol::Fault> fault;
+    /// It is ending so that new nodes can be taken in.
+    bool regrouping = false;
+    /// The last signal that its workers were sent.
+    int signal = 0;
+    /// Nodes have been dismissed because their workers outlasted SIGKILL.
+    bool evicted = false;
     protocol::Results results;
   };
 
   void on(const Tick&);
-  void on(const AgentJoined& agent);
-  void on(const AgentLost& agent);
   void on(const WorkerEvent& event);
   void on(const SaveAsked&);
   void on(const StopAsked& stop);
@@ -82,6 +106,7 @@ class Coordinator {
   void on(WorkerState& worker, const Suspended& suspended);
   void on(WorkerState& worker, const protocol::Exit& exit);
   void on(WorkerState& worker, const Joined&);
+  void on(WorkerState& worker, const Left&);
   void on(WorkerState& worker, const protocol::Report& report);
 
   void hear(WorkerState& worker, const protocol::Heartbeat& beat);
@@ -94,23 +119,50 @@ class Coordinator {
   void hear(WorkerState& worker, const protocol::Finished& finished);
   void hear(WorkerState& worker, const protocol::Failed& failed);
 
-  void start_generation(int number);
+  // In coordinator_nodes.cpp.
+  void on(const AgentJoined& joined);
+  void on(const AgentLost& lost);
+  void on(const LeaseEnded& ended);
+  void on(const AgentChecked& checked);
+  void on(const SparePort& spare);
+  void on(const StarterEnded& ended);
+  void muster();
+  void gather();
+  void take_in_arrivals();
+  void start_preflight();
+  void conclude_preflight(const Preflight::Verdict& verdict);
+  void lose(int agent, const std::string& how);
+  bool evict_survivors();
+  void give_up(protocol::FaultKind kind, const std::string& cause);
+
+  void start_generation();
+  void finish(WorkerState& worker, protocol::Outcome outcome);
   void check_health();
   Seconds unusual_standstill() const;
   void fail_generation(protocol::Fault fault);
+  void blame(protocol::Fault fault);
+  void dismiss_workers(int signal = SIGTERM);
   void clear_workers(Seconds patience);
   void advance();
   void conclude_generation();
   void conclude_fault(const protocol::Fault& fault);
   void restart_after(const protocol::Fault& fault);
+  void restart();
   void tell_withheld_cause();
   void end(ExitCode code);
   bool in_progress() const { return stage_ == Stage::kWorking || stage_ == Stage::kAwaitingCause; }
+  bool has_started() const { return !generation_.workers.empty(); }
+  bool runs_program() const { return plan_.membership.runs_program; }
   void say(std::string line) { actions_.emplace_back(Say{std::move(line)}); }
 
   const JobPlan plan_;
-  Stage stage_ = Stage::kAwaitingAgents;
-  std::set<int> missing_agents_;
+  const Timeouts timeouts_ = plan_.timeouts();
+  Stage stage_ = Stage::kGathering;
+  Roster roster_{plan_.membership};
+  std::optional<Preflight> preflight_;
+  int preflights_ = 0;
+  Seconds gathering_since_{0};
+  bool gathering_mentioned_ = false;
   Generation generation_;
   /// The time for which the coordinator has been running; see Timeouts::longest_gap.
   Seconds now_{0};
@@ -120,6 +172,10 @@ class Coordinator {
 
   /// All of the status that is not read off the generation.
   protocol::JobStatus status_;
+  int restarts_used_ = 0;
+  int first_world_size_ = 0;
+  std::int64_t global_batch_ = 0;
+  int stop_signal_ = 0;
   bool training_began_ = false;
   bool save_owed_ = false;
   bool quitting_ = false;

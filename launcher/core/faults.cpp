@@ -13,7 +13,7 @@ namespace shardrun::launcher {
 using protocol::Fault;
 using protocol::FaultKind;
 
-Fault diagnose(int rank, const protocol::Exit& exit) {
+Fault diagnose(int rank, const protocol::Exit& exit, bool is_program) {
   static const std::map<int, const char*> crashes = {
       {SIGSEGV, "segmentation fault"}, {SIGABRT, "aborted"},         {SIGBUS, "bus error"},
       {SIGILL, "illegal instruction"}, {SIGFPE, "arithmetic error"}, {SIGTRAP, "trap"},
@@ -22,11 +22,12 @@ Fault diagnose(int rank, const protocol::Exit& exit) {
   const std::string signal = protocol::signal_name(exit.signal);
   if (exit.out_of_memory) {
     fault.kind = FaultKind::kOutOfMemory;
-    fault.cause =
-        "killed by the kernel's out-of-memory killer (SIGKILL); `shardrun plan` with the same arguments "
-        "shows which stage and offload fit";
+    fault.cause = "killed by the kernel's out-of-memory killer (SIGKILL)";
+    if (!is_program)
+      fault.cause += "; `shardrun plan` with the same arguments shows which stage and offload fit";
   } else if (exit.signal == 0) {
-    fault.cause = fmt::format("exited with code {} before it had finished", exit.code);
+    fault.cause =
+        fmt::format("exited with code {}{}", exit.code, is_program ? "" : " before it had finished");
   } else if (crashes.contains(exit.signal)) {
     fault.cause = fmt::format("crashed with {} ({})", signal, crashes.at(exit.signal));
   } else {
@@ -39,7 +40,7 @@ Fault diagnose(int rank, const protocol::Exit& exit) {
 
 bool repeats(const Fault& fault, const std::vector<Fault>& earlier) {
   if (fault.kind == FaultKind::kKilled || fault.kind == FaultKind::kFrozen ||
-      fault.kind == FaultKind::kLostPeer) {
+      fault.kind == FaultKind::kLostPeer || fault.kind == FaultKind::kLostNode) {
     return false;
   }
   return std::ranges::any_of(earlier, [&](const Fault& other) {
@@ -62,6 +63,12 @@ std::string describe(const protocol::Position& position) {
 }
 
 std::string headline(const Fault& fault) {
+  const bool has_steps = fault.position.phase != protocol::Phase::kRunning;
+  if (fault.kind == FaultKind::kLostNode) {
+    return fmt::format("the node {} ({}) was lost{}", fault.host, describe_ranks(fault.suspects),
+                       has_steps ? fmt::format(" at step {}", fault.position.step) : "");
+  }
+  if (fault.rank && !has_steps) return fmt::format("rank {} on {} failed", *fault.rank, fault.host);
   if (fault.rank)
     return fmt::format("rank {} on {} failed {}", *fault.rank, fault.host, describe(fault.position));
   if (fault.suspects.empty()) return fmt::format("the job failed at step {}", fault.position.step);

@@ -8,7 +8,7 @@
 namespace shardrun::launcher {
 
 /// The fault of a worker that ended without a report, less its host and consequences.
-protocol::Fault diagnose(int rank, const protocol::Exit& exit);
+protocol::Fault diagnose(int rank, const protocol::Exit& exit, bool is_program);
 
 /// Whether `fault` comes from the job itself and is one of the `earlier` over again. Kills and freezes
 /// come from outside, so two of them at one step are a coincidence.

@@ -26,7 +26,7 @@ std::optional<Holdup> find_silence(const Workers& workers, const Timeouts& timeo
   for (const WorkerState& worker : workers) {
     const Seconds silence = now - worker.heard_at;
     const Seconds allowed = silence_allowed(worker, timeouts);
-    if (!worker.at_work() || silence < worth_mentioning(allowed)) continue;
+    if (!worker.at_work() || !worker.owes_heartbeats() || silence < worth_mentioning(allowed)) continue;
     holdup.ranks.push_back(worker.rank);
     holdup.duration = std::max(holdup.duration, silence);
     holdup.overdue |= silence >= allowed;
@@ -88,7 +88,10 @@ std::optional<Holdup> find_holdup(const Workers& workers, Seconds standstill, co
   }
   if (!all_joined || standstill < worth_mentioning(timeouts.step)) return std::nullopt;
   Holdup holdup{.ranks = furthest_behind(workers), .duration = standstill, .overdue = stalled};
-  return holdup.ranks.empty() ? std::nullopt : std::optional(holdup);
+  if (holdup.ranks.empty()) return std::nullopt;
+  // A program may do anything between its steps, so it hangs only if some rank waits for another.
+  const bool nobody_waits = std::ssize(holdup.ranks) == std::ranges::count_if(workers, &WorkerState::at_work);
+  return workers.front().is_program && nobody_waits ? std::nullopt : std::optional(holdup);
 }
 
 protocol::Fault diagnose(const Holdup& holdup, const Workers& workers) {

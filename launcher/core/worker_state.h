@@ -13,6 +13,8 @@ struct WorkerState {
   int rank = 0;
   /// 0 until it is spawned.
   int pid = 0;
+  /// It runs a program of the user's, which need not join.
+  bool is_program = false;
   bool joined = false;
   bool suspended = false;
   bool exited = false;
@@ -22,6 +24,8 @@ struct WorkerState {
   /// When it was last heard, or else spawned.
   Seconds heard_at{0};
 
+  /// Whether its silence means anything.
+  bool owes_heartbeats() const { return !is_program || joined || suspended; }
   bool at_work() const { return !exited && !outcome && !lost_peer; }
 };
 

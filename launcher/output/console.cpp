@@ -33,6 +33,12 @@ std::string amounts(const protocol::Task& task) {
 
 }  // namespace
 
+void print_now(std::FILE* stream, std::string_view text) {
+  if (text.empty()) return;
+  std::fwrite(text.data(), 1, text.size(), stream);
+  std::fflush(stream);
+}
+
 std::string format_duration(Seconds duration) {
   const std::int64_t seconds = std::llround(duration.count());
   if (seconds < 3600) return fmt::format("{}:{:02}", seconds / 60, seconds % 60);
@@ -51,10 +57,7 @@ std::string format_results(const protocol::Results& results) {
 
 Console::Options Console::standard_output(double logging_steps) {
   Options options{.logging_steps = logging_steps};
-  options.write = [](std::string_view text) {
-    std::fwrite(text.data(), 1, text.size(), stdout);
-    std::fflush(stdout);
-  };
+  options.write = [](std::string_view text) { print_now(stdout, text); };
   const char* terminal = std::getenv("TERM");
   if (::isatty(STDOUT_FILENO) == 1 && (terminal == nullptr || std::string_view(terminal) != "dumb")) {
     options.columns = [] {
@@ -63,6 +66,10 @@ Console::Options Console::standard_output(double logging_steps) {
     };
   }
   return options;
+}
+
+Console::Options Console::standard_error() {
+  return {.write = [](std::string_view text) { print_now(stderr, fmt::format("shardrun: {}", text)); }};
 }
 
 void Console::say(const std::string& line) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <functional>
 #include <optional>
 #include <string>
@@ -10,6 +11,9 @@
 #include "proto/worker_types.h"
 
 namespace shardrun::launcher {
+
+/// Writes and flushes. A stream that nobody reads any more is no error.
+void print_now(std::FILE* stream, std::string_view text);
 
 /// "1:02:03", "2:03".
 std::string format_duration(Seconds duration);
@@ -30,6 +34,8 @@ class Console {
 
   /// For this process's standard output.
   static Options standard_output(double logging_steps);
+  /// Lines alone, beside a program that has the standard output to itself.
+  static Options standard_error();
 
   explicit Console(Options options) : options_(std::move(options)) {}
 

@@ -17,6 +17,7 @@ struct ControlFiles {
   std::filesystem::path folder;
   std::filesystem::path lock = folder / "lock";
   std::filesystem::path contact = folder / "contact";
+  std::filesystem::path marker = folder / "marker";
   std::filesystem::path status = folder / "status.json";
 };
 

@@ -33,6 +33,10 @@ std::string last_lines(const std::filesystem::path& file, std::int64_t start, in
   const std::int64_t size = in.tellg();
   std::string text(std::clamp<std::int64_t>(size - start, 0, kMaxBytes), '\0');
   if (!in.seekg(size - std::ssize(text)).read(text.data(), std::ssize(text))) return {};
+  return last_lines(std::move(text), count);
+}
+
+std::string last_lines(std::string text, int count) {
   text.erase(text.find_last_not_of('\n') + 1);
   for (std::size_t at = text.size(); at-- > 0;) {
     if (text[at] == '\n' && --count == 0) return text.substr(at + 1);

@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include <fmt/format.h>
+
+#include "launcher/output/log_files.h"
 #include "launcher/output/records.h"
 #include "proto/names.h"
 
@@ -30,16 +33,46 @@ void take_steps_from_metrics(const fs::path& output_dir, protocol::JobStatus& st
 OutputFolder::OutputFolder(const fs::path& path)
     : path_(path), claim_(path), metrics_(path / kMetrics), evaluations_(path / kEvaluations) {}
 
-void OutputFolder::publish(const Contact& contact) { contact_.emplace(ControlFiles(path_).contact, contact); }
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;
+  for (const fs::path& file : temporary_files_) fs::remove(file, ignored);
+}
+
+void OutputFolder::publish(const Contact& contact, const fs::path& meeting_file) {
+  contact_.emplace(ControlFiles(path_).contact, contact);
+  if (meeting_file.empty() || meeting_file == ControlFiles(path_).contact) return;
+  fs::create_directories(meeting_file.parent_path());
+  write_file_atomically(temporary_files_.emplace_back(meeting_file),
+                        fmt::format("{}\n{}\n", contact.address, contact.token), 0600);
+}
+
+void OutputFolder::mark(const std::string& mark, protocol::Sights& sights) {
+  sights.output_dir = path_;
+  sights.marker = temporary_files_.emplace_back(ControlFiles(path_).marker);
+  sights.mark = mark;
+  write_file_atomically(sights.marker, mark);
+}
+
+void OutputFolder::begin(const protocol::JobStatus& status) {
+  claim_.keep();
+  if (std::exchange(training_began_, true)) return;
+  fs::remove(path_ / kFailure);
+  write_file_atomically(ControlFiles(path_).status, to_json(status));
+}
+
+void OutputFolder::append_to_log(int rank, const std::string& text) {
+  std::ofstream& log =
+      logs_.try_emplace(rank, log_file(log_folder(path_), rank), std::ios::app).first->second;
+  log.clear();
+  log << text << std::flush;
+}
 
 void OutputFolder::begin_training(const protocol::TrainingBegan& began, const protocol::JobStatus& status) {
   claim_.keep();
   metrics_.rewind(began.finished_steps);
   evaluations_.rewind(began.finished_steps);
   if (began.finished_steps < began.total_steps) fs::remove(path_ / kResults);
-  if (std::exchange(training_began_, true)) return;
-  fs::remove(path_ / kFailure);
-  write_file_atomically(ControlFiles(path_).status, to_json(status));
+  begin(status);
 }
 
 void OutputFolder::record(const protocol::StepMetrics& metrics) {
@@ -61,7 +94,7 @@ void OutputFolder::end(const EndJob& end, protocol::JobStatus status) {
   } else {
     fs::remove(path_ / kFailure);
   }
-  if (end.code == ExitCode::kSucceeded) {
+  if (end.code == ExitCode::kSucceeded && !end.results.empty()) {
     write_file_atomically(path_ / kResults, results_json(end.results, content_or_nothing(path_ / kResults)));
   }
   write_file_atomically(ControlFiles(path_).status, to_json(status));

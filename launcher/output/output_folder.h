@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
+#include <map>
 #include <optional>
+#include <vector>
 
 #include "launcher/core/actions.h"
 #include "launcher/output/contact.h"
@@ -18,11 +21,19 @@ class OutputFolder {
  public:
   /// Throws InputError if the folder cannot be claimed.
   explicit OutputFolder(const std::filesystem::path& path);
+  ~OutputFolder();
 
   const std::filesystem::path& path() const { return path_; }
   std::int64_t skipped_steps() const { return metrics_.skipped_steps(); }
 
-  void publish(const Contact& contact);
+  /// Also leaves the address and the token in `meeting_file`, unless that is empty.
+  void publish(const Contact& contact, const std::filesystem::path& meeting_file = {});
+  /// Leaves `mark` in a file for as long as the job runs, and tells `sights` to look for it.
+  void mark(const std::string& mark, protocol::Sights& sights);
+  /// Makes the folder this job's, and touches no file but the status and the last failure.
+  void begin(const protocol::JobStatus& status);
+  /// What cannot be written is lost, as a log is no reason to fail.
+  void append_to_log(int rank, const std::string& text);
   void begin_training(const protocol::TrainingBegan& began, const protocol::JobStatus& status);
   void record(const protocol::StepMetrics& metrics);
   void record(const protocol::Evaluation& evaluation);
@@ -34,6 +45,8 @@ class OutputFolder {
   std::filesystem::path path_;
   FolderClaim claim_;
   std::optional<PublishedContact> contact_;
+  std::vector<std::filesystem::path> temporary_files_;
+  std::map<int, std::ofstream> logs_;
   StepLog metrics_;
   StepLog evaluations_;
   bool training_began_ = false;

@@ -43,6 +43,7 @@ class GrpcLink final : public Link {
   void send(const protocol::Report& report) override {
     v1::WorkerMessage message = protocol::encode(report);
     const std::lock_guard lock(mutex_);
+    if (closed_) return;
     outbox_.push_back(std::move(message));
     changed_.notify_all();
   }

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include <shardrun/v1/agents.grpc.pb.h>
+
+#include "launcher/core/events.h"
+#include "proto/channel.h"
+
+namespace shardrun::launcher {
+
+/// An agent's gRPC connection to the coordinator. Safe from any thread, but only one may read.
+class AgentLink {
+ public:
+  AgentLink(const std::string& address, const std::string& token);
+  ~AgentLink() { cancel(); }
+
+  /// The first call. Returns the first order. Throws Error if there is none within `patience`.
+  v1::AgentOrder join(const v1::AgentMessage& application, Seconds patience);
+
+  /// Blocks for the next order; unset once the stream has ended.
+  std::optional<v1::AgentOrder> read();
+  /// Messages arrive in order. This does not block.
+  void send(v1::AgentMessage message);
+  /// Blocks while the coordinator is far behind with its reading.
+  void await_room();
+  bool renew(const v1::AgentOrder::Welcome& welcome, Seconds patience);
+  /// Ends every call.
+  void cancel();
+
+ private:
+  void write_messages();
+
+  const protocol::Channel channel_;
+  v1::Agents::Stub stub_;
+  const std::unique_ptr<grpc::ClientContext> call_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::AgentMessage, v1::AgentOrder>> stream_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<v1::AgentMessage> outbox_;
+  grpc::ClientContext* renewal_ = nullptr;
+  bool closed_ = false;
+  std::jthread writer_;
+};
+
+}  // namespace shardrun::launcher

@@ -1,0 +1,68 @@
+#include "launcher/agent/output_pump.h"
+
+#include <poll.h>
+#include <sys/ioctl.h>
+
+#include "launcher/agent/stop_signals.h"
+
+namespace shardrun::launcher {
+namespace {
+
+constexpr std::size_t kTailBytes = 2048;
+constexpr std::size_t kChunkBytes = 64 << 10;
+
+}  // namespace
+
+OutputPump::OutputPump(Descriptor out, Descriptor err, Sink sink)
+    : out_(std::move(out)), err_(std::move(err)), sink_(std::move(sink)), thread_([this] { pump(); }) {}
+
+std::string OutputPump::finish() {
+  stop_.write_end = Descriptor();
+  if (thread_.joinable()) thread_.join();
+  return tail_;
+}
+
+void OutputPump::pump() {
+  block_stop_signals(true);
+  // Indexed by stream.
+  std::array<pollfd, 3> watched{
+      {{stop_.read_end.get(), POLLIN, 0}, {out_.get(), POLLIN, 0}, {err_.get(), POLLIN, 0}}};
+  while (watched[0].revents == 0) {
+    if (::poll(watched.data(), watched.size(), -1) <= 0) continue;
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+      if (watched[stream].revents != 0 && pass_on(watched[stream].fd, stream) == 0) watched[stream].fd = -1;
+    }
+  }
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    int left = 0;
+    ::ioctl(watched[stream].fd, FIONREAD, &left);
+    for (std::size_t passed = 1; left > 0 && passed > 0; left -= static_cast<int>(passed))
+      passed = pass_on(watched[stream].fd, stream);
+    sink_(stream, {});
+  }
+}
+
+std::size_t OutputPump::pass_on(int descriptor, int stream) {
+  std::string bytes(kChunkBytes, '\0');
+  const ssize_t count = ::read(descriptor, bytes.data(), bytes.size());
+  if (count <= 0) return 0;
+  bytes.resize(count);
+  sink_(stream, bytes);
+  tail_ += bytes;
+  if (tail_.size() > kTailBytes) tail_.erase(0, tail_.size() - kTailBytes);
+  return bytes.size();
+}
+
+std::string LinePrefixer::take(std::string_view bytes) {
+  if (prefix_.empty()) return std::string(bytes);
+  std::string text;
+  for (const char byte : bytes) {
+    line_ += byte;
+    if (byte == '\n' || byte == '\r' || line_.size() >= kChunkBytes)
+      text += prefix_ + std::exchange(line_, {});
+  }
+  if (bytes.empty() && !line_.empty()) text = prefix_ + std::exchange(line_, {}) + '\n';
+  return text;
+}
+
+}  // namespace shardrun::launcher

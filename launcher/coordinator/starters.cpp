@@ -1,0 +1,123 @@
+#include "launcher/coordinator/starters.h"
+
+#include <chrono>
+
+#include <shardrun/v1/agents.grpc.pb.h>
+
+#include "launcher/agent/meeting.h"
+#include "launcher/agent/network.h"
+#include "launcher/agent/worker_process.h"
+#include "launcher/security/credentials.h"
+#include "proto/names.h"
+
+namespace shardrun::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kPollInterval = 50ms;
+constexpr auto kLeavingPatience = 1s;
+constexpr auto kConnectPatience = 5s;
+
+/// All that is the same for every host.
+v1::Invitation invitation_to(const Launch& launch, const std::string& host, int port,
+                             const std::string& token) {
+  v1::Invitation invitation;
+  invitation.add_hosts(host);
+  invitation.set_guessed(launch.site.cluster.master.host.empty());
+  invitation.set_port(port);
+  invitation.set_token(token);
+  invitation.set_job_id(launch.plan.membership.job_id);
+  invitation.set_cpu_only(launch.plan.launch.device == config::DeviceChoice::kCpu);
+  std::error_code ignored;
+  invitation.set_working_dir(std::filesystem::current_path(ignored).string());
+  invitation.mutable_environment()->insert(launch.site.environment.begin(), launch.site.environment.end());
+  if (launch.program) {
+    invitation.mutable_command()->Add(launch.program->command.begin(), launch.program->command.end());
+    invitation.mutable_options()->insert(launch.program->options.begin(), launch.program->options.end());
+  }
+  return invitation;
+}
+
+std::string call_daemon(const config::Endpoint& daemon, const std::string& token,
+                        const v1::Invitation& invitation, const std::stop_token& stop) {
+  std::string address;
+  try {
+    address =
+        protocol::Address{connect_to(daemon.host, daemon.port, kConnectPatience).remote_address, daemon.port}
+            .text();
+  } catch (const Error& error) {
+    return fmt::format("{} does not answer ({}); is `shardrun agent` running there?", daemon.text(),
+                       error.what());
+  }
+  const protocol::Channel channel(address, token);
+  const std::unique_ptr<grpc::ClientContext> call = channel.new_call();
+  const std::stop_callback cancel(stop, [&] { call->TryCancel(); });
+  v1::ServeReply reply;
+  const grpc::Status status = v1::Daemon::Stub(channel.get()).Serve(call.get(), invitation, &reply);
+  if (status.ok()) return reply.ending();
+  if (status.error_code() != grpc::UNAVAILABLE && status.error_code() != grpc::UNAUTHENTICATED)
+    return status.error_message();
+  return fmt::format(
+      "{} has another secret, or is not a `shardrun agent`; give both sides the same secret_file",
+      daemon.text());
+}
+
+}  // namespace
+
+Starters::Starters(const Launch& launch, const std::string& host, int port, const std::string& token,
+                   const std::function<void(const StarterEnded&)>& on_end) {
+  const std::vector<ListedHost>& hosts = launch.site.hosts;
+  std::string daemon_token;
+  if (std::ranges::any_of(hosts, [](const ListedHost& listed) { return listed.daemon.has_value(); }))
+    daemon_token = derive_credentials(find_secret(launch.site.cluster.secret_file), kDaemonPurpose).token;
+
+  for (int node_rank = 0; node_rank < std::ssize(hosts); ++node_rank) {
+    const ListedHost& listed = hosts[node_rank];
+    if (listed.is_local()) continue;
+    v1::Invitation invitation = invitation_to(launch, host, port, token);
+    invitation.set_node_rank(node_rank);
+    invitation.set_name(listed.share.name);
+    invitation.set_workers(listed.share.workers);
+    invitation.mutable_devices()->Add(listed.share.devices.begin(), listed.share.devices.end());
+    ++running_;
+    threads_.emplace_back([=, this, &listed](const std::stop_token& stop) {
+      const auto next_signal = [&] { return stop.stop_requested() ? SIGKILL : 0; };
+      on_end({node_rank, listed.daemon ? call_daemon(*listed.daemon, daemon_token, invitation, stop)
+                                       : run_agent_command(listed.command, invitation.SerializeAsString(),
+                                                           next_signal)});
+      --running_;
+    });
+  }
+}
+
+Starters::~Starters() {
+  const auto deadline = std::chrono::steady_clock::now() + kLeavingPatience;
+  while (running_ > 0 && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(kPollInterval / 5);
+  for (std::jthread& thread : threads_) thread.request_stop();
+}
+
+std::string run_agent_command(const std::vector<std::string>& command, const std::string& invitation,
+                              const std::function<int()>& next_signal) {
+  try {
+    WorkerProcess process(
+        {.command = command, .on_output = [](int, std::string_view) {}, .input = invitation});
+    for (;; std::this_thread::sleep_for(kPollInterval)) {
+      if (const int signal = next_signal()) process.kill(signal);
+      const auto change = process.poll();
+      const auto* exit = change ? std::get_if<protocol::Exit>(&*change) : nullptr;
+      if (exit == nullptr) continue;
+      const std::string how =
+          exit->signal != 0 ? protocol::signal_name(exit->signal) : fmt::format("exit code {}", exit->code);
+      std::string words = protocol::printable(exit->log_tail);
+      words.erase(words.find_last_not_of(' ') + 1);
+      return words.empty() ? fmt::format("{} ended with {}", command.front(), how)
+                           : fmt::format("{} ({})", words, how);
+    }
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace shardrun::launcher

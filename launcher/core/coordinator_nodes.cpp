@@ -1,0 +1,235 @@
+// The Coordinator's decisions about nodes: who joins, when there are enough, and what follows when one comes
+// or goes.
+
+#include <algorithm>
+#include <utility>
+
+#include "launcher/core/coordinator.h"
+#include "runtime/base/error.h"
+
+namespace shardrun::launcher {
+namespace {
+
+using protocol::FaultKind;
+
+constexpr Seconds kQuietGathering{3};
+
+/// The first reason, since the others are mostly the same one as other nodes saw it.
+std::string summarise(const std::map<int, std::string>& refused) {
+  const std::string& first = refused.begin()->second;
+  if (refused.size() == 1) return first;
+  return fmt::format("{}. The preflight also failed for {}", first, counted(refused.size() - 1, "more node"));
+}
+
+}  // namespace
+
+// ---- Coming
+
+void Coordinator::on(const AgentJoined& joined) {
+  const std::optional<Refusal> refusal = roster_.judge(joined.application, has_started());
+  if (!refusal) {
+    roster_.add(joined.agent, joined.application, now_);
+    actions_.emplace_back(Welcome{joined.agent});
+    // A program's generation needs the port that the agent is about to offer.
+    if (!runs_program()) muster();
+    return;
+  }
+  const bool wrong_job = refusal->kind == Refusal::Kind::kWrongJob;
+  actions_.emplace_back(Dismiss{.agent = joined.agent, .reason = refusal->reason, .wrong_job = wrong_job});
+  if (refusal->kind == Refusal::Kind::kIncompatible && !has_started()) {
+    give_up(FaultKind::kBadInput, refusal->reason);
+  } else if (!wrong_job) {
+    say("refused a node: " + refusal->reason);
+  }
+}
+
+void Coordinator::on(const SparePort& spare) {
+  if (Member* member = roster_.find(spare.agent)) member->spare_port = spare.port;
+  if (stage_ == Stage::kGathering) muster();
+}
+
+void Coordinator::on(const StarterEnded& ended) {
+  if (!roster_.cross_off(ended.node_rank)) return;
+  const std::string cause =
+      fmt::format("cannot start an agent on {}: {}", plan_.membership.listed[ended.node_rank], ended.cause);
+  if (!has_started() && !roster_.can_fill(/*started=*/false)) {
+    give_up(FaultKind::kBadInput, cause);
+  } else {
+    say(cause);
+    muster();
+  }
+}
+
+void Coordinator::on(const AgentChecked& checked) {
+  if (!preflight_) return;
+  preflight_->hear(checked);
+  muster();
+}
+
+/// Does whatever the roster and the time now call for.
+void Coordinator::muster() {
+  if (stage_ != Stage::kGathering && stage_ != Stage::kWorking) return;
+  if (preflight_) {
+    const std::optional<Preflight::Verdict> verdict = preflight_->verdict(now_);
+    if (!verdict) return;
+    preflight_.reset();
+    conclude_preflight(*verdict);
+  }
+  if (stage_ == Stage::kGathering) {
+    gather();
+  } else if (stage_ == Stage::kWorking) {
+    take_in_arrivals();
+  }
+}
+
+void Coordinator::gather() {
+  const Seconds waited = now_ - gathering_since_;
+  const bool quorum = roster_.has_quorum(has_started(), now_);
+  if (!roster_.can_fill(has_started())) {
+    give_up(FaultKind::kCoordinator, roster_.describe_shortage());
+  } else if (!quorum && waited > plan_.membership.join_timeout + plan_.membership.last_call) {
+    give_up(FaultKind::kCoordinator,
+            fmt::format("after {:.0f} s (join_timeout), {}", waited.count(), roster_.describe_shortage()));
+  } else if (!quorum && waited > kQuietGathering && !roster_.has_quorum(/*started=*/true, now_) &&
+             !std::exchange(gathering_mentioned_, true)) {
+    say("waiting: " + roster_.describe_shortage());
+  }
+  if (!quorum) return;
+
+  const std::vector<Member> team = roster_.team();
+  if (team.size() == 1 && !team.front().application.remote) {
+    if (runs_program() && team.front().spare_port == 0) return;
+    roster_.find(team.front().agent)->ready = true;
+  } else if (!std::ranges::all_of(team, &Member::ready)) {
+    start_preflight();
+    return;
+  }
+  try {
+    start_generation();
+  } catch (const InputError& error) {
+    give_up(FaultKind::kBadInput, error.what());
+  }
+}
+
+/// Only an arrival that has passed its preflight disturbs a job that is running.
+void Coordinator::take_in_arrivals() {
+  if (status_.stopping || generation_.regrouping || plan_.membership.nodes.min == plan_.membership.nodes.max)
+    return;
+  const std::vector<Member> team = roster_.team();
+  if (!std::ranges::all_of(team, &Member::ready)) {
+    start_preflight();
+    return;
+  }
+  std::set<int> at_work;
+  for (const Slot& slot : generation_.slots) at_work.insert(slot.agent);
+  std::vector<std::string> arrivals;
+  for (const Member& member : team) {
+    if (!at_work.contains(member.agent)) arrivals.push_back(member.host());
+  }
+  // Ranks that have finished would have to start over.
+  if (arrivals.empty() || !std::ranges::all_of(generation_.workers, &WorkerState::at_work)) return;
+
+  generation_.regrouping = true;
+  const bool saves = generation_.training_began && !runs_program();
+  say(fmt::format("{} joined; {}", describe_hosts(arrivals),
+                  saves ? "saving a checkpoint to go on from" : "starting again"));
+  if (saves) {
+    generation_.requests.stop = true;
+    actions_.emplace_back(generation_.requests);
+  } else {
+    dismiss_workers();
+  }
+}
+
+void Coordinator::start_preflight() {
+  preflight_.emplace(++preflights_, roster_.team(), now_);
+  for (CheckNode& order : preflight_->orders()) actions_.emplace_back(std::move(order));
+}
+
+void Coordinator::conclude_preflight(const Preflight::Verdict& verdict) {
+  std::map<int, std::string> refused = verdict.refused;
+  if (!has_started() && !refused.empty()) {
+    give_up(FaultKind::kBadInput, summarise(refused));
+    return;
+  }
+  for (const int agent : verdict.passed) roster_.find(agent)->ready = true;
+  try {
+    std::vector<Member> team = roster_.team();
+    std::erase_if(team, [](const Member& member) { return !member.ready; });
+    if (has_started() && !team.empty()) place_workers(plan_.launch, nodes_of(team));
+  } catch (const InputError& error) {
+    for (const int agent : verdict.passed) refused[agent] = error.what();
+  }
+  for (const auto& [agent, reason] : refused) {
+    say("refused a node: " + reason);
+    roster_.remove(agent);
+    actions_.emplace_back(Dismiss{.agent = agent, .reason = reason});
+  }
+}
+
+// ---- Going
+
+void Coordinator::on(const AgentLost& lost) {
+  lose(lost.agent, "its agent ended, or the connection to it broke");
+  muster();
+}
+
+void Coordinator::on(const LeaseEnded& ended) {
+  lose(ended.agent,
+       fmt::format("it was silent for {:g} s (heartbeat_timeout); the host is down, frozen or cut off",
+                   timeouts_.heartbeat.count()));
+  for (WorkerState& worker : generation_.workers)
+    worker.exited |= generation_.slots[worker.rank].agent == ended.agent;
+  muster();
+}
+
+void Coordinator::lose(int agent, const std::string& how) {
+  const Member* member = roster_.find(agent);
+  if (member == nullptr) return;
+  protocol::Fault fault{.kind = FaultKind::kLostNode, .host = member->host(), .cause = how};
+  roster_.remove(agent);
+  actions_.emplace_back(
+      Dismiss{.agent = agent, .code = ExitCode::kFailed, .reason = "the job gave this node up: " + how});
+  if (preflight_ && preflight_->involves(agent)) preflight_.reset();
+
+  bool was_needed = false;
+  for (const WorkerState& worker : generation_.workers) {
+    if (generation_.slots[worker.rank].agent != agent) continue;
+    fault.suspects.push_back(worker.rank);
+    fault.position = worker.beat.position;
+    was_needed |= !worker.outcome;
+  }
+  // Its ranks' silence, or what their peers made of it, may have been noticed first.
+  const std::optional<protocol::Fault>& noticed = generation_.fault;
+  const bool explains = stage_ == Stage::kClearing && noticed && noticed->kind != FaultKind::kBadInput &&
+                        noticed->kind != FaultKind::kCoordinator && noticed->kind != FaultKind::kLostNode;
+  if (was_needed && in_progress()) {
+    fail_generation(std::move(fault));
+  } else if (was_needed && explains) {
+    blame(std::move(fault));
+  } else if (!status_.stopping && stage_ != Stage::kLeaving) {
+    say(fmt::format("the node {} has left: {}", fault.host, how));
+  }
+}
+
+/// Gives up the remote nodes whose workers have outlasted SIGKILL. Returns whether there are any.
+bool Coordinator::evict_survivors() {
+  bool any = false;
+  for (const WorkerState& worker : generation_.workers) {
+    const int agent = generation_.slots[worker.rank].agent;
+    const Member* member = roster_.find(agent);
+    if (worker.exited || (member != nullptr && !member->application.remote)) continue;
+    any = true;
+    lose(agent, "its workers did not end when they were killed");
+  }
+  return any;
+}
+
+/// Ends a job in which no workers run.
+void Coordinator::give_up(FaultKind kind, const std::string& cause) {
+  status_.faults.push_back(
+      {.kind = kind, .position = {.step = status_.step}, .cause = cause, .generation = generation_.number});
+  end(kind == FaultKind::kBadInput && !training_began_ ? ExitCode::kBadInput : ExitCode::kFailed);
+}
+
+}  // namespace shardrun::launcher

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+/// The messages of agents.proto as plain types.
+namespace shardrun::protocol {
+
+/// What one agent offers a job.
+struct Node {
+  std::string host;
+  /// Its end of the connection to the coordinator, or the user's local_addr.
+  std::string address = "127.0.0.1";
+  int cores = 1;
+  int gpus = 0;
+  /// Why `gpus` is 0.
+  std::string no_gpu_reason;
+  /// The user's OMP_NUM_THREADS.
+  std::optional<int> threads_per_worker;
+  /// 0: as the job says.
+  int workers = 0;
+  /// One of a scheduler's tasks; those on one host make one node of the job.
+  bool is_task = false;
+  /// The UUIDs of its GPUs, if the driver tells them.
+  std::vector<std::string> gpu_ids;
+  /// Its affinity, and the running kernel whose CPUs those are.
+  std::vector<int> cpus;
+  std::string kernel_id;
+  /// The other end of that connection. Empty for the agent in the coordinator's process.
+  std::string coordinator_address;
+  /// Whoever connects to this port is told the badge.
+  int beacon_port = 0;
+  std::string badge;
+};
+
+/// An agent's first word.
+struct Application {
+  Node node;
+  std::optional<int> node_rank;
+  std::string job_id;
+  std::string version;
+  bool runs_program = false;
+  /// It is in another process than the coordinator, so it needs a lease. See the note "Leases".
+  bool remote = false;
+};
+
+/// An agent that another must be able to reach.
+struct Peer {
+  int agent = 0;
+  std::string host;
+  std::string address;
+  int port = 0;
+  std::string badge;
+};
+
+/// What an agent must be able to see.
+struct Sights {
+  std::vector<std::filesystem::path> inputs;
+  /// Unless it is empty: a folder to write to, in which the file `marker` holds `mark`.
+  std::filesystem::path output_dir;
+  std::filesystem::path marker;
+  std::string mark;
+};
+
+/// Something that a preflight found wrong.
+struct Finding {
+  std::string problem;
+  /// The agent that could not be reached, if that is the problem.
+  std::optional<int> peer;
+};
+
+/// What `shardrun run` runs. An agent that was started with a command line has its own; the others get the
+/// coordinator's.
+struct Program {
+  std::vector<std::string> command;
+  /// Whatever else describe_process needs.
+  std::map<std::string, std::string> options;
+};
+
+/// One rank's place in a generation.
+struct Place {
+  int rank = 0;
+  int world_size = 1;
+  int local_rank = 0;
+  int local_world_size = 1;
+  /// Its node's.
+  int group_rank = 0;
+  int group_world_size = 1;
+  /// The index among the GPUs that its agent sees.
+  std::optional<int> gpu;
+  /// Its share of the cores, or the user's OMP_NUM_THREADS.
+  int threads = 1;
+  int generation = 0;
+  /// The generations that faults caused, which a change of nodes is not.
+  int restarts = 0;
+  /// Rank 0's host, and a port that is free there and new in each generation.
+  std::string master_addr;
+  int master_port = 0;
+  /// The address at which the other ranks reach this one.
+  std::string address;
+};
+
+/// A piece of a program's output: as it goes to its rank's log, and to the coordinator's console.
+struct Output {
+  int rank = 0;
+  std::string log;
+  std::string out;
+  std::string err;
+};
+
+}  // namespace shardrun::protocol
