@@ -6,10 +6,15 @@
 
 #include <CLI/CLI.hpp>
 
+#include "launcher/commands/agent.h"
+#include "launcher/commands/completion.h"
 #include "launcher/commands/remote.h"
 #include "launcher/commands/train.h"
+#include "launcher/run/program_job.h"
+#include "launcher/sites/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
+#include "runtime/config/keys.h"
 #include "runtime/config/resolve.h"
 
 namespace shardrun::launcher {
@@ -35,9 +40,15 @@ constexpr const char* kPlanDetails =
     "  --host_memory GB    The host memory of each rank (default: an even share of this host's)\n"
     "  --json              Print one JSON object\n";
 
+constexpr const char* kRunDetails =
+    "PROGRAM is a Python script, or anything else that can be run. The flags are those of torchrun and\n"
+    "deepspeed, with _ or -. Under srun, none is needed for addresses, ports or ranks.\n";
+
 constexpr PassingCommand kPassingCommands[] = {
     {"train", "Train a model, or continue from the output folder's newest checkpoint", kJobUsage, kJobDetails,
      "job.json --nproc_per_node 2 --zero_stage 3 --output_dir out"},
+    {"run", "Start and supervise any program, with torchrun's environment", "[FLAG]... PROGRAM [ARGUMENT]...",
+     kRunDetails, "--nproc_per_node 8 --max_restarts 3 --log_dir out train.py --epochs 10"},
     {"plan", "Check a job and predict its memory at each stage, without training",
      "[JOB.json] [--key value]... [OPTIONS]", kPlanDetails, "job.json --world_size 64 --device_memory 80"},
     {"verify", "Run a few steps sharded and unsharded, and compare the gradients", kJobUsage, kJobDetails,
@@ -58,6 +69,7 @@ void add_passing_commands(CLI::App& app) {
   }
   CLI::App* train = app.get_subcommand("train");
   train->footer([] { return "Keys:\n" + config::job_keys_help(); });
+  app.get_subcommand("run")->footer([] { return "Flags:\n" + run_flags_help(); });
 }
 
 struct RemoteArguments {
@@ -71,7 +83,8 @@ void add_remote_commands(CLI::App& app, RemoteArguments& given) {
   const auto add = [&](const char* name, const char* purpose, const char* example) {
     CLI::App* command = app.add_subcommand(name, purpose);
     command->add_option("TARGET", given.target, "The job's output folder, or host:port")->required();
-    return command->footer(fmt::format("Example: shardrun {} {}", name, example));
+    return command->footer(fmt::format(
+        "For host:port, put the job's token in SHARDRUN_TOKEN.\nExample: shardrun {} {}", name, example));
   };
 
   CLI::App* status = add("status", "Show the state of a running or finished job", "out --watch");
@@ -94,7 +107,63 @@ void add_remote_commands(CLI::App& app, RemoteArguments& given) {
   stop->callback([&] { stop_job(given.target, !given.no_wait); });
 }
 
+void add_agent_command(CLI::App& app, AgentArguments& given, ExitCode& code) {
+  CLI::App* agent = app.add_subcommand("agent", "Start and watch this node's workers, for job after job");
+  CLI::Option* listen =
+      agent->add_option("--listen", given.listen,
+                        fmt::format("[HOST][:PORT] (default: every interface, port {})", kDaemonPort));
+  agent->add_option("--secret_file,--secret-file", given.secret_file, "The secret that a caller must know");
+  agent->add_flag("--stdin", given.from_stdin, "Serve the one job that standard input describes")
+      ->excludes(listen);
+  agent->footer("Example: shardrun agent --listen 10.0.0.7 --secret_file /etc/shardrun/secret");
+  agent->callback([&] { code = run_agent(given); });
+}
+
+std::vector<std::string> flags_of(const CLI::App& command) {
+  const std::string& name = command.get_name();
+  if (name == "run") return run_flag_names();
+  std::vector<std::string> flags;
+  for (const CLI::Option* option : command.get_options()) {
+    if (!option->get_lnames().empty()) flags.push_back("--" + option->get_lnames().front());
+  }
+  // The flags of a passing command are those that its help names.
+  std::string help = command.get_usage();
+  if (name == "plan") help += fmt::format(" {}", kPlanDetails);
+  for (const std::string& word : config::split(help, " []\n")) {
+    if (word.starts_with("--") && word != "--key") flags.push_back(word);
+  }
+  if (help.find(kJobUsage) == std::string::npos) return flags;
+  for (const config::Key& key : config::key_table().keys()) {
+    const bool is_flag =
+        key.key_class == config::KeyClass::kHonoured && key.name.find('.') == std::string::npos;
+    if (is_flag) flags.push_back("--" + key.name);
+  }
+  return flags;
+}
+
+void add_completion_command(CLI::App& app, std::string& shell) {
+  CLI::App* completion =
+      app.add_subcommand("completion", "Print the script that completes commands and flags");
+  completion->add_option("SHELL", shell)->required()->check(CLI::IsMember({"bash", "zsh"}));
+  completion->footer("Example: source <(shardrun completion bash)");
+  completion->callback([&] {
+    std::vector<Completions> commands;
+    for (const CLI::App* command : app.get_subcommands({})) {
+      commands.push_back({command->get_name(), flags_of(*command)});
+    }
+    std::fputs(completion_script(shell, commands).c_str(), stdout);
+  });
+}
+
+/// What follows the name of run's program is that program's own.
+bool asks_for_help(const std::string& command, const std::vector<std::string>& arguments) {
+  if (command == "run") return parse_run_arguments(arguments, {}).has("help");
+  return std::ranges::count(arguments, "--help") + std::ranges::count(arguments, "-h") > 0;
+}
+
 ExitCode pass_on(const std::string& command, const std::vector<std::string>& arguments) {
+  if (command == "run")
+    return supervise(make_program_job(parse_run_arguments(arguments, own_environment()))).code;
   if (command == "train") return launch_job(protocol::Command::kTrain, arguments);
   if (command == "verify") return launch_job(protocol::Command::kVerify, arguments);
   hand_over_to_worker(command, arguments);
@@ -104,8 +173,10 @@ void check_is_command(CLI::App& app, const std::string& word) {
   std::vector<std::string> names;
   for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
   if (word.starts_with('-') || std::ranges::count(names, word) > 0) return;
-  throw InputError("'{}' is not a command; did you mean '{}'? `shardrun --help` lists them", word,
-                   word.ends_with(".json") ? "train " + word : nearest(word, names));
+  std::string meant = nearest(word, names);
+  if (word.ends_with(".json")) meant = "train " + word;
+  if (word.ends_with(".py")) meant = "run " + word;
+  throw InputError("'{}' is not a command; did you mean '{}'? `shardrun --help` lists them", word, meant);
 }
 
 ExitCode run(std::vector<std::string> words) {
@@ -116,8 +187,13 @@ ExitCode run(std::vector<std::string> words) {
   app.get_formatter()->enable_footer_formatting(false);
   app.require_subcommand(1);
   RemoteArguments remote;
+  AgentArguments agent;
+  std::string shell;
+  ExitCode code = ExitCode::kSucceeded;
   add_passing_commands(app);
   add_remote_commands(app, remote);
+  add_agent_command(app, agent, code);
+  add_completion_command(app, shell);
   if (words.empty()) {
     std::fputs(app.help().c_str(), stderr);
     return ExitCode::kBadInput;
@@ -126,8 +202,8 @@ ExitCode run(std::vector<std::string> words) {
   const std::string command = words.front();
   check_is_command(app, command);
   if (std::ranges::count(kPassingCommands, command, &PassingCommand::name) > 0) {
-    const bool help = std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0;
-    if (!help) return pass_on(command, {words.begin() + 1, words.end()});
+    const std::vector<std::string> arguments(words.begin() + 1, words.end());
+    if (!asks_for_help(command, arguments)) return pass_on(command, arguments);
     words = {command, "--help"};
   }
   try {
@@ -136,7 +212,7 @@ ExitCode run(std::vector<std::string> words) {
   } catch (const CLI::ParseError& error) {
     if (app.exit(error) != 0) return ExitCode::kBadInput;
   }
-  return ExitCode::kSucceeded;
+  return code;
 }
 
 }  // namespace

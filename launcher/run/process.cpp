@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
+#include "launcher/core/placement.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/this_host.h"
 #include "runtime/base/error.h"
@@ -100,8 +102,12 @@ Environment place_variables(const Place& place) {
 Environment default_variables(const Place& place, const Environment& own) {
   Environment variables = {{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"}};
   if (place.local_world_size > 1) variables["OMP_NUM_THREADS"] = "1";
-  // Left to itself, Gloo takes whatever address the host's name has.
-  if (const auto interface = interface_of(place.master_addr)) variables["GLOO_SOCKET_IFNAME"] = *interface;
+  // Left alone, Gloo takes the address of the host's name, and NCCL the first interface that it finds.
+  if (const std::string interface = place.address.empty() ? "" : interface_of(place.address);
+      !interface.empty()) {
+    variables["GLOO_SOCKET_IFNAME"] = interface;
+    if (!is_loopback(place.address)) variables["NCCL_SOCKET_IFNAME"] = "=" + interface;
+  }
   std::erase_if(variables, [&](const auto& entry) { return own.contains(entry.first); });
   return variables;
 }

@@ -151,7 +151,7 @@ config::LaunchConfig launch_of(const RunArguments& arguments, bool placed_by_sit
     launch.device = config::DeviceChoice::kCuda;
   } else if (text == "cpu" || (text == "auto" && !placed_by_site)) {
     const Node node =
-        take_inventory(text == "cpu" ? config::DeviceChoice::kCpu : config::DeviceChoice::kAuto);
+        take_inventory(text == "cpu" ? config::DeviceChoice::kCpu : config::DeviceChoice::kAuto, {});
     launch.nproc_per_node = node.gpus > 0 ? node.gpus : node.cores;
   } else if (!flag.empty() && text != "auto") {
     launch.nproc_per_node = parse_count(text).value_or(0);
@@ -259,7 +259,7 @@ ProgramJob make_program_job(const RunArguments& arguments) {
   if (!arguments.ignored.empty())
     job.notes.push_back(fmt::format("ignored: {}", fmt::join(arguments.ignored, ", ")));
   // Finds a malformed option before anything starts.
-  describe_process(job.program, {.master_addr = "127.0.0.1"});
+  describe_process(job.program, {});
   return job;
 }
 

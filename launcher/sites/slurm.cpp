@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "launcher/agent/inventory.h"
+#include "launcher/agent/network.h"
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/scontrol.h"
@@ -92,11 +93,11 @@ int least_tasks(const Step& step, const std::optional<config::NodeRange>& wanted
 }
 
 /// How the other nodes reach this one. Slurm's name for a node need not be one that they can look up.
-std::string own_address(const std::string& node) {
+std::string address_for_others(const std::string& node) {
   if (node.empty()) return host_name();
   const std::string address = variable(describe_in_slurm("node", node), "NodeAddr");
   if (!address.empty()) return address;
-  return interface_of(node) ? node : host_name();
+  return own_address(node).empty() ? host_name() : node;
 }
 
 /// One task that has all of the job's processors and GPUs on `node`, whatever the job's own tasks have.
@@ -147,7 +148,7 @@ Site site_in_step(const config::ClusterConfig& cluster, int workers, const Envir
   if (one_node) {
     site.cluster.master.host = "127.0.0.1";
   } else {
-    site.cluster.master.host = step.own_task == 0 ? own_address(site.share.name) : step.nodes.front();
+    site.cluster.master.host = step.own_task == 0 ? address_for_others(site.share.name) : step.nodes.front();
   }
   return site;
 }
@@ -175,7 +176,7 @@ Site site_in_allocation(const config::ClusterConfig& cluster, const Environment&
     ListedHost& host = site.hosts.emplace_back(ListedHost{.share = {.name = nodes[index]}});
     if (nodes[index] != own_node) host.command = srun_command(nodes[index], cpus[index]);
   }
-  site.cluster.master.host = own_address(own_node);
+  site.cluster.master.host = address_for_others(own_node);
   return site;
 }
 

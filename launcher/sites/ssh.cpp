@@ -5,6 +5,7 @@
 #include <wordexp.h>
 
 #include "launcher/agent/inventory.h"
+#include "launcher/agent/network.h"
 #include "launcher/sites/forwarding.h"
 #include "launcher/sites/hostfile.h"
 #include "runtime/base/error.h"
@@ -64,7 +65,7 @@ bool is_this_host(const Host& host) {
 
 std::vector<Host> listed_hosts(const config::ClusterConfig& cluster, const config::LaunchConfig& launch) {
   if (!cluster.hostfile.empty()) return read_hostfile(cluster.hostfile);
-  const Node node = take_inventory(launch.device);
+  const Node node = take_inventory(launch.device, {});
   return {{"localhost", first_slots(node.gpus > 0 ? node.gpus : node.cores)}};
 }
 
@@ -123,7 +124,7 @@ Site site_of_hostfile(const config::ClusterConfig& cluster, const config::Launch
   }
   site.environment = forwarded_environment(environment);
   // To DeepSpeed this is the first host, but the coordinator is here.
-  if (!cluster.master.host.empty() && !interface_of(cluster.master.host)) site.cluster.master = {};
+  if (!cluster.master.host.empty() && own_address(cluster.master.host).empty()) site.cluster.master = {};
   return site;
 }
 

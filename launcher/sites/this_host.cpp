@@ -3,10 +3,7 @@
 #include <array>
 #include <csignal>
 #include <filesystem>
-#include <memory>
 
-#include <ifaddrs.h>
-#include <netdb.h>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -18,15 +15,6 @@ namespace shardrun::launcher {
 namespace {
 
 constexpr int kPatienceMilliseconds = 30'000;
-
-/// Empty for what is not an IP address.
-std::string literal(const sockaddr* address) {
-  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6)) return {};
-  std::array<char, NI_MAXHOST> text{};
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  ::getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  return text.data();
-}
 
 /// Returns whether the end came in time.
 bool read_to_end(int descriptor, std::string& text) {
@@ -62,24 +50,6 @@ std::string variable(const Environment& environment, const std::string& name) {
 }
 
 std::string own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
-
-std::optional<std::string> interface_of(const std::string& host) {
-  addrinfo* addresses = nullptr;
-  if (::getaddrinfo(host.c_str(), nullptr, nullptr, &addresses) != 0) return std::nullopt;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> addresses_owner(addresses, ::freeaddrinfo);
-  ifaddrs* interfaces = nullptr;
-  if (::getifaddrs(&interfaces) != 0) return std::nullopt;
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> interfaces_owner(interfaces, ::freeifaddrs);
-
-  for (const addrinfo* address = addresses; address != nullptr; address = address->ai_next) {
-    const std::string wanted = literal(address->ai_addr);
-    if (wanted.starts_with("127.")) return "lo";
-    for (const ifaddrs* interface = interfaces; interface != nullptr; interface = interface->ifa_next) {
-      if (literal(interface->ifa_addr) == wanted) return interface->ifa_name;
-    }
-  }
-  return std::nullopt;
-}
 
 Answer ask(std::vector<std::string> command) {
   Pipe output = Pipe::open();

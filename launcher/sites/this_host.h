@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,9 +15,6 @@ Environment own_environment();
 std::string variable(const Environment& environment, const std::string& name);
 
 std::string own_program();
-
-/// The interface that has this address, or the address of this name; unset if it is another host's.
-std::optional<std::string> interface_of(const std::string& host);
 
 struct Answer {
   bool succeeded = false;
