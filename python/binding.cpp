@@ -1,0 +1,171 @@
+// shardrun._native: the C++ API as it stands. shardrun/_native.pyi gives its types.
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include "shardrun/engine.h"
+
+namespace shardrun {
+namespace {
+
+namespace py = pybind11;
+
+/// For a call that may wait for other ranks, or run autograd.
+using Blocks = py::call_guard<py::gil_scoped_release>;
+
+/// Python refreshes this before the engine looks. A callback would need the interpreter, which an
+/// engine may outlive.
+struct Buffers {
+  std::vector<NamedTensor> tensors;
+};
+
+void translate_torch_error(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+  } catch (python_error& raised) {
+    raised.restore();
+  }
+}
+
+void bind_errors(py::module_& module) {
+  py::register_local_exception_translator(&translate_torch_error);
+  const auto& error = py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
+  py::register_local_exception<PeerError>(module, "PeerError", error);
+  py::register_local_exception<InputError>(module, "InputError",
+                                           py::make_tuple(error, py::handle(PyExc_ValueError)));
+}
+
+void bind_world(py::module_& module) {
+  py::class_<World>(module, "World")
+      .def_readonly("rank", &World::rank)
+      .def_readonly("size", &World::size)
+      .def_readonly("local_rank", &World::local_rank)
+      .def_property_readonly("device", [](const World& world) { return world.device; });
+  module.def(
+      "join",
+      [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, std::optional<c10::Device> device,
+         std::chrono::seconds timeout) {
+        return join(store, {.rank = rank, .size = size, .device = device, .timeout = timeout});
+      },
+      Blocks());
+  module.def("barrier", &barrier, Blocks());
+}
+
+void bind_config(py::module_& module) {
+  py::enum_<OptimizerKind>(module, "OptimizerKind")
+      .value("ADAM", OptimizerKind::kAdam)
+      .value("LAMB", OptimizerKind::kLamb)
+      .value("LION", OptimizerKind::kLion)
+      .value("ADAGRAD", OptimizerKind::kAdagrad)
+      .value("SGD", OptimizerKind::kSgd);
+  py::class_<OptimizerConfig>(module, "OptimizerConfig")
+      .def(py::init<>())
+      .def(py::init<const OptimizerConfig&>())
+      .def_readwrite("kind", &OptimizerConfig::kind)
+      .def_readwrite("lr", &OptimizerConfig::learning_rate)
+      .def_readwrite("weight_decay", &OptimizerConfig::weight_decay)
+      .def_readwrite("beta1", &OptimizerConfig::beta1)
+      .def_readwrite("beta2", &OptimizerConfig::beta2)
+      .def_readwrite("eps", &OptimizerConfig::epsilon)
+      .def_readwrite("decoupled_weight_decay", &OptimizerConfig::decoupled_decay)
+      .def_readwrite("momentum", &OptimizerConfig::momentum)
+      .def_readwrite("dampening", &OptimizerConfig::dampening)
+      .def_readwrite("nesterov", &OptimizerConfig::nesterov);
+  py::class_<Config>(module, "Config")
+      .def(py::init<const std::string&, std::optional<std::int64_t>>(), Blocks())
+      .def_property_readonly("stage", &Config::stage)
+      .def_property_readonly("dtype", &Config::dtype)
+      .def_property_readonly("micro_batch", &Config::micro_batch)
+      .def_property_readonly("accumulation_steps", &Config::accumulation_steps)
+      .def_property_readonly("optimizer", &Config::optimizer)
+      .def_property_readonly("has_scheduler", &Config::has_scheduler)
+      .def_property_readonly("notes", &Config::notes);
+}
+
+void bind_tensors(py::module_& module) {
+  py::class_<NamedTensor>(module, "NamedTensor")
+      .def(py::init<std::string, at::Tensor>())
+      .def_readonly("name", &NamedTensor::name)
+      .def_readonly("tensor", &NamedTensor::tensor);
+  py::class_<Buffers, std::shared_ptr<Buffers>>(module, "Buffers")
+      .def(py::init<>())
+      .def_readwrite("tensors", &Buffers::tensors);
+  py::class_<ParameterGroup>(module, "ParameterGroup")
+      .def(py::init<std::vector<at::Tensor>, OptimizerConfig>());
+  py::class_<GatheredParameters>(module, "GatheredParameters")
+      .def(py::init<const std::vector<at::Tensor>&, std::optional<int>>(), Blocks())
+      .def("end", &GatheredParameters::end, Blocks())
+      .def("abandon", &GatheredParameters::abandon, Blocks());
+  module.def("placeholder", &placeholder);
+  module.def("is_paged", &is_paged);
+}
+
+std::unique_ptr<Engine> make_engine(std::vector<NamedTensor> parameters,
+                                    const std::shared_ptr<Buffers>& buffers, const Config& config,
+                                    std::vector<ParameterGroup> groups) {
+  const py::gil_scoped_release released;
+  ModelTensors model{.parameters = std::move(parameters), .buffers = [buffers] { return buffers->tensors; }};
+  return std::make_unique<Engine>(std::move(model), config, std::move(groups));
+}
+
+std::filesystem::path save(Engine& engine, const std::filesystem::path& folder, Attachments attachments,
+                           std::int64_t keep) {
+  return engine.save_checkpoint(folder, {.attachments = std::move(attachments), .keep = keep});
+}
+
+py::object load(Engine& engine, const std::filesystem::path& path, bool training_state, bool strict) {
+  std::optional<LoadedCheckpoint> loaded;
+  {
+    const py::gil_scoped_release released;
+    loaded = engine.load_checkpoint(path, {.training_state = training_state, .strict = strict});
+  }
+  if (!loaded) return py::none();
+  py::dict attachments;
+  for (const auto& [name, bytes] : loaded->attachments) attachments[name.c_str()] = py::bytes(bytes);
+  return py::make_tuple(loaded->path, attachments);
+}
+
+void bind_engine(py::module_& module) {
+  py::class_<StepResult>(module, "StepResult")
+      .def_readonly("grad_norm", &StepResult::grad_norm)
+      .def_readonly("skipped", &StepResult::skipped);
+  py::class_<Engine>(module, "Engine")
+      .def(py::init(&make_engine))
+      .def("backward", &Engine::backward, Blocks())
+      .def("end_forward", &Engine::end_forward, Blocks())
+      .def("step", &Engine::step, Blocks())
+      .def("zero_grad", &Engine::zero_grad, Blocks())
+      .def("at_boundary", &Engine::at_boundary)
+      .def("set_boundary", &Engine::set_boundary)
+      .def("set_accumulation_steps", &Engine::set_accumulation_steps)
+      .def("set_max_grad_norm", &Engine::set_max_grad_norm)
+      .def("set_groups",
+           [](Engine& engine, std::vector<OptimizerConfig> groups) { engine.groups() = std::move(groups); })
+      .def("scheduled_groups", &Engine::scheduled_groups)
+      .def("steps", &Engine::steps)
+      .def("skipped_steps", &Engine::skipped_steps)
+      .def("loss_scale", &Engine::loss_scale)
+      .def("save_checkpoint", &save, Blocks())
+      .def("load_checkpoint", &load)
+      .def("full_state_dict", &Engine::full_state_dict, Blocks())
+      .def("read", &Engine::read, Blocks())
+      .def("write", &Engine::write, Blocks())
+      .def("close", &Engine::close, Blocks());
+}
+
+}  // namespace
+}  // namespace shardrun
+
+PYBIND11_MODULE(_native, module) {
+  pybind11::module_::import("torch");
+  shardrun::bind_errors(module);
+  shardrun::bind_world(module);
+  shardrun::bind_config(module);
+  shardrun::bind_tensors(module);
+  shardrun::bind_engine(module);
+}

@@ -1,0 +1,319 @@
+"""The object that a training loop talks to."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _native, checkpoints
+from ._native import Error, InputError
+from .casting import cast
+from .optimizers import AdoptedOptimizer
+from .shards import Shards
+from .world import barrier, init_distributed
+
+
+def _refuse_optimizer_state(*_args: Any) -> NoReturn:
+    raise Error("the optimizer's state is sharded in the engine; use save_checkpoint and load_checkpoint")
+
+
+class Engine(nn.Module):
+    """Made by `initialize`. An attribute that it lacks is the model's.
+
+    Every rank calls a method that says "together"; ranks may differ in all else.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        shards: Shards,
+        config: _native.Config,
+        adopted: AdoptedOptimizer | None,
+        lr_scheduler: Any,
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self.optimizer = adopted.optimizer if adopted else None
+        self.lr_scheduler = lr_scheduler
+        self.micro_steps = 0
+        world = init_distributed()
+        self.device = world.device
+        self.global_rank = world.rank
+        self.local_rank = world.local_rank
+        self.world_size = world.size
+
+        self._shards = shards
+        self._native = shards.native
+        self._config = config
+        self._adopted = adopted
+        self._accumulation_steps = config.accumulation_steps
+        self._boundary: bool | None = None
+        self._just_stepped = False
+        self._applied = False
+        self._last_step: _native.StepResult | None = None
+        groups = self.optimizer.param_groups if self.optimizer else []
+        self._frozen = [p for group in groups for p in group["params"] if not p.requires_grad]
+        if adopted:
+            adopted.show(self._native.scheduled_groups())
+            self._take_over(adopted.optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("an engine cannot be pickled or copied; use save_checkpoint, or its module")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the model, with floating-point inputs in the compute type."""
+        args, kwargs = cast((args, kwargs), self._config.dtype)
+        outputs = self.module(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            self._native.end_forward()
+        return outputs
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> None:
+        """Adds the gradient of `loss`, divided by the accumulation steps unless `scale_wrt_gas` is false."""
+        self._native.backward(loss, scale_wrt_gas, retain_graph)
+        self._just_stepped = False
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Ends a micro-step. At an accumulation boundary, together: updates, and moves the scheduler."""
+        if self.optimizer is None:
+            raise InputError("there is no optimizer; pass one to initialize, or add one to the configuration")
+        self.micro_steps += 1
+        self._applied = self._just_stepped = False
+        if self._native.at_boundary():
+            self.optimizer.step()
+        else:
+            self._native.step()
+        self._just_stepped = True
+        # That scheduler needs a metric, so its owner moves it.
+        on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if self.lr_scheduler is not None and self.was_step_applied() and (lr_kwargs or not on_plateau):
+            self.lr_scheduler.step(**lr_kwargs or {})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradient, unless step() has counted part of it towards an update."""
+        self._native.zero_grad()
+
+    def _take_over(self, optimizer: Optimizer) -> None:
+        """PyTorch's own step finds no gradients and does nothing; the engine's update follows it."""
+        engine = weakref.ref(self)
+
+        def route(method: Any) -> Any:
+            return lambda *_args, **_kwargs: method(alive) if (alive := engine()) is not None else None
+
+        optimizer.state.clear()
+        self._hooks = [
+            optimizer.register_step_pre_hook(route(Engine._check_parameters)),
+            optimizer.register_step_post_hook(route(Engine._update)),
+            optimizer.register_state_dict_pre_hook(route(_refuse_optimizer_state)),
+            optimizer.register_load_state_dict_pre_hook(route(_refuse_optimizer_state)),
+        ]
+        optimizer.zero_grad = route(Engine.zero_grad)
+
+    def _check_parameters(self) -> None:
+        """Finds parameters that would silently not train."""
+        names = self._shards.names
+        late = [names[parameter] for parameter in self._frozen if parameter.requires_grad]
+        late += [name for name, p in self.module.named_parameters() if p.requires_grad and p not in names]
+        if late:
+            raise InputError(
+                f"the parameter {late[0]} was added, replaced or unfrozen after initialize, and would not "
+                "train; call initialize again"
+            )
+
+    def _update(self) -> None:
+        # Some loops call both the engine's step and the optimizer's.
+        if self._just_stepped or self._adopted is None:
+            self._just_stepped = False
+            return
+        self._native.set_groups(self._adopted.settings())
+        self._native.set_boundary(True)
+        try:
+            self._last_step = self._native.step()
+        finally:
+            self._native.set_boundary(self._boundary)
+        self._applied = self._last_step is not None and not self._last_step.skipped
+        self._adopted.show(self._native.scheduled_groups())
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next step() updates."""
+        return self._native.at_boundary()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Holds in place of the count of micro-steps, until it is set to None."""
+        self._boundary = is_boundary
+        self._native.set_boundary(is_boundary)
+
+    def set_gradient_clipping(self, max_norm: float) -> None:
+        """0 turns clipping off."""
+        self._native.set_max_grad_norm(max_norm)
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the accumulation steps."""
+        per_pass = self._config.micro_batch * self.world_size
+        if train_batch_size <= 0 or train_batch_size % per_pass:
+            raise InputError(
+                f"train_batch_size is {train_batch_size}, which is no multiple of the micro-batch x the ranks, "
+                f"{per_pass}"
+            )
+        self._accumulation_steps = train_batch_size // per_pass
+        self._native.set_accumulation_steps(self._accumulation_steps)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """For loops written for DistributedDataParallel. The stage decides when gradients are reduced."""
+        yield
+
+    @property
+    def global_steps(self) -> int:
+        """Updates so far, with the skipped ones."""
+        return self._native.steps()
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._native.skipped_steps()
+
+    @property
+    def loss_scale(self) -> float:
+        return self._native.loss_scale()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The compute type."""
+        return self._config.dtype
+
+    def was_step_applied(self) -> bool:
+        """Whether the last step() changed the weights."""
+        return self._applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last update, before clipping."""
+        return self._last_step.grad_norm if self._last_step else None
+
+    def get_lr(self) -> list[float]:
+        """Each group's rate for the next update."""
+        return [float(group["lr"]) for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._config.micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation_steps
+
+    def train_batch_size(self) -> int:
+        return self._config.micro_batch * self._accumulation_steps * self.world_size
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def fp16_enabled(self) -> bool:
+        return bool(self.dtype == torch.float16)
+
+    def bfloat16_enabled(self) -> bool:
+        return bool(self.dtype == torch.bfloat16)
+
+    def full_state_dict(self, only_on: int | None = None) -> dict[str, Any]:
+        """Together. The model's state_dict() on the CPU, with fp32 parameters.
+
+        With `only_on`, the other ranks get an empty one.
+        """
+        tensors = self._shards.with_buffers(self.module).full_state_dict(only_on)
+        state = {named.name: named.tensor for named in tensors}
+        return state | checkpoints.model_extra_state(self.module) if state else {}
+
+    def save_16bit_model(self, save_dir: str | Path, save_filename: str = "pytorch_model.bin") -> bool:
+        """Together. Rank 0 writes one file in the compute type: safetensors if the name ends so."""
+        state = self.full_state_dict(only_on=0)
+        if self.global_rank == 0:
+            path = Path(save_dir) / save_filename
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f".{path.name}.partial")
+            for name, tensor in self.module.state_dict(keep_vars=True).items():
+                if isinstance(tensor, torch.Tensor) and name in state:
+                    state[name] = state[name].to(tensor.dtype, copy=True)
+            if path.suffix == ".safetensors":
+                from safetensors.torch import save_file
+
+                save_file(state, partial, {"format": "pt"})
+            else:
+                torch.save(state, partial)
+            partial.replace(path)
+        barrier()
+        return True
+
+    def save_checkpoint(
+        self,
+        save_dir: str | Path,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+    ) -> Path:
+        """Together. Writes save_dir/checkpoint-STEP, or with a tag the one checkpoint of save_dir/TAG."""
+        attachments = {}
+        if self.global_rank == 0:
+            state = {
+                "client_state": client_state or {},
+                "micro_steps": self.micro_steps,
+                "extra_state": checkpoints.model_extra_state(self.module),
+                "groups": self._adopted.saved_groups() if self._adopted else None,
+                "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler is not None else None,
+            }
+            attachments = checkpoints.pack(self.module, state)
+        folder, keep = (Path(save_dir), 0) if tag is None else (Path(save_dir, str(tag)), 1)
+        saved = self._shards.with_buffers(self.module).save_checkpoint(folder, attachments, keep)
+        if self.global_rank == 0 and save_latest:
+            checkpoints.set_latest(Path(save_dir), tag)
+        barrier()
+        return saved
+
+    def load_checkpoint(
+        self,
+        load_dir: str | Path,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        weights_only: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Together. Returns the checkpoint's path and its client state, or two Nones if there is none.
+
+        `weights_only` is torch.load's, and applies to the client state.
+        """
+        training = load_optimizer_states and not load_module_only and self._adopted is not None
+        path = checkpoints.locate(Path(load_dir), tag)
+        loaded = self._shards.with_buffers(self.module).load_checkpoint(path, training, load_module_strict)
+        if loaded is None:
+            return None, None
+        state = checkpoints.unpack(loaded[1], weights_only)
+        checkpoints.restore_extra_state(self.module, state.get("extra_state", {}))
+        if training:
+            self.micro_steps = state.get("micro_steps", self.global_steps * self._accumulation_steps)
+        if self._adopted and not load_module_only:
+            if load_lr_scheduler_states and state.get("groups"):
+                self._adopted.restore_groups(state["groups"])
+            if load_lr_scheduler_states and state.get("lr_scheduler") and self.lr_scheduler is not None:
+                self.lr_scheduler.load_state_dict(state["lr_scheduler"])
+            self._adopted.show(self._native.scheduled_groups())
+        return str(loaded[0]), state.get("client_state", {})
+
+    def destroy(self, keep_weights: bool = True) -> None:
+        """Together. Frees the shards. The model is left whole, or at stage 3 without `keep_weights` unusable."""
+        self._shards.close(keep_weights)
+        if self.optimizer:
+            for hook in self._hooks:
+                hook.remove()
+            vars(self.optimizer).pop("zero_grad", None)

@@ -1,0 +1,167 @@
+"""shardrun.initialize."""
+
+import argparse
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from . import _native, raw_access
+from ._native import InputError
+from .casting import place_buffers
+from .engine import Engine
+from .filling import Filling
+from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
+from .pretrained import find_folder
+from .shards import Shards
+from .world import init_distributed
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds DeepSpeed's flags, for `initialize(args=...)`."""
+    parser.add_argument("--deepspeed", action="store_true", help="has no effect")
+    parser.add_argument("--deepspeed_config", help="a DeepSpeed configuration file")
+    return parser
+
+
+def _hidden_size(model: nn.Module) -> int | None:
+    """What "auto" sizes follow from, as under the Trainer."""
+    config = getattr(model, "config", None)
+    for part in (config, getattr(config, "text_config", None)):
+        size = getattr(part, "hidden_size", None) or max(getattr(part, "hidden_sizes", None) or [0])
+        if isinstance(size, int) and size > 0:
+            return size
+    return None
+
+
+def _read_config(sources: list[ConfigSource | None], model: nn.Module) -> _native.Config:
+    given = [source for source in sources if source is not None]
+    if not given or any(source != given[0] for source in given):
+        raise InputError("initialize needs one configuration: config, config_params or args.deepspeed_config")
+    text = (
+        json.dumps(dict(given[0]), default=os.fspath)
+        if isinstance(given[0], Mapping)
+        else os.fspath(given[0])
+    )
+    config = _native.Config(text, _hidden_size(model))
+    for note in config.notes:
+        logging.getLogger("shardrun").info(note)
+    return config
+
+
+def _check_model(model: nn.Module, stage: int) -> None:
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        where = f"the module {name}" if name else "the model"
+        if isinstance(module, Engine | nn.parallel.DistributedDataParallel):
+            raise InputError(f"{where} is wrapped in {kind} already; pass its .module")
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+            raise InputError(f"{where} is a {kind} of unknown size; call the model once before initialize")
+        if stage == 3 and (kind == "OptimizedModule" or module._compiled_call_impl is not None):
+            raise InputError(
+                f"{where} is compiled, and torch.compile's kernels cannot fetch sharded parameters; "
+                "leave torch.compile out, or use stage 2"
+            )
+
+
+def _choose_optimizer(
+    model: nn.Module, optimizer: Any, parameters: Iterable[Any] | None, config: _native.Config
+) -> Optimizer | None:
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    trained = [p for p in model.parameters() if p.requires_grad] if parameters is None else list(parameters)
+    if optimizer is not None:
+        return optimizer(trained)
+    return ConfiguredOptimizer(trained, config.optimizer) if config.optimizer and trained else None
+
+
+def _choose_scheduler(optimizer: Optimizer | None, scheduler: Any, config: _native.Config) -> Any:
+    if scheduler is None:
+        return ConfiguredScheduler(optimizer) if optimizer and config.has_scheduler else None
+    if config.has_scheduler:
+        raise InputError("there is an lr_scheduler, and a scheduler block in the configuration; remove one")
+    if optimizer is None:
+        raise InputError("there is an lr_scheduler, but no optimizer")
+    scheduler = scheduler if hasattr(scheduler, "step") else scheduler(optimizer)
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise InputError("the lr_scheduler belongs to an optimizer that is not passed as optimizer=")
+    return scheduler
+
+
+def _check_groups(model: nn.Module, optimizer: Optimizer | None) -> None:
+    known = set(model.parameters())
+    for index, group in enumerate(optimizer.param_groups if optimizer else ()):
+        if strangers := [parameter for parameter in group["params"] if parameter not in known]:
+            raise InputError(
+                f"the optimizer's group {index} has a tensor of shape {list(strangers[0].shape)} that is no "
+                "parameter of the model; make it one, or build the optimizer after the model's last change"
+            )
+
+
+class _Loader(DataLoader):
+    """Shuffles anew in each epoch, whether or not the loop sets the sampler's."""
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch = self.sampler.epoch
+        yield from super().__iter__()
+        self.sampler.set_epoch(epoch + 1)
+
+
+def _loader(data: Dataset, collate: Callable[[Any], Any] | None, batch_size: int) -> DataLoader:
+    if isinstance(data, torch.utils.data.IterableDataset):
+        raise InputError(
+            "training_data is an IterableDataset, which has no rows to deal out; use a DataLoader"
+        )
+    return _Loader(data, batch_size, sampler=DistributedSampler(data), collate_fn=collate)
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Dataset | None = None,
+    lr_scheduler: Any = None,
+    *,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[Any], Any] | None = None,
+    config: ConfigSource | None = None,
+    config_params: ConfigSource | None = None,
+    pretrained: str | Path | None = None,
+    ignore_mismatched_sizes: bool = False,
+) -> tuple[Engine, Optimizer | None, DataLoader | None, Any]:
+    """Shards `model` in place. Every rank calls it. Returns (engine, optimizer, loader, scheduler).
+
+    `config` is a DeepSpeed configuration: a path or a dict. `optimizer` wins over its optimizer block;
+    with neither, the model can only be evaluated. `pretrained` is a Hugging Face folder or a hub id to
+    take the weights from. `dist_init_required` is not needed.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is {type(model).__name__}, but must be a torch.nn.Module")
+    world = init_distributed()
+    settings = _read_config([config, config_params, getattr(args, "deepspeed_config", None)], model)
+    _check_model(model, settings.stage)
+    chosen = _choose_optimizer(model, optimizer, model_parameters, settings)
+    scheduler = _choose_scheduler(chosen, lr_scheduler, settings)
+    adopted = AdoptedOptimizer(chosen, settings.optimizer, settings.has_scheduler) if chosen else None
+    loader = None if training_data is None else _loader(training_data, collate_fn, settings.micro_batch)
+    folder = None if pretrained is None else find_folder(pretrained)
+    _check_groups(model, chosen)
+
+    raw_access.guard_modules()
+    if settings.stage == 3:
+        raw_access.guard_paged_tensors()
+    filling = Filling(model, world.device)
+    place_buffers(model, world.device, settings.dtype)
+    shards = Shards(model, settings, adopted.groups() if adopted else [])
+    filling.finish(shards.native, folder, ignore_mismatched_sizes)
+    return Engine(model, shards, settings, adopted, scheduler), chosen, loader, scheduler

@@ -1,0 +1,47 @@
+"""Joins the job's other ranks."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from . import _native
+
+_TIMEOUT = timedelta(minutes=30)
+_world: _native.World | None = None
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    *,
+    timeout: timedelta = _TIMEOUT,
+    init_method: str | None = None,
+    rank: int = -1,
+    world_size: int = -1,
+    device: torch.device | None = None,
+) -> _native.World:
+    """Starts torch.distributed unless the caller has, and joins the job. Only the first call counts.
+
+    Without a launcher the process is a job of one rank.
+    """
+    global _world
+    if _world is not None:
+        return _world
+    if not dist.is_initialized():
+        backend = dist_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        if init_method is None and world_size < 0 and "WORLD_SIZE" not in os.environ:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group(backend, init_method, timeout, world_size, rank)
+    store = dist.distributed_c10d._get_default_store()
+    _world = _native.join(store, dist.get_rank(), dist.get_world_size(), device, timeout)
+    if _world.device.type == "cuda":
+        torch.cuda.set_device(_world.device)
+    return _world
+
+
+def barrier() -> None:
+    """Waits for all ranks, and meanwhile serves those that still need parameters."""
+    init_distributed()
+    _native.barrier()
