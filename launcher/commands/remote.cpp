@@ -1,22 +1,23 @@
 #include "launcher/commands/remote.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
-#include <deque>
-#include <fstream>
-#include <map>
 #include <thread>
+#include <utility>
 
+#include <fmt/ranges.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "launcher/commands/target.h"
 #include "launcher/core/faults.h"
 #include "launcher/output/folder_claim.h"
-#include "launcher/output/log_files.h"
 #include "launcher/output/records.h"
 #include "launcher/output/reports.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
+#include "runtime/base/text.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -46,53 +47,111 @@ void throw_if_failed(const JobStatus& status) {
   throw Error("{}", status.faults.empty() ? "the job failed" : describe(status.faults.back()));
 }
 
-/// Prints a log from where the last call left off.
-class LogReader {
- public:
-  LogReader(std::filesystem::path file, std::string prefix)
-      : file_(std::move(file)), prefix_(std::move(prefix)) {}
+/// Unset if the output is a pipe, a file, or a terminal that cannot move its cursor.
+std::optional<Screen> terminal() {
+  const char* kind = std::getenv("TERM");
+  if (::isatty(STDOUT_FILENO) != 1 || (kind != nullptr && std::string_view(kind) == "dumb"))
+    return std::nullopt;
+  Screen screen;
+  // The last row and column stay empty, so that nothing wraps or scrolls.
+  if (winsize size{}; ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 && size.ws_row > 1)
+    screen = {.columns = size.ws_col, .rows = size.ws_row};
+  --screen.columns;
+  --screen.rows;
+  for (const char* variable : {"LANG", "LC_CTYPE", "LC_ALL"}) {
+    const char* locale = std::getenv(variable);
+    if (locale != nullptr && *locale != '\0')
+      screen.unicode = lower_case(locale).find("utf") != std::string::npos;
+  }
+  return screen;
+}
 
-  /// A line that is still being written waits, unless this is the `last` call.
-  void print_new_lines(std::optional<std::size_t> tail, bool last) {
-    std::ifstream in(file_, std::ios::binary);
-    in.seekg(offset_);
-    std::deque<std::string> kept;
-    for (std::string line; std::getline(in, line) && (last || !in.eof());) {
-      offset_ += std::ssize(line) + 1;
-      kept.push_back(fmt::format("{}{}\n", prefix_, line));
-      if (!tail) print(kept.front());
-      if (kept.size() > tail.value_or(0)) kept.pop_front();
-    }
-    for (const std::string& line : kept) print(line);
+/// Writes over the last frame, since clearing it first would flicker.
+void draw(const std::vector<std::string>& lines) {
+  print(fmt::format("\033[H{}\033[K\n\033[J", fmt::join(lines, "\033[K\n")));
+}
+
+/// A line whenever the job has moved, and one for each fault.
+class StatusLog {
+ public:
+  void add(const JobStatus& status, const RecentSteps& steps) {
+    for (; faults_ < status.faults.size(); ++faults_)
+      print(fmt::format("fault: {}\n", describe(status.faults[faults_])));
+    const std::string line = status_line(status, steps);
+    if (std::exchange(line_, line) != line) print(line + '\n');
   }
 
  private:
-  std::filesystem::path file_;
-  std::string prefix_;
-  std::int64_t offset_ = 0;
+  std::size_t faults_ = 0;
+  std::string line_;
 };
+
+void watch(Target& job, bool json) {
+  job.follow(json ? Follower::Replay::kNothing : Follower::Replay::kAll);
+  StatusLog log;
+  while (true) {
+    const JobStatus status = job.call();
+    if (json) {
+      print(to_json(status) + '\n');
+    } else if (const std::optional<Screen> screen = terminal()) {
+      draw(status_screen(status, job.steps(), *screen));
+    } else {
+      log.add(status, job.steps());
+    }
+    if (has_ended(status.state)) return;
+    std::this_thread::sleep_for(kWatchInterval);
+  }
+}
+
+/// Puts the rank before each line.
+class RankPrinter {
+ public:
+  void operator()(int rank, std::string_view text) {
+    std::string out = open_line_ && open_line_ != rank ? "\n" : "";
+    while (!text.empty()) {
+      if (std::exchange(open_line_, rank) != rank) out += fmt::format("[rank {}] ", rank);
+      const std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
+      out += line;
+      text.remove_prefix(line.size());
+      if (line.ends_with('\n')) open_line_.reset();
+    }
+    print(out);
+  }
+
+ private:
+  /// The rank whose line has not ended yet.
+  std::optional<int> open_line_;
+};
+
+bool runs_a_plain_program(const JobStatus& status) {
+  return !status.workers.empty() &&
+         std::ranges::all_of(status.workers, [](const protocol::WorkerStatus& worker) {
+           return worker.position.phase == protocol::Phase::kRunning;
+         });
+}
 
 }  // namespace
 
 void show_status(const std::string& target, const StatusOptions& options) {
   Target job(target);
-  const bool redraw = options.watch && !options.json && ::isatty(STDOUT_FILENO) == 1;
-  while (true) {
-    const JobStatus status = job.call();
-    if (redraw) print("\033[H\033[J");
-    print(options.json ? to_json(status) + '\n' : status_report(status));
-    if (!options.watch || has_ended(status.state)) return;
-    std::this_thread::sleep_for(kWatchInterval);
+  if (options.watch) {
+    watch(job, options.json);
+    return;
   }
+  const JobStatus status = job.call();
+  print(options.json ? to_json(status) + '\n' : status_report(status));
 }
 
 void save_job(const std::string& target, bool wait) {
   Target job(target);
+  if (wait) job.follow(Follower::Replay::kNothing);
   const JobStatus asked = job.call(Target::Call::kSave);
   if (has_ended(asked.state)) {
     throw Error("the job at {} is not running (it {}), so it cannot save", target,
                 protocol::name(asked.state));
   }
+  if (runs_a_plain_program(asked))
+    throw Error("the job at {} runs a program of its own, which shardrun cannot have save", target);
   if (!wait) return;
   // After a restart the job may be back before the step at which it was asked.
   const auto is_saved = [&](const JobStatus& status) {
@@ -110,6 +169,7 @@ void save_job(const std::string& target, bool wait) {
 
 void stop_job(const std::string& target, bool wait) {
   Target job(target);
+  if (wait) job.follow(Follower::Replay::kNothing);
   JobStatus status = job.call(Target::Call::kStop);
   if (!has_ended(status.state)) {
     if (!wait) return;
@@ -124,24 +184,8 @@ void stop_job(const std::string& target, bool wait) {
 }
 
 void show_logs(const std::string& target, const LogsOptions& options) {
-  const std::filesystem::path output_dir = Target(target).output_dir();
-  const std::filesystem::path folder = log_folder(output_dir);
-  std::map<int, LogReader> readers;
-  for (bool first = true, last = false; !last; first = false) {
-    last = !options.follow || !is_claimed(output_dir);
-    for (const int rank : ranks_with_logs(folder)) {
-      if (options.rank && rank != options.rank) continue;
-      const std::string prefix = options.rank ? "" : fmt::format("[rank {}] ", rank);
-      LogReader& reader = readers.try_emplace(rank, log_file(folder, rank), prefix).first->second;
-      reader.print_new_lines(first ? options.tail : std::nullopt, last);
-    }
-    if (!last) std::this_thread::sleep_for(kPollInterval);
-  }
-  if (!readers.empty()) return;
-  const std::vector<int> ranks = ranks_with_logs(folder);
-  if (ranks.empty()) throw InputError("{} has no logs; name a job's output_dir", output_dir.string());
-  throw InputError("--rank is {}, but {} has the logs of {}", *options.rank, folder.string(),
-                   describe_ranks(ranks));
+  const auto as_it_is = [](int, std::string_view text) { print(text); };
+  Target(target).read_logs(options, options.rank ? LogSink(as_it_is) : LogSink(RankPrinter()));
 }
 
 }  // namespace shardrun::launcher

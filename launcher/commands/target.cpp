@@ -8,7 +8,6 @@
 
 #include "launcher/agent/inventory.h"
 #include "launcher/output/output_folder.h"
-#include "proto/channel.h"
 #include "proto/job_convert.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
@@ -18,38 +17,61 @@ namespace {
 
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
+using protocol::Address;
 
 constexpr auto kCallPatience = 15s;
+constexpr auto kFollowPatience = 3s;
+constexpr auto kSilenceLimit = 60s;
 /// A coordinator holds its folder for a moment before it listens, and after.
 constexpr auto kFolderPatience = 5s;
 
-bool looks_like_address(const std::string& name) {
-  const std::size_t colon = name.rfind(':');
-  return colon != std::string::npos && colon > 0 && colon + 1 < name.size() &&
-         name.find('/') == std::string::npos &&
-         name.find_first_not_of("0123456789", colon + 1) == std::string::npos;
-}
-
-/// A local job's token is never sent to another host.
-Contact contact_for(const std::string& address) {
-  if (const char* token = std::getenv(protocol::kTokenVariable)) return {.address = address, .token = token};
-  const std::string host = address.substr(0, address.rfind(':'));
-  const bool local = host == "127.0.0.1" || host == "localhost" || host == host_name();
-  if (const std::optional<Contact> contact = local ? find_local_contact(address) : std::nullopt)
+Contact contact_for(const Address& address) {
+  const char* token = std::getenv(protocol::kTokenVariable);
+  if (token != nullptr && *token != '\0') return {.address = address.text(), .token = token};
+  // A local job's token goes only to the address that the job published.
+  const std::optional<Contact> contact = find_local_contact(address.text());
+  if (contact && (address.is_loopback() || address.host == host_name() || contact->address == address.text()))
     return *contact;
   throw InputError(
-      "no job of yours on this host is at {}; name the job's output folder, or put its token in {}", address,
-      protocol::kTokenVariable);
+      "no job of yours on this host is at {}; name the job's output folder, or put its token in {} (the "
+      "output folder has it in .shardrun/token)",
+      address.text(), protocol::kTokenVariable);
 }
 
-grpc::Status ask(const Contact& contact, Target::Call call, v1::JobStatus& reply) {
-  const protocol::Channel channel(contact.address, contact.token);
-  v1::Job::Stub job(channel.get());
-  const auto context = channel.new_call();
-  context->set_deadline(std::chrono::system_clock::now() + kCallPatience);
-  if (call == Target::Call::kSave) return job.Save(context.get(), {}, &reply);
-  if (call == Target::Call::kStop) return job.Stop(context.get(), {}, &reply);
-  return job.GetStatus(context.get(), {}, &reply);
+/// Its loopback address would lead to some other process of this host.
+void check_is_in_reach(const Contact& contact, const std::string& folder) {
+  const std::optional<Address> address = Address::parse(contact.address);
+  if (!address || !address->is_loopback() || contact.host.empty() || contact.host == host_name()) return;
+  throw Error(
+      "the job at {0} runs on {1} and listens only there; run this command on {1}, or start the job with "
+      "--api_address 0.0.0.0",
+      folder, contact.host);
+}
+
+bool is_refusal(const grpc::Status& status) {
+  return status.error_code() == grpc::UNAUTHENTICATED || status.error_code() == grpc::PERMISSION_DENIED;
+}
+
+std::string explain(const grpc::Status& status, const std::string& address) {
+  const std::string& message = status.error_message();
+  const auto mentions = [&](const char* words) { return message.find(words) != std::string::npos; };
+  if (status.error_code() == grpc::DEADLINE_EXCEEDED)
+    return fmt::format("no answer came from {} in {} s", address, kCallPatience.count());
+  if (status.error_code() != grpc::UNAVAILABLE) return message;
+  if (mentions("Connection refused")) {
+    return fmt::format(
+        "nothing listens at {}; without api_address, a job on one node answers only on its own host",
+        address);
+  }
+  if (mentions("certificate") || mentions("handshake") || mentions("Handshake"))
+    return fmt::format("the token is another job's: {} does not have the certificate that it names", address);
+  return fmt::format("cannot talk to {} ({})", address, message);
+}
+
+/// Another host may have a folder of the same name.
+bool holds_job(const fs::path& folder, const std::string& token) {
+  const std::optional<Contact> contact = read_contact(ControlFiles(folder).contact);
+  return contact && contact->token == token;
 }
 
 protocol::JobStatus last_status_in(const fs::path& folder) {
@@ -63,8 +85,8 @@ Target::Target(const std::string& name) : name_(name) {
   std::error_code ignored;
   if (fs::is_directory(name, ignored)) {
     folder_ = name;
-  } else if (looks_like_address(name)) {
-    given_ = contact_for(name);
+  } else if (const std::optional<Address> address = Address::parse(name); address && address->port != 0) {
+    given_ = contact_for(*address);
   } else {
     throw InputError(
         "{} is not a folder or a host:port; name a job's output_dir or its coordinator's address", name);
@@ -79,19 +101,13 @@ protocol::JobStatus Target::call(Call call) {
       // A job that began meanwhile looks like one that was killed.
       if (!is_claimed(*folder_)) return status;
     }
-    const std::optional<Contact> contact = given_ ? given_ : read_contact(ControlFiles(*folder_).contact);
     std::string problem = "only its owner can read its address and token";
-    if (contact) {
-      v1::JobStatus reply;
-      const grpc::Status status = ask(*contact, call, reply);
-      if (status.ok()) {
-        if (!folder_ && is_claimed(reply.output_dir())) folder_ = reply.output_dir();
-        return protocol::decode(reply);
+    if (const auto contact = given_ ? given_ : read_contact(ControlFiles(*folder_).contact)) {
+      check_is_in_reach(*contact, name_);
+      if (std::optional<protocol::JobStatus> status = ask(*contact, call, problem)) {
+        if (!folder_ && holds_job(status->output_dir, contact->token)) folder_ = status->output_dir;
+        return *std::move(status);
       }
-      problem =
-          status.error_code() == grpc::UNAVAILABLE
-              ? fmt::format("nothing listens at {}; a job answers only on its own host", contact->address)
-              : status.error_message();
     }
     if (!folder_ || std::chrono::steady_clock::now() > deadline) {
       throw Error("the job at {} does not answer: {}", name_, problem);
@@ -100,6 +116,46 @@ protocol::JobStatus Target::call(Call call) {
   }
 }
 
-fs::path Target::output_dir() { return folder_ ? *folder_ : fs::path(call().output_dir); }
+void Target::read_logs(const LogsOptions& options, const LogSink& sink) {
+  if (!given_) {
+    launcher::read_logs(*folder_, options, [&] { return is_claimed(*folder_); }, sink);
+    return;
+  }
+  v1::GetLogsRequest request;
+  if (options.rank) request.set_rank(*options.rank);
+  if (options.tail) request.set_tail(*options.tail);
+  request.set_follow(options.follow);
+  connect(*given_);
+  const auto context = channel_->new_call();
+  v1::Job::Stub job(channel_->get());
+  const auto stream = job.GetLogs(context.get(), request);
+  for (v1::LogChunk chunk; stream->Read(&chunk);) sink(chunk.rank(), chunk.text());
+  const grpc::Status status = stream->Finish();
+  if (status.error_code() == grpc::NOT_FOUND) throw InputError("{}", status.error_message());
+  if (!status.ok())
+    throw Error("cannot read the logs of the job at {}: {}", name_, explain(status, given_->address));
+}
+
+void Target::connect(const Contact& contact) {
+  if (channel_ && token_ == contact.token) return;
+  token_ = contact.token;
+  channel_.emplace(contact.address, contact.token, protocol::ChannelOptions{.silence_limit = kSilenceLimit});
+  if (replay_) follower_ = Follower::start(*channel_, *replay_, kFollowPatience);
+}
+
+std::optional<protocol::JobStatus> Target::ask(const Contact& contact, Call call, std::string& problem) {
+  connect(contact);
+  v1::Job::Stub job(channel_->get());
+  const auto context = channel_->new_call();
+  context->set_deadline(std::chrono::system_clock::now() + kCallPatience);
+  v1::JobStatus reply;
+  const grpc::Status status = call == Call::kSave   ? job.Save(context.get(), {}, &reply)
+                              : call == Call::kStop ? job.Stop(context.get(), {}, &reply)
+                                                    : job.GetStatus(context.get(), {}, &reply);
+  if (status.ok()) return protocol::decode(reply);
+  if (given_ && is_refusal(status)) throw Error("the job at {} refuses: {}", name_, status.error_message());
+  problem = explain(status, contact.address);
+  return follower_ && !is_refusal(status) ? follower_->last_status() : std::nullopt;
+}
 
 }  // namespace shardrun::launcher

@@ -36,7 +36,7 @@ void add_results(const protocol::Results& results, Json& json) {
 }
 
 Json fault_json(const protocol::Fault& fault) {
-  return {{"rank", or_null(fault.rank)},    {"host", fault.rank ? Json(fault.host) : Json()},
+  return {{"rank", or_null(fault.rank)},    {"host", fault.host.empty() ? Json() : Json(fault.host)},
           {"step", fault.position.step},    {"phase", name(fault.position.phase)},
           {"kind", name(fault.kind)},       {"cause", fault.cause},
           {"suspects", fault.suspects},     {"consequences", fault.consequences},
@@ -50,7 +50,8 @@ Json worker_json(const protocol::WorkerStatus& worker) {
           {"phase", name(worker.position.phase)},
           {"step", worker.position.step},
           {"alive", worker.alive},
-          {"silent_seconds", std::round(worker.silent_seconds * 100) / 100}};
+          {"silent_seconds", std::round(worker.silent_seconds * 100) / 100},
+          {"memory_bytes", worker.memory_bytes}};
 }
 
 protocol::Position parse_position(const Json& json) {
@@ -76,7 +77,8 @@ protocol::WorkerStatus parse_worker(const Json& json) {
           .pid = json.at("pid").get<int>(),
           .position = parse_position(json),
           .alive = json.at("alive").get<bool>(),
-          .silent_seconds = json.at("silent_seconds").get<double>()};
+          .silent_seconds = json.at("silent_seconds").get<double>(),
+          .memory_bytes = json.value("memory_bytes", std::int64_t{0})};
 }
 
 protocol::JobStatus status_from(const Json& json) {

@@ -14,28 +14,6 @@
 namespace shardrun::launcher {
 namespace {
 
-std::string summary_line(const protocol::JobStatus& status) {
-  std::string text = fmt::format("{}{}: step {}", protocol::name(status.state),
-                                 status.stopping ? " (stopping)" : "", status.step);
-  if (status.total_steps > 0) text += fmt::format("/{}", status.total_steps);
-  if (status.loss) text += fmt::format(", loss {:.4f}", *status.loss);
-  text += fmt::format(", {} skipped, {} restart{}", status.skipped_steps, status.restarts,
-                      status.restarts == 1 ? "" : "s");
-  if (status.checkpoint_step) text += fmt::format(", checkpoint-{}", *status.checkpoint_step);
-  return text + '\n';
-}
-
-std::string remark_on(const protocol::WorkerStatus& worker, const protocol::JobStatus& status) {
-  if (!worker.alive) return "  exited";
-  if (std::ranges::binary_search(status.waiting_for, worker.rank)) {
-    return fmt::format("  holds the job up; last heard {:.0f} s ago", worker.silent_seconds);
-  }
-  if (status.straggler && status.straggler->rank == worker.rank) {
-    return fmt::format("  straggler: works {:.1f} times as long as the others", status.straggler->slowdown);
-  }
-  return "";
-}
-
 std::string worker_table(const protocol::JobStatus& status) {
   std::size_t host_width = 4;
   for (const auto& worker : status.workers) host_width = std::max(host_width, worker.host.size());
@@ -57,8 +35,30 @@ std::string consequences_of(const protocol::Fault& fault) {
 
 }  // namespace
 
+std::string summary_line(const protocol::JobStatus& status) {
+  std::string text = fmt::format("{}{}: step {}", protocol::name(status.state),
+                                 status.stopping ? " (stopping)" : "", status.step);
+  if (status.total_steps > 0) text += fmt::format("/{}", status.total_steps);
+  if (status.loss) text += fmt::format(", loss {:.4f}", *status.loss);
+  text += fmt::format(", {} skipped, {} restart{}", status.skipped_steps, status.restarts,
+                      status.restarts == 1 ? "" : "s");
+  if (status.checkpoint_step) text += fmt::format(", checkpoint-{}", *status.checkpoint_step);
+  return text;
+}
+
+std::string remark_on(const protocol::WorkerStatus& worker, const protocol::JobStatus& status) {
+  if (!worker.alive) return "  exited";
+  if (std::ranges::binary_search(status.waiting_for, worker.rank)) {
+    return fmt::format("  holds the job up; last heard {:.0f} s ago", worker.silent_seconds);
+  }
+  if (status.straggler && status.straggler->rank == worker.rank) {
+    return fmt::format("  straggler: works {:.1f} times as long as the others", status.straggler->slowdown);
+  }
+  return "";
+}
+
 std::string status_report(const protocol::JobStatus& status) {
-  std::string text = summary_line(status);
+  std::string text = summary_line(status) + '\n';
   if (!protocol::has_ended(status.state)) {
     text += fmt::format("coordinator: {} (pid {}), writing to {}\n", status.address, status.pid,
                         status.output_dir);

@@ -1,0 +1,8 @@
+find_package(protobuf CONFIG REQUIRED)
+
+shardrun_library(report
+  SOURCES chart.cpp event_files.cpp history.cpp page.cpp run_reports.cpp
+  PUBLIC shardrun::launcher
+  PRIVATE protobuf::libprotobuf absl::crc32c)
+target_include_directories(shardrun_report SYSTEM PRIVATE ${SHARDRUN_GENERATED})
+shardrun_proto(shardrun_report tensorboard/event)

@@ -1,0 +1,127 @@
+#include "launcher/report/history.h"
+
+#include <charconv>
+#include <cmath>
+#include <fstream>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "launcher/output/folder_claim.h"
+#include "proto/memory_table.h"
+
+namespace shardrun::launcher {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Milestone::Kind, {{Milestone::Kind::kStart, "start"},
+                                               {Milestone::Kind::kSave, "save"},
+                                               {Milestone::Kind::kFault, "fault"},
+                                               {Milestone::Kind::kRestart, "restart"},
+                                               {Milestone::Kind::kEnd, "end"}})
+
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+/// Leaves out a last line that is still being written.
+void for_each_line(const fs::path& file, const auto& take) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(file, ignored)) return;
+  std::ifstream in(file, std::ios::binary);
+  for (std::string line; std::getline(in, line) && !in.eof();) take(line);
+}
+
+/// NaN for null. There may be millions of lines, so they are not parsed.
+double number_after(std::string_view quoted_key, std::string_view line) {
+  const std::size_t key = line.find(quoted_key);
+  const std::size_t value = key == line.npos ? key : line.find_first_not_of(": ", key + quoted_key.size());
+  double number = NAN;
+  if (value != line.npos) std::from_chars(&line[value], line.data() + line.size(), number);
+  return number;
+}
+
+void take_step(std::string_view line, History& history) {
+  const double step = number_after("\"step\"", line);
+  if (!std::isfinite(step)) return;
+  const double tokens = number_after("\"tokens\"", line);
+  const double seconds = number_after("\"step_seconds\"", line);
+  history.loss.push_back({step, number_after("\"loss\"", line)});
+  history.learning_rate.push_back({step, number_after("\"learning_rate\"", line)});
+  history.grad_norm.push_back({step, number_after("\"grad_norm\"", line)});
+  history.tokens_per_second.push_back({step, tokens / seconds});
+  if (!std::isfinite(tokens + seconds)) return;
+  history.tokens += tokens;
+  history.step_seconds += seconds;
+}
+
+protocol::Results numbers_in(const std::string& text) {
+  const Json json = Json::parse(text, nullptr, false);
+  protocol::Results numbers;
+  if (!json.is_object()) return numbers;
+  for (const auto& [key, value] : json.items()) {
+    if (value.is_number() || value.is_null()) numbers[key] = value.is_null() ? NAN : value.get<double>();
+  }
+  return numbers;
+}
+
+void take_evaluation(const std::string& line, History& history) {
+  protocol::Results numbers = numbers_in(line);
+  const auto step = numbers.extract("step");
+  if (!step || !std::isfinite(step.mapped())) return;
+  for (const auto& [key, value] : numbers) history.evaluations[key].push_back({step.mapped(), value});
+}
+
+void take_milestone(const std::string& line, History& history) {
+  const Json json = Json::parse(line, nullptr, false);
+  const auto has = [&](const char* key, auto is_right) {
+    return json.contains(key) && (json[key].*is_right)();
+  };
+  if (!has("kind", &Json::is_string) || !has("step", &Json::is_number_integer) ||
+      !has("text", &Json::is_string) || !has("unix_seconds", &Json::is_number_integer))
+    return;
+  history.timeline.push_back({.kind = json["kind"].get<Milestone::Kind>(),
+                              .step = json["step"].get<std::int64_t>(),
+                              .text = json["text"].get<std::string>(),
+                              .unix_seconds = json["unix_seconds"].get<std::int64_t>()});
+}
+
+std::string lines_of(const fs::path& file) {
+  std::string text;
+  for_each_line(file, [&](const std::string& line) { text += line + '\n'; });
+  return text;
+}
+
+}  // namespace
+
+fs::path timeline_file(const fs::path& output_dir) {
+  return ControlFiles(output_dir).folder / "timeline.jsonl";
+}
+fs::path memory_file(const fs::path& output_dir) { return ControlFiles(output_dir).folder / "memory.jsonl"; }
+
+std::string timeline_line(const Milestone& milestone) {
+  const Json json = {{"kind", milestone.kind},
+                     {"step", milestone.step},
+                     {"text", milestone.text},
+                     {"unix_seconds", milestone.unix_seconds}};
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string memory_line(std::int64_t step, std::int64_t bytes) {
+  return fmt::format(R"({{"step":{},"bytes":{}}})", step, bytes);
+}
+
+History read_history(const fs::path& output_dir) {
+  History history{.results = numbers_in(lines_of(output_dir / "all_results.json")),
+                  .memory_plan = lines_of(protocol::memory_table_file(output_dir))};
+  for_each_line(output_dir / "metrics.jsonl", [&](const std::string& line) { take_step(line, history); });
+  for_each_line(output_dir / "evaluations.jsonl",
+                [&](const std::string& line) { take_evaluation(line, history); });
+  for_each_line(timeline_file(output_dir), [&](const std::string& line) { take_milestone(line, history); });
+  for_each_line(memory_file(output_dir), [&](const std::string& line) {
+    const Point point{number_after("\"step\"", line), number_after("\"bytes\"", line)};
+    if (std::isfinite(point.step)) history.memory_bytes.push_back(point);
+  });
+  return history;
+}
+
+}  // namespace shardrun::launcher

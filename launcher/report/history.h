@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "launcher/report/chart.h"
+#include "proto/worker_types.h"
+
+namespace shardrun::launcher {
+
+/// An entry of a run's timeline.
+struct Milestone {
+  enum class Kind { kStart, kSave, kFault, kRestart, kEnd };
+
+  Kind kind = Kind::kStart;
+  std::int64_t step = 0;
+  std::string text;
+  std::int64_t unix_seconds = 0;
+};
+
+/// The files that outlast a launch for the sake of the report.
+std::filesystem::path timeline_file(const std::filesystem::path& output_dir);
+std::filesystem::path memory_file(const std::filesystem::path& output_dir);
+
+/// A line of each, without the newline.
+std::string timeline_line(const Milestone& milestone);
+std::string memory_line(std::int64_t step, std::int64_t bytes);
+
+/// What an output folder says of its run, over all launches.
+struct History {
+  Series loss;
+  Series learning_rate;
+  Series grad_norm;
+  Series tokens_per_second;
+  /// Of the rank that had the most.
+  Series memory_bytes;
+  std::map<std::string, Series> evaluations;
+  double step_seconds = 0;
+  double tokens = 0;
+  std::vector<Milestone> timeline;
+  protocol::Results results;
+  std::string memory_plan;
+};
+
+/// Missing files and damaged lines leave gaps.
+History read_history(const std::filesystem::path& output_dir);
+
+}  // namespace shardrun::launcher

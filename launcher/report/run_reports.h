@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "launcher/core/actions.h"
+#include "proto/job_status.h"
+
+namespace shardrun::launcher {
+
+/// Keeps runs/ and report.html in a job's output folder. It writes nothing before training begins.
+class RunReports {
+ public:
+  struct Options {
+    std::filesystem::path output_dir;
+    std::function<protocol::JobStatus()> status;
+    /// A report that cannot be written is no reason to end a job.
+    std::function<void(const std::string& line)> warn;
+  };
+
+  static std::unique_ptr<RunReports> create(Options options);
+
+  virtual ~RunReports() = default;
+
+  /// Takes each action after it has been carried out. On EndJob, blocks until the report is written.
+  virtual void observe(const Action& action) = 0;
+};
+
+}  // namespace shardrun::launcher
