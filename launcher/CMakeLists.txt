@@ -34,8 +34,6 @@ add_dependencies(programs shardrun)
 
 # These add their sources to the two targets above, or link libraries of their own to them.
 foreach(folder security sites run)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 include(api.cmake)

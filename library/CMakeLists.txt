@@ -12,9 +12,7 @@ target_link_libraries(shardrun_engine
   PRIVATE shardrun::comm shardrun::config shardrun::update shardrun::zero_checkpointing)
 target_link_options(shardrun_engine PRIVATE LINKER:--no-undefined)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../worker/control/control.cpp)
-file(STRINGS ../worker/control/control.cpp can_attach REGEX attach_to_job)
-if(SHARDRUN_ENGINE_ONLY OR NOT can_attach)
+if(SHARDRUN_ENGINE_ONLY)
   target_sources(shardrun_engine PRIVATE no_coordinator.cpp)
 else()
   target_link_libraries(shardrun_engine PRIVATE shardrun::control)
