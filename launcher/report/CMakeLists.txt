@@ -1,4 +1,5 @@
 find_package(protobuf CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
 
 shardrun_library(report
   SOURCES chart.cpp event_files.cpp history.cpp page.cpp run_reports.cpp
