@@ -1,0 +1,166 @@
+"""Jobs under a real Slurm, whose two nodes are hosts of their own."""
+
+import json
+
+import pytest
+from support.hosts import network
+from support.jobs import ROOT, Job, command, wait_for
+from support.running import ENDLESS, fake_worker
+from support.slurm import Slurm
+
+PLACE = ["sh", "-c", 'echo "place $(hostname) $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK"']
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with network(tmp_path_factory.mktemp("slurm"), ["n09", "n10"]) as net:
+        yield Slurm(net)
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.login.run("scancel", "--full", "--signal=KILL", "--user=root")
+
+
+def places(console):
+    return sorted(line.removeprefix("place ") for line in console.splitlines() if line.startswith("place "))
+
+
+def submit(slurm, job, *options, **keywords):
+    script = ROOT / "configs/slurm/train.sbatch"
+    return slurm.sbatch(f"--output={job.folder}/console.txt", *options, script, job.file, **keywords)
+
+
+def console(job):
+    path = job.folder / "console.txt"
+    return path.read_text() if path.exists() else ""
+
+
+def wait_for_steps(job, count):
+    def reached():
+        assert "error: " not in console(job).replace("slurmstepd: error", ""), console(job)
+        return len(job.metrics()) >= count
+
+    wait_for(reached, f"step {count}")
+
+
+def endless_job(slurm, folder, *options):
+    job = Job(folder, nproc_per_node=None, max_steps=ENDLESS, save_steps=ENDLESS)
+    number = submit(slurm, job, *options, env=fake_worker(FAKE_STEP_SECONDS=0.1))
+    wait_for_steps(job, 1)
+    return job, number
+
+
+def test_a_job_that_is_warned_and_requeued_ends_with_the_bits_of_an_unbroken_run(slurm, tmp_path):
+    keys = {"nproc_per_node": None, "zero_stage": 3, "max_steps": 12, "heartbeat_timeout": 60}
+    unbroken = Job(tmp_path / "unbroken", **keys)
+    slurm.srun("--nodes=2", *command("train", unbroken.file))
+    assert [worker["host"] for worker in unbroken.status()["workers"]] == ["n09", "n10"]
+
+    job = Job(tmp_path / "it's $a job", **keys)
+    number = submit(slurm, job, env={"SHARDRUN_INJECT": "slow:rank=0,phase=optimizer,seconds=0.5"})
+    wait_for_steps(job, 2)
+    slurm.login.run("scancel", "--signal=USR1", number)
+    ended = slurm.wait_for_end(number)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), console(job)
+    assert f"requeued Slurm job {number}" in console(job) and "continuing from" in console(job)
+    assert job.metrics("loss") == unbroken.metrics("loss")
+    assert job.model_bytes() == unbroken.model_bytes()
+
+
+def test_a_preempted_job_saves(slurm, tmp_path):
+    job, number = endless_job(slurm, tmp_path)
+    slurm.srun("--partition=urgent", "--nodes=2", "--exclusive", "true")
+    assert slurm.describe(number)["Restarts"] == "1"
+    assert f"stopped at step {job.metrics('step')[-1]}" in console(job)
+
+
+def test_a_job_at_its_time_limit_saves_and_is_requeued(slurm, tmp_path):
+    job, number = endless_job(slurm, tmp_path, "--signal=CONT@1")
+    slurm.login.run("scontrol", "update", f"JobId={number}", "EndTime=now")
+    wait_for(lambda: "requeue" in console(job), "the time limit")
+    assert slurm.describe(number)["Restarts"] == "1", console(job)
+    assert job.status()["checkpoint_step"] == job.metrics("step")[-1]
+
+
+@pytest.mark.parametrize("how", ["scancel", "stop"])
+def test_a_job_that_its_owner_ends_saves_and_stays_ended(slurm, tmp_path, how):
+    job, number = endless_job(slurm, tmp_path)
+    slurm.login.run(*(["scancel", number] if how == "scancel" else command("stop", job.output)))
+    ended = slurm.wait_for_end(number)
+    assert ended["Restarts"] == "0"
+    assert how == "scancel" or ended["ExitCode"] == "75:0"
+    assert job.status()["checkpoint_step"] == job.metrics("step")[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "expected"),
+    [
+        ("-N2", "", ["n09 0/2 0/1 0", "n10 1/2 0/1 1"]),
+        ("-N2", "--nproc=2", ["n09 0/4 0/2 0", "n09 1/4 1/2 0", "n10 2/4 0/2 1", "n10 3/4 1/2 1"]),
+        ("-N2 -n3", "", ["n09 0/3 0/2 0", "n09 1/3 1/2 0", "n10 2/3 0/1 1"]),
+        ("-N2 -n3 -mcyclic", "", ["n09 0/3 0/2 0", "n09 1/3 1/2 0", "n10 2/3 0/1 1"]),
+        ("-wn10 -n2", "", ["n10 0/2 0/2 0", "n10 1/2 1/2 0"]),
+        ("-N2", "--standalone", ["n09 0/1 0/1 0", "n10 0/1 0/1 0"]),
+    ],
+)
+def test_ranks_follow_the_step(slurm, tmp_path, options, flags, expected):
+    assert (
+        places(slurm.srun(*options.split(), *command("run", *flags.split()), *PLACE, cwd=tmp_path))
+        == expected
+    )
+
+
+def test_unequal_tasks_train_and_verify(slurm, tmp_path):
+    job = Job(tmp_path, nproc_per_node=None)
+    for name in ("train", "verify"):
+        slurm.srun("-N2", "-n3", *command(name, job.file), env=fake_worker())
+    assert [worker["host"] for worker in job.status()["workers"]] == ["n09", "n09", "n10"]
+
+
+def test_steps_that_share_nodes_keep_apart(slurm, tmp_path):
+    meet = "touch here-$0-$RANK; until [ $(ls here-* | wc -l) = 4 ]; do sleep 0.1; done; echo $0 $MASTER_PORT"
+    line = ["srun", "-N2", *command("run", "sh", "-c", meet)]
+    steps = [slurm.login.start(*line, name, log=tmp_path / name, cwd=tmp_path) for name in "ab"]
+    assert [step.wait(300) for step in steps] == [0, 0]
+    said = [
+        {line for line in (tmp_path / name).read_text().splitlines() if line[:2] in ("a ", "b ")}
+        for name in "ab"
+    ]
+    assert [[line[0] for line in lines] for lines in said] == [["a"], ["b"]]
+
+
+def test_a_batch_script_needs_no_srun(slurm, tmp_path):
+    script = tmp_path / "script"
+    script.write_text('#!/bin/sh\nexec shardrun run "$@"\n')
+    number = slurm.sbatch("-N2", "--ntasks-per-node=2", "--output=console.txt", script, *PLACE, cwd=tmp_path)
+    ended = slurm.wait_for_end(number)
+    text = (tmp_path / "console.txt").read_text()
+    assert (ended["JobState"], places(text)) == ("COMPLETED", ["n09 0/2 0/1 0", "n10 1/2 0/1 1"]), text
+
+
+def test_a_program_is_warned_and_requeued(slurm, tmp_path):
+    script = """[ -z "$SLURM_RESTART_COUNT" ] || exit 0
+        trap 'sleep 1; touch saved-$RANK; exit 0' USR1; touch ready-$RANK; while :; do sleep 0.1; done"""
+    number = slurm.sbatch(ROOT / "configs/slurm/run.sbatch", "sh", "-c", script, cwd=tmp_path)
+    wait_for(lambda: len(list(tmp_path.glob("ready-*"))) == 2, "the program to start")
+    slurm.login.run("scancel", "--signal=USR1", number)
+    ended = slurm.wait_for_end(number)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1")
+    assert len(list(tmp_path.glob("saved-*"))) == 2
+    status = slurm.login.run(*command("status", tmp_path / f"shardrun-{number}.0", "--json"))
+    assert json.loads(status)["state"] == "succeeded"
+
+
+def test_a_failure_on_one_node_ends_every_task(slurm, tmp_path):
+    script = "[ $RANK = 1 ] && exit 3; sleep 1000"
+    text = slurm.srun("-N2", *command("run", "sh", "-c", script), cwd=tmp_path, expect=1)
+    assert "rank 1 on n10" in text
+
+
+def test_bad_input_ends_every_task(slurm, tmp_path):
+    job = Job(tmp_path, nproc_per_node=None, learning_rate=-1)
+    assert "learning_rate" in slurm.srun("-N2", *command("train", job.file), expect=2)
+    job.update(learning_rate=1, nproc_per_node=8)
+    assert "each task is one worker" in slurm.srun("-N2", "-n4", *command("train", job.file), expect=2)
