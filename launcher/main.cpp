@@ -11,6 +11,7 @@
 #include "launcher/commands/remote.h"
 #include "launcher/commands/train.h"
 #include "launcher/run/program_job.h"
+#include "launcher/sites/step_alarm.h"
 #include "launcher/sites/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
@@ -161,11 +162,19 @@ bool asks_for_help(const std::string& command, const std::vector<std::string>& a
   return std::ranges::count(arguments, "--help") + std::ranges::count(arguments, "-h") > 0;
 }
 
+void report(const std::exception& error) { std::fprintf(stderr, "error: %s\n", error.what()); }
+
 ExitCode pass_on(const std::string& command, const std::vector<std::string>& arguments) {
-  if (command == "run")
-    return supervise(make_program_job(parse_run_arguments(arguments, own_environment()))).code;
-  if (command == "train") return launch_job(protocol::Command::kTrain, arguments);
-  if (command == "verify") return launch_job(protocol::Command::kVerify, arguments);
+  try {
+    if (command == "run")
+      return supervise(make_program_job(parse_run_arguments(arguments, own_environment()))).code;
+    if (command == "train") return launch_job(protocol::Command::kTrain, arguments);
+    if (command == "verify") return launch_job(protocol::Command::kVerify, arguments);
+  } catch (const InputError& error) {
+    report(error);
+    raise_step_alarm(own_environment());
+    return ExitCode::kBadInput;
+  }
   hand_over_to_worker(command, arguments);
 }
 
@@ -223,7 +232,7 @@ int main(int argc, char** argv) {
   try {
     return static_cast<int>(shardrun::launcher::run({argv + 1, argv + argc}));
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
+    shardrun::launcher::report(error);
     const bool bad_input = dynamic_cast<const shardrun::InputError*>(&error) != nullptr;
     return static_cast<int>(bad_input ? ExitCode::kBadInput : ExitCode::kFailed);
   }

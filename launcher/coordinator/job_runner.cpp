@@ -198,7 +198,11 @@ class JobRunner final : public Host {
     console_.show(began, now());
   }
 
-  void carry_out(const protocol::StepMetrics& metrics) { record(metrics); }
+  void carry_out(const protocol::StepMetrics& metrics) {
+    stepped_ = true;
+    record(metrics);
+  }
+
   void carry_out(const protocol::Evaluation& evaluation) { record(evaluation); }
 
   void record(const auto& figures) {
@@ -219,7 +223,8 @@ class JobRunner final : public Host {
     last_status_ = status();
     const protocol::JobStatus& last = *last_status_;
     const bool failed = last.state == protocol::JobState::kFailed;
-    ending_ = {.code = end.code, .stop_signal = end.stop_signal};
+    ending_ = {
+        .code = end.code, .stop_signal = end.stop_signal, .stood_still = !launch_.program && !stepped_};
     std::string last_words;
     try {
       folder_->end(end, last);
@@ -271,6 +276,7 @@ class JobRunner final : public Host {
   std::string address_;
   std::string layout_;
   std::optional<protocol::JobStatus> last_status_;
+  bool stepped_ = false;
   Ending ending_;
   std::jthread closer_;
 };

@@ -29,6 +29,8 @@ struct Ending {
   ExitCode code = ExitCode::kFailed;
   /// The signal, to any of the job's processes, that first asked it to stop; otherwise 0.
   int stop_signal = 0;
+  /// It is a training job, and this run of it finished no step.
+  bool stood_still = false;
 };
 
 /// This process's part in a job.

@@ -24,6 +24,9 @@ constexpr int kMaxWorkers = 4096;
 constexpr int kMaxPort = 65535;
 constexpr int kStaticPort = 29500;
 constexpr int kC10dPort = 29400;
+constexpr const char* kLoopback = "127.0.0.1";
+/// DeepSpeed's default, which some clouds' images provide.
+constexpr const char* kUsualHostfile = "/job/hostfile";
 /// PyTorch's own limit on a collective.
 constexpr double kStepTimeoutSeconds = 1800;
 
@@ -95,11 +98,18 @@ fs::path path_flag(const RunArguments& arguments, const std::string& flag) {
   return arguments.text(flag).empty() ? fs::path() : fs::absolute(arguments.text(flag));
 }
 
+fs::path hostfile_of(const RunArguments& arguments) {
+  std::error_code ignored;
+  const bool implied = arguments.is_deepspeed_line && !arguments.has("hostfile") && !arguments.has("agents");
+  return implied && fs::is_regular_file(kUsualHostfile, ignored) ? kUsualHostfile
+                                                                 : path_flag(arguments, "hostfile");
+}
+
 config::ClusterConfig cluster_of(const RunArguments& arguments) {
   config::ClusterConfig cluster{.nnodes = nodes_of(arguments),
                                 .rdzv_id = arguments.text("rdzv_id"),
                                 .local_addr = arguments.text("local_addr"),
-                                .hostfile = path_flag(arguments, "hostfile"),
+                                .hostfile = hostfile_of(arguments),
                                 .include = arguments.text("include"),
                                 .exclude = arguments.text("exclude"),
                                 .ssh_port = count_flag(arguments, "ssh_port", 1, kMaxPort).value_or(0),
@@ -116,22 +126,33 @@ config::ClusterConfig cluster_of(const RunArguments& arguments) {
 }
 
 /// Takes torchrun's rules for nodes that the user starts one by one.
-void meet_as_told(const RunArguments& arguments, config::ClusterConfig& cluster) {
+void meet_as_told(const RunArguments& arguments, bool under_slurm, config::ClusterConfig& cluster) {
   const std::string backend = arguments.has("rdzv_backend") ? arguments.text("rdzv_backend") : "static";
   if (backend != "static" && backend != "c10d") {
     throw InputError("--rdzv_backend is '{}', but it must be static or c10d; the nodes need no other server",
                      backend);
   }
   cluster.master = master_of(arguments);
-  if (cluster.master.host.empty()) cluster.master.host = "127.0.0.1";
+  if (cluster.master.host.empty() && arguments.is_deepspeed_line) {
+    throw InputError("the job has {} nodes, but nothing says which; give a --hostfile", cluster.nnodes->max);
+  }
+  if (cluster.master.host.empty()) cluster.master.host = kLoopback;
   if (cluster.master.port == 0) cluster.master.port = backend == "static" ? kStaticPort : kC10dPort;
   if (backend == "c10d" && arguments.has("rdzv_endpoint")) return;
+  // Slurm's tasks all have the same line, so they cannot all be node 0.
+  if (under_slurm && !arguments.has("node_rank")) return;
   cluster.node_rank = count_flag(arguments, "node_rank", 0, cluster.nnodes->max - 1).value_or(0);
+}
+
+void keep_to_this_node(config::ClusterConfig& cluster) {
+  if (!cluster.hostfile.empty() || !cluster.agents.empty())
+    throw InputError("--standalone is for this node alone, so it takes neither --hostfile nor --agents");
+  cluster.nnodes = {1, 1};
+  cluster.master = {.host = kLoopback};
 }
 
 /// Whether the nodes meet at the user's address and port, which are otherwise the program's.
 bool meets_as_told(const RunArguments& arguments, const config::ClusterConfig& cluster, bool under_slurm) {
-  if (arguments.has("standalone")) return false;
   if (!cluster.hostfile.empty()) return cluster.no_ssh;
   const bool several = cluster.nnodes && cluster.nnodes->max > 1 && cluster.agents.empty();
   return several && (!under_slurm || !master_of(arguments).host.empty());
@@ -215,13 +236,22 @@ void describe_program(const RunArguments& arguments, const Environment& environm
   set_variable(program, "ROLE_NAME", arguments.has("role") ? arguments.text("role") : "default");
   set_variable(program, "TORCHELASTIC_MAX_RESTARTS", std::to_string(job.launch.max_restarts));
   set_variable(program, "TORCHELASTIC_RUN_ID", run_id(arguments, job.site, environment));
-  if (arguments.has("hostfile") && !runs_here) {
+  if (!job.site.cluster.hostfile.empty() && !runs_here) {
     const std::string path = variable(job.site.environment, "PYTHONPATH");
     set_variable(program, "PYTHONPATH", fs::current_path().string() + (path.empty() ? "" : ':' + path));
   }
   if (!job.log_dir.empty()) program.options[option::kErrorFolder] = log_folder(job.log_dir);
   program.options[option::kErrorStem] = "shardrun-" + random_name();
   describe_console(arguments, environment, program);
+}
+
+/// For an address and a port that the nodes do not meet at.
+void give_master_to_program(const config::Endpoint& master, ProgramJob& job) {
+  if (master.port != 0) set_variable(job.program, "MASTER_PORT", std::to_string(master.port));
+  // It is this host's, and rank 0 is on another.
+  const bool names_coordinator = !job.site.hosts.empty() && !job.site.hosts.front().is_local() &&
+                                 job.site.cluster.master.host == master.host;
+  if (!master.host.empty() && !names_coordinator) set_variable(job.program, "MASTER_ADDR", master.host);
 }
 
 }  // namespace
@@ -231,19 +261,22 @@ ProgramJob make_program_job(const RunArguments& arguments) {
   const bool alone = arguments.has("standalone");
   const bool under_slurm = !alone && !slurm_job(environment).empty();
   config::ClusterConfig cluster = cluster_of(arguments);
+  if (alone) keep_to_this_node(cluster);
   const bool listed = !cluster.hostfile.empty() || !cluster.include.empty() || !cluster.exclude.empty();
   const bool as_told = meets_as_told(arguments, cluster, under_slurm);
   if (as_told && listed) {
     cluster.master = master_of(arguments);
     cluster.node_rank = count_flag(arguments, "node_rank");
   } else if (as_told) {
-    meet_as_told(arguments, cluster);
+    meet_as_told(arguments, under_slurm, cluster);
+  } else if (!cluster.hostfile.empty()) {
+    cluster.master.host = master_of(arguments).host;
   }
 
   ProgramJob job{
       .launch = launch_of(arguments, listed || !cluster.agents.empty() || (under_slurm && !as_told)),
       .log_dir = log_dir_of(arguments, environment)};
-  if (!alone) job.site = find_site(cluster, job.launch);
+  job.site = find_site(cluster, job.launch);
   // Unless GPUs are to be counted or shared out, what the program computes on is its own affair.
   if (job.launch.nproc_per_node > 0 && !listed && !job.site.share.is_task)
     job.launch.device = config::DeviceChoice::kCpu;
@@ -251,11 +284,8 @@ ProgramJob make_program_job(const RunArguments& arguments) {
     job.shutdown_seconds = parse_seconds(arguments.text("shutdown_timeout"), "--shutdown_timeout");
   }
   describe_program(arguments, environment, job);
-  if (!as_told && !alone && !arguments.has("rdzv_endpoint")) {
-    const config::Endpoint master = master_of(arguments);
-    if (master.port != 0) set_variable(job.program, "MASTER_PORT", std::to_string(master.port));
-    if (!master.host.empty()) set_variable(job.program, "MASTER_ADDR", master.host);
-  }
+  if (!as_told && !alone && !arguments.has("rdzv_endpoint"))
+    give_master_to_program(master_of(arguments), job);
   if (!arguments.ignored.empty())
     job.notes.push_back(fmt::format("ignored: {}", fmt::join(arguments.ignored, ", ")));
   // Finds a malformed option before anything starts.

@@ -4,6 +4,7 @@
 #include "launcher/sites/scontrol.h"
 #include "launcher/sites/slurm.h"
 #include "launcher/sites/ssh.h"
+#include "launcher/sites/step_alarm.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -16,8 +17,11 @@ Site locate(const config::ClusterConfig& cluster, const config::LaunchConfig& la
   }
   const bool placed_by_hand = !cluster.agents.empty() || (!cluster.master.host.empty() && cluster.nnodes);
   if (placed_by_hand || slurm_job(environment).empty()) return {.cluster = cluster};
-  if (slurm_step(environment)) return site_in_step(cluster, launch.nproc_per_node, environment);
-  return site_in_allocation(cluster, environment);
+  if (!slurm_step(environment)) return site_in_allocation(cluster, environment);
+  Site site = site_in_step(cluster, launch.nproc_per_node, environment);
+  const config::NodeRange tasks = site.cluster.nnodes.value_or(config::NodeRange());
+  if (tasks.max > 1 && tasks.min == tasks.max) listen_for_step_alarm();
+  return site;
 }
 
 }  // namespace

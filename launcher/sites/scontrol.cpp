@@ -18,6 +18,11 @@ std::string own_job(const Environment& environment) {
   return array.empty() ? slurm_job(environment) : array + '_' + variable(environment, "SLURM_ARRAY_TASK_ID");
 }
 
+bool was_preempted(const SlurmFields& job) {
+  const std::string time = variable(job, "PreemptTime");
+  return variable(job, "JobState") == "PREEMPTED" || (!time.empty() && time != "None");
+}
+
 void say(const std::string& line) { std::fputs((line + '\n').c_str(), stderr); }
 
 }  // namespace
@@ -37,9 +42,7 @@ bool needs_requeue(const SlurmFields& job, int restarts) {
   if (parse_count(variable(job, "Restarts")).value_or(0) > restarts) return false;
   const std::string state = variable(job, "JobState");
   if (state == "RUNNING" || state == "TIMEOUT" || state == "PREEMPTED") return true;
-  const std::string preempted_at = variable(job, "PreemptTime");
-  const bool preempted = !preempted_at.empty() && preempted_at != "None";
-  return state == "COMPLETING" && (preempted || variable(job, "Reason") == "TimeLimit");
+  return state == "COMPLETING" && (was_preempted(job) || variable(job, "Reason") == "TimeLimit");
 }
 
 void requeue_if_interrupted(const Ending& ending, const Environment& environment) {
@@ -49,7 +52,15 @@ void requeue_if_interrupted(const Ending& ending, const Environment& environment
   const SlurmFields fields = describe_in_slurm("job", job);
   const int restarts = parse_count(variable(environment, "SLURM_RESTART_COUNT")).value_or(0);
   // Where Slurm does not say what state the job is in, requeueing it loses no work.
-  if (fields.contains("JobState") && !needs_requeue(fields, restarts)) return;
+  const bool known = fields.contains("JobState");
+  if (known && !needs_requeue(fields, restarts)) return;
+  if (known && ending.stood_still && restarts > 0 && !was_preempted(fields)) {
+    say(fmt::format(
+        "Slurm job {} is not requeued again, since it was stopped before it finished a step; give it "
+        "a time limit well above its warning's (--signal) and its start-up",
+        job));
+    return;
+  }
   const Answer answer = ask({"scontrol", "requeue", job});
   say(answer.succeeded ? fmt::format("requeued Slurm job {}", job)
                        : fmt::format("could not requeue Slurm job {}: {}", job, answer.text));

@@ -1,6 +1,7 @@
 #include "launcher/sites/slurm.h"
 
 #include <algorithm>
+#include <fstream>
 #include <numeric>
 
 #include <unistd.h>
@@ -10,6 +11,7 @@
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/scontrol.h"
+#include "proto/worker_process.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {
@@ -103,8 +105,9 @@ std::string address_for_others(const std::string& node) {
 /// One task that has all of the job's processors and GPUs on `node`, whatever the job's own tasks have.
 std::vector<std::string> srun_command(const std::string& node, int cpus) {
   std::vector<std::string> command = {"env"};
-  for (const char* name : {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_TASK",
-                           "SLURM_CPUS_PER_GPU", "SLURM_NTASKS_PER_GPU"}) {
+  for (const char* name :
+       {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_TASK",
+        "SLURM_CPUS_PER_GPU", "SLURM_NTASKS_PER_GPU", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION"}) {
     command.insert(command.end(), {"-u", name});
   }
   command.insert(command.end(), {"srun", "--nodelist=" + node, "--nodes=1", "--ntasks=1",
@@ -113,18 +116,37 @@ std::vector<std::string> srun_command(const std::string& node, int cpus) {
   return command;
 }
 
+/// sbatch hands the variables of a step that it was called in to the script, so only the title of the task's
+/// parent, "slurmstepd: [JOB.batch]", tells the two apart.
+bool is_batch_script(int task_pid) {
+  std::ifstream status(fmt::format("/proc/{}/status", task_pid));
+  std::string word;
+  while (status >> word && word != "PPid:") continue;
+  std::string title;
+  if (status >> word) std::getline(std::ifstream(fmt::format("/proc/{}/cmdline", word)), title);
+  return title.find(".batch]") != std::string::npos;
+}
+
+/// Under `srun --pty bash`. The steps that are started there inherit the variable, but not the terminal.
+bool is_typed_in_shell(const Environment& environment, int task_pid) {
+  return environment.contains("SLURM_PTY_PORT") && task_pid != ::getpid() &&
+         std::ifstream("/dev/tty").is_open();
+}
+
 }  // namespace
 
 std::string slurm_job(const Environment& environment) {
+  // The job belongs to the `shardrun run` that started this process.
+  if (environment.contains(protocol::kProgramVariable)) return "";
   return first_of(environment, {"SLURM_JOB_ID", "SLURM_JOBID"}).value;
 }
 
 std::optional<std::string> slurm_step(const Environment& environment) {
   // The steps that Slurm makes for its own shells have numbers beyond an int.
   const std::optional<int> step = parse_count(first_of(environment, {"SLURM_STEP_ID", "SLURM_STEPID"}).value);
-  const bool typed_in_shell = environment.contains("SLURM_PTY_PORT") &&
-                              parse_count(variable(environment, "SLURM_TASK_PID")) != ::getpid();
-  if (!step || typed_in_shell || slurm_job(environment).empty()) return std::nullopt;
+  if (!step || slurm_job(environment).empty()) return std::nullopt;
+  const int task_pid = parse_count(variable(environment, "SLURM_TASK_PID")).value_or(0);
+  if (is_batch_script(task_pid) || is_typed_in_shell(environment, task_pid)) return std::nullopt;
   return fmt::format("{}.{}", slurm_job(environment), *step);
 }
 

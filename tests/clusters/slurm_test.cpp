@@ -2,6 +2,7 @@
 
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/scontrol.h"
+#include "proto/worker_process.h"
 #include "tests/clusters/refusal.h"
 
 namespace shardrun::launcher {
@@ -43,7 +44,7 @@ TEST(Slurm, OnlyATaskOfSrunIsInAStep) {
   EXPECT_EQ(slurm_step(task()), "7.2");
   EXPECT_FALSE(slurm_step(task({{"SLURM_STEP_ID", ""}})));
   EXPECT_FALSE(slurm_step(task({{"SLURM_STEP_ID", "4294967290"}})));
-  EXPECT_FALSE(slurm_step(task({{"SLURM_PTY_PORT", "4000"}, {"SLURM_TASK_PID", "0"}})));
+  EXPECT_FALSE(slurm_step(task({{protocol::kProgramVariable, "1"}})));
 }
 
 TEST(Slurm, SeveralTasksOnAnyNodeMakeEachTaskOneWorker) {

@@ -21,7 +21,6 @@ KILLS = int(os.environ.get("SHARDRUN_TEST_KILLS", 2))
 def assert_trained(folder, steps):
     """The weights are those of one process, up to the order of the sums."""
     import torch
-
     from clusters.programs.regression import train_alone
 
     torch.testing.assert_close(torch.load(folder / "weights.pt"), train_alone(steps), rtol=0, atol=1e-5)
