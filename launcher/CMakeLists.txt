@@ -7,17 +7,22 @@ shardrun_library(launcher
     agent/output_pump.cpp agent/worker_process.cpp
     core/coordinator.cpp core/coordinator_nodes.cpp core/faults.cpp core/leases.cpp core/placement.cpp
     core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp core/watchdog.cpp
-    output/console.cpp output/folder_claim.cpp output/log_files.cpp
+    output/console.cpp output/contact.cpp output/folder_claim.cpp output/log_files.cpp
     output/output_folder.cpp output/records.cpp output/reports.cpp output/step_log.cpp
   PUBLIC shardrun::protocol
   PRIVATE shardrun::config rt ${CMAKE_DL_LIBS})
 set_source_files_properties(agent/inventory.cpp PROPERTIES
   COMPILE_DEFINITIONS "SHARDRUN_BUILT_WITH_CUDA=$<BOOL:${SHARDRUN_CUDA}>;SHARDRUN_VERSION=\"${PROJECT_VERSION}\"")
 
+# What the Job service and its clients are made of.
+shardrun_library(api
+  SOURCES api/follower.cpp api/journal.cpp api/logs.cpp api/narrator.cpp api/status_screen.cpp
+  PUBLIC shardrun::launcher shardrun::job_rpc shardrun::security)
+
 add_executable(shardrun
-  coordinator/job_runner.cpp coordinator/switchboard.cpp
+  coordinator/job_runner.cpp coordinator/switchboard.cpp coordinator/server.cpp
   main.cpp agent/agent.cpp agent/agent_link.cpp agent/meeting.cpp agent/rank_process.cpp
-  commands/agent.cpp commands/supervise.cpp commands/train.cpp
+  commands/agent.cpp commands/remote.cpp commands/supervise.cpp commands/target.cpp commands/train.cpp
   coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp)
 # Little time is spent in these, and optimising gRPC's and Asio's templates takes long. They come after the two
 # that serve heartbeats, since the linker keeps a template's first copy.
@@ -25,7 +30,8 @@ set_source_files_properties(
   agent/agent.cpp agent/agent_link.cpp agent/meeting.cpp commands/agent.cpp commands/supervise.cpp
   commands/train.cpp coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp
   PROPERTIES COMPILE_OPTIONS -O0)
-target_link_libraries(shardrun PRIVATE shardrun::launcher shardrun::agent_rpc shardrun::config CLI11::CLI11)
+target_link_libraries(shardrun
+  PRIVATE shardrun::launcher shardrun::agent_rpc shardrun::config CLI11::CLI11 shardrun::api shardrun::report)
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_DEFINITIONS SHARDRUN_VERSION="${PROJECT_VERSION}"
   # CLI11 runs once, and takes far longer to optimise than that saves.
@@ -36,4 +42,4 @@ add_dependencies(programs shardrun)
 foreach(folder security sites run)
   add_subdirectory(${folder})
 endforeach()
-include(api.cmake)
+add_subdirectory(report)

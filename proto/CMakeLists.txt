@@ -40,4 +40,5 @@ shardrun_proto(shardrun_rpc shardrun/v1/position shardrun/v1/control)
 shardrun_library(agent_rpc SOURCES agent_convert.cpp PUBLIC shardrun::rpc)
 shardrun_proto(shardrun_agent_rpc shardrun/v1/agents)
 
-include(job_rpc.cmake)
+shardrun_library(job_rpc SOURCES job_convert.cpp PUBLIC shardrun::rpc)
+shardrun_proto(shardrun_job_rpc shardrun/v1/job)

@@ -19,6 +19,7 @@
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
 #include "launcher/output/reports.h"
+#include "launcher/report/run_reports.h"
 #include "proto/names.h"
 
 namespace shardrun::launcher {
@@ -49,6 +50,10 @@ class JobRunner final : public Host {
     for (const int signal : stop_signals()) signals_.add(signal, asio::signal_set::flags::restart);
     block_stop_signals(true);
     folder_.emplace(launch.output_dir);
+    if (launch.program || launch.temporary_output) return;
+    reports_ = RunReports::create({.output_dir = folder_->path(),
+                                   .status = [this] { return status(); },
+                                   .warn = [this](const std::string& line) { console_.say(line); }});
   }
 
   Ending run(const std::optional<AgentOptions>& own_agent) {
@@ -77,6 +82,7 @@ class JobRunner final : public Host {
       try {
         std::visit([this](const auto& content) { carry_out(content); }, action);
         server_->observe(action);
+        if (reports_) reports_->observe(action);
       } catch (const std::exception& error) {
         problem = error.what();
       }
@@ -270,6 +276,7 @@ class JobRunner final : public Host {
   Console console_;
   /// Claimed only once signals are caught, so that none can leave it littered.
   std::optional<OutputFolder> folder_;
+  std::unique_ptr<RunReports> reports_;
   std::unique_ptr<Switchboard> switchboard_;
   std::unique_ptr<Server> server_;
   /// As others call it.
