@@ -11,14 +11,14 @@ void Narrator::observe(const Action& action) {
   if (const auto* metrics = std::get_if<protocol::StepMetrics>(&action)) {
     tell([&](JobEvent& event) { *event.mutable_step() = protocol::encode_step(*metrics); });
   } else if (const auto* evaluation = std::get_if<protocol::Evaluation>(&action)) {
-    catch_up(status_());
+    tell_state(status_());
     tell([&](JobEvent& event) {
       event.mutable_evaluation()->set_step(evaluation->step);
       event.mutable_evaluation()->mutable_results()->insert(evaluation->results.begin(),
                                                             evaluation->results.end());
     });
   } else if (const auto* began = std::get_if<protocol::TrainingBegan>(&action)) {
-    catch_up(status_());
+    tell_state(status_());
     tell([&](JobEvent& event) {
       event.mutable_training_began()->set_finished_steps(began->finished_steps);
       event.mutable_training_began()->set_total_steps(began->total_steps);
@@ -28,22 +28,27 @@ void Narrator::observe(const Action& action) {
   } else if (const auto* say = std::get_if<Say>(&action)) {
     tell([&](JobEvent& event) { event.set_note(protocol::printable(say->line)); });
   } else if (const auto* start = std::get_if<StartGeneration>(&action)) {
-    catch_up(status_());
+    const protocol::JobStatus status = status_();
+    tell_faults(status);
     generation_ = start->generation;
+    tell_state(status);
   } else if (std::holds_alternative<KillWorkers>(action)) {
-    catch_up(status_());
+    tell_state(status_());
   }
 }
 
 void Narrator::end() {
   const protocol::JobStatus status = status_();
-  catch_up(status);
+  tell_faults(status);
   tell([&](JobEvent& event) { *event.mutable_ended() = protocol::encode(status); });
 }
 
-void Narrator::catch_up(const protocol::JobStatus& status) {
+void Narrator::tell_faults(const protocol::JobStatus& status) {
   for (; faults_told_ < status.faults.size(); ++faults_told_)
     tell([&](JobEvent& event) { *event.mutable_fault() = protocol::encode(status.faults[faults_told_]); });
+}
+
+void Narrator::tell_state(const protocol::JobStatus& status) {
   // The end has an event of its own, after the last note.
   if (protocol::has_ended(status.state) || std::exchange(state_told_, status.state) == status.state) return;
   tell([&](JobEvent& event) { event.set_state(static_cast<v1::JobStatus::State>(status.state)); });

@@ -20,8 +20,10 @@ class Narrator {
   void end();
 
  private:
-  /// Faults and changes of state are no actions, so they are read off the status.
-  void catch_up(const protocol::JobStatus& status);
+  // Faults and changes of state are no actions, so they are read off the status.
+  void tell_state(const protocol::JobStatus& status);
+  /// Until its generation is over, a fault may give way to a deeper cause.
+  void tell_faults(const protocol::JobStatus& status);
   void tell(const std::function<void(v1::JobEvent&)>& fill);
 
   Journal& journal_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -66,35 +67,48 @@ std::optional<Screen> terminal() {
   return screen;
 }
 
-/// Writes over the last frame, since clearing it first would flicker.
-void draw(const std::vector<std::string>& lines) {
-  print(fmt::format("\033[H{}\033[K\n\033[J", fmt::join(lines, "\033[K\n")));
-}
+/// Keeps one frame below what the terminal showed before.
+class Frames {
+ public:
+  /// Writes over the last frame, since clearing it first would flicker.
+  void draw(const std::vector<std::string>& lines) {
+    const std::string back = height_ > 0 ? fmt::format("\r\033[{}A", height_) : "";
+    print(fmt::format("{}{}\033[K\n\033[J", back, fmt::join(lines, "\033[K\n")));
+    height_ = lines.size();
+  }
+
+ private:
+  std::size_t height_ = 0;
+};
 
 /// A line whenever the job has moved, and one for each fault.
 class StatusLog {
  public:
   void add(const JobStatus& status, const RecentSteps& steps) {
-    for (; faults_ < status.faults.size(); ++faults_)
-      print(fmt::format("fault: {}\n", describe(status.faults[faults_])));
+    for (const protocol::Fault& fault : status.faults) {
+      if (faults_.emplace(fault.generation, fault.kind).second)
+        print(fmt::format("fault: {}\n", describe(fault)));
+    }
     const std::string line = status_line(status, steps);
     if (std::exchange(line_, line) != line) print(line + '\n');
   }
 
  private:
-  std::size_t faults_ = 0;
+  /// A generation's fault may give way to a deeper cause, which is of another kind.
+  std::set<std::pair<int, protocol::FaultKind>> faults_;
   std::string line_;
 };
 
 void watch(Target& job, bool json) {
   job.follow(json ? Follower::Replay::kNothing : Follower::Replay::kAll);
+  Frames frames;
   StatusLog log;
   while (true) {
     const JobStatus status = job.call();
     if (json) {
       print(to_json(status) + '\n');
     } else if (const std::optional<Screen> screen = terminal()) {
-      draw(status_screen(status, job.steps(), *screen));
+      frames.draw(status_screen(status, job.steps(), *screen));
     } else {
       log.add(status, job.steps());
     }

@@ -98,6 +98,7 @@ void EventFiles::begin(std::int64_t finished_steps) {
 }
 
 void EventFiles::write(std::int64_t step, const protocol::Results& scalars) {
+  if (step < last_step_) return;
   Event event = event_at(step);
   for (const auto& [name, number] : scalars) {
     const std::string tag = protocol::printable(name);

@@ -22,7 +22,7 @@ class EventFiles {
   /// read those events already is told there to forget them.
   void begin(std::int64_t finished_steps);
 
-  /// Steps never go down between two calls of begin.
+  /// Leaves out a tag that the step has already, and a step before the newest.
   void write(std::int64_t step, const protocol::Results& scalars);
   void sync() const;
 

@@ -1,5 +1,7 @@
 #include "launcher/report/history.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <fstream>
@@ -11,17 +13,12 @@
 #include "proto/memory_table.h"
 
 namespace shardrun::launcher {
-
-NLOHMANN_JSON_SERIALIZE_ENUM(Milestone::Kind, {{Milestone::Kind::kStart, "start"},
-                                               {Milestone::Kind::kSave, "save"},
-                                               {Milestone::Kind::kFault, "fault"},
-                                               {Milestone::Kind::kRestart, "restart"},
-                                               {Milestone::Kind::kEnd, "end"}})
-
 namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
+
+constexpr auto kKindNames = std::to_array<std::string_view>({"start", "save", "fault", "restart", "end"});
 
 /// Leaves out a last line that is still being written.
 void for_each_line(const fs::path& file, const auto& take) {
@@ -79,7 +76,9 @@ void take_milestone(const std::string& line, History& history) {
   if (!has("kind", &Json::is_string) || !has("step", &Json::is_number_integer) ||
       !has("text", &Json::is_string) || !has("unix_seconds", &Json::is_number_integer))
     return;
-  history.timeline.push_back({.kind = json["kind"].get<Milestone::Kind>(),
+  const auto* kind = std::ranges::find(kKindNames, json["kind"].get<std::string>());
+  if (kind == kKindNames.end()) return;
+  history.timeline.push_back({.kind = static_cast<Milestone::Kind>(kind - kKindNames.begin()),
                               .step = json["step"].get<std::int64_t>(),
                               .text = json["text"].get<std::string>(),
                               .unix_seconds = json["unix_seconds"].get<std::int64_t>()});
@@ -93,13 +92,15 @@ std::string lines_of(const fs::path& file) {
 
 }  // namespace
 
+std::string_view name(Milestone::Kind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
+
 fs::path timeline_file(const fs::path& output_dir) {
   return ControlFiles(output_dir).folder / "timeline.jsonl";
 }
 fs::path memory_file(const fs::path& output_dir) { return ControlFiles(output_dir).folder / "memory.jsonl"; }
 
 std::string timeline_line(const Milestone& milestone) {
-  const Json json = {{"kind", milestone.kind},
+  const Json json = {{"kind", name(milestone.kind)},
                      {"step", milestone.step},
                      {"text", milestone.text},
                      {"unix_seconds", milestone.unix_seconds}};

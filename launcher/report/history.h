@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "launcher/report/chart.h"
@@ -20,6 +21,8 @@ struct Milestone {
   std::string text;
   std::int64_t unix_seconds = 0;
 };
+
+std::string_view name(Milestone::Kind kind);
 
 /// The files that outlast a launch for the sake of the report.
 std::filesystem::path timeline_file(const std::filesystem::path& output_dir);

@@ -60,11 +60,6 @@ circle { fill: currentColor; }
 .fault, .failed { color: var(--fault); }
 )";
 
-std::string_view name(Kind kind) {
-  constexpr auto kNames = std::to_array<std::string_view>({"start", "save", "fault", "restart", "end"});
-  return kNames.at(static_cast<std::size_t>(kind));
-}
-
 std::string utc(std::time_t time) {
   std::tm parts{};
   std::array<char, 64> text{};

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <ctime>
 #include <future>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -74,7 +75,9 @@ class FolderReports final : public RunReports {
  private:
   void on(const auto&) {}
 
-  void on(const KillWorkers&) { note_faults(options_.status()); }
+  // Until its generation is over, a fault may give way to a deeper cause.
+  void on(const KillWorkers&) { killed_at_ = std::time(nullptr); }
+  void on(const StartGeneration&) { note_faults(options_.status()); }
 
   void on(const protocol::TrainingBegan& began) {
     const JobStatus status = options_.status();
@@ -97,6 +100,7 @@ class FolderReports final : public RunReports {
     if (!training_began_) return;
     attempt(kEvents, [&] { events_.write(metrics.step, scalars_of(metrics)); });
     if (Clock::now() >= memory_due_) note_memory(metrics.step, options_.status());
+    if (Clock::now() >= page_due_) refresh_page();
   }
 
   void on(const protocol::Evaluation& evaluation) {
@@ -107,13 +111,6 @@ class FolderReports final : public RunReports {
     if (!training_began_) return;
     attempt(kEvents, [&] { events_.sync(); });
     note(Kind::kSave, saved.step, fmt::format("checkpoint-{}", saved.step));
-    if (Clock::now() < page_due_ || (page_.valid() && page_.wait_for(0s) != std::future_status::ready))
-      return;
-    page_due_ = Clock::now() + kPageInterval;
-    attempt(kPage, [&] {
-      if (page_.valid()) page_.get();
-      page_ = std::async(std::launch::async, write_page, options_.output_dir, options_.status());
-    });
   }
 
   void on(const EndJob&) {
@@ -128,11 +125,21 @@ class FolderReports final : public RunReports {
     attempt(kPage, [&] { write_page(options_.output_dir, status); });
   }
 
+  void refresh_page() {
+    if (page_.valid() && page_.wait_for(0s) != std::future_status::ready) return;
+    page_due_ = Clock::now() + kPageInterval;
+    attempt(kPage, [&] {
+      if (page_.valid()) page_.get();
+      page_ = std::async(std::launch::async, write_page, options_.output_dir, options_.status());
+    });
+  }
+
   void note_faults(const JobStatus& status) {
     for (; training_began_ && faults_noted_ < status.faults.size(); ++faults_noted_) {
       const protocol::Fault& fault = status.faults[faults_noted_];
-      note(Kind::kFault, fault.position.step, describe(fault));
+      note(Kind::kFault, fault.position.step, describe(fault), killed_at_);
     }
+    killed_at_.reset();
   }
 
   void note_memory(std::int64_t step, const JobStatus& status) {
@@ -142,9 +149,9 @@ class FolderReports final : public RunReports {
     if (most > 0) attempt(kPage, [&] { memory_.append(step, memory_line(step, most)); });
   }
 
-  void note(Kind kind, std::int64_t step, const std::string& text) {
+  void note(Kind kind, std::int64_t step, const std::string& text, std::optional<std::time_t> time = {}) {
     attempt(kPage, [&] {
-      const std::string line = timeline_line({kind, step, text, std::time(nullptr)}) + '\n';
+      const std::string line = timeline_line({kind, step, text, time.value_or(std::time(nullptr))}) + '\n';
       const File file(timeline_file(options_.output_dir), O_WRONLY | O_CREAT);
       file.write_at(file.size(), std::as_bytes(std::span(line)));
     });
@@ -166,6 +173,7 @@ class FolderReports final : public RunReports {
   StepLog memory_{memory_file(options_.output_dir)};
   bool training_began_ = false;
   std::size_t faults_noted_ = 0;
+  std::optional<std::time_t> killed_at_;
   Clock::time_point memory_due_ = started_;
   Clock::time_point page_due_ = started_;
   std::set<std::string_view> warned_of_;

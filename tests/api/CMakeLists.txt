@@ -4,4 +4,6 @@ target_link_libraries(simulated-workers PRIVATE shardrun::control)
 target_compile_options(simulated-workers PRIVATE -O0)
 set_target_properties(simulated-workers PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
-shardrun_test(api LABEL unit SOURCES security_test.cpp streams_test.cpp LIBRARIES shardrun::api)
+shardrun_test(api LABEL unit
+  SOURCES report_test.cpp security_test.cpp streams_test.cpp
+  LIBRARIES shardrun::api shardrun::report)

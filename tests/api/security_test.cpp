@@ -111,7 +111,7 @@ TEST(Access, AnEmptyTokenIsNobodys) {
 }
 
 TEST(Credentials, TheUsersCertificateMustFitItsKey) {
-  const testing::TempFolder folder;
+  const test::TempFolder folder;
   const Credentials one = derive_credentials(kSecret, "one");
   const auto both = folder.path() / "both.pem";
   const auto stray = folder.path() / "stray.pem";
@@ -128,7 +128,7 @@ TEST(Credentials, TheUsersCertificateMustFitItsKey) {
 }
 
 TEST(Secret, IsMadeOnceAndKeptPrivate) {
-  const testing::TempFolder folder;
+  const test::TempFolder folder;
   const auto file = folder.path() / "new" / "secret";
   std::vector<std::string> secrets(4);
   {

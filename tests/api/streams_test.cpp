@@ -64,7 +64,7 @@ class Logs : public ::testing::Test {
   }
 
  private:
-  testing::TempFolder folder_;
+  test::TempFolder folder_;
 };
 
 TEST_F(Logs, TheTailCountsAnUnfinishedLine) {
