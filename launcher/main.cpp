@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <CLI/CLI.hpp>
+#include <absl/log/globals.h>
 
 #include "launcher/commands/agent.h"
 #include "launcher/commands/completion.h"
@@ -229,6 +230,8 @@ ExitCode run(std::vector<std::string> words) {
 
 int main(int argc, char** argv) {
   using shardrun::launcher::ExitCode;
+  // gRPC would print a line for each failed handshake. GRPC_VERBOSITY still overrides this.
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kError);
   try {
     return static_cast<int>(shardrun::launcher::run({argv + 1, argv + argc}));
   } catch (const std::exception& error) {

@@ -75,7 +75,7 @@ Axis value_axis(const Frame& frame, const Series& line, const Series& dots, bool
   }
   Axis axis{.low_pixel = static_cast<double>(frame.height - kBottom), .high_pixel = kTop};
   if (low > high) return axis;
-  axis.log = may_be_log && low > 0 && high > kLogRatio * low;
+  axis.log = may_be_log && low > 1 / kLargest && high > kLogRatio * low;
   if (axis.log) {
     low = std::log10(low);
     high = std::log10(high);

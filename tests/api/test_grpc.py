@@ -146,6 +146,13 @@ def test_the_command_says_why_a_token_is_refused(plain, tls):
     assert "is not sent to" in by_address(tls, plain.token, "stop", 2)
 
 
+def test_a_failed_handshake_leaves_the_console_alone(tls):
+    mistaken = Client(tls.run)
+    mistaken.transport = ["-plaintext", "-connect-timeout", "1"]
+    assert mistaken.attempt(None, "grpc.health.v1.Health/Check")[0] == "no connection"
+    assert "handshake" not in tls.run.console.lower()
+
+
 def test_secrets_are_in_private_files_and_nowhere_else(client):
     secrets = [token.partition(".")[0] for token in (client.token, client.read_token)]
     files = [path for path in client.job.folder.rglob("*") if path.is_file() and path.suffix != ".partial"]

@@ -1,6 +1,7 @@
 """runs/ as the real TensorBoard reads it, and report.html."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -74,9 +75,14 @@ def test_tensorboard_has_each_step_once(eventful):
 
 def test_the_report_covers_every_launch(eventful):
     page = page_of(eventful)
-    assert [
-        kind for _, kind in page.timeline if kind != "save"
-    ] == ["start", "fault", "restart", "end", "start", "end"]
+    assert [kind for _, kind in page.timeline if kind != "save"] == [
+        "start",
+        "fault",
+        "restart",
+        "end",
+        "start",
+        "end",
+    ]
     assert page.timeline[-2:] == [("12", "save"), ("12", "end")]
     for words in (": succeeded", "Loss", "Learning rate", "Gradient norm", "Throughput", "Memory", "SIGKILL"):
         assert words in page.text
@@ -102,7 +108,10 @@ def test_a_browser_agrees(eventful, tmp_path):
     )
     arguments = [*flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}"]
     address = (eventful.output / "report.html").as_uri()
-    shown = subprocess.run([browser, *arguments, address], capture_output=True, text=True, timeout=DEADLINE)
+    alone = os.environ | {f"DBUS_{bus}_BUS_ADDRESS": "disabled:" for bus in ("SESSION", "SYSTEM")}
+    shown = subprocess.run(
+        [browser, *arguments, address], env=alone, capture_output=True, text=True, timeout=DEADLINE
+    )
     page = Page(shown.stdout)
     assert_is_inert(page)
     assert page.curves == page_of(eventful).curves
