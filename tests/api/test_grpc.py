@@ -186,7 +186,8 @@ def test_a_watcher_can_go_on_where_it_left_off(plain):
 
 
 def test_the_stream_tells_a_jobs_life_and_a_reader_gets_no_logs(tmp_path):
-    with endless_fake_job(tmp_path, env={"SHARDRUN_INJECT": "abort:rank=1,generation=0,step=2"}) as run:
+    environment = fake_worker(FAKE_STEP_SECONDS=0.05, SHARDRUN_INJECT="abort:rank=1,generation=0,step=2")
+    with running(Job(tmp_path, max_steps=ENDLESS, save_steps=ENDLESS), env=environment) as run:
         run.until_step(3, restarts=1)
         client = Client(run)
         chunks = client.call(client.token, "shardrun.v1.Job/GetLogs", rank=1)
@@ -210,14 +211,14 @@ def test_the_stream_tells_a_jobs_life_and_a_reader_gets_no_logs(tmp_path):
         return [event[kind] for event in events if kind in event]
 
     assert all_of("state") == ["RUNNING", "RECOVERING", "RUNNING"]
-    assert str(saved) in all_of("checkpointStep")
+    assert str(saved) in all_of("checkpoint_step")
     assert events[-1]["ended"]["state"] == "STOPPED"
     steps = all_of("step", [event for event in events if event["generation"] == 1])
     assert [step["loss"] for step in steps] == run.job.metrics("loss")
     [fault] = all_of("fault")
     assert (fault["kind"], fault["rank"]) == ("CRASH", 1)
-    assert fault["logTail"]
-    assert all_of("fault", read) == read[-1]["ended"]["faults"] == [fault | {"logTail": ""}]
+    assert fault["log_tail"]
+    assert all_of("fault", read) == read[-1]["ended"]["faults"] == [fault | {"log_tail": ""}]
 
 
 def test_the_users_certificate_is_served(tmp_path):
