@@ -12,120 +12,135 @@ namespace {
 
 using config::Task;
 
-void mask(const Masking& masking, Random random, std::span<const Token> tokens, std::int64_t* ids,
-          std::int64_t* labels) {
-  for (std::size_t i = 0; i < tokens.size(); ++i) {
-    if (random.uniform() >= masking.probability) continue;
-    if (tokens[i].padding != 0 || std::ranges::binary_search(masking.special_ids, ids[i])) continue;
-    labels[i] = ids[i];
-    const double fate = random.uniform();
-    if (fate < 0.9) ids[i] = fate < 0.8 ? masking.mask_id : random.below(masking.vocabulary);
-  }
-}
-
 class CollatedRows final : public Dataset {
  public:
-  CollatedRows(Rows rows, Collation collation) : rows_(std::move(rows)), collation_(std::move(collation)) {}
+  CollatedRows(std::shared_ptr<const RowFile> file, const Part& part, const Collation& collation)
+      : file_(std::move(file)), summary_(file_->summary()), part_(part), collation_(collation) {}
 
-  std::int64_t size() const override { return rows_.size(); }
+  std::int64_t size() const override { return part_.rows; }
+  std::int64_t max_length() const override { return part_.max_length; }
+  std::uint64_t fingerprint() const override { return part_.fingerprint; }
 
-  Batch batch(std::span<const std::int64_t> rows, std::uint64_t seed) const override {
-    Batch batch = inputs(rows);
-    if (collation_.task == Task::kClassification || collation_.task == Task::kRegression) {
-      label_rows(rows, batch);
+  Batch batch(std::span<const std::int64_t> indices, std::uint64_t seed) const override {
+    Batch batch{.rows = std::ssize(indices),
+                .length = collation_.min_length,
+                .feature_count = summary_.format.features};
+    std::vector<Sample> samples;
+    for (const std::int64_t index : indices) {
+      if (index < 0 || index >= size()) throw Error("there is no row {} among the data's {}", index, size());
+      const Row row = file_->row(part_, index);
+      const std::span<const Word> words = file_->words(row);
+      samples.push_back({index, row.length, row.label, {words.begin(), words.end()}});
+      batch.length = std::max<std::int64_t>(batch.length, row.length);
+      // One read can map megabytes around it.
+      file_->release();
+    }
+    batch.attention_mask.assign(batch.rows * batch.length, 0);
+    if (batch.feature_count > 0) {
+      add_vectors(samples, batch);
     } else {
-      label_tokens(rows, seed, batch);
+      add_tokens(samples, batch);
     }
+    if (summary_.task == Task::kCausalLm || summary_.task == Task::kMaskedLm) {
+      label_tokens(samples, seed, batch);
+    } else if (collation_.labelled) {
+      label_rows(samples, batch);
+    }
+    batch.tokens = std::ranges::count(batch.attention_mask, 1);
+    if (batch.tokens == batch.rows * batch.length) batch.attention_mask.clear();
     return batch;
-  }
-
-  std::int64_t max_length() const override {
-    std::int64_t longest = 0;
-    for (std::int64_t i = 0; i < size(); ++i) longest = std::max<std::int64_t>(longest, rows_.row(i).size());
-    return longest;
-  }
-
-  /// Checkpoints store it, so it must never change.
-  std::uint64_t fingerprint() const override {
-    std::uint64_t hash = 0;
-    const auto add = [&hash](std::uint64_t value) { hash = mix(hash ^ value); };
-    for (const std::int64_t offset : rows_.offsets) add(offset);
-    for (const Token token : rows_.tokens) {
-      add((std::uint64_t{token.id} << 8) | (std::uint64_t{token.type} << 1) | std::uint64_t{token.padding});
-    }
-    for (const std::int32_t label : rows_.token_labels) add(label);
-    for (const std::int32_t label : rows_.classes) add(label);
-    for (const float target : rows_.targets) add(std::bit_cast<std::uint32_t>(target));
-    return hash;
   }
 
  private:
-  Batch inputs(std::span<const std::int64_t> rows) const {
-    Batch batch{.rows = std::ssize(rows)};
-    for (const std::int64_t row : rows) {
-      if (row < 0 || row >= size()) throw Error("there is no row {} among the data's {}", row, size());
-      batch.length = std::max<std::int64_t>(batch.length, rows_.row(row).size());
+  struct Sample {
+    std::int64_t index;
+    std::int64_t length;
+    Word label;
+    std::vector<Word> words;
+
+    Token token(std::int64_t position) const { return std::bit_cast<Token>(words[position]); }
+  };
+
+  static void add_vectors(const std::vector<Sample>& samples, Batch& batch) {
+    batch.features.assign(batch.rows * batch.length * batch.feature_count, 0);
+    for (std::int64_t i = 0; i < batch.rows; ++i) {
+      std::fill_n(&batch.attention_mask[i * batch.length], samples[i].length, 1);
+      std::ranges::transform(samples[i].words, &batch.features[i * batch.length * batch.feature_count],
+                             [](Word word) { return std::bit_cast<float>(word); });
     }
-    const std::int64_t cells = batch.rows * batch.length;
-    batch.input_ids.assign(cells, collation_.pad_id);
-    batch.attention_mask.assign(cells, 0);
-    batch.token_type_ids.assign(cells, 0);
+  }
+
+  void add_tokens(const std::vector<Sample>& samples, Batch& batch) const {
+    batch.input_ids.assign(batch.rows * batch.length, collation_.pad_id);
+    batch.token_type_ids.assign(batch.rows * batch.length, 0);
     bool typed = false;
     for (std::int64_t i = 0; i < batch.rows; ++i) {
-      std::int64_t cell = i * batch.length;
-      for (const Token token : rows_.row(rows[i])) {
+      for (std::int64_t at = 0, cell = i * batch.length; at < samples[i].length; ++at, ++cell) {
+        const Token token = samples[i].token(at);
         batch.input_ids[cell] = token.id;
         batch.attention_mask[cell] = 1 - token.padding;
-        batch.token_type_ids[cell++] = token.type;
-        batch.tokens += 1 - token.padding;
+        batch.token_type_ids[cell] = token.type;
         typed = typed || token.type != 0;
       }
     }
-    if (batch.tokens == cells) batch.attention_mask.clear();
     if (!typed) batch.token_type_ids.clear();
-    return batch;
   }
 
-  void label_rows(std::span<const std::int64_t> rows, Batch& batch) const {
-    for (const std::int64_t row : rows) {
-      if (collation_.task == Task::kRegression) {
-        batch.targets.push_back(rows_.targets[row]);
+  void label_rows(const std::vector<Sample>& samples, Batch& batch) const {
+    for (const Sample& sample : samples) {
+      if (summary_.task == Task::kRegression) {
+        batch.targets.push_back(std::bit_cast<float>(sample.label));
       } else {
-        batch.labels.push_back(rows_.classes[row]);
+        batch.labels.push_back(sample.label);
       }
     }
     batch.loss_terms = batch.rows;
   }
 
-  void label_tokens(std::span<const std::int64_t> rows, std::uint64_t seed, Batch& batch) const {
+  void mask(const Sample& sample, Random random, std::int64_t* ids, std::int64_t* labels) const {
+    const Masking& masking = summary_.masking;
+    for (std::int64_t at = 0; at < sample.length; ++at) {
+      if (random.uniform() >= collation_.mask_probability) continue;
+      if (sample.token(at).padding != 0 || std::ranges::binary_search(masking.special_ids, ids[at])) continue;
+      labels[at] = ids[at];
+      const double fate = random.uniform();
+      if (fate < 0.9) ids[at] = fate < 0.8 ? masking.mask_id : random.below(masking.vocabulary);
+    }
+  }
+
+  void label_tokens(const std::vector<Sample>& samples, std::uint64_t seed, Batch& batch) const {
     batch.labels.assign(batch.input_ids.size(), kNoLabel);
-    const std::int64_t first_predicted = collation_.task == Task::kCausalLm ? 1 : 0;
+    const std::int64_t first_predicted = summary_.task == Task::kCausalLm ? 1 : 0;
     for (std::int64_t i = 0; i < batch.rows; ++i) {
-      const std::span<const Token> tokens = rows_.row(rows[i]);
+      const Sample& sample = samples[i];
+      std::int64_t* ids = &batch.input_ids[i * batch.length];
       std::int64_t* labels = &batch.labels[i * batch.length];
-      if (!rows_.token_labels.empty()) {
-        std::copy_n(rows_.token_labels.begin() + rows_.offsets[rows[i]], tokens.size(), labels);
-      } else if (collation_.masking) {
-        mask(*collation_.masking, Random(derive_seed(seed, "mask", rows[i])), tokens,
-             &batch.input_ids[i * batch.length], labels);
+      if (summary_.format.token_labels) {
+        std::ranges::transform(std::span(sample.words).last(sample.length), labels,
+                               [](Word word) { return std::bit_cast<std::int32_t>(word); });
+      } else if (summary_.task == Task::kMaskedLm) {
+        mask(sample, Random(derive_seed(seed, "mask", sample.index)), ids, labels);
       } else {
-        std::ranges::transform(tokens, labels, [](Token token) {
-          return token.padding != 0 ? kNoLabel : static_cast<std::int32_t>(token.id);
-        });
+        for (std::int64_t at = 0; at < sample.length; ++at) {
+          if (sample.token(at).padding == 0) labels[at] = ids[at];
+        }
       }
       batch.loss_terms += std::count_if(labels + first_predicted, labels + batch.length,
                                         [](std::int64_t label) { return label != kNoLabel; });
     }
   }
 
-  Rows rows_;
+  std::shared_ptr<const RowFile> file_;
+  const Summary& summary_;
+  Part part_;
   Collation collation_;
 };
 
 }  // namespace
 
-std::unique_ptr<Dataset> collate(Rows rows, Collation collation) {
-  return std::make_unique<CollatedRows>(std::move(rows), std::move(collation));
+std::unique_ptr<Dataset> collate(std::shared_ptr<const RowFile> file, const Part& part,
+                                 const Collation& collation) {
+  return std::make_unique<CollatedRows>(std::move(file), part, collation);
 }
 
 }  // namespace shardrun::data

@@ -11,6 +11,7 @@
 
 #include "runtime/base/text.h"
 #include "runtime/data/layout.h"
+#include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {
@@ -21,10 +22,13 @@ using Label = Labels::Label;
 using Classes = Labels::Classes;
 using Names = std::vector<std::string>;
 
-constexpr double kMaxClasses = 1e6;
+constexpr std::int64_t kKeptQuantities = 1 << 14;
 
-/// Takes a decimal comma too.
+/// Takes a decimal comma too, and a typographic minus.
 std::optional<double> parse_number(std::string text) {
+  constexpr std::string_view kMinus = "\u2212";
+  if (text.starts_with(kMinus)) text.replace(0, kMinus.size(), "-");
+  if (text.starts_with("+-")) return std::nullopt;
   std::ranges::replace(text, ',', '.');
   const char* end = text.data() + text.size();
   double number = 0;
@@ -37,11 +41,12 @@ bool has_comma(const Label& label) { return label.text.find(',') != std::string:
 bool is_whole(const Label& label) { return label.number && *label.number == std::trunc(*label.number); }
 bool is_fraction(const Label& label) { return label.number && !is_whole(label); }
 
-/// "1,250" is 1250 in some countries and 1.25 in others.
-bool could_be_thousands(const Label& label) {
-  const std::size_t first = label.text.find_first_not_of("+-");
-  const std::size_t comma = label.text.find(',');
-  return has_comma(label) && label.text[first] != '0' && comma - first <= 3 && label.text.size() == comma + 4;
+/// "1,250" is 1250 in some countries and 1.25 in others, and so is "1.250".
+bool groups_digits(const Label& label, char mark) {
+  const std::size_t first = label.text.find_first_of("0123456789");
+  const std::size_t at = label.text.find(mark);
+  return at != std::string::npos && first < at && label.text[first] != '0' && at - first <= 3 &&
+         label.text.size() == at + 4 && label.text.find_first_of("eE") == std::string::npos;
 }
 
 std::string shown(const Names& names) { return excerpt(fmt::format("{}", fmt::join(names, ", ")), 100); }
@@ -107,7 +112,7 @@ Classes integer_classes(const std::vector<Label>& labels, const Head& head, bool
   Classes classes;
   if (are_ids) {
     for (const Label& label : labels) {
-      if (*label.number >= 0 && *label.number < kMaxClasses) continue;
+      if (*label.number >= 0 && *label.number < double{kMaxClasses}) continue;
       label.first_seen.fail("the label is {}; number the classes from 0", label.text);
     }
     for (int id = 0; id <= std::max(high, 1.0); ++id) classes.names.push_back(std::to_string(id));
@@ -157,38 +162,51 @@ void refuse_strays(const std::vector<Label>& labels, const Head& head, const Cla
   if (2 * numbers > std::ssize(labels)) by_value(labels, head.names);
 }
 
-void describe_new_classes(const std::vector<Label>& labels, const Classes& classes, const Notify& notify) {
+void describe_new_classes(const std::vector<Label>& labels, const Classes& classes, std::size_t trained,
+                          const Notify& notify) {
   if (classes.names.size() < 2) {
     labels[0].first_seen.fail("this row and all others have the label {:?}; check label_column_name",
                               excerpt(labels[0].text));
   }
   notify(fmt::format("{} classes, in this order: {}", classes.names.size(), shown(classes.names)));
-  const auto late = std::ranges::find_if(
-      labels, [&](const Label& label) { return label.first_seen.file != labels[0].first_seen.file; });
-  if (late == labels.end()) return;
+  if (trained == 0 || trained == labels.size()) return;
   notify(fmt::format("{}: no training row has the label {:?} ({} such labels in all)",
-                     late->first_seen.text(), excerpt(late->text), labels.end() - late));
+                     labels[trained].first_seen.text(), excerpt(labels[trained].text),
+                     labels.size() - trained));
 }
 
 }  // namespace
 
-std::int32_t Labels::add(const Record& record, const std::string& column) {
+Labels::Reference Labels::add(const Record& record, const std::string& column) {
   const Cell& cell = record.at(column);
   std::string text(trim(cell.text));
-  if (cell.kind == Cell::Kind::kIntegers && cell.integers.size() == 1) {
-    text = std::to_string(cell.integers[0]);
+  if (cell.kind == Cell::Kind::kNumbers && cell.numbers.size() == 1) {
+    text = fmt::to_string(cell.numbers[0]);
   } else if (cell.kind != Cell::Kind::kScalar || cell.as_integers()) {
     record.place.fail("{:?} is {}; each row needs one class name or one number", column, cell.shown());
   }
   if (text.empty()) record.place.fail("{:?} is empty; give the row a label, or remove it", column);
-  const auto [entry, is_new] = index_.try_emplace(text, labels_.size());
-  if (is_new) labels_.push_back({.text = text, .number = parse_number(text), .first_seen = record.place});
+  auto entry = index_.find(text);
+  if (entry == index_.end()) {
+    const Label label{.text = text, .number = parse_number(text), .first_seen = record.place};
+    const bool quantity = label.number && (quantities_ || is_fraction(label)) && !groups_digits(label, ',');
+    if (quantity && ++kept_[has_comma(label) ? 1 : 0] > kKeptQuantities) {
+      ++unkept_rows_;
+      return {.quantity = static_cast<float>(*label.number)};
+    }
+    if (labels_.size() == kMaxClasses) {
+      record.place.fail("{:?} has more than {} different values, the limit; check label_column_name and task",
+                        column, kMaxClasses);
+    }
+    entry = index_.emplace(text, labels_.size()).first;
+    labels_.push_back(label);
+  }
   ++labels_[entry->second].rows;
-  return entry->second;
+  return {.index = entry->second};
 }
 
 Task Labels::infer_task(const ModelFacts& model) const {
-  std::int64_t lead_of_numbers = 0;
+  std::int64_t lead_of_numbers = unkept_rows_;
   for (const Label& label : labels_) lead_of_numbers += label.number ? label.rows : -label.rows;
   if (lead_of_numbers <= 0) return Task::kClassification;
   const bool one_output = model.num_labels == 1 && !is_language_task(model.saved_task);
@@ -204,15 +222,24 @@ Task Labels::infer_task(const ModelFacts& model) const {
 }
 
 std::vector<float> Labels::targets() const {
-  const bool decimal_commas = std::ranges::any_of(labels_, [](const Label& label) {
-    return label.number && has_comma(label) && !could_be_thousands(label);
-  });
+  const auto marks_decimals = [&](char mark) {
+    return std::ranges::any_of(labels_, [&](const Label& label) {
+      return label.number && label.text.find(mark) != std::string::npos && !groups_digits(label, mark);
+    });
+  };
+  const bool decimal_commas = marks_decimals(',');
+  const bool decimal_points = marks_decimals('.');
   std::vector<float> values;
   for (const Label& label : labels_) {
     if (!label.number) {
       label.first_seen.fail("the label is {:?}, but regression needs a finite number", excerpt(label.text));
     }
-    if (could_be_thousands(label) && !decimal_commas) {
+    if (groups_digits(label, '.') && decimal_commas && !decimal_points) {
+      label.first_seen.fail(
+          "other labels have decimal commas, so the point in {} could mark thousands; write it without one",
+          label.text);
+    }
+    if (groups_digits(label, ',') && !decimal_commas) {
       label.first_seen.fail("the comma in {} could mark thousands or decimals; write it without one",
                             label.text);
     }
@@ -223,6 +250,12 @@ std::vector<float> Labels::targets() const {
 
 Classes Labels::classes(const ModelFacts& model, bool integers_are_ids, const Notify& notify) const {
   const Head head = head_of(model);
+  if (labels_.empty() && head.names.empty()) {
+    throw InputError("the model names no classes, and the job has no labelled rows to take them from");
+  }
+  if (unkept_rows_ > 0) {
+    throw InputError("over {} different labels are fractions; set task to regression", kKeptQuantities);
+  }
   const bool integers =
       std::ranges::all_of(labels_, [](const Label& label) { return is_whole(label) && !has_comma(label); });
   Classes known = by_name(labels_, head.names);
@@ -234,7 +267,7 @@ Classes Labels::classes(const ModelFacts& model, bool integers_are_ids, const No
   }
   if (head.binding && !integers) refuse_strays(labels_, head, known);
   Classes classes = integers ? integer_classes(labels_, head, integers_are_ids) : sorted_classes(labels_);
-  if (classes.names != head.names) describe_new_classes(labels_, classes, notify);
+  if (classes.names != head.names) describe_new_classes(labels_, classes, trained_, notify);
   return classes;
 }
 

@@ -1,7 +1,6 @@
 #include "runtime/data/layout.h"
 
 #include <algorithm>
-#include <array>
 
 #include <fmt/ranges.h>
 
@@ -28,27 +27,31 @@ void require_column(const Record& first, std::string_view key, const std::string
 
 /// The columns that are neither in use nor the usual bookkeeping.
 Names spare_columns(const Record& first, const Layout& layout) {
-  const Names bookkeeping{"", "id", "idx", "index", "Unnamed: 0", "label_text", "label_name"};
+  const Names bookkeeping{"",           "id",    "idx",   "index", "Unnamed: 0", "label_text",
+                          "label_name", "#1 ID", "#2 ID", "qid1",  "qid2",       "__index_level_0__"};
   Names spare;
   std::ranges::copy_if(first.columns, std::back_inserter(spare), [&](const std::string& name) {
-    return !among(bookkeeping, name) && !among(layout.text_columns, name) &&
+    return !among(bookkeeping, name) && !among(layout.input_columns, name) &&
            !same_name(layout.label_column, name);
   });
   return spare;
 }
 
+std::vector<Names> usual_texts() {
+  return {Names{"sentence1", "sentence2"},
+          {"premise", "hypothesis"},
+          {"question1", "question2"},
+          {"question", "sentence"},
+          {"#1 String", "#2 String"},
+          {"text", "text_pair"},
+          {"text1", "text2"},
+          {"text_a", "text_b"},
+          {"text"},
+          {"sentence"}};
+}
+
 Names usual_text_columns(const Record& first, const std::string& label_column) {
-  const std::array<Names, 10> usual{{{"sentence1", "sentence2"},
-                                     {"premise", "hypothesis"},
-                                     {"question1", "question2"},
-                                     {"question", "sentence"},
-                                     {"#1 String", "#2 String"},
-                                     {"text", "text_pair"},
-                                     {"text1", "text2"},
-                                     {"text_a", "text_b"},
-                                     {"text"},
-                                     {"sentence"}}};
-  for (const Names& names : usual) {
+  for (const Names& names : usual_texts()) {
     const auto present = [&](const std::string& name) { return among(first.columns, name); };
     if (std::ranges::all_of(names, present) && !among(names, label_column)) return names;
   }
@@ -63,15 +66,16 @@ Task language_task_of(const ModelFacts& model) {
 }
 
 /// For a job that names no task: whether its rows are for a language model.
-bool infer_language_model(const Record& first, const Layout& layout, bool ready, const ModelFacts& model) {
+bool infer_language_model(const Record& first, const Layout& layout, const ModelFacts& model) {
+  const bool ready = layout.ready();
   if (!layout.label_column.empty()) {
     const auto labels = first.at(layout.label_column).as_integers();
     return ready && labels && labels->size() > 1;
   }
   if (model.saved_task && !is_language_task(model.saved_task)) return false;
   const std::size_t unexplained = spare_columns(first, layout).size();
-  const bool only_text = unexplained == (layout.text_columns.empty() ? 1U : 0U);
-  if (ready || only_text || (model.saved_task == Task::kCausalLm && !layout.text_columns.empty()))
+  const bool only_text = unexplained == (layout.input_columns.empty() ? 1U : 0U);
+  if (ready || only_text || (model.saved_task == Task::kCausalLm && !layout.input_columns.empty()))
     return true;
   throw InputError("the columns of {} are {}, and none is named \"label\"; set label_column_name, or task",
                    first.place.file->string(), shown(first.columns));
@@ -79,7 +83,7 @@ bool infer_language_model(const Record& first, const Layout& layout, bool ready,
 
 void infer_label_column(const Record& first, Layout& layout) {
   const Names spare = spare_columns(first, layout);
-  if (layout.text_columns.empty() || spare.size() != 1) {
+  if (layout.input_columns.empty() || spare.size() != 1) {
     throw InputError(
         "the columns of {} are {}, and none is named \"label\"; set label_column_name, or set task to "
         "causal_lm or masked_lm for rows without labels",
@@ -89,8 +93,8 @@ void infer_label_column(const Record& first, Layout& layout) {
 }
 
 void infer_text_columns(const Record& first, Layout& layout) {
-  layout.text_columns = spare_columns(first, layout);
-  if (layout.text_columns.empty() || layout.text_columns.size() > (layout.language_task ? 1U : 2U)) {
+  layout.input_columns = spare_columns(first, layout);
+  if (layout.input_columns.empty() || layout.input_columns.size() > (layout.language_task ? 1U : 2U)) {
     throw InputError("cannot tell which of the columns of {} holds the text: {}; set text_column_names",
                      first.place.file->string(), shown(first.columns));
   }
@@ -107,31 +111,113 @@ std::string named_label_column(const Record& first, const config::DataConfig& co
   return among(first.columns, "labels") ? "labels" : "";
 }
 
+Task task_to_predict(const Request& request) {
+  const std::optional<Task> task = request.task ? request.task : request.model.saved_task;
+  if (task && !is_language_task(task)) return *task;
+  throw InputError(
+      "the job has only a test_file, which needs a model for classification or regression; set task");
+}
+
+std::string vector_column(const Record& first, const Request& request, const Layout& layout) {
+  if (is_language_task(request.task)) {
+    throw InputError("the model takes vectors of features, so its task is classification or regression");
+  }
+  const Names& named = request.config.text_column_names;
+  if (named.size() == 1) return named[0];
+  for (const std::string& name : {request.model.features_name, std::string("features")}) {
+    if (named.empty() && !name.empty() && among(first.columns, name)) return name;
+  }
+  const Names spare = spare_columns(first, layout);
+  if (named.empty() && spare.size() == 1 && !among(spare, "input_ids")) return spare[0];
+  throw InputError(
+      "the model takes vectors of features, but the columns of {} are {}; put each row's vectors in one "
+      "column, "
+      "and call it \"features\" or name it in text_column_names",
+      first.place.file->string(), shown(first.columns));
+}
+
+bool has_completions(const Record& first, const Request& request, const Layout& layout) {
+  const Names& named = request.config.text_column_names;
+  const bool both = among(first.columns, "prompt") && among(first.columns, "completion");
+  const bool chosen =
+      named.empty() || (named.size() == 2 && same_name(named[0], "prompt") &&
+                        same_name(named[1], "completion") && !request.config.text_column_delimiter);
+  const bool causal = request.task
+                          ? request.task == Task::kCausalLm
+                          : layout.label_column.empty() &&
+                                request.model.saved_task.value_or(Task::kCausalLm) == Task::kCausalLm &&
+                                std::ranges::count(request.model.tasks, Task::kCausalLm) > 0;
+  return both && chosen && causal;
+}
+
+/// Leaves the columns of text empty where they have no usual names.
+void find_input(const Record& first, const Request& request, Layout& layout) {
+  const Names& named = request.config.text_column_names;
+  if (request.model.features == 0 && among(first.columns, "input_ids")) {
+    layout.input = Input::kIds;
+    return;
+  }
+  for (const std::string& name : named) require_column(first, "text_column_names", name);
+  if (request.model.features != 0) {
+    layout.input = Input::kVectors;
+    layout.input_columns = {vector_column(first, request, layout)};
+  } else if (has_completions(first, request, layout)) {
+    layout.input = Input::kCompletion;
+    layout.input_columns = {"prompt", "completion"};
+  } else {
+    layout.input_columns = named.empty() ? usual_text_columns(first, layout.label_column) : named;
+  }
+}
+
 }  // namespace
 
-Layout find_layout(const Record& first, const config::DataConfig& config, std::optional<Task> task,
-                   const ModelFacts& model, const Notify& notify) {
-  const bool ready = among(first.columns, "input_ids");
-  Layout layout{.label_column = named_label_column(first, config, is_language_task(task))};
-  if (!ready) {
-    for (const std::string& name : config.text_column_names) require_column(first, "text_column_names", name);
-    layout.text_columns = config.text_column_names.empty() ? usual_text_columns(first, layout.label_column)
-                                                           : config.text_column_names;
+Layout find_layout(const Record& first, const Request& request, bool labelled, const Notify& notify) {
+  const config::DataConfig& config = request.config;
+  const ModelFacts& model = request.model;
+  const std::optional<Task> task = labelled ? request.task : task_to_predict(request);
+  Layout layout;
+  if (labelled) {
+    layout.label_column = named_label_column(first, config, is_language_task(task));
+  } else {
+    layout.label_column = config.label_column_name.empty() ? "label" : config.label_column_name;
   }
-  if (task ? is_language_task(task) : infer_language_model(first, layout, ready, model)) {
+  find_input(first, request, layout);
+  if (layout.input == Input::kCompletion) {
+    layout.language_task = Task::kCausalLm;
+    layout.label_column.clear();
+    layout.format.token_labels = config.completion_only_loss;
+    if (config.completion_only_loss) notify("the loss is on \"completion\" only, not on \"prompt\"");
+    return layout;
+  }
+  if (layout.input != Input::kVectors &&
+      (task ? is_language_task(task) : infer_language_model(first, layout, model))) {
     layout.language_task = task ? *task : language_task_of(model);
   }
 
   const bool label_unknown = !layout.language_task && layout.label_column.empty();
   if (label_unknown) infer_label_column(first, layout);
-  if (ready) return layout;
-  if (layout.text_columns.empty()) infer_text_columns(first, layout);
+  if (layout.ready()) {
+    layout.format = {model.features, layout.language_task && !layout.label_column.empty()};
+    if (label_unknown) notify(fmt::format("the label is in {:?}", layout.label_column));
+    return layout;
+  }
+  if (layout.input_columns.empty()) infer_text_columns(first, layout);
   if (layout.language_task) layout.label_column.clear();
   if (label_unknown || (config.text_column_names.empty() && first.columns != Names{"text"})) {
-    notify(fmt::format("the text is in {}{}", shown(layout.text_columns),
-                       layout.language_task ? "" : fmt::format(", the label in {:?}", layout.label_column)));
+    const bool has_label = labelled && !layout.language_task;
+    notify(fmt::format("the text is in {}{}", shown(layout.input_columns),
+                       has_label ? fmt::format(", the label in {:?}", layout.label_column) : ""));
   }
   return layout;
+}
+
+Names usual_columns() {
+  Names names{"label", "labels", "input_ids", "features", "prompt", "completion", "id", "idx", "index"};
+  for (const Names& texts : usual_texts()) {
+    std::ranges::copy_if(texts, std::back_inserter(names),
+                         [&](const auto& name) { return !among(names, name); });
+  }
+  return names;
 }
 
 }  // namespace shardrun::data

@@ -1,33 +1,54 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "runtime/data/dataset.h"
+#include "runtime/base/progress.h"
 #include "runtime/data/formats/records.h"
+#include "runtime/data/request.h"
+#include "runtime/data/rows.h"
 
 namespace shardrun::data {
 
+enum class Input { kText, kCompletion, kIds, kVectors };
+
 /// What the columns of a job's files are for.
 struct Layout {
+  Input input = Input::kText;
   /// Set for a language model. Otherwise each row has one label, and the labels decide the task.
   std::optional<config::Task> language_task;
-  /// Empty when the rows hold ready input_ids.
-  std::vector<std::string> text_columns;
+  /// Of the text, of the prompt and the completion, or of the vectors. Empty for input_ids.
+  std::vector<std::string> input_columns;
   /// Of the rows' labels, or of the tokens'. Empty when a language model makes its own.
   std::string label_column;
+  RowFormat format;
 
-  bool ready() const { return text_columns.empty(); }
+  /// It needs no tokenizer.
+  bool ready() const { return input == Input::kIds || input == Input::kVectors; }
 };
 
-/// Takes what the job says, and infers the rest from the first record where that is unambiguous.
-/// Throws InputError.
-Layout find_layout(const Record& first, const config::DataConfig& config, std::optional<config::Task> task,
-                   const ModelFacts& model, const Notify& notify);
+/// Takes what the job says, and infers the rest from the first record where that is unambiguous. A job that
+/// only predicts is not `labelled`. Throws InputError.
+Layout find_layout(const Record& first, const Request& request, bool labelled, const Notify& notify);
+
+/// The names that find_layout() knows.
+std::vector<std::string> usual_columns();
 
 inline bool is_language_task(std::optional<config::Task> task) {
   return task == config::Task::kCausalLm || task == config::Task::kMaskedLm;
+}
+
+/// One more than the highest id that the model takes.
+inline std::int64_t id_limit(const ModelFacts& model) {
+  return model.vocab_size > 0 ? std::min(model.vocab_size, Token::kIdLimit) : Token::kIdLimit;
+}
+
+/// The most tokens or vectors that the model takes in a row.
+inline std::int64_t length_limit(const ModelFacts& model) {
+  const auto or_any = [](std::int64_t limit) { return limit > 0 ? limit : INT32_MAX; };
+  return std::min(or_any(model.max_positions), or_any(model.fixed_length));
 }
 
 }  // namespace shardrun::data

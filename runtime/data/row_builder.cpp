@@ -1,7 +1,12 @@
 #include "runtime/data/row_builder.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <span>
 
+#include "runtime/data/formats/json_records.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {
@@ -44,7 +49,7 @@ Integers token_labels(const Record& record, const Layout& layout, const ModelFac
   }
   record.at(layout.label_column);
   Integers labels = per_token(record, layout.label_column, tokens, kNoLabel);
-  check_range(record, layout.label_column, labels, model.vocab_size, "the model's vocab_size", kNoLabel);
+  check_range(record, layout.label_column, labels, id_limit(model), "the model's vocab_size", kNoLabel);
   return labels;
 }
 
@@ -61,6 +66,10 @@ Integers attention_mask(const Record& record, std::size_t tokens, bool needs_out
 
 const std::string& text_of(const Record& record, const std::string& column) {
   const Cell& cell = record.at(column);
+  if (cell.kind == Cell::Kind::kOther && cell.text == "a list with an object") {
+    record.place.fail("{:?} is a list of messages; apply the model's chat template first, and save the text",
+                      column);
+  }
   if (cell.kind != Cell::Kind::kScalar) {
     record.place.fail("{:?} is {}, not text; correct it, or set text_column_names", column, cell.shown());
   }
@@ -69,7 +78,7 @@ const std::string& text_of(const Record& record, const std::string& column) {
 
 void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token> tokens) {
   for (Token& token : tokens) {
-    if (token.id >= model.vocab_size) {
+    if (token.id >= id_limit(model)) {
       record.place.fail(
           "the tokenizer gives id {}, but the model's vocab_size is {}; use the model's own tokenizer",
           std::int64_t{token.id}, model.vocab_size);
@@ -84,17 +93,34 @@ void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token
   }
 }
 
+/// A CSV file holds them as JSON text.
+Cell vectors_of(const Record& record, const std::string& column) {
+  const Cell& given = record.at(column);
+  Cell cell = given.kind == Cell::Kind::kScalar ? parse_cell(given.text) : given;
+  if (cell.kind != Cell::Kind::kNumbers || cell.numbers.empty()) {
+    record.place.fail("{:?} is {}; it must be a list of vectors, such as [[0.5, 1], [2, 0]]", column,
+                      (cell.kind == Cell::Kind::kOther ? cell : given).shown());
+  }
+  return cell;
+}
+
+void add_row(std::span<const Token> tokens, const Integers& labels, bool cut, Rows& rows) {
+  for (const Token token : tokens) rows.words.push_back(std::bit_cast<Word>(token));
+  for (const std::int64_t label : labels) rows.words.push_back(static_cast<Word>(label));
+  const bool unlabelled = !labels.empty() && std::ranges::count(labels, kNoLabel) == std::ssize(labels);
+  rows.facts.push_back({static_cast<std::uint32_t>(tokens.size()), cut, unlabelled});
+}
+
 }  // namespace
 
 void add_ready_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows) {
   const Integers ids = integers(record, "input_ids");
   if (ids.empty()) record.place.fail("input_ids is empty; remove the row");
-  if (model.max_positions > 0 && std::ssize(ids) > model.max_positions) {
+  if (std::ssize(ids) > length_limit(model)) {
     record.place.fail("input_ids has {} tokens, but the model has {} positions; shorten the row", ids.size(),
-                      model.max_positions);
+                      length_limit(model));
   }
-  check_range(record, "input_ids", ids, std::min(model.vocab_size, Token::kIdLimit),
-              "the model's vocab_size");
+  check_range(record, "input_ids", ids, id_limit(model), "the model's vocab_size");
   Integers types(ids.size());
   if (model.type_vocab_size > 0) {
     types = per_token(record, "token_type_ids", ids.size(), 0);
@@ -105,18 +131,50 @@ void add_ready_row(const Record& record, const Layout& layout, const ModelFacts&
   const bool labelled = !layout.language_task || std::ranges::count(labels, kNoLabel) < std::ssize(labels);
   const Integers mask = attention_mask(record, ids.size(), labelled);
 
+  std::vector<Token> tokens;
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    rows.tokens.push_back({.id = static_cast<std::uint32_t>(ids[i]),
-                           .type = static_cast<std::uint32_t>(types[i]),
-                           .padding = mask[i] == 0});
+    tokens.push_back({.id = static_cast<std::uint32_t>(ids[i]),
+                      .type = static_cast<std::uint32_t>(types[i]),
+                      .padding = mask[i] == 0});
   }
-  rows.token_labels.insert(rows.token_labels.end(), labels.begin(), labels.end());
-  rows.end_row();
+  add_row(tokens, labels, false, rows);
+}
+
+void add_vector_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows) {
+  const std::string& column = layout.input_columns[0];
+  const Cell cell = vectors_of(record, column);
+  const std::size_t features = layout.format.features;
+  if (cell.width > 0 ? cell.width != features : features > 1 && cell.numbers.size() != features) {
+    record.place.fail("{:?} is a list of {}{} numbers, but {} vectors of {}", column,
+                      cell.width > 0 ? "lists of " : "", cell.width > 0 ? cell.width : cell.numbers.size(),
+                      model.features > 0 ? "the model takes" : "the first row has", features);
+  }
+  const std::size_t length = cell.numbers.size() / features;
+  if (static_cast<std::int64_t>(length) > length_limit(model)) {
+    record.place.fail("{:?} has {} vectors, but the model takes {}; shorten the row", column, length,
+                      length_limit(model));
+  }
+  if (record.find("attention_mask") != nullptr && integers(record, "attention_mask") != Integers(length, 1)) {
+    record.place.fail(
+        "attention_mask is not a 1 for each vector; leave out the padding, as rows may differ in length");
+  }
+  for (const double number : cell.numbers) {
+    if (!(std::abs(number) <= std::numeric_limits<float>::max())) {
+      record.place.fail("{:?} has {}; features must be finite in fp32", column, number);
+    }
+    rows.words.push_back(std::bit_cast<Word>(static_cast<float>(number)));
+  }
+  rows.facts.push_back({.length = static_cast<std::uint32_t>(length)});
+}
+
+std::int64_t count_features(const Record& record, const Layout& layout) {
+  const Cell cell = vectors_of(record, layout.input_columns[0]);
+  return static_cast<std::int64_t>(cell.width > 0 ? cell.width : cell.numbers.size());
 }
 
 void add_text_row(const Record& record, const Layout& layout, const ModelFacts& model,
                   const TextOptions& options, Tokenizer& tokenizer, Rows& rows) {
-  const std::vector<std::string>& columns = layout.text_columns;
+  const std::vector<std::string>& columns = layout.input_columns;
   std::string text = text_of(record, columns[0]);
   std::optional<std::string_view> second;
   if (columns.size() == 2 && !options.delimiter && !layout.language_task) {
@@ -126,12 +184,37 @@ void add_text_row(const Record& record, const Layout& layout, const ModelFacts& 
       text += options.delimiter.value_or(" ") + text_of(record, columns[i]);
     }
   }
+  std::vector<Token> tokens;
   const bool blank_sample = layout.language_task && options.max_length && trim(text).empty();
-  if (!blank_sample) tokenizer.encode(text, second, options.max_length, rows.tokens);
-  const std::span<Token> added = std::span(rows.tokens).subspan(rows.offsets.back());
-  if (added.empty() && !layout.language_task) record.place.fail("the text has no tokens; remove the row");
-  fit_to_model(record, model, added);
-  rows.end_row();
+  const bool cut = !blank_sample && tokenizer.encode(text, second, options.max_length, tokens);
+  if (tokens.empty() && !layout.language_task) record.place.fail("the text has no tokens; remove the row");
+  fit_to_model(record, model, tokens);
+  add_row(tokens, {}, cut, rows);
+}
+
+void add_completion_row(const Record& record, const Layout& layout, const ModelFacts& model,
+                        const TextOptions& options, Tokenizer& tokenizer, Rows& rows) {
+  const std::string& prompt = text_of(record, layout.input_columns[0]);
+  std::vector<Token> prompt_tokens;
+  std::vector<Token> tokens;
+  tokenizer.encode(prompt, std::nullopt, std::nullopt, prompt_tokens);
+  tokenizer.encode(prompt + text_of(record, layout.input_columns[1]), std::nullopt, std::nullopt, tokens);
+  const std::optional<std::int32_t> end = tokenizer.end_id();
+  if (end && (tokens.empty() || tokens.back().id != *end))
+    tokens.push_back({.id = static_cast<std::uint32_t>(*end)});
+  if (tokens.empty()) record.place.fail("the text has no tokens; remove the row");
+  const bool cut = std::ssize(tokens) > *options.max_length;
+  if (cut) tokens.resize(*options.max_length);
+  fit_to_model(record, model, tokens);
+
+  // A token that spans the end of the prompt, as " the" does after a final space, is the completion's.
+  Integers labels;
+  bool in_prompt = true;
+  for (std::size_t i = 0; layout.format.token_labels && i < tokens.size(); ++i) {
+    in_prompt = in_prompt && i < prompt_tokens.size() && prompt_tokens[i].id == tokens[i].id;
+    labels.push_back(in_prompt ? std::int64_t{kNoLabel} : std::int64_t{tokens[i].id});
+  }
+  add_row(tokens, labels, cut, rows);
 }
 
 }  // namespace shardrun::data

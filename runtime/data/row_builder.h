@@ -4,17 +4,18 @@
 #include <optional>
 #include <string>
 
-#include "runtime/data/dataset.h"
 #include "runtime/data/formats/records.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/rows.h"
 #include "runtime/data/tokenizer/tokenizer.h"
 
+/// Each adds a record as one row, and throws InputError for anything that the model could not take.
 namespace shardrun::data {
 
-/// Adds a record's input_ids, and the lists that go with them, as one row. Throws InputError for anything
-/// that the model could not take.
+/// Its input_ids, and the lists that go with them.
 void add_ready_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows);
+
+void add_vector_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows);
 
 struct TextOptions {
   /// Joins the columns. Unset, two are a pair, and more are joined with a space.
@@ -23,9 +24,15 @@ struct TextOptions {
   std::optional<std::int64_t> max_length;
 };
 
-/// Adds a record's text as one row. A language model's line that is blank, and would be a sample by
-/// itself, gives an empty row.
+/// A language model's line that is blank, and would be a sample by itself, gives an empty row.
 void add_text_row(const Record& record, const Layout& layout, const ModelFacts& model,
                   const TextOptions& options, Tokenizer& tokenizer, Rows& rows);
+
+/// The prompt and the completion as one text, and then the token that ends a sequence.
+void add_completion_row(const Record& record, const Layout& layout, const ModelFacts& model,
+                        const TextOptions& options, Tokenizer& tokenizer, Rows& rows);
+
+/// The numbers in each vector of this record, for a model that takes any.
+std::int64_t count_features(const Record& record, const Layout& layout);
 
 }  // namespace shardrun::data

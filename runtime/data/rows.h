@@ -1,47 +1,39 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <span>
 #include <vector>
+
+#include "runtime/data/token.h"
 
 namespace shardrun::data {
 
-inline constexpr std::int32_t kNoLabel = -100;
+/// The bits of a Token, a label or a float.
+using Word = std::uint32_t;
 
-struct Token {
-  static constexpr std::int64_t kIdLimit = 1 << 24;
-  static constexpr std::int64_t kTypeLimit = 1 << 7;
+/// A row is its tokens and then their labels, if it has any; or else its vectors, one after another.
+struct RowFormat {
+  /// The numbers in a vector; 0 for tokens.
+  std::int64_t features = 0;
+  bool token_labels = false;
 
-  std::uint32_t id : 24 = 0;
-  std::uint32_t type : 7 = 0;
-  /// Its attention_mask is 0.
-  std::uint32_t padding : 1 = 0;
+  std::int64_t words(std::int64_t length) const {
+    return length * (features > 0 ? features : token_labels ? 2 : 1);
+  }
 };
 
-/// Ragged rows in flat arrays. Each kind of label is there for all rows or for none.
+struct RowFacts {
+  /// Tokens or vectors.
+  std::uint32_t length = 0;
+  /// It was longer, and lost the rest.
+  bool cut = false;
+  /// It has labels for its tokens, and all are kNoLabel.
+  bool unlabelled = false;
+};
+
+/// A few rows, as they are made.
 struct Rows {
-  /// Row i has tokens [offsets[i], offsets[i + 1]).
-  std::vector<std::int64_t> offsets{0};
-  std::vector<Token> tokens;
-  /// One for each token.
-  std::vector<std::int32_t> token_labels;
-  /// One for each row.
-  std::vector<std::int32_t> classes;
-  std::vector<float> targets;
-
-  std::int64_t size() const { return std::ssize(offsets) - 1; }
-  std::span<const Token> row(std::int64_t i) const {
-    return std::span(tokens).subspan(offsets[i], offsets[i + 1] - offsets[i]);
-  }
-  /// Makes a row of the tokens added since the last one.
-  void end_row() { offsets.push_back(std::ssize(tokens)); }
-
-  Rows select(const std::function<bool(std::int64_t row)>& keep) const;
-
-  /// Joins the rows and cuts them into blocks of `length` tokens, as run_clm.py and run_mlm.py do: a
-  /// thousand rows at a time, dropping what is left over of each thousand.
-  Rows in_blocks(std::int64_t length) const;
+  std::vector<Word> words;
+  std::vector<RowFacts> facts;
 };
 
 }  // namespace shardrun::data

@@ -2,6 +2,8 @@ import pytest
 import tokenizers
 from data.probe import QUICKSTART
 
+pytest.register_assert_rewrite("data.texts")
+
 
 @pytest.fixture(scope="session")
 def byte_level():

@@ -1,6 +1,7 @@
 // Lets the Python tests compare runtime/data with the libraries that it must agree with. It reads one JSON
 // request from standard input, and writes one JSON answer.
 
+#include <fstream>
 #include <iostream>
 #include <numeric>
 
@@ -56,12 +57,14 @@ Json tokenise(const Json& request) {
 
 config::DataFiles files_of(const Json& job, const char* key) {
   if (!job.contains(key)) return {};
-  return {{job[key].get<std::string>()}};
+  const std::vector<std::string> paths = job[key].is_array() ? job[key] : Json::array({job[key]});
+  return {{paths.begin(), paths.end()}};
 }
 
 config::DataConfig config_of(const Json& job) {
   return {.train_file = files_of(job, "train_file"),
           .validation_file = files_of(job, "validation_file"),
+          .test_file = files_of(job, "test_file"),
           .text_column_names = job.value("text_column_names", std::vector<std::string>()),
           .text_column_delimiter = maybe<std::string>(job, "text_column_delimiter"),
           .label_column_name = job.value("label_column_name", ""),
@@ -69,9 +72,13 @@ config::DataConfig config_of(const Json& job) {
           .block_size = maybe<std::int64_t>(job, "block_size"),
           .max_train_samples = maybe<std::int64_t>(job, "max_train_samples"),
           .max_eval_samples = maybe<std::int64_t>(job, "max_eval_samples"),
+          .max_predict_samples = maybe<std::int64_t>(job, "max_predict_samples"),
           .line_by_line = job.value("line_by_line", false),
           .keep_linebreaks = job.value("keep_linebreaks", true),
-          .validation_split_percentage = job.value("validation_split_percentage", 0.0)};
+          .validation_split_percentage = job.value("validation_split_percentage", 0.0),
+          .completion_only_loss = job.value("completion_only_loss", true),
+          .cache_folders = files_of(job, "cache").paths,
+          .threads = job.value("threads", 2)};
 }
 
 ModelFacts facts_of(const Json& model) {
@@ -82,14 +89,35 @@ ModelFacts facts_of(const Json& model) {
                    .saved_task = task_named(maybe<std::string>(model, "saved_task")),
                    .label2id = model.value("label2id", std::map<std::string, std::int64_t>()),
                    .num_labels = maybe<std::int64_t>(model, "num_labels"),
-                   .new_head_allowed = model.value("new_head_allowed", false)};
+                   .new_head_allowed = model.value("new_head_allowed", false),
+                   .features = model.value("features", 0),
+                   .fixed_length = model.value("fixed_length", 0),
+                   .features_name = model.value("features_name", "")};
   for (const Json& name : model.at("tasks")) facts.tasks.push_back(*task_named(name.get<std::string>()));
   return facts;
+}
+
+/// Reads that many rows, from all over the data, without keeping them.
+Json walk(const Dataset& dataset, std::int64_t count) {
+  std::int64_t tokens = 0;
+  for (std::int64_t i = 0; i < count; ++i)
+    tokens += dataset.batch(std::array{i * dataset.size() / count}, 0).tokens;
+  return {{"rows", dataset.size()}, {"tokens", tokens}, {"fingerprint", dataset.fingerprint()}};
+}
+
+std::int64_t own_figure(const std::string& file, std::string_view name) {
+  std::ifstream words("/proc/self/" + file);
+  std::int64_t figure = 0;
+  for (std::string word; words >> word;) {
+    if (word == name && words >> figure) break;
+  }
+  return figure;
 }
 
 /// The rows asked for, or all, as one batch.
 Json describe(const Dataset* dataset, const Json& request) {
   if (dataset == nullptr) return nullptr;
+  if (request.contains("walk")) return walk(*dataset, request["walk"]);
   std::vector<std::int64_t> rows(dataset->size());
   std::iota(rows.begin(), rows.end(), 0);
   const Batch batch = dataset->batch(request.value("rows", rows), request.value("seed", 0));
@@ -99,6 +127,8 @@ Json describe(const Dataset* dataset, const Json& request) {
           {"token_type_ids", batch.token_type_ids},
           {"labels", batch.labels},
           {"targets", batch.targets},
+          {"features", batch.features},
+          {"feature_count", batch.feature_count},
           {"loss_terms", batch.loss_terms},
           {"tokens", batch.tokens},
           {"max_length", dataset->max_length()},
@@ -107,14 +137,22 @@ Json describe(const Dataset* dataset, const Json& request) {
 
 Json load_data(const Json& request) {
   std::vector<std::string> notes;
-  const Data data = load(config_of(request), task_named(maybe<std::string>(request, "task")),
-                         facts_of(request.at("model")), request.value("tokenizer", ""), ignore_progress,
-                         [&](const std::string& line) { notes.push_back(line); });
+  std::vector<Json> reports;
+  const Progress progress = [&](std::string_view what, std::int64_t done, std::int64_t total) {
+    reports.push_back({what, done, total});
+  };
+  const Data data =
+      load(config_of(request), task_named(maybe<std::string>(request, "task")), facts_of(request.at("model")),
+           request.value("tokenizer", ""), progress, [&](const std::string& line) { notes.push_back(line); });
   return {{"task", std::ranges::find(kTasks, data.task, &decltype(kTasks)::value_type::second)->first},
           {"label_names", data.label_names},
           {"notes", notes},
           {"train", describe(data.train.get(), request)},
-          {"validation", describe(data.validation.get(), request)}};
+          {"validation", describe(data.validation.get(), request)},
+          {"test", describe(data.test.get(), request)},
+          {"progress", reports},
+          {"bytes_written", own_figure("io", "wchar:")},
+          {"peak_bytes", own_figure("status", "VmHWM:") << 10}};
 }
 
 }  // namespace
@@ -130,5 +168,8 @@ int main() {
   } catch (const shardrun::InputError& error) {
     std::cerr << error.what() << '\n';
     return 2;
+  } catch (const shardrun::Error& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
   }
 }

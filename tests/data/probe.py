@@ -21,9 +21,14 @@ class Refused(Exception):
     """An InputError."""
 
 
-def probe(**request):
+def probe(memory_limit=None, **request):
+    limit = ["prlimit", f"--as={memory_limit}"] if memory_limit else []
     done = subprocess.run(
-        ["data_probe"], input=json.dumps(request, default=str), capture_output=True, text=True, check=False
+        [*limit, "data_probe"],
+        input=json.dumps(request, default=str),
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if done.returncode == 2:
         raise Refused(done.stderr)

@@ -40,6 +40,13 @@ FORMS = {
     "quoted.tsv": delimited(delimiter="\t"),
     "little.tsv": ("\ufeff" + delimited(delimiter="\t")).encode("utf-16-le"),
     "big.tsv": ("\ufeff" + delimited(delimiter="\t")).encode("utf-16-be"),
+    "unmarked.csv": delimited().encode("utf-16-le"),
+    "title.csv": "Export of 1 May\n\n" + delimited(),
+    "wide title.csv": "Export;\nMade by;me\n;\n" + delimited(delimiter=";"),
+    "table.txt": delimited(delimiter="\t"),
+    "packed.csv.gz": gzip.compress(delimited().encode("utf-16")),
+    "members.csv.gz": gzip.compress(delimited()[:30].encode()) + gzip.compress(delimited()[30:].encode()),
+    "array.json.gz": gzip.compress(json.dumps(OBJECTS).encode()),
     "lines.jsonl": OBJECTS,
     "lines.json": "\n\n".join(json.dumps(row, ensure_ascii=False) for row in OBJECTS).replace('"5"', "5"),
     "array.json": json.dumps(OBJECTS, indent=2),
@@ -68,6 +75,45 @@ def test_quotes_are_ordinary_in_a_glue_file(texts, byte_level, tmp_path):
     assert unpadded(data["train"]) == [byte_level.encode(text).ids for text in texts]
 
 
+def test_windows_1252_is_read_and_named(byte_level, tmp_path):
+    texts = ["caf\xe9 \u20ac5", "\u201cGr\xf6\xdfe\u201d \u2013 gro\xdf\u201c"]
+    data = load(
+        write(tmp_path / "a.csv", f"text;label\r\n{texts[0]};0,5\r\n{texts[1]};1,250".encode("cp1252"))
+    )
+    assert unpadded(data["train"]) == [byte_level.encode(text).ids for text in texts]
+    assert data["train"]["targets"] == [0.5, 1.25]
+    assert "Windows-1252" in data["notes"][0]
+
+
+def test_the_columns_of_mrpc_need_no_names(tmp_path):
+    content = '\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t7\t8\t"a\tb\n0\t5\t6\tc"\td\n'
+    data = load(write(tmp_path / "train.tsv", content), task="classification")
+    assert data["train"]["labels"] == [1, 0]
+
+
+def test_several_files_are_one_table(byte_level, tmp_path):
+    contents = {
+        "a.csv": "label,text\nx,a\n",
+        "b.csv": "text,label\n",
+        "c.jsonl": [{"Text": "c", "label": "y"}],
+    }
+    files = [write(tmp_path / name, content) for name, content in contents.items()]
+    data = load(files)
+    assert unpadded(data["train"]) == [byte_level.encode(text).ids for text in "ac"]
+    assert data["notes"][1:] == [f"{files[1]} has no rows", "2 classes, in this order: x, y"]
+    with pytest.raises(Refused, match='d.csv, line 2: the row has no "label"'):
+        load([*files, write(tmp_path / "d.csv", "text\nd\n")])
+
+
+def test_a_row_past_the_limit_is_refused_in_bounded_memory(tmp_path):
+    """A gigabyte without a line end, in a megabyte."""
+    path = write(
+        tmp_path / "a.jsonl.gz", gzip.compress(b'{"text": "') + gzip.compress(b"a" * (1 << 20)) * 1024
+    )
+    with pytest.raises(Refused, match="line 1: the row is longer than 128 MiB"):
+        load(path, memory_limit=600 << 20)
+
+
 def test_a_csv_file_may_hold_lists_of_ids(tmp_path):
     data = load(write(tmp_path / "ids.csv", 'input_ids,label\n"[5, 6, 7]",1\n[ 8  9],0\n'))
     assert unpadded(data["train"]) == [[5, 6, 7], [8, 9]]
@@ -83,12 +129,21 @@ def test_a_csv_file_may_hold_lists_of_ids(tmp_path):
         ("a.csv", "text,label\na,x\ntext,label\n", "line 3: the header is repeated"),
         ("a.csv", "text,label,label\na,x,y\n", 'two columns are named "label"'),
         ("a.csv", "text,label\na,x\nb,\n", 'line 3: "label" is empty'),
-        ("a.csv", "A title,\ntext,label\na,x\n", "line 2: .*the header must come first"),
-        ("a.csv", "Input,Output\ntext,label\na,x\n", "set label_column_name"),
+        ("a.csv", "A title\nreview,stars\na,x\n", "line 2: .*a header under a title is found by"),
         ("a.csv", "text,label\n", "a.csv has no rows"),
-        ("a.csv", "text,label\r\na,x\r\ncaf\xe9,y".encode("cp1252"), "line 3: byte 0xE9 is not UTF-8"),
-        ("a.csv", "text,label\n".encode("utf-16-le"), "line 1: byte 0x00"),
-        ("a.csv.gz", gzip.compress(b"text\na\n"), "compressed with gzip"),
+        ("a.csv", "text,label\r\n\xe9,x\r\n".encode() + b"caf\xe9,y", "line 3: byte 0xE9 is not UTF-8"),
+        (
+            "a.csv",
+            "text\n\u043f\u0440\u0438\u0432\u0435\u0442".encode("cp1251"),
+            "line 2: .*neither UTF-8 nor",
+        ),
+        ("a.csv", "text,label\n".encode("utf-32"), "line 1: byte 0x00"),
+        ("a.csv", "text\na\n".encode("utf-16")[:-1], "line 2: the UTF-16 text is damaged"),
+        ("a.csv.gz", gzip.compress(b"text\na\n")[:-5], "cut short"),
+        ("a.csv.gz", gzip.compress(b"text\na\n")[:-8] + bytes(8), "damaged gzip file"),
+        ("a.csv", b"PK\x03\x04", "a zip archive or a spreadsheet"),
+        ("a.csv", "text" + "," * 65536, "line 1: .*more than 65536 fields"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.txt", "", "a.txt has no rows"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: the row is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}\n', 'line 3: the row has no "text"'),

@@ -1,61 +1,22 @@
 """Token ids must equal those of the `tokenizers` library."""
 
-import csv
 import json
-import random
 import shutil
 
 import pytest
 from data.probe import QUICKSTART, Refused, probe, write
-from support.jobs import shared
+from data.texts import AWKWARD, SENTENCES, assert_same
 from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 from tokenizers import processors as post
 
-AWKWARD = [
-    "",
-    " ",
-    "  two  spaces \t tab\n\nlines \r\n end  ",
-    "It's we'll I'M they'RE don't 'tis",
-    "Caf\xe9 cafe\u0301 \u0130stanbul \u1e9e \u039f\u0394\u039f\u03a3 \u01c5 \ufb01n \u2460 \u212b \uff21",
-    "\u4e2d\u6587abc \u304c\u30ac \ud55c\uae00 \U00020000 \uf900",
-    "\u0645\u064e\u0631\u0652\u062d\u064e\u0628\u064b \u0928\u092e\u0938\u094d\u0924\u0947 \u0663\u0664",
-    "\U0001f469\u200d\U0001f52c \u2764\ufe0f \U0001fae0 a\u0323\u0307\u0301 q\u0307\u0323",
-    "nul\0 bell\a del\x7f \ufffd soft\xadhyphen \u200b \ufeff \ue000 \U000e0001",
-    "later than Unicode 8: a\u061d a\u0890 a\u1885 a\u2e4c, or changed: a\u166d a\u1734",
-    "\xa0 \x85 \x1c \u180e \u2003 \u2028\u3000 x",
-    "$3.14^2 <= 1,000,000 \u20ac... \xbf\xab\u2014\xbb? a_b --- \xb2\xbd",
-    "[CLS] a[SEP]b [mask] [MASK] <|endoftext|>x <mask>  y  <mask> the keepers Keeper shopkeeper keeper",
-    "a" * 100 + " " + "a" * 101 + " " + "the" * 700 + " " * 300,
-]
-SENTENCES = (QUICKSTART / "text.txt").read_text().splitlines()
 SPECIAL = ["[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 BYTES = pre.ByteLevel(add_prefix_space=False)
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-
-
-def mixtures(count=150):
-    """Scraps of the awkward texts, joined at random."""
-    chance = random.Random(0)
-    source = " ".join(AWKWARD[:-1])
-    starts = [chance.choices(range(len(source)), k=8) for _ in range(count)]
-    return ["".join(source[at : at + chance.randint(1, 9)] for at in group) for group in starts]
-
-
-TEXTS = AWKWARD + SENTENCES[:20] + mixtures()
-PAIRS = list(zip(TEXTS[:40], reversed(TEXTS), strict=False))
-
-
-def assert_same(folder, reference, texts=TEXTS + PAIRS, **options):
-    ours = probe(tokenizer=folder, texts=texts, **options)
-    for text, ids, types, theirs in zip(
-        texts, ours["ids"], ours["types"], reference.encode_batch(texts), strict=True
-    ):
-        assert (ids, types) == (theirs.ids, theirs.type_ids), ascii(text)
 
 
 def trained(model=None, trainer=None, **stages):
@@ -84,6 +45,7 @@ def check_saved(tokenizer, folder):
         norm.Sequence([norm.NFD(), norm.Lowercase(), norm.StripAccents()]),
         norm.Sequence([norm.Strip(), norm.Replace(Regex(r"\s+"), " "), norm.Replace("e", "EE")]),
         norm.Prepend("_"),
+        norm.Nmt(),
     ],
     ids=str,
 )
@@ -104,6 +66,9 @@ def test_normalizers(normalizer, tmp_path):
         pre.Split(Regex(r"\p{L}+"), "removed", invert=True),
         *(pre.Punctuation(how) for how in ["removed", "merged_with_previous", "contiguous"]),
         pre.Split(" ", "merged_with_next"),
+        pre.Metaspace(),
+        pre.Metaspace(prepend_scheme="first", split=False),
+        pre.Sequence([pre.Digits(), pre.Metaspace(prepend_scheme="first")]),
     ],
     ids=str,
 )
@@ -196,9 +161,12 @@ def test_the_settings_apply_as_in_transformers(files, settings, word_piece, bert
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"normalizer": {"type": "Precompiled"}}, 'normalizer "Precompiled" is not supported'),
-        ({"pre_tokenizer": {"type": "Metaspace"}}, 'pre_tokenizer "Metaspace" is not supported'),
-        ({"model": {"type": "Unigram", "vocab": [["a", 0.0]]}}, 'model "Unigram" is not supported'),
+        ({"normalizer": {"type": "ByteLevel"}}, 'normalizer "ByteLevel" is not supported'),
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}}, "charsmap is damaged"),
+        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}] * 100}}, "over 100 stages"),
+        ({"pre_tokenizer": {"type": "UnicodeScripts"}}, 'pre_tokenizer "UnicodeScripts" is not supported'),
+        ({"model": {"type": "Unigram", "vocab": [["a", 0.0]], "unk_id": 1}}, "not among its 1 pieces"),
+        ({"decoder": json.loads("[" * 100 + "]" * 100)}, "nested more than 100 deep"),
         ({"model": {"type": "BPE", "vocab": {}, "merges": [], "dropout": 0.1}}, '"dropout" is not supported'),
         ({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a a"]}}, '"aa", which is not in its vocab'),
         ({"model": 3}, "is damaged"),
@@ -210,22 +178,10 @@ def test_what_cannot_be_matched_is_refused_by_name(change, message, word_piece, 
         probe(tokenizer=tmp_path, texts=["a"])
 
 
-@pytest.mark.parametrize("model", ["distilbert/distilbert-base-uncased", "distilbert/distilgpt2"])
-def test_real_tokenizers_on_every_row_of_real_data(model, tmp_path):
-    import huggingface_hub
-
-    texts = shared("data", "tinyshakespeare.txt").read_text().splitlines(keepends=True)
-    for name in ["banking77_train.csv", "banking77_test.csv"]:
-        with shared("data", name).open(newline="", encoding="utf-8") as file:
-            texts += [row["text"] for row in csv.DictReader(file)]
-    older = ["vocab.txt"] if "uncased" in model else ["vocab.json", "merges.txt"]
-    try:
-        paths = [huggingface_hub.hf_hub_download(model, name) for name in ["tokenizer.json", *older]]
-    except OSError as error:
-        pytest.skip(f"needs the model hub: {error}")
-    reference = Tokenizer.from_file(paths[0])
-    for path in paths[1:]:
-        shutil.copy(path, tmp_path)
-    assert_same(tmp_path, reference)
-    shutil.copy(paths[0], tmp_path)
-    assert_same(tmp_path, reference, texts + TEXTS + PAIRS)
+@pytest.mark.parametrize(("name", "mebibytes"), [("tokenizer.json", 128), ("spm.model", 16)])
+def test_a_file_past_the_limit_is_refused(name, mebibytes, tmp_path):
+    with (tmp_path / name).open("wb") as file:
+        file.write(b"{" + b" " * (1 << 20))
+        file.truncate((mebibytes << 20) + 1)
+    with pytest.raises(Refused, match=f"larger than {mebibytes} MiB"):
+        probe(tokenizer=tmp_path, texts=["a"])

@@ -1,11 +1,13 @@
 #pragma once
 
 #include "runtime/data/formats/records.h"
+#include "runtime/data/formats/table_start.h"
+#include "runtime/data/formats/text_stream.h"
 
 namespace shardrun::data {
 
-/// CSV and TSV with a header. The header shows the delimiter; `usual_delimiter` settles a tie.
-std::unique_ptr<RecordReader> read_delimited(const std::filesystem::path& file, std::string text,
-                                             char usual_delimiter);
+/// CSV and TSV with a header. `text` is at the start of its file.
+std::unique_ptr<RecordReader> read_delimited(TextStream text, const TableStart& start,
+                                             const ReadOptions& options);
 
 }  // namespace shardrun::data

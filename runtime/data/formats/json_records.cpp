@@ -1,116 +1,171 @@
 #include "runtime/data/formats/json_records.h"
 
-#include <cmath>
-
 #include <nlohmann/json.hpp>
 
-#include "runtime/data/formats/text_file.h"
+#include "runtime/data/formats/json_extent.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Json = nlohmann::json;
+using Kind = Cell::Kind;
 
-constexpr int kMaxNesting = 100;
-
-/// Also 7.0, which is how a data frame writes the integers of a column that has gaps.
-bool is_whole(const Json& value) {
-  if (!value.is_number()) return false;
-  const auto number = value.get<double>();
-  return number == std::trunc(number) && std::abs(number) < 1e18;
-}
-
-Cell to_cell(Json& value) {
-  if (value.is_null()) return {};
-  if (value.is_string())
-    return {.kind = Cell::Kind::kScalar, .text = std::move(value.get_ref<std::string&>())};
-  if (value.is_primitive()) return {.kind = Cell::Kind::kScalar, .text = value.dump()};
-  if (value.is_object()) return {.kind = Cell::Kind::kOther, .text = excerpt(value.dump())};
-  const auto odd = std::find_if_not(value.begin(), value.end(), is_whole);
-  if (odd != value.end()) return {.kind = Cell::Kind::kOther, .text = "a list with " + excerpt(odd->dump())};
-  return {.kind = Cell::Kind::kIntegers, .integers = value.get<std::vector<std::int64_t>>()};
-}
-
-class JsonReader final : public TextReader {
+/// Takes the parser's events straight to a record's cells. A document would take many times the row's memory.
+class CellBuilder {
  public:
-  JsonReader(const std::filesystem::path& file, std::string text)
-      : TextReader(file, std::move(text)), in_array_(take('[')) {}
+  /// `depth` is 0 before a row's object, and 1 inside it.
+  CellBuilder(Record& record, int depth) : record_(record), depth_(depth) {}
+
+  bool null() { return depth_ == 1 || spoil("null"); }
+  bool boolean(bool value) { return scalar(value ? "true" : "false"); }
+  bool number_integer(std::int64_t value) { return number(value); }
+  bool number_unsigned(std::uint64_t value) { return number(value); }
+  bool number_float(double value, const std::string& spelling) {
+    return depth_ == 1 ? scalar(spelling) : number(value);
+  }
+  bool string(std::string& value) { return scalar(std::move(value)); }
+  bool binary(Json::binary_t& /*value*/) { return false; }
+
+  bool start_object(std::size_t /*size*/) {
+    if (depth_ == 1) cell() = {.kind = Kind::kOther, .text = "an object"};
+    if (depth_ > 1) spoil("an object");
+    return ++depth_ <= kMaxNesting + 1;
+  }
+
+  bool key(std::string& name) {
+    if (depth_ > 1) return true;
+    record_.columns.push_back(std::move(name));
+    record_.cells.emplace_back();
+    if (record_.cells.size() > kMaxColumns)
+      fault = fmt::format("has more than {} keys, the limit", kMaxColumns);
+    return fault.empty();
+  }
+
+  bool end_object() { return --depth_ >= 0; }
+
+  bool start_array(std::size_t /*size*/) {
+    if (depth_ == 1) cell().kind = Kind::kNumbers;
+    if (depth_ == 2) vector_start_ = cell().numbers.size();
+    if (depth_ > 2) spoil("three levels of lists");
+    return ++depth_ <= kMaxNesting + 1;
+  }
+
+  bool end_array() {
+    if (--depth_ == 2) cell().end_vector(vector_start_);
+    return true;
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
+    // The library's own position counts from the start of the row.
+    std::string_view cause = error.what();
+    if (const std::size_t dash = cause.find(" - "); dash != std::string_view::npos)
+      cause.remove_prefix(dash + 3);
+    fault = "is not valid JSON: " + excerpt(cause, 160);
+    return false;
+  }
+
+  std::string fault;
+
+ private:
+  Cell& cell() { return record_.cells.back(); }
+
+  bool spoil(std::string_view item) {
+    cell().spoil_list(item);
+    return true;
+  }
+
+  bool scalar(std::string text) {
+    if (depth_ > 1) return cell().kind != Kind::kNumbers || spoil(fmt::format("{:?}", excerpt(text)));
+    cell() = {.kind = Kind::kScalar, .text = std::move(text)};
+    return true;
+  }
+
+  template <typename Number>
+  bool number(Number value) {
+    if (depth_ == 1) return scalar(fmt::to_string(value));
+    if (depth_ == 2 && cell().width > 0) spoil("both numbers and lists");
+    if (cell().kind != Kind::kNumbers) return true;
+    cell().numbers.push_back(static_cast<double>(value));
+    if (++numbers_ > kMaxRowNumbers)
+      fault = fmt::format("has more than {} numbers, the limit", kMaxRowNumbers);
+    return fault.empty();
+  }
+
+  Record& record_;
+  int depth_;
+  std::size_t vector_start_ = 0;
+  std::size_t numbers_ = 0;
+};
+
+class JsonReader final : public RecordReader {
+ public:
+  explicit JsonReader(TextStream text) : text_(std::move(text)), in_array_(take('[')) {}
 
   bool next(Record& record) override {
     take(',');
     if (in_array_ && take(']')) in_array_ = false;
     skip_space();
-    if (rest().empty() && in_array_) place().fail("the file ends before its closing ']'; is it cut short?");
-    if (rest().empty()) return false;
-    record.place = place();
-    Json object = parse_object();
-    record.columns.clear();
-    record.cells.clear();
-    for (auto& [key, value] : object.get_ref<Json::object_t&>()) {
-      record.columns.push_back(key);
-      record.cells.push_back(to_cell(value));
+    record = {.place = text_.place()};
+    if (!text_.has_text()) {
+      if (in_array_) record.place.fail("the file ends before its closing ']'; is it cut short?");
+      return false;
     }
+    const std::string_view source = object_text();
+    CellBuilder builder(record, 0);
+    if (!Json::sax_parse(source, &builder)) record.place.fail("the row {}", builder.fault);
+    text_.advance(source.size());
     return true;
   }
 
+  std::int64_t bytes_read() const override { return text_.bytes_read(); }
+
  private:
-  void skip_space() { advance(rest().find_first_not_of(" \t\n")); }
+  /// Also the byte order marks of files that were joined.
+  void skip_space() {
+    while (text_.has_text()) {
+      text_.advance(text_.rest().find_first_not_of(" \t\n"));
+      if (text_.rest().starts_with("\xef\xbb\xbf")) {
+        text_.advance(3);
+      } else if (!text_.rest().empty()) {
+        return;
+      }
+    }
+  }
 
   bool take(char c) {
     skip_space();
-    if (!rest().starts_with(c)) return false;
-    advance(1);
+    if (!text_.rest().starts_with(c)) return false;
+    text_.advance(1);
     return true;
   }
 
-  /// Finds the end of the object at the start of rest(); the parser judges what is in it.
-  std::size_t object_bytes() const {
-    const std::string_view text = rest();
-    int depth = 0;
-    bool in_string = false;
-    for (std::size_t at = 0; at < text.size(); ++at) {
-      const char c = text[at];
-      if (c == '"') {
-        in_string = !in_string;
-      } else if (in_string) {
-        if (c == '\n') return at;
-        if (c == '\\') ++at;
-      } else if (c == '{' || c == '[') {
-        if (++depth > kMaxNesting) place().fail("the row is nested more than {} deep", kMaxNesting);
-      } else if ((c == '}' || c == ']') && --depth == 0) {
-        return at + 1;
-      }
+  std::string_view object_text() {
+    if (!text_.rest().starts_with('{')) {
+      text_.place().fail("found {:?}; each row must be a JSON object, such as {{\"text\": \"...\"}}",
+                         excerpt(text_.rest().substr(0, text_.rest().find('\n'))));
     }
-    return text.size();
+    JsonExtent extent = json_extent(text_.rest());
+    while (extent.bytes == std::string_view::npos && text_.read_more_of_row())
+      extent = json_extent(text_.rest());
+    if (extent.too_deep) text_.place().fail("the row is nested more than {} deep", kMaxNesting);
+    return text_.rest().substr(0, extent.bytes);
   }
 
-  Json parse_object() {
-    if (!rest().starts_with('{')) {
-      place().fail("found {:?}; each row must be a JSON object, such as {{\"text\": \"...\"}}",
-                   excerpt(rest().substr(0, rest().find('\n'))));
-    }
-    const std::string_view source = rest().substr(0, object_bytes());
-    try {
-      Json object = Json::parse(source);
-      advance(source.size());
-      return object;
-    } catch (const Json::exception& error) {
-      // The library's own position counts from the start of the row.
-      std::string_view cause = error.what();
-      if (const std::size_t dash = cause.find(" - "); dash != std::string_view::npos)
-        cause.remove_prefix(dash + 3);
-      place().fail("the row is not valid JSON: {}", excerpt(cause, 160));
-    }
-  }
-
+  TextStream text_;
   bool in_array_;
 };
 
 }  // namespace
 
-std::unique_ptr<RecordReader> read_json_records(const std::filesystem::path& file, std::string text) {
-  return std::make_unique<JsonReader>(file, std::move(text));
+std::unique_ptr<RecordReader> read_json_records(TextStream text) {
+  return std::make_unique<JsonReader>(std::move(text));
+}
+
+Cell parse_cell(std::string_view text) {
+  Record record{.cells = {Cell()}};
+  CellBuilder builder(record, 1);
+  return Json::sax_parse(text, &builder) ? std::move(record.cells[0]) : Cell();
 }
 
 }  // namespace shardrun::data

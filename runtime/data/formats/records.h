@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "runtime/base/error.h"
+#include "runtime/base/progress.h"
 
 namespace shardrun::data {
 
@@ -17,8 +17,10 @@ namespace shardrun::data {
 struct Place {
   const std::filesystem::path* file = nullptr;
   std::int64_t line = 0;
+  /// What `line` counts.
+  const char* unit = "line";
 
-  std::string text() const { return fmt::format("{}, line {}", file->string(), line); }
+  std::string text() const { return fmt::format("{}, {} {}", file->string(), unit, line); }
 
   template <typename... Args>
   [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) const {
@@ -27,12 +29,28 @@ struct Place {
 };
 
 struct Cell {
-  enum class Kind { kNull, kScalar, kIntegers, kOther };
+  enum class Kind { kNull, kScalar, kNumbers, kOther };
 
   Kind kind = Kind::kNull;
-  /// A scalar as text, be it a string or a number; the start of anything that is of kind kOther.
+  /// A scalar as text, be it a string or a number. For kOther, what it is.
   std::string text;
-  std::vector<std::int64_t> integers;
+  /// A list of numbers, or with a `width`, a list of vectors of that many.
+  std::vector<double> numbers;
+  std::size_t width = 0;
+
+  // For readers. Both do nothing once the cell is not of kind kNumbers.
+  /// Makes a vector of the numbers from `start` on.
+  void end_vector(std::size_t start) {
+    if (kind != Kind::kNumbers) return;
+    if (start == 0) width = numbers.size();
+    if (width > 0 && numbers.size() - start == width) return;
+    if (start > 0 && width == 0) return spoil_list("both numbers and lists");
+    spoil_list(start == 0 ? "an empty list"
+                          : fmt::format("vectors of {} and of {}", width, numbers.size() - start));
+  }
+  void spoil_list(std::string_view item) {
+    if (kind == Kind::kNumbers) *this = {.kind = Kind::kOther, .text = fmt::format("a list with {}", item)};
+  }
 
   /// The value, shortened, for a message.
   std::string shown() const;
@@ -54,15 +72,23 @@ struct Record {
 class RecordReader {
  public:
   virtual ~RecordReader() = default;
-  /// False at the end. Takes the same `record` each time. Throws InputError.
+  /// False at the end. Throws InputError.
   virtual bool next(Record& record) = 0;
+  /// Of the file as it is stored.
   virtual std::int64_t bytes_read() const = 0;
-  virtual std::int64_t bytes() const = 0;
 };
 
-/// Chooses the format by the file's extension. Each line of plain text is a record with the column "text".
-/// `file` must outlive the reader and its records.
-std::unique_ptr<RecordReader> open_records(const std::filesystem::path& file, bool keep_linebreaks);
+struct ReadOptions {
+  /// The columns that the job names, and those that data often has. They tell a header from a title or prose.
+  std::vector<std::string> named_columns;
+  std::vector<std::string> usual_columns;
+  /// Both are false for a language model's task, and they differ when the job names none.
+  bool needs_labels = false;
+  bool may_have_labels = false;
+  bool keep_linebreaks = false;
+  Progress progress = ignore_progress;
+  Notify notify = [](const std::string& /*line*/) {};
+};
 
 /// Equal but for letter case and the spaces around them.
 bool same_name(std::string_view a, std::string_view b);

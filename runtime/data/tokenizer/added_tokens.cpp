@@ -30,7 +30,8 @@ const AddedTokens::Entry* AddedTokens::longest_at_start(std::string_view text) c
   return nullptr;
 }
 
-void AddedTokens::split(std::string_view text, std::vector<std::int32_t>& ids, const Emit& emit) const {
+void AddedTokens::split(std::string_view text, bool at_start, std::vector<std::int32_t>& ids,
+                        const Emit& emit) const {
   std::size_t done = 0;
   for (std::size_t at = 0; at < text.size();) {
     const Entry* entry = longest_at_start(text.substr(at));
@@ -39,11 +40,11 @@ void AddedTokens::split(std::string_view text, std::vector<std::int32_t>& ids, c
     if (entry == nullptr || (entry->single_word && !stands_alone(text, begin, at))) continue;
     std::string_view before = begin > done ? text.substr(done, begin - done) : "";
     if (entry->strip_left) before = trim_end(before);
-    if (!before.empty()) emit(before);
+    if (!before.empty()) emit(before, at_start && done == 0);
     ids.push_back(entry->id);
     done = entry->strip_right ? text.size() - trim_start(text.substr(at)).size() : at;
   }
-  if (done < text.size()) emit(text.substr(done));
+  if (done < text.size()) emit(text.substr(done), at_start && done == 0);
 }
 
 }  // namespace shardrun::data

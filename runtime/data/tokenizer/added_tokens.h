@@ -25,7 +25,7 @@ class AddedTokens {
 
   void add(Entry entry);
   /// Goes through the text in order: appends the id of each token, and emits what lies between them.
-  void split(std::string_view text, std::vector<std::int32_t>& ids, const Emit& emit) const;
+  void split(std::string_view text, bool at_start, std::vector<std::int32_t>& ids, const Emit& emit) const;
 
  private:
   const Entry* longest_at_start(std::string_view text) const;

@@ -1,5 +1,7 @@
 #include <nlohmann/json.hpp>
 
+#include "runtime/data/limits.h"
+#include "runtime/data/tokenizer/character_map.h"
 #include "runtime/data/tokenizer/characters.h"
 #include "runtime/data/tokenizer/pattern.h"
 #include "runtime/data/tokenizer/stages.h"
@@ -63,6 +65,7 @@ Normalizer replace(Pattern pattern, std::string content) {
     while (const std::optional<Match> match = pattern(text, done)) {
       result.append(text, done, match->begin - done).append(content);
       done = match->end;
+      if (result.size() > 4 * kMaxRowBytes) throw InputError("the tokenizer's Replace makes a text too long");
     }
     text = result.append(text, done);
   };
@@ -75,12 +78,26 @@ Normalizer strip(bool left, bool right) {
   };
 }
 
+/// The clean-up of SentencePiece's "nmt" rules.
+void append_for_translation(std::string& out, char32_t c) {
+  constexpr std::u32string_view kSpaces = U"\t\n\f\r\u1680\u2028\u2029\u2581\ufeff\ufffd";
+  if (kSpaces.find(c) != std::u32string_view::npos || (c >= 0x200b && c <= 0x200f)) return out.push_back(' ');
+  if (c == 0 || (c >= ' ' && c != 0x7f && c != 0x8f && c != 0x9f)) append(out, c);
+}
+
+Normalizer precompiled(const Json& rules) {
+  if (rules.is_null() || rules.get_ref<const std::string&>().empty()) return in_sequence({});
+  return CharacterMap(rules.get_ref<const std::string&>());
+}
+
 }  // namespace
 
 Normalizer make_normalizer(const Json& spec) {
   if (spec.is_null()) return in_sequence({});
   const std::string type = spec.at("type");
   if (type == "BertNormalizer") return bert(spec);
+  if (type == "Precompiled") return precompiled(spec.at("precompiled_charsmap"));
+  if (type == "Nmt") return per_character(append_for_translation);
   if (type == "Lowercase") return per_character(append_lower_case);
   if (type == "StripAccents") return without(is_mark);
   if (type == "Strip") return strip(spec.at("strip_left"), spec.at("strip_right"));

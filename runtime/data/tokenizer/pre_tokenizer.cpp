@@ -36,12 +36,15 @@ bool joined(Behavior behavior, bool left, bool right) {
 
 /// With `invert`, the delimiters are what the pattern does not match.
 PreTokenizer split(Pattern pattern, Behavior behavior, bool invert = false) {
-  return [pattern = std::move(pattern), behavior, invert](std::string_view text, const Emit& emit) {
+  return [pattern = std::move(pattern), behavior, invert](std::string_view text, bool at_start,
+                                                          const Emit& emit) {
     Match piece;
     bool was_delimiter = false;
     const auto flush = [&] {
       const bool removed = behavior == Behavior::kRemoved && was_delimiter;
-      if (piece.end > piece.begin && !removed) emit(text.substr(piece.begin, piece.end - piece.begin));
+      if (piece.end > piece.begin && !removed) {
+        emit(text.substr(piece.begin, piece.end - piece.begin), at_start && piece.begin == 0);
+      }
       piece.begin = piece.end;
     };
     const auto extend = [&](std::size_t end, bool delimiter) {
@@ -60,12 +63,13 @@ PreTokenizer split(Pattern pattern, Behavior behavior, bool invert = false) {
 }
 
 PreTokenizer whole() {
-  return [](std::string_view text, const Emit& emit) { emit(text); };
+  return [](std::string_view text, bool at_start, const Emit& emit) { emit(text, at_start); };
 }
 
 PreTokenizer chain(PreTokenizer first, PreTokenizer second) {
-  return [first = std::move(first), second = std::move(second)](std::string_view text, const Emit& emit) {
-    first(text, [&](std::string_view piece) { second(piece, emit); });
+  return [first = std::move(first), second = std::move(second)](std::string_view text, bool at_start,
+                                                                const Emit& emit) {
+    first(text, at_start, [&](std::string_view piece, bool leads) { second(piece, leads, emit); });
   };
 }
 
@@ -79,10 +83,10 @@ PreTokenizer spell_bytes() {
     const bool visible = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
     letters[byte] = visible ? byte : spare++;
   }
-  return [letters, spelled = std::string()](std::string_view text, const Emit& emit) mutable {
+  return [letters, spelled = std::string()](std::string_view text, bool at_start, const Emit& emit) mutable {
     spelled.clear();
     for (const char byte : text) append(spelled, letters[static_cast<unsigned char>(byte)]);
-    emit(spelled);
+    emit(spelled, at_start);
   };
 }
 
@@ -91,10 +95,29 @@ PreTokenizer byte_level(const Json& spec) {
   if (spec.value("use_regex", true))
     result = chain(split(regex_pattern(kGpt2Words), Behavior::kIsolated), result);
   if (!spec.value("add_prefix_space", true)) return result;
-  const auto add_space = [](std::string_view text, const Emit& emit) {
-    emit((text.starts_with(' ') ? "" : " ") + std::string(text));
+  const auto add_space = [](std::string_view text, bool at_start, const Emit& emit) {
+    emit((text.starts_with(' ') ? "" : " ") + std::string(text), at_start);
   };
   return chain(add_space, result);
+}
+
+/// SentencePiece writes a space as a visible mark, and puts one before the text.
+PreTokenizer metaspace(const Json& spec) {
+  const std::string mark = spec.at("replacement");
+  const std::string scheme =
+      spec.value("add_prefix_space", true) ? spec.value("prepend_scheme", "always") : "never";
+  if (scheme != "always" && scheme != "first" && scheme != "never") refuse_stage("prepend_scheme", scheme);
+  if (mark.empty() || mark.size() > 4) refuse_stage("Metaspace replacement", mark);
+  PreTokenizer result = [mark, always = scheme == "always", first = scheme == "first",
+                         marked = std::string()](std::string_view text, bool at_start,
+                                                 const Emit& emit) mutable {
+    const bool has_mark = text.starts_with(' ') || text.starts_with(mark);
+    marked = !has_mark && (always || (first && at_start)) ? mark : "";
+    for (const char& c : text) marked += c == ' ' ? std::string_view(mark) : std::string_view(&c, 1);
+    emit(marked, at_start);
+  };
+  if (!spec.value("split", true)) return result;
+  return chain(result, split(make_pattern({{"String", mark}}), Behavior::kMergedWithNext));
 }
 
 }  // namespace
@@ -103,6 +126,7 @@ PreTokenizer make_pre_tokenizer(const Json& spec) {
   if (spec.is_null()) return whole();
   const std::string type = spec.at("type");
   if (type == "ByteLevel") return byte_level(spec);
+  if (type == "Metaspace") return metaspace(spec);
   if (type == "WhitespaceSplit") return at_spaces();
   if (type == "Whitespace") {
     return chain(at_spaces(), split(character_pattern(is_word_character), Behavior::kContiguous));

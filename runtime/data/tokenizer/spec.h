@@ -7,7 +7,7 @@
 namespace shardrun::data {
 
 /// A folder's tokenizer in the form of tokenizer.json, whichever files it came in, and with the changes
-/// that tokenizer_config.json makes to it. "added_tokens" is complete, and "settings" holds the
+/// that its class and tokenizer_config.json make to it. "added_tokens" is complete, and "settings" holds the
 /// configuration: no nulls, and a plain string for each special token.
 nlohmann::json read_tokenizer_spec(const std::filesystem::path& folder);
 

@@ -17,14 +17,20 @@ namespace shardrun::data {
 using Normalizer = std::function<void(std::string& text)>;
 Normalizer make_normalizer(const nlohmann::json& spec);
 
-/// Takes a piece of text, which is never empty and lasts only for the call.
-using Emit = std::function<void(std::string_view piece)>;
-using PreTokenizer = std::function<void(std::string_view text, const Emit& emit)>;
+/// Takes a piece of text, which is never empty and lasts only for the call, and whether the whole text starts
+/// with it.
+using Emit = std::function<void(std::string_view piece, bool at_start)>;
+using PreTokenizer = std::function<void(std::string_view text, bool at_start, const Emit& emit)>;
 PreTokenizer make_pre_tokenizer(const nlohmann::json& spec);
 
-/// Appends a word's ids.
+/// Appends a word's ids. Unlike the other stages, it is safe from several threads.
 using WordModel = std::function<void(std::string_view word, std::vector<std::int32_t>& ids)>;
 WordModel make_word_model(const nlohmann::json& spec);
+
+/// What stands for a byte of a character that the vocabulary lacks.
+inline std::string byte_token(char byte) {
+  return fmt::format("<0x{:02X}>", static_cast<unsigned char>(byte));
+}
 
 /// Where the special tokens go.
 struct Templates {

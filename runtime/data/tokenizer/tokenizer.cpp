@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
+#include "runtime/data/limits.h"
 #include "runtime/data/tokenizer/added_tokens.h"
 #include "runtime/data/tokenizer/spec.h"
 #include "runtime/data/tokenizer/stages.h"
@@ -13,6 +16,7 @@
 namespace shardrun::data {
 namespace {
 
+using Json = nlohmann::json;
 using Ids = std::vector<std::int32_t>;
 
 constexpr std::size_t kCachedWords = 1 << 17;
@@ -25,57 +29,119 @@ std::pair<std::size_t, std::size_t> longest_first(std::size_t first, std::size_t
   return first > second ? std::pair(room - shorter, shorter) : std::pair(shorter, room - shorter);
 }
 
+std::int32_t checked_id(std::int64_t id) {
+  if (id < 0 || id >= Token::kIdLimit) throw InputError("id {} is not in 0 to {}", id, Token::kIdLimit - 1);
+  return static_cast<std::int32_t>(id);
+}
+
+int count_stages(const Json& spec) {
+  int count = spec.is_object() && spec.contains("type") ? 1 : 0;
+  if (!spec.is_structured()) return count;
+  for (const Json& part : spec) count += count_stages(part);
+  return count;
+}
+
+/// Llama's BPE takes a whole text as one word, which is slow and defeats the cache of words. If no token has
+/// a space mark after another character, cutting the text at those places changes nothing.
+bool may_cut_at_marks(const Json& model) {
+  constexpr std::string_view kMark = "▁";
+  if (!model.contains("merges") || !model.at("vocab").contains(kMark) ||
+      model.value("ignore_merges", false)) {
+    return false;
+  }
+  for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    const Json affix = model.value(key, Json());
+    if (!affix.is_null() && !affix.get_ref<const std::string&>().empty()) return false;
+  }
+  return std::ranges::all_of(model["vocab"].get_ref<const Json::object_t&>(), [&](const auto& entry) {
+    std::string_view token = entry.first;
+    while (token.starts_with(kMark)) token.remove_prefix(kMark.size());
+    return token.find(kMark) == std::string_view::npos;
+  });
+}
+
+/// What the copies of a tokenizer share.
+struct Definition {
+  explicit Definition(Json whole) : model(make_word_model(whole.at("model"))), spec(std::move(whole)) {
+    for (const char* part : {"normalizer", "pre_tokenizer", "post_processor"}) {
+      if (count_stages(spec[part]) > kMaxStages)
+        throw InputError("its {} has over {} stages", part, kMaxStages);
+    }
+    const Json& vocabulary = spec["model"].at("vocab");
+    if (vocabulary.is_array()) {
+      size = checked_id(std::ssize(vocabulary));
+    } else {
+      for (const Json& id : vocabulary) size = std::max<std::int64_t>(size, checked_id(id) + 1);
+    }
+    if (may_cut_at_marks(spec["model"])) {
+      const Json cut{{"type", "Split"}, {"pattern", {{"Regex", "▁*+[^▁]++|▁++"}}}, {"behavior", "Isolated"}};
+      spec["pre_tokenizer"] = {{"type", "Sequence"},
+                               {"pretokenizers", Json::array({spec["pre_tokenizer"], cut})}};
+    }
+    spec.erase("model");
+  }
+
+  WordModel model;
+  /// Without the model.
+  Json spec;
+  /// One more than the model's highest id.
+  std::int64_t size = 0;
+};
+
 }  // namespace
 
 class Tokenizer::Pipeline {
  public:
-  explicit Pipeline(const nlohmann::json& spec)
-      : normalize_(make_normalizer(spec.value("normalizer", nlohmann::json()))),
-        split_(make_pre_tokenizer(spec.value("pre_tokenizer", nlohmann::json()))),
-        model_(make_word_model(spec.at("model"))),
-        templates_(make_templates(spec.value("post_processor", nlohmann::json()))) {
-    for (const nlohmann::json& id : spec.at("model").at("vocab")) note_id(id);
-    for (const nlohmann::json& token : spec.at("added_tokens")) add_token(token, spec.at("settings"));
+  explicit Pipeline(std::shared_ptr<const Definition> shared)
+      : definition(std::move(shared)),
+        size(definition->size),
+        normalize_(make_normalizer(definition->spec.at("normalizer"))),
+        split_(make_pre_tokenizer(definition->spec.at("pre_tokenizer"))),
+        templates_(make_templates(definition->spec.at("post_processor"))) {
+    const Json& spec = definition->spec;
+    for (const Json& token : spec.at("added_tokens")) add_token(token, spec.at("settings"));
     for (const auto* pieces : {&templates_.single, &templates_.pair}) {
       for (const Templates::Piece& piece : *pieces) {
         if (piece.text < 0) special_ids.insert(note_id(piece.id));
       }
     }
-    const nlohmann::json& settings = spec.at("settings");
+    const Json& settings = spec.at("settings");
     // "No limit" is written as 1e30.
-    max_length = static_cast<std::int64_t>(std::min(settings.value("model_max_length", 1e18), 1e18));
+    max_length = static_cast<std::int64_t>(std::clamp(settings.value("model_max_length", 1e18), 2.0, 1e18));
     cut_left_ = settings.value("truncation_side", "right") == "left";
     const std::vector<std::string> inputs = settings.value("model_input_names", std::vector<std::string>());
     typed_ = inputs.empty() || std::ranges::count(inputs, "token_type_ids") > 0;
   }
 
-  void encode(std::string_view first, std::optional<std::string_view> second,
+  bool encode(std::string_view first, std::optional<std::string_view> second,
               std::optional<std::int64_t> limit, std::vector<Token>& out) {
     encode_text(first, texts_[0]);
     encode_text(second.value_or(""), texts_[1]);
     const std::vector<Templates::Piece>& pieces = second ? templates_.pair : templates_.single;
-    if (limit) truncate(*limit, std::ranges::count(pieces, -1, &Templates::Piece::text));
+    const bool cut = limit && truncate(*limit, std::ranges::count(pieces, -1, &Templates::Piece::text));
     for (const Templates::Piece& piece : pieces) {
       for (const std::int32_t id :
            piece.text < 0 ? std::span(&piece.id, 1) : std::span(std::as_const(texts_[piece.text]))) {
         out.push_back({.id = static_cast<std::uint32_t>(id), .type = typed_ ? piece.type : 0});
       }
     }
+    return cut;
   }
 
-  std::int64_t size = 0;
+  std::shared_ptr<const Definition> definition;
+  std::int64_t size;
   std::int64_t max_length = 0;
   std::optional<std::int32_t> mask_id;
+  std::optional<std::int32_t> end_id;
   std::set<std::int32_t> special_ids;
 
  private:
   std::int32_t note_id(std::int64_t id) {
-    if (id < 0 || id >= Token::kIdLimit) throw InputError("id {} is not in 0 to {}", id, Token::kIdLimit - 1);
-    size = std::max(size, id + 1);
+    size = std::max<std::int64_t>(size, checked_id(id) + 1);
     return static_cast<std::int32_t>(id);
   }
 
-  void add_token(const nlohmann::json& spec, const nlohmann::json& settings) {
+  void add_token(const Json& spec, const Json& settings) {
     AddedTokens::Entry token{.text = spec.at("content"),
                              .id = note_id(spec.at("id")),
                              .single_word = spec.value("single_word", false),
@@ -84,6 +150,7 @@ class Tokenizer::Pipeline {
     const bool special = spec.value("special", false);
     if (special) special_ids.insert(token.id);
     if (token.text == settings.value("mask_token", "")) mask_id = token.id;
+    if (token.text == settings.value("eos_token", "")) end_id = token.id;
     if (special && settings.value("split_special_tokens", false)) return;
     const bool normalized = spec.value("normalized", !special);
     if (normalized) normalize_(token.text);
@@ -92,11 +159,12 @@ class Tokenizer::Pipeline {
 
   void encode_text(std::string_view text, Ids& ids) {
     ids.clear();
-    const Emit on_word = [&](std::string_view word) { encode_word(word, ids); };
-    raw_tokens_.split(text, ids, [&](std::string_view raw) {
+    const Emit on_word = [&](std::string_view word, bool /*at_start*/) { encode_word(word, ids); };
+    raw_tokens_.split(text, true, ids, [&](std::string_view raw, bool at_start) {
       normalized_ = raw;
       normalize_(normalized_);
-      normalized_tokens_.split(normalized_, ids, [&](std::string_view piece) { split_(piece, on_word); });
+      normalized_tokens_.split(normalized_, at_start, ids,
+                               [&](std::string_view piece, bool leads) { split_(piece, leads, on_word); });
     });
   }
 
@@ -106,26 +174,27 @@ class Tokenizer::Pipeline {
       return;
     }
     const std::ptrdiff_t before = std::ssize(ids);
-    model_(word, ids);
+    definition->model(word, ids);
     if (cache_.size() < kCachedWords && word.size() <= kCachedWordBytes) {
       cache_.emplace(word, Ids(ids.begin() + before, ids.end()));
     }
   }
 
-  void truncate(std::int64_t limit, std::int64_t specials) {
+  bool truncate(std::int64_t limit, std::int64_t specials) {
     if (limit <= specials) {
       throw InputError("max_seq_length is {}, which the {} special tokens fill; raise it", limit, specials);
     }
     const auto [first, second] = longest_first(texts_[0].size(), texts_[1].size(), limit - specials);
+    const bool cut = first + second < texts_[0].size() + texts_[1].size();
     for (const auto& [ids, length] : {std::pair(&texts_[0], first), std::pair(&texts_[1], second)}) {
       if (cut_left_) ids->erase(ids->begin(), ids->end() - length);
       ids->resize(length);
     }
+    return cut;
   }
 
   Normalizer normalize_;
   PreTokenizer split_;
-  WordModel model_;
   Templates templates_;
   /// Looked for before the text is normalised, and after.
   AddedTokens raw_tokens_;
@@ -140,9 +209,9 @@ class Tokenizer::Pipeline {
 
 Tokenizer::Tokenizer(const std::filesystem::path& folder) {
   try {
-    const nlohmann::json spec = read_tokenizer_spec(folder);
+    Json spec = read_tokenizer_spec(folder);
     try {
-      pipeline_ = std::make_unique<Pipeline>(spec);
+      pipeline_ = std::make_unique<Pipeline>(std::make_shared<Definition>(std::move(spec)));
     } catch (const InputError& error) {
       throw InputError("the tokenizer in {}: {}", folder.string(), error.what());
     }
@@ -151,16 +220,20 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) {
   }
 }
 
+Tokenizer::Tokenizer(const Tokenizer& other)
+    : pipeline_(std::make_unique<Pipeline>(other.pipeline_->definition)) {}
+
 Tokenizer::~Tokenizer() = default;
 
-void Tokenizer::encode(std::string_view first, std::optional<std::string_view> second,
+bool Tokenizer::encode(std::string_view first, std::optional<std::string_view> second,
                        std::optional<std::int64_t> max_length, std::vector<Token>& out) {
-  pipeline_->encode(first, second, max_length, out);
+  return pipeline_->encode(first, second, max_length, out);
 }
 
 std::int64_t Tokenizer::size() const { return pipeline_->size; }
 std::int64_t Tokenizer::max_length() const { return pipeline_->max_length; }
 std::optional<std::int32_t> Tokenizer::mask_id() const { return pipeline_->mask_id; }
+std::optional<std::int32_t> Tokenizer::end_id() const { return pipeline_->end_id; }
 
 std::vector<std::int32_t> Tokenizer::special_ids() const {
   return {pipeline_->special_ids.begin(), pipeline_->special_ids.end()};

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/data/tokenizer/stages.h"
+#include "runtime/data/tokenizer/unigram.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {
@@ -88,10 +89,10 @@ class Bpe {
         prefix_(text_or(spec, "continuing_subword_prefix", "")),
         suffix_(text_or(spec, "end_of_word_suffix", "")),
         fuse_unknown_(spec.value("fuse_unk", false)),
+        byte_fallback_(spec.value("byte_fallback", false)),
         whole_words_first_(spec.value("ignore_merges", false)) {
     const Json dropout = spec.value("dropout", Json());
     if (!dropout.is_null() && dropout != 0) refuse_stage("BPE option", "dropout");
-    if (spec.value("byte_fallback", false)) refuse_stage("BPE option", "byte_fallback");
     std::int32_t rank = 0;
     for (const Json& merge : spec.at("merges")) add_merge(merge, rank++);
   }
@@ -136,17 +137,25 @@ class Bpe {
 
   std::vector<Symbol> characters(std::string_view word) const {
     std::vector<Symbol> symbols;
+    const auto add = [&](std::int32_t id) {
+      symbols.push_back({id, std::ssize(symbols) - 1, std::ssize(symbols) + 1});
+    };
+    const auto has_token = [&](char byte) { return vocabulary_.find(byte_token(byte)).has_value(); };
     bool after_unknown = false;
     for (std::size_t begin = 0, end = 0; begin < word.size(); begin = end) {
       next_character(word, end);
       std::string token = begin > 0 ? prefix_ : "";
       token.append(word.substr(begin, end - begin)).append(end == word.size() ? suffix_ : "");
       const std::optional<std::int32_t> id = vocabulary_.find(token);
-      if (id || (vocabulary_.has_unknown() && !(fuse_unknown_ && after_unknown))) {
-        symbols.push_back(
-            {id ? *id : vocabulary_.unknown(), std::ssize(symbols) - 1, std::ssize(symbols) + 1});
+      const bool in_bytes = !id && byte_fallback_ && std::ranges::all_of(token, has_token);
+      if (id) {
+        add(*id);
+      } else if (in_bytes) {
+        for (const char byte : token) add(vocabulary_.at(byte_token(byte)));
+      } else if (vocabulary_.has_unknown() && !(fuse_unknown_ && after_unknown)) {
+        add(vocabulary_.unknown());
       }
-      after_unknown = !id;
+      after_unknown = !id && !in_bytes;
     }
     return symbols;
   }
@@ -184,9 +193,20 @@ class Bpe {
   std::string prefix_;
   std::string suffix_;
   bool fuse_unknown_;
+  bool byte_fallback_;
   bool whole_words_first_;
   std::unordered_map<std::uint64_t, Merge> merges_;
 };
+
+Unigram unigram(const Json& spec) {
+  std::vector<Unigram::Piece> pieces;
+  for (const Json& entry : spec.at("vocab").get_ref<const Json::array_t&>()) {
+    pieces.push_back({entry.at(0), entry.at(1), static_cast<std::int32_t>(pieces.size())});
+  }
+  const Json unknown = spec.value("unk_id", Json());
+  return {std::move(pieces), unknown.is_null() ? std::nullopt : std::optional(unknown.get<std::int32_t>()),
+          spec.value("byte_fallback", false)};
+}
 
 /// Older files state no type.
 std::string type_of(const Json& spec) {
@@ -202,6 +222,7 @@ WordModel make_word_model(const Json& spec) {
   const std::string type = type_of(spec);
   if (type == "WordPiece") return WordPiece(spec);
   if (type == "BPE") return Bpe(spec);
+  if (type == "Unigram") return unigram(spec);
   if (type != "WordLevel") refuse_stage("model", type);
   return [vocabulary = Vocabulary(spec)](std::string_view word, Ids& ids) {
     const std::optional<std::int32_t> id = vocabulary.find(word);

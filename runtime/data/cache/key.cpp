@@ -1,0 +1,96 @@
+#include "runtime/data/cache/key.h"
+
+#include <string>
+
+#include <fmt/ranges.h>
+#include <fmt/std.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include "runtime/base/files.h"
+#include "runtime/data/dataset.h"
+
+namespace shardrun::data {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Timestamps can miss a quick change, so files are told by their content, as far as that costs little.
+constexpr std::int64_t kHashedBytes = 32 << 20;
+
+std::uint64_t hash_of(std::string_view bytes, std::uint64_t seed = 0) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
+template <typename... Values>
+std::string listed(const Values&... values) {
+  return (fmt::format("{}\n", values) + ...);
+}
+
+int number_of(std::optional<config::Task> task) { return task ? static_cast<int>(*task) : -1; }
+
+// The bindings name every field, so that a new one cannot be forgotten here.
+std::string settings_of(const config::DataConfig& config) {
+  const auto& [train, validation, test, texts, delimiter, label, max_seq_length, block_size, max_train,
+               max_eval, max_predict, line_by_line, keep_linebreaks, mlm_probability, held_out, shuffle,
+               drop_last, seed, completion_only_loss, cache_folders, threads] = config;
+  return listed(train.paths, validation.paths, test.paths, texts, delimiter, label, max_seq_length,
+                block_size, max_train, max_eval, max_predict, line_by_line, keep_linebreaks, held_out,
+                completion_only_loss);
+}
+
+std::string facts_of(const ModelFacts& model) {
+  const auto& [vocabulary, positions, types, pad_token_id, tasks, saved_task, label2id, num_labels,
+               new_head_allowed, features, fixed_length, features_name] = model;
+  std::vector<int> task_numbers;
+  for (const config::Task task : tasks) task_numbers.push_back(number_of(task));
+  return listed(vocabulary, positions, types, task_numbers, number_of(saved_task), label2id, num_labels,
+                new_head_allowed, features, fixed_length, features_name);
+}
+
+class Version {
+ public:
+  /// False if it is not a regular file.
+  bool add(const fs::path& file, bool may_read = true) {
+    struct stat status{};
+    if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
+    hash_ = hash_of(listed(file.filename(), status.st_size), hash_);
+    if (may_read && status.st_size <= budget_) {
+      budget_ -= status.st_size;
+      hash_ = hash_of(read_file(file), hash_);
+    } else {
+      // A copy can keep the time of modification, but not that of the change.
+      const timespec changed = may_read ? status.st_ctim : timespec{};
+      hash_ = hash_of(listed(status.st_mtim.tv_sec, status.st_mtim.tv_nsec, changed.tv_sec, changed.tv_nsec),
+                      hash_);
+    }
+    return true;
+  }
+
+  std::uint64_t hash() const { return hash_; }
+
+ private:
+  std::uint64_t hash_ = 0;
+  std::int64_t budget_ = kHashedBytes;
+};
+
+}  // namespace
+
+std::optional<CacheKey> cache_key(const Request& request) {
+  const config::DataConfig& config = request.config;
+  Version version;
+  if (!version.add("/proc/self/exe", false)) return std::nullopt;
+  // It may name the tokenizer's class.
+  version.add(request.tokenizer_folder / "config.json");
+  for (const std::string& name : tokenizer_file_names()) version.add(request.tokenizer_folder / name);
+  for (const config::DataFiles* files : {&config.train_file, &config.validation_file, &config.test_file}) {
+    for (const fs::path& file : files->paths) {
+      if (!version.add(file)) return std::nullopt;
+    }
+  }
+  return CacheKey{hash_of(listed(settings_of(config), number_of(request.task), facts_of(request.model),
+                                 request.tokenizer_folder)),
+                  version.hash()};
+}
+
+}  // namespace shardrun::data

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "runtime/base/progress.h"
+#include "runtime/data/cache/mapping.h"
+#include "runtime/data/summary.h"
+
+/// A job's rows in one file: the words of every record, a table of rows for each part, and the Summary. A row
+/// points into the words, so holding rows out, or cutting text into blocks, copies nothing.
+namespace shardrun::data {
+
+struct Row {
+  /// In words.
+  std::int64_t begin = 0;
+  std::uint32_t length = 0;
+  /// A class, or the bits of a regression's target.
+  Word label = 0;
+  /// A hash of the rest and of its words.
+  std::uint64_t check = 0;
+};
+
+class RowFile {
+ public:
+  /// Null if the file is not whole. Throws StorageError.
+  static std::shared_ptr<const RowFile> map(File file);
+  explicit RowFile(File file) : file_(std::move(file)), mapping_(file_) {}
+
+  const Summary& summary() const { return summary_; }
+  Row row(const Part& part, std::int64_t index) const {
+    return mapping_.view<Row>(part.offset, part.rows)[index];
+  }
+  /// If they have changed on the disk, it removes the file, so that the next start makes it again, and
+  /// throws.
+  std::span<const Word> words(const Row& row) const;
+  void release() const { mapping_.release(); }
+
+ private:
+  File file_;
+  Mapping mapping_;
+  Summary summary_;
+};
+
+/// Call its functions in their order here. Throws StorageError.
+class RowWriter {
+ public:
+  /// Both must outlive it.
+  RowWriter(const File& file, const Progress& progress) : file_(file), out_(file), progress_(progress) {}
+
+  void add_words(std::span<const Word> words) { out_.append(std::as_bytes(words)); }
+  void end_words(RowFormat format);
+
+  /// For each part.
+  void add_row(Row row);
+  Part end_part(bool row_labels);
+
+  void finish(const Summary& summary);
+
+ private:
+  /// Keeps this process's share of the file small, and reports progress.
+  void note_read(const Mapping& mapping, std::int64_t words);
+
+  const File& file_;
+  Appender out_;
+  const Progress& progress_;
+  RowFormat format_;
+  std::optional<Mapping> words_;
+  Part part_;
+  std::int64_t words_read_ = 0;
+  std::int64_t words_released_ = 0;
+};
+
+}  // namespace shardrun::data

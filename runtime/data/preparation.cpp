@@ -1,0 +1,348 @@
+#include "runtime/data/preparation.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "runtime/data/cache/row_file.h"
+#include "runtime/data/labels.h"
+#include "runtime/data/layout.h"
+#include "runtime/data/parallel_reader.h"
+#include "runtime/data/record_source.h"
+#include "runtime/data/row_builder.h"
+
+namespace shardrun::data {
+namespace {
+
+using config::Task;
+
+/// The defaults of the examples' scripts.
+constexpr std::int64_t kUsualSampleLength = 128;
+constexpr std::int64_t kUsualBlockLength = 1024;
+/// They join this many lines at a time, and drop what is left over of each group.
+constexpr std::int64_t kLinesPerGroup = 1000;
+constexpr std::int64_t kDraftsPerRelease = 1 << 16;
+
+/// A record's row, before it is known what its label means and which part it is in.
+struct Draft {
+  std::int64_t begin = 0;
+  RowFacts facts;
+  Labels::Reference label;
+};
+
+/// The drafts that make a part.
+struct Selection {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  /// This many of them, spread evenly, are held out. The part is those, or else the others.
+  std::int64_t spread = 0;
+  bool takes_spread = false;
+
+  std::int64_t size() const { return end - begin; }
+  bool has(std::int64_t index) const { return ((index - begin) * spread % size() < spread) == takes_spread; }
+};
+
+class Preparation {
+ public:
+  Preparation(const Request& request, const File& file, const Progress& progress, const Notify& notify)
+      : request_(request),
+        config_(request.config),
+        model_(request.model),
+        progress_(progress),
+        notify_([this, &notify](const std::string& line) {
+          summary_.notes.push_back(line);
+          notify(line);
+        }),
+        tokenizers_(config_.threads > 0 ? config_.threads : usual_threads()),
+        labels_(request.task == Task::kRegression ||
+                (!request.task && model_.saved_task == Task::kRegression)),
+        writer_(file, progress),
+        draft_file_(create_unnamed(file.path().parent_path())),
+        draft_out_(draft_file_) {}
+
+  void run() {
+    Selection train = read(config_.train_file, true);
+    labels_.end_training();
+    Selection validation = read(config_.validation_file, true);
+    const Selection test = read(config_.test_file, false);
+    if (!layout_) throw InputError("the job has no data; set train_file or validation_file");
+    settle_task_and_labels(train.size() + validation.size() > 0);
+    if (train.size() > 0 && validation.size() == 0 && config_.validation_split_percentage > 0) {
+      validation = hold_out(train);
+    }
+    if (summary_.task == Task::kMaskedLm && !layout_->format.token_labels) summary_.masking = masking();
+    summary_.format = layout_->format;
+
+    writer_.end_words(layout_->format);
+    draft_out_.flush();
+    drafts_.emplace(draft_file_);
+    summary_.train = write_part(train, config_.max_train_samples, "training", true);
+    summary_.validation = write_part(validation, config_.max_eval_samples, "evaluation", true);
+    summary_.test = write_part(test, config_.max_predict_samples, "prediction", false);
+    writer_.finish(summary_);
+  }
+
+ private:
+  ReadOptions read_options(bool labelled) const {
+    const std::optional<Task> task = request_.task;
+    // run_mlm.py has no keep_linebreaks, and never keeps them.
+    const bool causal =
+        task ? task == Task::kCausalLm : std::ranges::count(model_.tasks, Task::kCausalLm) > 0;
+    ReadOptions options{.named_columns = config_.text_column_names,
+                        .usual_columns = usual_columns(),
+                        .needs_labels = task && !is_language_task(task),
+                        .may_have_labels = !is_language_task(task),
+                        .keep_linebreaks = config_.keep_linebreaks && causal && labelled,
+                        .progress = progress_,
+                        .notify = notify_};
+    if (labelled && !config_.label_column_name.empty())
+      options.named_columns.push_back(config_.label_column_name);
+    return options;
+  }
+
+  Selection read(const config::DataFiles& files, bool labelled) {
+    const std::int64_t first = draft_count_;
+    if (files.empty()) return {first, first};
+    RecordSource source(files, read_options(labelled));
+    const std::string name = std::filesystem::path(files.string()).filename().string();
+    const auto next = [&](Record& record) {
+      if (!source.next(record)) return false;
+      if (!layout_) plan(record, labelled);
+      if (!labelled && layout_->language_task) {
+        throw InputError(
+            "test_file is for classification and regression; for a language model, use validation_file");
+      }
+      return true;
+    };
+    const auto collect = [&](std::span<const Record> records, const Rows& rows) {
+      if (records.empty()) return;
+      add_drafts(records, rows, labelled && !layout_->language_task);
+      progress_((layout_->ready() ? "reading " : "tokenising ") + name, source.bytes_read(), source.bytes());
+    };
+    read_in_parallel(std::ssize(tokenizers_), {next, std::bind_front(&Preparation::convert, this), collect});
+    return {first, draft_count_};
+  }
+
+  void convert(const Record& record, std::int64_t thread, Rows& rows) {
+    if (layout_->input == Input::kIds) return add_ready_row(record, *layout_, model_, rows);
+    if (layout_->input == Input::kVectors) return add_vector_row(record, *layout_, model_, rows);
+    std::optional<Tokenizer>& tokenizer = tokenizers_[thread];
+    if (!tokenizer) tokenizer.emplace(*tokenizer_);
+    const auto add = layout_->input == Input::kText ? add_text_row : add_completion_row;
+    add(record, *layout_, model_, text_options_, *tokenizer, rows);
+  }
+
+  void add_drafts(std::span<const Record> records, const Rows& rows, bool row_labels) {
+    for (std::size_t i = 0; i < records.size(); ++i) {
+      Draft draft{.begin = word_count_, .facts = rows.facts[i]};
+      if (row_labels) draft.label = labels_.add(records[i], layout_->label_column);
+      draft_out_.append_one(draft);
+      word_count_ += layout_->format.words(draft.facts.length);
+      ++draft_count_;
+    }
+    writer_.add_words(rows.words);
+  }
+
+  void plan(const Record& first, bool labelled) {
+    layout_ = find_layout(first, request_, labelled, notify_);
+    if (layout_->format.features == ModelFacts::kAnyFeatures)
+      layout_->format.features = count_features(first, *layout_);
+    if (layout_->input == Input::kIds && model_.type_vocab_size == 0 &&
+        first.find("token_type_ids") != nullptr) {
+      notify_("token_type_ids is ignored: the model has no token types");
+    }
+    if (layout_->ready()) return;
+    tokenizer_.emplace(request_.tokenizer_folder);
+    if (layout_->input == Input::kCompletion && !tokenizer_->end_id()) {
+      notify_("the tokenizer has no eos_token, so nothing marks the end of a completion");
+    }
+    text_options_.delimiter = config_.text_column_delimiter;
+    const bool in_blocks = layout_->input == Input::kText && layout_->language_task && !config_.line_by_line;
+    (in_blocks ? block_length_ : text_options_.max_length) = row_length();
+  }
+
+  std::string_view length_key() const {
+    const bool block_size = layout_->language_task == Task::kCausalLm
+                                ? config_.block_size || !config_.max_seq_length
+                                : layout_->language_task && config_.block_size && !config_.max_seq_length;
+    return block_size ? "block_size" : "max_seq_length";
+  }
+
+  std::int64_t row_length() const {
+    const std::int64_t limit = std::min(tokenizer_->max_length(), length_limit(model_));
+    const auto given = length_key() == "block_size" ? config_.block_size : config_.max_seq_length;
+    if (!given && model_.fixed_length > 0) return limit;
+    if (!given) return std::min(limit, layout_->language_task ? kUsualBlockLength : kUsualSampleLength);
+    if (*given < 2) throw InputError("{} is {}; use at least 2", length_key(), *given);
+    if (*given > limit)
+      notify_(fmt::format("{} is {}; using the model's limit, {}", length_key(), *given, limit));
+    return std::min(*given, limit);
+  }
+
+  void settle_task_and_labels(bool labelled) {
+    if (layout_->language_task) {
+      summary_.task = *layout_->language_task;
+      return;
+    }
+    summary_.task = request_.task ? *request_.task
+                    : labelled    ? labels_.infer_task(model_)
+                                  : *model_.saved_task;
+    if (summary_.task == Task::kRegression) {
+      targets_ = labels_.targets();
+    } else {
+      Labels::Classes classes = labels_.classes(model_, layout_->ready(), notify_);
+      class_ids_ = std::move(classes.ids);
+      summary_.label_names = std::move(classes.names);
+    }
+  }
+
+  Word label_of(const Labels::Reference& label) const {
+    if (summary_.task == Task::kClassification) return class_ids_[label.index];
+    return std::bit_cast<Word>(label.index < 0 ? label.quantity : targets_[label.index]);
+  }
+
+  Selection hold_out(Selection& train) const {
+    const std::int64_t total = train.size();
+    const double percentage = config_.validation_split_percentage;
+    // Halves go to the even number, as in Python.
+    const auto count =
+        static_cast<std::int64_t>(std::nearbyint(percentage * static_cast<double>(total) / 100));
+    if (count < 1 || count >= total) {
+      throw InputError(
+          "validation_split_percentage is {}, which takes {} of the {} rows of {}; change it, or set "
+          "validation_file",
+          percentage, count, total, config_.train_file.string());
+    }
+    notify_(fmt::format("holding out {} of the {} rows of {} for evaluation", count, total,
+                        std::filesystem::path(config_.train_file.string()).filename().string()));
+    if (layout_->language_task) {
+      train.begin += count;
+      return {train.begin - count, train.begin};
+    }
+    // Labelled files are often sorted by class, so their first rows would be a poor sample.
+    train.spread = count;
+    return {train.begin, train.end, count, true};
+  }
+
+  Masking masking() {
+    try {
+      if (!tokenizer_) tokenizer_.emplace(request_.tokenizer_folder);
+    } catch (const InputError& error) {
+      throw InputError("masked_lm needs \"labels\" in each row, or a tokenizer to mask with: {}",
+                       error.what());
+    }
+    const std::optional<std::int32_t> mask_id = tokenizer_->mask_id();
+    if (!mask_id || *mask_id >= id_limit(model_)) {
+      throw InputError(
+          "the tokenizer in {} has no mask token that the model knows; set mask_token in its "
+          "tokenizer_config.json",
+          request_.tokenizer_folder.string());
+    }
+    return {*mask_id, std::min(tokenizer_->size(), id_limit(model_)), tokenizer_->special_ids()};
+  }
+
+  Draft draft_at(std::int64_t index) {
+    if (++drafts_read_ % kDraftsPerRelease == 0) drafts_->release();
+    return drafts_->view<Draft>(0, draft_count_)[index];
+  }
+
+  Part write_part(const Selection& drafts, std::optional<std::int64_t> max_rows, std::string_view purpose,
+                  bool labelled) {
+    if (drafts.size() == 0) return {};
+    const bool row_labels = labelled && !layout_->language_task;
+    if (block_length_) {
+      write_blocks(drafts, max_rows.value_or(INT64_MAX), purpose);
+    } else {
+      write_samples(drafts, max_rows.value_or(INT64_MAX), purpose, row_labels);
+    }
+    return writer_.end_part(row_labels);
+  }
+
+  void write_blocks(const Selection& lines, std::int64_t max_rows, std::string_view purpose) {
+    const std::int64_t length = *block_length_;
+    std::int64_t blocks = 0;
+    std::int64_t tokens = 0;
+    for (std::int64_t first = lines.begin; first < lines.end; first += kLinesPerGroup) {
+      const Draft last = draft_at(std::min(first + kLinesPerGroup, lines.end) - 1);
+      const std::int64_t end = last.begin + last.facts.length;
+      std::int64_t begin = draft_at(first).begin;
+      drafts_->release();
+      for (tokens += end - begin; begin + length <= end; begin += length) {
+        if (blocks++ < max_rows)
+          writer_.add_row({.begin = begin, .length = static_cast<std::uint32_t>(length)});
+      }
+    }
+    if (blocks == 0) {
+      throw InputError(
+          "the {} text, {} tokens in {} lines, fills no block of {}; lower {}, or set line_by_line", purpose,
+          tokens, lines.size(), length, length_key());
+    }
+    if (const std::int64_t left_over = tokens - blocks * length; left_over * 20 > tokens) {
+      notify_(fmt::format("{} of the {} text's {} tokens are left over from blocks of {}, and not used",
+                          left_over, purpose, tokens, length));
+    }
+  }
+
+  void write_samples(const Selection& drafts, std::int64_t max_rows, std::string_view purpose,
+                     bool row_labels) {
+    std::int64_t rows = 0;
+    std::int64_t cut = 0;
+    std::int64_t unlabelled = 0;
+    for (std::int64_t index = drafts.begin; index < drafts.end && rows < max_rows; ++index) {
+      const Draft draft = draft_at(index);
+      if (!drafts.has(index) || draft.facts.length == 0) continue;
+      writer_.add_row({draft.begin, draft.facts.length, row_labels ? label_of(draft.label) : 0});
+      ++rows;
+      cut += draft.facts.cut ? 1 : 0;
+      unlabelled += draft.facts.unlabelled ? 1 : 0;
+    }
+    if (rows == 0) throw InputError("the {} data has no row with any text", purpose);
+    if (unlabelled == rows && layout_->input == Input::kCompletion) {
+      throw InputError("no {} row has any of its completion in its first {} tokens; raise {}", purpose,
+                       *text_options_.max_length, length_key());
+    }
+    if (unlabelled == rows) {
+      throw InputError("all labels of the {} data are -100, so it has no loss; label some tokens", purpose);
+    }
+    if (cut == 0) return;
+    notify_(fmt::format("{} of the {} {} rows are cut to {} tokens ({}){}", cut, rows, purpose,
+                        *text_options_.max_length, length_key(),
+                        unlabelled > 0 ? fmt::format("; {} keep none of their completion", unlabelled) : ""));
+  }
+
+  const Request& request_;
+  const config::DataConfig& config_;
+  const ModelFacts& model_;
+  const Progress& progress_;
+  Summary summary_;
+  Notify notify_;
+
+  /// These follow from the first record.
+  std::optional<Layout> layout_;
+  std::optional<Tokenizer> tokenizer_;
+  TextOptions text_options_;
+  std::optional<std::int64_t> block_length_;
+  /// A copy for each thread, made when it first has work.
+  std::vector<std::optional<Tokenizer>> tokenizers_;
+
+  Labels labels_;
+  /// By the index of a label.
+  std::vector<std::int32_t> class_ids_;
+  std::vector<float> targets_;
+
+  RowWriter writer_;
+  std::int64_t word_count_ = 0;
+  File draft_file_;
+  Appender draft_out_;
+  std::int64_t draft_count_ = 0;
+  std::optional<Mapping> drafts_;
+  std::int64_t drafts_read_ = 0;
+};
+
+}  // namespace
+
+void prepare_rows(const Request& request, const File& file, const Progress& progress, const Notify& notify) {
+  Preparation(request, file, progress, notify).run();
+}
+
+}  // namespace shardrun::data

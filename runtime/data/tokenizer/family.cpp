@@ -1,0 +1,224 @@
+#include "runtime/data/tokenizer/family.h"
+
+#include <map>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+namespace shardrun::data {
+namespace {
+
+using Json = nlohmann::json;
+using Texts = std::map<std::string, std::string>;
+
+constexpr const char* kQwen2Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+)"
+    R"(|\s+(?!\S)|\s+)";
+
+std::string text_of(const Json& object, const char* key) {
+  return object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
+}
+
+bool flag(const Json& settings, const char* key, bool otherwise) {
+  return settings.contains(key) && !settings[key].is_null() ? settings[key].get<bool>() : otherwise;
+}
+
+Texts usual_tokens(Family family) {
+  switch (family) {
+    case Family::kBert:
+      return {{"unk", "[UNK]"}, {"sep", "[SEP]"}, {"pad", "[PAD]"}, {"cls", "[CLS]"}, {"mask", "[MASK]"}};
+    case Family::kDebertaV2:
+      return {{"bos", "[CLS]"}, {"eos", "[SEP]"}, {"unk", "[UNK]"},  {"sep", "[SEP]"},
+              {"pad", "[PAD]"}, {"cls", "[CLS]"}, {"mask", "[MASK]"}};
+    case Family::kGpt2:
+      return {{"unk", "<|endoftext|>"}, {"bos", "<|endoftext|>"}, {"eos", "<|endoftext|>"}};
+    case Family::kQwen2:
+      return {{"unk", "<|endoftext|>"}, {"pad", "<|endoftext|>"}, {"eos", "<|endoftext|>"}};
+    case Family::kRoberta:
+    case Family::kXlmRoberta:
+      return {{"bos", "<s>"},   {"eos", "</s>"}, {"unk", "<unk>"},  {"sep", "</s>"},
+              {"pad", "<pad>"}, {"cls", "<s>"},  {"mask", "<mask>"}};
+    case Family::kLlama:
+      return {{"unk", "<unk>"}, {"bos", "<s>"}, {"eos", "</s>"}};
+    case Family::kT5:
+      return {{"unk", "<unk>"}, {"pad", "<pad>"}, {"eos", "</s>"}};
+    default:
+      return {};
+  }
+}
+
+Json stage(const char* type, Json fields = Json::object()) {
+  fields["type"] = type;
+  return fields;
+}
+
+Json in_turn(const Json& first, const Json& second) {
+  return stage("Sequence", {{"pretokenizers", Json::array({first, second})}});
+}
+
+Json metaspace(const char* prepend_scheme, bool split = true) {
+  return stage("Metaspace", {{"replacement", "▁"}, {"prepend_scheme", prepend_scheme}, {"split", split}});
+}
+
+bool is_byte_level(const Json& spec) {
+  return spec.value("pre_tokenizer", Json()).dump().find("\"ByteLevel\"") != std::string::npos;
+}
+
+void set_bpe_options(Json& model, bool byte_fallback) {
+  for (const char* option : {"dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix",
+                             "fuse_unk", "ignore_merges"}) {
+    model.erase(option);
+  }
+  model["byte_fallback"] = byte_fallback;
+}
+
+void byte_level_rules(bool qwen2, const Json& settings, Json& spec) {
+  set_bpe_options(spec["model"], false);
+  const Json bytes = stage(
+      "ByteLevel", {{"add_prefix_space", flag(settings, "add_prefix_space", false)}, {"use_regex", !qwen2}});
+  const Json words = stage("Split", {{"pattern", {{"Regex", kQwen2Words}}}, {"behavior", "Isolated"}});
+  spec["normalizer"] = qwen2 ? stage("NFC") : Json();
+  spec["pre_tokenizer"] = qwen2 ? in_turn(words, bytes) : bytes;
+}
+
+void llama_rules(const Json& settings, Json& spec) {
+  set_bpe_options(spec["model"], true);
+  const char* scheme = flag(settings, "legacy", false) ? "always" : "first";
+  spec["normalizer"] = nullptr;
+  spec["pre_tokenizer"] = metaspace(flag(settings, "add_prefix_space", true) ? scheme : "never", false);
+}
+
+void deberta_rules(const Json& settings, Json& spec) {
+  Json& model = spec["model"];
+  const Json& token = settings.at("unk_token");
+  const Json& pieces = model.at("vocab");
+  const auto unknown = std::find(pieces.begin(), pieces.end(),
+                                 Json::array({token.is_object() ? token.at("content") : token, 0.0}));
+  if (unknown != pieces.end()) model["unk_id"] = unknown - pieces.begin();
+  model["byte_fallback"] = false;
+
+  Json steps = Json::array();
+  if (flag(settings, "do_lower_case", false)) steps.push_back(stage("Lowercase"));
+  steps.push_back(stage("Replace", {{"pattern", {{"Regex", R"(\s{2,}|[\n\r\t])"}}}, {"content", " "}}));
+  steps.push_back(stage("NFC"));
+  steps.push_back(stage("Strip", {{"strip_left", false}, {"strip_right", true}}));
+  spec["normalizer"] = stage("Sequence", {{"normalizers", steps}});
+  const Json words = metaspace(flag(settings, "add_prefix_space", true) ? "always" : "first");
+  spec["pre_tokenizer"] =
+      flag(settings, "split_by_punct", false) ? in_turn(stage("Punctuation"), words) : words;
+}
+
+/// XLM-RoBERTa's and T5's.
+void unigram_rules(int unknown_id, bool prefix_space, Json& spec) {
+  spec["model"]["unk_id"] = unknown_id;
+  spec["model"]["byte_fallback"] = false;
+  const Json given = std::exchange(spec["normalizer"], nullptr);
+  for (const Json& step : given.contains("normalizers") ? given["normalizers"] : Json::array({given})) {
+    if (text_of(step, "type") == "Precompiled") spec["normalizer"] = step;
+  }
+  spec["pre_tokenizer"] = in_turn(stage("WhitespaceSplit"), metaspace(prefix_space ? "always" : "never"));
+}
+
+/// For a class whose stages are those of the file.
+void apply_settings(const Json& settings, Json& spec) {
+  const auto apply = [&](const char* part, const char* type, const char* setting, const char* key) {
+    if (!settings.contains(setting) || text_of(spec[part], "type") != type) return;
+    const bool null_counts = std::string_view(setting) == "strip_accents";
+    if (null_counts || !settings[setting].is_null()) spec[part][key] = settings[setting];
+  };
+  apply("normalizer", "BertNormalizer", "do_lower_case", "lowercase");
+  apply("normalizer", "BertNormalizer", "strip_accents", "strip_accents");
+  apply("normalizer", "BertNormalizer", "tokenize_chinese_chars", "handle_chinese_chars");
+  apply("pre_tokenizer", "ByteLevel", "add_prefix_space", "add_prefix_space");
+}
+
+}  // namespace
+
+Family choose_family(const Json& settings, const Json& model_config) {
+  const std::string model_type = text_of(model_config, "model_type");
+  // For these two the class that the files name does not count.
+  if (model_type == "mistral") return Family::kGeneric;
+  if (model_type == "qwen2") return Family::kQwen2;
+  std::string name = text_of(settings, "tokenizer_class");
+  if (name.empty()) name = text_of(model_config, "tokenizer_class");
+  if (name.ends_with("Fast")) name.resize(name.size() - 4);
+  const std::map<std::string, Family> by_model{{"roberta", Family::kRoberta},
+                                               {"deberta-v2", Family::kDebertaV2},
+                                               {"xlm-roberta", Family::kXlmRoberta},
+                                               {"t5", Family::kT5}};
+  if (name.empty()) return by_model.contains(model_type) ? by_model.at(model_type) : Family::kUnnamed;
+  const std::map<std::string, Family> by_name{{"PreTrainedTokenizer", Family::kGeneric},
+                                              {"TokenizersBackend", Family::kGeneric},
+                                              {"BertTokenizer", Family::kBert},
+                                              {"DistilBertTokenizer", Family::kBert},
+                                              {"ElectraTokenizer", Family::kBert},
+                                              {"GPT2Tokenizer", Family::kGpt2},
+                                              {"RobertaTokenizer", Family::kRoberta},
+                                              {"Qwen2Tokenizer", Family::kQwen2},
+                                              {"LlamaTokenizer", Family::kLlama},
+                                              {"DebertaV2Tokenizer", Family::kDebertaV2},
+                                              {"T5Tokenizer", Family::kT5},
+                                              {"XLMRobertaTokenizer", Family::kXlmRoberta}};
+  return by_name.contains(name) ? by_name.at(name) : Family::kOther;
+}
+
+bool fits(Family family, const Json& spec) {
+  const Json& model = spec.at("model");
+  switch (family) {
+    case Family::kGpt2:
+    case Family::kRoberta:
+    case Family::kQwen2:
+      return model.contains("merges") && is_byte_level(spec);
+    case Family::kLlama:
+      return model.contains("merges") && !is_byte_level(spec);
+    case Family::kDebertaV2:
+    case Family::kXlmRoberta:
+    case Family::kT5:
+      return model.at("vocab").is_array();
+    case Family::kBert:
+      return text_of(spec.value("pre_tokenizer", Json()), "type") == "BertPreTokenizer";
+    default:
+      return true;
+  }
+}
+
+void apply_rules(Family family, Json& settings, Json& spec) {
+  for (const auto& [name, token] : usual_tokens(family)) settings.emplace(name + "_token", token);
+  switch (family) {
+    case Family::kGeneric:
+      return;
+    case Family::kGpt2:
+    case Family::kRoberta:
+    case Family::kQwen2:
+      return byte_level_rules(family == Family::kQwen2, settings, spec);
+    case Family::kLlama:
+      return llama_rules(settings, spec);
+    case Family::kDebertaV2:
+      return deberta_rules(settings, spec);
+    case Family::kXlmRoberta:
+      return unigram_rules(3, flag(settings, "add_prefix_space", true), spec);
+    case Family::kT5:
+      return unigram_rules(2, true, spec);
+    default:
+      return apply_settings(settings, spec);
+  }
+}
+
+TemplateText template_of(Family family, const Json& settings, bool has_tokenizer_json) {
+  if (family == Family::kDebertaV2 || (family == Family::kBert && !has_tokenizer_json)) {
+    return {"cls_token A sep_token", "cls_token A sep_token B:1 sep_token:1"};
+  }
+  if (family == Family::kRoberta)
+    return {"cls_token A sep_token", "cls_token A sep_token sep_token B sep_token"};
+  if (family == Family::kXlmRoberta) {
+    return {"bos_token A eos_token", "bos_token A eos_token eos_token B eos_token"};
+  }
+  if (family == Family::kT5) return {"A eos_token", "A eos_token B eos_token"};
+  if (has_tokenizer_json) return {};
+  const bool bos = flag(settings, "add_bos_token", false) && settings.contains("bos_token");
+  const bool eos = flag(settings, "add_eos_token", false) && settings.contains("eos_token");
+  const std::string single = std::string(bos ? "bos_token A" : "A") + (eos ? " eos_token" : "");
+  return {single, single + (bos ? " bos_token:1 B:1" : " B:1") + (eos ? " eos_token:1" : "")};
+}
+
+}  // namespace shardrun::data
