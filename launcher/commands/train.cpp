@@ -35,7 +35,7 @@ void check_evaluation_folder(const config::Job& job) {
 std::vector<fs::path> inputs_of(const config::Job& job) {
   constexpr auto kKeys =
       std::to_array<std::string_view>({"model_name_or_path", "config_name", "tokenizer_name", "train_file",
-                                       "validation_file", "resume_from_checkpoint"});
+                                       "validation_file", "test_file", "resume_from_checkpoint"});
   std::vector<fs::path> inputs;
   for (const config::Setting& setting : job.settings) {
     if (std::ranges::count(kKeys, setting.key) == 0) continue;

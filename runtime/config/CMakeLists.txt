@@ -1,6 +1,6 @@
 shardrun_library(config
   SOURCES
-    accelerate_keys.cpp batch.cpp data.cpp deepspeed_keys.cpp engine.cpp job_keys.cpp keys.cpp launch.cpp model.cpp
+    accelerate_keys.cpp batch.cpp data.cpp deepspeed_keys.cpp engine.cpp file_patterns.cpp job_keys.cpp keys.cpp launch.cpp model.cpp
     optimizer.cpp output.cpp reader.cpp
     reference.cpp resolve.cpp schedule.cpp settings.cpp sharding.cpp source.cpp syntax.cpp values.cpp
   PUBLIC shardrun::base)

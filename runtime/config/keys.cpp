@@ -111,6 +111,8 @@ std::string describe(const Type& type) {
       return "text";
     case Shape::kPath:
       return "a path";
+    case Shape::kFiles:
+      return "a path, a pattern or a list of them";
     case Shape::kModel:
       return "a folder or a hub id";
     case Shape::kList:

@@ -20,6 +20,8 @@ enum class Shape {
   kText,
   /// Made absolute.
   kPath,
+  /// A path, a pattern such as train-*.parquet, or a list of them: the files that they name.
+  kFiles,
   /// A path if there is one, and otherwise a hub id.
   kModel,
   /// An array, or text that commas divide.

@@ -47,7 +47,7 @@ void add_output_keys(KeyTable& t) {
       "eval_use_gather_object batch_eval_metrics include_inputs_for_metrics use_legacy_prediction_loop "
       "greater_is_better",
       kBoolean, kReporting);
-  t.harmless("eval_delay eval_accumulation_steps max_predict_samples", kNumber, kReporting);
+  t.harmless("eval_delay eval_accumulation_steps", kNumber, kReporting);
   t.harmless(
       "logging_strategy logging_dir log_level log_level_replica run_name project metric_name "
       "metric_for_best_model ray_scope",

@@ -37,6 +37,18 @@ bool is_switch(const Key& key) {
          (key.key_class == KeyClass::kUnsupported && (key.fallback == "true" || key.fallback == "false"));
 }
 
+/// A shell turns a pattern into several arguments. One that could be the job file is taken for it.
+Json take_files(const std::vector<std::string>& arguments, std::size_t& next) {
+  const fs::path extension = fs::path(arguments[next]).extension();
+  const bool job_file_seen = !arguments[0].starts_with("--");
+  Json files = Json::array({arguments[next++]});
+  while (next < arguments.size() && !arguments[next].starts_with('-') &&
+         (job_file_seen || (fs::path(arguments[next]).extension() == extension && extension != ".json"))) {
+    files.push_back(arguments[next++]);
+  }
+  return files.size() == 1 ? files[0] : files;
+}
+
 /// The value of the flag before `next`, which moves past it.
 Json take_value(const Key& key, const std::vector<std::string>& arguments, std::size_t& next) {
   const auto available = [&] { return next < arguments.size() && !arguments[next].starts_with("--"); };
@@ -52,6 +64,7 @@ Json take_value(const Key& key, const std::vector<std::string>& arguments, std::
     if (values.size() == 1) return values[0];
     if (shape != Shape::kList) return true;
   }
+  if (available() && shape == Shape::kFiles) return take_files(arguments, next);
   if (available()) return arguments[next++];
   if (key.name == "resume_from_checkpoint") return true;
   throw InputError("--{} needs a value: {}", key.name, describe(key.type));
@@ -153,18 +166,29 @@ void check_gpu_ids(const Entries& entries) {
   }
 }
 
+void check_input(const std::string& path, const Entry& entry, bool must_be_file) {
+  if (!path_exists(path)) {
+    const bool pattern = must_be_file && path.find_first_of("*?") != std::string::npos;
+    throw InputError(
+        "{} is {}, which {}{}", entry.source, path, pattern ? "matches no file" : "does not exist",
+        entry.origin == Origin::kJobFile ? "; a relative path starts at the job file's folder" : "");
+  }
+  if (must_be_file && fs::is_fifo(path)) {
+    throw InputError("{} is {}, which is a pipe, and every worker has to read it; name a file", entry.source,
+                     path);
+  }
+  if (must_be_file && fs::is_directory(path)) {
+    throw InputError("{0} is {1}, which is a folder; name a file, or a pattern such as {1}/train-*",
+                     entry.source, path);
+  }
+}
+
 void check_paths(const Entries& entries) {
-  for (const std::string name : {"train_file", "validation_file", "resume_from_checkpoint"}) {
+  for (const std::string name : {"train_file", "validation_file", "test_file", "resume_from_checkpoint"}) {
     const auto entry = entries.find(name);
     if (entry == entries.end()) continue;
-    const auto& [path, origin, source, automatic] = entry->second;
-    if (!path_exists(path)) {
-      throw InputError("{} is {}, which does not exist{}", source, path,
-                       origin == Origin::kJobFile ? "; a relative path starts at the job file's folder" : "");
-    }
-    if (name.ends_with("_file") && (fs::is_directory(path) || fs::is_fifo(path))) {
-      throw InputError("{} is {}, which is a {}; name a file", source, path,
-                       fs::is_fifo(path) ? "pipe, and every worker has to read it" : "folder");
+    for (const std::string& path : split(entry->second.value, "\n")) {
+      check_input(path, entry->second, name.ends_with("_file"));
     }
   }
   const Entry& output = entries.at("output_dir");

@@ -9,6 +9,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
+#include "runtime/config/file_patterns.h"
 #include "runtime/config/syntax.h"
 
 namespace shardrun::config {
@@ -76,6 +77,30 @@ std::string checked_list(const Type& type, const Json& value, const std::string&
   return fmt::format("{}", fmt::join(items, "\n"));
 }
 
+std::string checked_files(const Type& type, const Json& value, const std::string& source,
+                          const fs::path& folder) {
+  std::vector<std::string> files;
+  for (const Json& item : value.is_array() ? value : Json::array({value})) {
+    const std::string text = scalar_text(item);
+    if (!item.is_string() || text.empty() || text.find('\0') != std::string::npos)
+      refuse(type, value, source);
+    const bool several = !value.is_array() && matching_files(absolute_path(text, folder)).empty();
+    for (const std::string& name : several ? split(text, ",") : std::vector{text}) {
+      const fs::path pattern = absolute_path(name, folder);
+      const std::vector<fs::path> found = matching_files(pattern);
+      // What names no file is refused with the other paths.
+      if (found.empty()) files.push_back(pattern.string());
+      for (const fs::path& file : found) files.push_back(file.string());
+    }
+  }
+  const auto ambiguous = [](const std::string& file) { return split(file, "\n") != std::vector{file}; };
+  if (const auto odd = std::ranges::find_if(files, ambiguous); odd != files.end()) {
+    throw InputError("{} names {:?}, which has a line break or ends in a space; rename it", source, *odd);
+  }
+  if (files.empty()) refuse(type, value, source);
+  return fmt::format("{}", fmt::join(files, "\n"));
+}
+
 bool could_be_hub_id(const std::string& name) {
   const auto allowed = [](char c) {
     return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
@@ -120,6 +145,8 @@ std::string checked_value(const Type& type, const Json& value, const std::string
       if (!value.is_string() || text.find('\0') != std::string::npos) break;
       return type.shape == Shape::kPath ? absolute_path(text, folder).string()
                                         : checked_model(text, source, folder);
+    case Shape::kFiles:
+      return checked_files(type, value, source, folder);
     case Shape::kList:
     case Shape::kChoices:
       return checked_list(type, value, source);

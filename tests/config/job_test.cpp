@@ -110,7 +110,7 @@ TEST_F(JobFile, UnsupportedKeysAreRefusedUnlessNeutral) {
   EXPECT_TRUE(job("--label_smoothing_factor 0.0 --nnodes 1 --push_to_hub False --no_load_best_model_at_end")
                   .notes.empty());
   for (const std::string flag : {"--label_smoothing_factor 0.1", "--load_best_model_at_end",
-                                 "--test_file t.csv", "--optim adafactor", "--lr_scheduler_type greedy"}) {
+                                 "--optim adafactor", "--lr_scheduler_type greedy"}) {
     EXPECT_TRUE(refused(flag, {split(flag)[0], "not supported"}));
   }
 }
