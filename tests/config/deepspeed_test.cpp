@@ -130,7 +130,7 @@ TEST_F(DeepSpeed, ACheckpointExcusesATriadThatTheWorldSizeBroke) {
   facts_.resumed_global_batch = 16;
   EXPECT_EQ(job().batch.global, 16);
   EXPECT_EQ(job().batch.micro, 4);
-  EXPECT_TRUE(mentions(job().notes, {"checkpoint", "16"}));
+  EXPECT_TRUE(mentions(job().notes, {"keeping the run's global batch", "16"}));
 }
 
 TEST_F(DeepSpeed, OptimizersHaveDeepSpeedsSettings) {

@@ -157,7 +157,7 @@ TEST_F(JobFile, AnyGlobalBatchFitsAnyWorldSize) {
   EXPECT_EQ(setting(odd, "gradient_accumulation_steps").value, "5");
   facts_.resumed_global_batch = 16;
   EXPECT_EQ(job().batch.global, 16);
-  EXPECT_TRUE(mentions(job().notes, {"checkpoint", "16", "24"}));
+  EXPECT_TRUE(mentions(job().notes, {"keeping the run's global batch", "16", "24"}));
 }
 
 TEST_F(JobFile, FsdpAndFairScaleModesChooseTheStage) {
