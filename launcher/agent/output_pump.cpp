@@ -8,6 +8,9 @@
 namespace shardrun::launcher {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kLinePatience{200};
 constexpr std::size_t kTailBytes = 2048;
 constexpr std::size_t kChunkBytes = 64 << 10;
 
@@ -28,9 +31,12 @@ void OutputPump::pump() {
   std::array<pollfd, 3> watched{
       {{stop_.read_end.get(), POLLIN, 0}, {out_.get(), POLLIN, 0}, {err_.get(), POLLIN, 0}}};
   while (watched[0].revents == 0) {
-    if (::poll(watched.data(), watched.size(), -1) <= 0) continue;
+    const bool holds = !held_[STDOUT_FILENO].bytes.empty() || !held_[STDERR_FILENO].bytes.empty();
+    if (::poll(watched.data(), watched.size(), holds ? static_cast<int>(kLinePatience.count()) : -1) < 0)
+      continue;
     for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
       if (watched[stream].revents != 0 && pass_on(watched[stream].fd, stream) == 0) watched[stream].fd = -1;
+      if (Clock::now() - held_[stream].since >= kLinePatience) release(stream, held_[stream].bytes.size());
     }
   }
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
@@ -38,6 +44,7 @@ void OutputPump::pump() {
     ::ioctl(watched[stream].fd, FIONREAD, &left);
     for (std::size_t passed = 1; left > 0 && passed > 0; left -= static_cast<int>(passed))
       passed = pass_on(watched[stream].fd, stream);
+    release(stream, held_[stream].bytes.size());
     sink_(stream, {});
   }
 }
@@ -47,10 +54,21 @@ std::size_t OutputPump::pass_on(int descriptor, int stream) {
   const ssize_t count = ::read(descriptor, bytes.data(), bytes.size());
   if (count <= 0) return 0;
   bytes.resize(count);
-  sink_(stream, bytes);
+  Held& held = held_[stream];
+  const bool begins_line = held.bytes.empty() || bytes.find_first_of("\n\r") != std::string::npos;
+  held.bytes += bytes;
+  release(stream,
+          held.bytes.size() > kChunkBytes * 2 ? held.bytes.size() : held.bytes.find_last_of("\n\r") + 1);
+  if (begins_line) held.since = Clock::now();
   tail_ += bytes;
   if (tail_.size() > kTailBytes) tail_.erase(0, tail_.size() - kTailBytes);
   return bytes.size();
+}
+
+void OutputPump::release(int stream, std::size_t count) {
+  std::string& bytes = held_[stream].bytes;
+  if (count > 0) sink_(stream, std::string_view(bytes).substr(0, count));
+  bytes.erase(0, count);
 }
 
 std::string LinePrefixer::take(std::string_view bytes) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <chrono>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -10,7 +12,7 @@
 namespace shardrun::launcher {
 
 /// Reads a child's two streams on a thread of its own. A sink that blocks holds the child up, and nobody
-/// else.
+/// else. The start of a line waits a moment for its end, so that the ranks' lines do not mix.
 class OutputPump {
  public:
   /// `stream` is STDOUT_FILENO or STDERR_FILENO. Its last `bytes` are empty.
@@ -29,12 +31,20 @@ class OutputPump {
   void pump();
   /// Returns the number of bytes.
   std::size_t pass_on(int descriptor, int stream);
+  void release(int stream, std::size_t count);
+
+  struct Held {
+    std::string bytes;
+    std::chrono::steady_clock::time_point since;
+  };
 
   const Descriptor out_;
   const Descriptor err_;
   const Sink sink_;
   Pipe stop_ = Pipe::open();
   std::string tail_;
+  /// Indexed by stream.
+  std::array<Held, 3> held_;
   std::jthread thread_;
 };
 

@@ -30,12 +30,6 @@ def ours_on(host):
     return host.processes("shardrun") | host.processes("shardrun-worker")
 
 
-def written_by_anyone(folder):
-    return {
-        path: (path.stat().st_size, path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
-    }
-
-
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     """The job on one node, which the others must match."""
@@ -63,11 +57,10 @@ def test_a_host_that_is_cut_off_is_named_and_left_behind(net, alone, tmp_path):
     assert len(ours_on(net.nodes["n2"])) == 2, console.read_text()
 
     with net.cut_off("n2") as node:
-        wait_for(lambda: not ours_on(node), "the cut-off workers to end by themselves")
+        # The node still sees the folder, so its processes must be gone before the others write there again.
+        wait_for(lambda: process.poll() is not None or "going on" in console.read_text(), "the restart")
+        assert not ours_on(node), console.read_text()
         assert process.wait(DEADLINE) == 0, console.read_text()
-        files = written_by_anyone(job.output)
-    net.login.run("ssh", "-F", net.folder / "ssh/client", "n2", "true")
-    assert written_by_anyone(job.output) == files
 
     status = job.status()
     assert [worker["host"] for worker in status["workers"]] == ["n1", "n3"]
@@ -104,6 +97,12 @@ def test_paths_arguments_and_variables_stay_text(net, tmp_path):
         names = ("NCCL_NOTE", "NCCL_DEBUG", "FROM_FILE", "FROM_SCRIPT", "PRIVATE", "GLOO_SOCKET_IFNAME")
         assert [environment.get(name) for name in names] == [AWKWARD, "INFO", "a $b c", "yes", None, "eth0"]
         assert environment["MASTER_ADDR"] == net.nodes["n2"].address
+
+
+def test_master_addr_may_name_this_host_or_the_first(net):
+    for name, expected in (("login", net.nodes["n1"].address), ("n1", "n1")):
+        line = [*net.flags, "--include=n1:0@n2:0", f"--master_addr={name}", "printenv", "MASTER_ADDR"]
+        assert net.login.run(*command("run", *line)).splitlines().count(expected) == 2
 
 
 def test_no_secret_is_in_any_arguments_and_nothing_outlives_the_launcher(net, tmp_path):

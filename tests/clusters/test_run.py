@@ -140,9 +140,24 @@ def test_the_console_shows_what_the_flags_say_and_the_logs_hold_all(folder):
 
 
 def test_much_output_arrives_whole(folder):
-    lines = streams("--nproc=2", "--log_dir=job", "sh", "-c", "seq 100000; printf last$RANK")[0]
-    assert lines == sorted([str(number) for number in range(1, 100001)] * 2 + ["last0", "last1"])
+    lines = streams("--nproc=2", "-t1", "--log_dir=job", "sh", "-c", "seq 100000; printf last$RANK")[0]
+    assert lines == sorted(
+        f"[default{rank}]:{text}" for rank in range(2) for text in [*range(1, 100001), f"last{rank}"]
+    )
     assert "\n99999\n100000\nlast1" in (folder / "job/logs/rank-1.log").read_text()
+
+
+def test_lines_that_are_written_in_pieces_do_not_mix():
+    script = """touch ready-$RANK; until [ -e ready-$((1 - RANK)) ]; do sleep 0.01; done
+        for i in $(seq 200); do printf a; sleep 0.001; echo b; done"""
+    # A rank that is kept off the processor in the middle of a line may lose a few.
+    assert streams("--nproc=2", "sh", "-c", script)[0].count("ab") > 350
+
+
+def test_the_start_of_a_line_is_not_held_for_ever(folder):
+    with running_script(folder, "printf waiting; touch ready-$RANK; exec sleep 1000"):
+        log = folder / "job/logs/rank-1.log"
+        wait_for(lambda: log.exists() and log.read_text().endswith("waiting"), "the text")
 
 
 def test_a_failure_restarts_all_ranks_until_the_limit(folder):
@@ -205,6 +220,8 @@ def test_nothing_outlives_a_killed_launcher(folder):
         ("--nnodes 3:2 true", "MIN:MAX"),
         ("--nnodes 2 --node_rank 2 true", "--node_rank is '2'"),
         ("--nnodes 2 --rdzv_backend etcd true", "static or c10d"),
+        ("--num_nodes 2 true", "give a --hostfile"),
+        ("--standalone --agents a true", "for this node alone"),
         ("--tee 4 true", "--tee is '4'"),
         ("-m --no-python report", "not both"),
         ("--hostfile missing true", "cannot open"),
@@ -214,11 +231,6 @@ def test_nothing_outlives_a_killed_launcher(folder):
 def test_bad_input_is_named_and_leaves_nothing(folder, line, words):
     assert words in shardrun("run", "--log_dir=job", *line.split(), expect=2)
     assert os.listdir(folder) == ["report.py"]
-
-
-@pytest.mark.parametrize("name", ["run", "agent", "completion"])
-def test_help_has_an_example(name):
-    assert f"shardrun {name} " in shardrun(name, "--help").partition("Example:")[2]
 
 
 @pytest.mark.parametrize(

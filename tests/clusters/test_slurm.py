@@ -1,6 +1,7 @@
 """Jobs under a real Slurm, whose two nodes are hosts of their own."""
 
 import json
+import shlex
 
 import pytest
 from support.hosts import network
@@ -46,8 +47,14 @@ def wait_for_steps(job, count):
 
 
 def endless_job(slurm, folder, *options):
+    """Its save takes long enough to be cut short, if anything kills the tasks at the first signal."""
     job = Job(folder, nproc_per_node=None, max_steps=ENDLESS, save_steps=ENDLESS)
-    number = submit(slurm, job, *options, env=fake_worker(FAKE_STEP_SECONDS=0.1))
+    number = submit(
+        slurm,
+        job,
+        *options,
+        env=fake_worker(FAKE_STEP_SECONDS=0.1, SHARDRUN_INJECT="slow:phase=saving,seconds=3"),
+    )
     wait_for_steps(job, 1)
     return job, number
 
@@ -84,6 +91,17 @@ def test_a_job_at_its_time_limit_saves_and_is_requeued(slurm, tmp_path):
     assert job.status()["checkpoint_step"] == job.metrics("step")[-1]
 
 
+def test_a_job_that_never_finishes_a_step_is_not_requeued_for_ever(slurm, tmp_path):
+    job = Job(tmp_path, nproc_per_node=None)
+    number = submit(slurm, job, env=fake_worker(SHARDRUN_INJECT="slow:phase=loading,seconds=200"))
+    for run in (1, 2):
+        slurm.poll(lambda run=run: slurm.hurry(number) and console(job).count("starting") == run, "its start")
+        slurm.login.run("scancel", "--signal=USR1", number)
+    ended = slurm.wait_for_end(number)
+    assert (ended["Restarts"], ended["ExitCode"]) == ("1", "75:0")
+    assert "not requeued again" in console(job)
+
+
 @pytest.mark.parametrize("how", ["scancel", "stop"])
 def test_a_job_that_its_owner_ends_saves_and_stays_ended(slurm, tmp_path, how):
     job, number = endless_job(slurm, tmp_path)
@@ -102,6 +120,12 @@ def test_a_job_that_its_owner_ends_saves_and_stays_ended(slurm, tmp_path, how):
         ("-N2 -n3", "", ["n09 0/3 0/2 0", "n09 1/3 1/2 0", "n10 2/3 0/1 1"]),
         ("-N2 -n3 -mcyclic", "", ["n09 0/3 0/2 0", "n09 1/3 1/2 0", "n10 2/3 0/1 1"]),
         ("-wn10 -n2", "", ["n10 0/2 0/2 0", "n10 1/2 1/2 0"]),
+        (
+            "-N2",
+            "--nnodes=2 --rdzv_backend=c10d --rdzv_endpoint=n09:29500",
+            ["n09 0/2 0/1 0", "n10 1/2 0/1 1"],
+        ),
+        ("-N2", "--nnodes=2 --master_addr=n10", ["n09 1/2 0/1 1", "n10 0/2 0/1 0"]),
         ("-N2", "--standalone", ["n09 0/1 0/1 0", "n10 0/1 0/1 0"]),
     ],
 )
@@ -134,10 +158,25 @@ def test_steps_that_share_nodes_keep_apart(slurm, tmp_path):
 def test_a_batch_script_needs_no_srun(slurm, tmp_path):
     script = tmp_path / "script"
     script.write_text('#!/bin/sh\nexec shardrun run "$@"\n')
-    number = slurm.sbatch("-N2", "--ntasks-per-node=2", "--output=console.txt", script, *PLACE, cwd=tmp_path)
+    # It is submitted from a step, whose variables it inherits.
+    options = ["--parsable", "-N2", "--ntasks-per-node=2", "--output=console.txt"]
+    number = slurm.srun("sbatch", *options, script, *PLACE, cwd=tmp_path).strip()
     ended = slurm.wait_for_end(number)
     text = (tmp_path / "console.txt").read_text()
     assert (ended["JobState"], places(text)) == ("COMPLETED", ["n09 0/2 0/1 0", "n10 1/2 0/1 1"]), text
+
+
+def test_an_interactive_shell_needs_no_srun(slurm, tmp_path):
+    (tmp_path / "typed").write_text(f"{shlex.join(command('run', *PLACE))}\nexit $?\n")
+    text = slurm.login.run("script", "-qec", "srun -N2 --pty sh typed", "/dev/null", cwd=tmp_path)
+    assert places(text) == ["n09 0/2 0/1 0", "n10 1/2 0/1 1"]
+
+
+def test_arguments_stay_text(slurm, tmp_path):
+    words = ["a b", "it's $HOME `id` \\ ;*", "two\nlines", "", "%j", "--help"]
+    program = ["sh", "-c", 'printf "%s|" "$@" >said-$RANK', "sh", *words]
+    slurm.wait_for_end(slurm.sbatch(ROOT / "configs/slurm/run.sbatch", *program, cwd=tmp_path))
+    assert [(tmp_path / f"said-{rank}").read_text().split("|")[:-1] for rank in range(2)] == [words, words]
 
 
 def test_a_program_is_warned_and_requeued(slurm, tmp_path):
@@ -149,7 +188,7 @@ def test_a_program_is_warned_and_requeued(slurm, tmp_path):
     ended = slurm.wait_for_end(number)
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1")
     assert len(list(tmp_path.glob("saved-*"))) == 2
-    status = slurm.login.run(*command("status", tmp_path / f"shardrun-{number}.0", "--json"))
+    status = slurm.login.run(*command("status", max(tmp_path.glob(f"shardrun-{number}.*")), "--json"))
     assert json.loads(status)["state"] == "succeeded"
 
 
@@ -164,3 +203,13 @@ def test_bad_input_ends_every_task(slurm, tmp_path):
     assert "learning_rate" in slurm.srun("-N2", *command("train", job.file), expect=2)
     job.update(learning_rate=1, nproc_per_node=8)
     assert "each task is one worker" in slurm.srun("-N2", "-n4", *command("train", job.file), expect=2)
+
+
+@pytest.mark.parametrize("task", [0, 1])
+def test_a_task_that_cannot_start_ends_the_others(slurm, tmp_path, task):
+    job = Job(tmp_path, nproc_per_node=None)
+    # The other task says that it is waiting before this one fails.
+    script = f"""[ $SLURM_PROCID = {task} ] || exec "$@" >waiting.txt 2>&1
+        until grep -qs waiting waiting.txt; do sleep 0.1; done; exec "$@" --train_file missing.jsonl"""
+    text = slurm.srun("-N2", "sh", "-c", script, "sh", *command("train", job.file), cwd=tmp_path, expect=2)
+    assert "missing.jsonl" in text and f"task {task} on {list(slurm.nodes)[task]} could not start" in text

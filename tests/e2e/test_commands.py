@@ -13,7 +13,20 @@ import pytest
 from support.jobs import DEADLINE, Job, command, shardrun
 from support.running import endless_fake_job, fake_worker
 
-COMMANDS = ["train", "plan", "verify", "export", "doctor", "status", "logs", "save", "stop"]
+COMMANDS = [
+    "train",
+    "plan",
+    "verify",
+    "export",
+    "doctor",
+    "status",
+    "logs",
+    "save",
+    "stop",
+    "run",
+    "agent",
+    "completion",
+]
 
 
 def snapshot(folder):

@@ -78,13 +78,15 @@ class Slurm:
         words = self.login.run("scontrol", "--oneliner", "show", "job", job).split()
         return dict(word.split("=", 1) for word in words if "=" in word)
 
+    def hurry(self, job):
+        """As describe. A requeued job is spared its wait."""
+        fields = self.describe(job)
+        if fields["JobState"] == "PENDING" and fields["Reason"] == "BeginTime":
+            self.login.run("scontrol", "update", f"JobId={job}", "StartTime=now", expect=None)
+        return fields
+
     def wait_for_end(self, job):
-        """Returns the job's description. A requeued job is spared its wait."""
-
-        def ended():
-            fields = self.describe(job)
-            if fields["JobState"] == "PENDING" and fields["Reason"] == "BeginTime":
-                self.login.run("scontrol", "update", f"JobId={job}", "StartTime=now", expect=None)
-            return fields["JobState"] in ENDED and fields
-
-        return self.poll(ended, f"the end of job {job}")
+        """Returns the job's description."""
+        return self.poll(
+            lambda: (fields := self.hurry(job))["JobState"] in ENDED and fields, f"the end of job {job}"
+        )
