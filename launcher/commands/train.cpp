@@ -58,12 +58,13 @@ Launch prepare(protocol::Command command, const std::vector<std::string>& argume
     const config::Job sized = config::resolve(source, {.world_size = world_size});
     return Sizing{sized.batch.global, sized.notes};
   };
-  return {.plan = {.shared = {.command = command,
-                              .zero_stage = job.engine.zero.stage,
-                              .precision = job.engine.precision,
-                              .job = source},
-                   .launch = job.launch,
-                   .size = size},
+  // Without the type's name, GCC 14 destroys the plan twice when find_site throws.
+  return {.plan = JobPlan{.shared = {.command = command,
+                                     .zero_stage = job.engine.zero.stage,
+                                     .precision = job.engine.precision,
+                                     .job = source},
+                          .launch = job.launch,
+                          .size = size},
           .site = find_site(config::resolve_cluster(source), job.launch),
           .output_dir = job.output_dir,
           .inputs = inputs_of(job),

@@ -15,6 +15,7 @@
 namespace shardrun::launcher {
 namespace {
 
+/// kBoth is also for torchrun's flags of supervision, which say nothing of what the program was written for.
 enum class From { kTorchrun, kDeepSpeed, kBoth, kOurs };
 using enum From;
 
@@ -40,15 +41,15 @@ constexpr Flag kFlags[] = {
     {"rdzv_conf", kTorchrun, "KEY=VALUE,...", "timeout, join_timeout and last_call_timeout, in seconds"},
     {"local_addr", kTorchrun, "HOST", "How the other nodes reach this one"},
     {"standalone", kTorchrun, "", "This node alone, whatever Slurm or other flags say"},
-    {"max_restarts", kTorchrun, "N", "Restarts of all processes before the job fails (default 0)"},
-    {"shutdown_timeout", kTorchrun, "SECONDS", "Between a signal and SIGKILL (default 30)"},
+    {"max_restarts", kBoth, "N", "Restarts of all processes before the job fails (default 0)"},
+    {"shutdown_timeout", kBoth, "SECONDS", "Between a signal and SIGKILL (default 30)"},
     {"module", kBoth, "", "PROGRAM is a Python module", 'm'},
     {"no_python", kBoth, "", "Run PROGRAM itself, whatever its name"},
     {"run_path", kTorchrun, "", "Run PROGRAM with Python, whatever its name"},
-    {"log_dir", kTorchrun, "DIR", "The job's folder: each rank's log, and the status"},
-    {"redirects", kTorchrun, "STREAMS", "Keep off the console: 1 stdout, 2 stderr, 3 both, or 0:1,1:3", 'r'},
-    {"tee", kTorchrun, "STREAMS", "Show on the console, after the role and the local rank", 't'},
-    {"local_ranks_filter", kTorchrun, "N,...", "Show only these local ranks on the console"},
+    {"log_dir", kBoth, "DIR", "The job's folder: each rank's log, and the status"},
+    {"redirects", kBoth, "STREAMS", "Keep off the console: 1 stdout, 2 stderr, 3 both, or 0:1,1:3", 'r'},
+    {"tee", kBoth, "STREAMS", "Show on the console, after the role and the local rank", 't'},
+    {"local_ranks_filter", kBoth, "N,...", "Show only these local ranks on the console"},
     {"role", kTorchrun, "NAME", "The program's ROLE_NAME"},
     {"virtual_local_rank", kTorchrun, "", "Each process sees only its own GPU, and has LOCAL_RANK 0"},
     {"hostfile", kDeepSpeed, "FILE", "Start the job over ssh on these lines of HOST slots=N", 'H'},

@@ -12,7 +12,7 @@ struct RunArguments {
   std::map<std::string, std::string> flags;
   /// The program and its own arguments.
   std::vector<std::string> program;
-  /// It has a flag that only the deepspeed launcher has, and none that only torchrun has.
+  /// It has a flag that only the deepspeed launcher has, and none of torchrun's for placing processes.
   bool is_deepspeed_line = false;
   /// The flags that have no effect here.
   std::vector<std::string> ignored;

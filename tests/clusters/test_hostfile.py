@@ -174,3 +174,8 @@ def test_a_host_that_does_not_answer_is_named(net):
         text = net.login.run(*command("run", *net.flags, "true"), expect=2)
     assert "n3" in text.splitlines()[-1] and "n1" not in text.splitlines()[-1]
     wait_for(lambda: not any(map(ours_on, net.nodes.values())), "the other hosts' agents to end")
+
+
+def test_a_bad_hostfile_is_named(tmp_path):
+    (tmp_path / "hosts").write_text("localhost slots=1\nlocalhost\n")
+    assert "line 2" in Job(tmp_path, hostfile="hosts").train(expect=2).console

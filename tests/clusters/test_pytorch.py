@@ -27,7 +27,7 @@ def assert_trained(folder, steps):
 
 
 def test_ddp_survives_the_kill_of_any_worker(tmp_path):
-    steps = 50 * KILLS
+    steps = 200 + 20 * KILLS
     rng = random.Random(0)
     flags = ["--nproc_per_node=2", f"--max_restarts={KILLS}", f"--log_dir={tmp_path / 'job'}"]
     log = tmp_path / "job/logs/rank-0.log"

@@ -90,7 +90,7 @@ def test_the_environment_and_the_arguments_are_torchruns(folder):
 
 
 def test_deepspeeds_flags_bring_its_argument_and_variables(folder):
-    shardrun("run", "--num_gpus", 2, "--num_nodes", -1, "report.py", "x")
+    shardrun("run", "--num_gpus", 2, "--num_nodes", -1, "--max_restarts", 1, "report.py", "x")
     assert take_reports(folder, "arguments") == [["--local_rank=0", "x"], ["--local_rank=1", "x"]]
     assert "ignored: --save_pid" in shardrun("run", "--save_pid", "--no_local_rank", "report.py", "x")
     assert take_reports(folder, "arguments") == [["x"]]

@@ -46,9 +46,9 @@ def wait_for_steps(job, count):
     wait_for(reached, f"step {count}")
 
 
-def endless_job(slurm, folder, *options):
+def endless_job(slurm, folder, *options, **keys):
     """Its save takes long enough to be cut short, if anything kills the tasks at the first signal."""
-    job = Job(folder, nproc_per_node=None, max_steps=ENDLESS, save_steps=ENDLESS)
+    job = Job(folder, nproc_per_node=None, max_steps=ENDLESS, save_steps=ENDLESS, **keys)
     number = submit(
         slurm,
         job,
@@ -76,8 +76,9 @@ def test_a_job_that_is_warned_and_requeued_ends_with_the_bits_of_an_unbroken_run
     assert job.model_bytes() == unbroken.model_bytes()
 
 
-def test_a_preempted_job_saves(slurm, tmp_path):
-    job, number = endless_job(slurm, tmp_path)
+@pytest.mark.parametrize("nnodes", [None, "1:2"])
+def test_a_preempted_job_saves(slurm, tmp_path, nnodes):
+    job, number = endless_job(slurm, tmp_path, nnodes=nnodes)
     slurm.srun("--partition=urgent", "--nodes=2", "--exclusive", "true")
     assert slurm.describe(number)["Restarts"] == "1"
     assert f"stopped at step {job.metrics('step')[-1]}" in console(job)
@@ -95,7 +96,10 @@ def test_a_job_that_never_finishes_a_step_is_not_requeued_for_ever(slurm, tmp_pa
     job = Job(tmp_path, nproc_per_node=None)
     number = submit(slurm, job, env=fake_worker(SHARDRUN_INJECT="slow:phase=loading,seconds=200"))
     for run in (1, 2):
-        slurm.poll(lambda run=run: slurm.hurry(number) and console(job).count("starting") == run, "its start")
+        slurm.poll(
+            lambda run=run: slurm.hurry(number) and console(job).count("starting 2 workers") == run,
+            "its start",
+        )
         slurm.login.run("scancel", "--signal=USR1", number)
     ended = slurm.wait_for_end(number)
     assert (ended["Restarts"], ended["ExitCode"]) == ("1", "75:0")
@@ -167,7 +171,9 @@ def test_a_batch_script_needs_no_srun(slurm, tmp_path):
 
 
 def test_an_interactive_shell_needs_no_srun(slurm, tmp_path):
-    (tmp_path / "typed").write_text(f"{shlex.join(command('run', *PLACE))}\nexit $?\n")
+    (tmp_path / "typed").write_text(
+        f"[ $SLURM_PROCID = 0 ] || exit 0\n{shlex.join(command('run', *PLACE))}\nexit $?\n"
+    )
     text = slurm.login.run("script", "-qec", "srun -N2 --pty sh typed", "/dev/null", cwd=tmp_path)
     assert places(text) == ["n09 0/2 0/1 0", "n10 1/2 0/1 1"]
 
@@ -211,5 +217,6 @@ def test_a_task_that_cannot_start_ends_the_others(slurm, tmp_path, task):
     # The other task says that it is waiting before this one fails.
     script = f"""[ $SLURM_PROCID = {task} ] || exec "$@" >waiting.txt 2>&1
         until grep -qs waiting waiting.txt; do sleep 0.1; done; exec "$@" --train_file missing.jsonl"""
-    text = slurm.srun("-N2", "sh", "-c", script, "sh", *command("train", job.file), cwd=tmp_path, expect=2)
+    line = ["-N2", "sh", "-c", script, "sh", *command("train", job.file)]
+    text = slurm.srun(*line, cwd=tmp_path, env=fake_worker(), expect=2)
     assert "missing.jsonl" in text and f"task {task} on {list(slurm.nodes)[task]} could not start" in text
