@@ -1,4 +1,4 @@
-"""Measures the coordinator of a large job: the meeting, the cost of heartbeats, and the time to answer `status`.
+"""Measures the coordinator of a large job: the meeting, the cost of heartbeats, and the wait for `status`.
 
 scripts/build shardrun simulated-workers && scripts/env python scripts/bench/coordinator.py
 
@@ -82,7 +82,7 @@ def hold(pid: int, output: Path, seconds: float, queries: int) -> dict[str, floa
         status = status_of(output)
         waits.append(1000 * (time.monotonic() - began))
         if status["state"] != "running":
-            raise SystemExit(f"the job is {status['state']}: {status['faults']}")
+            raise SystemExit(f"the job is {status['state']}")
         time.sleep(0.1)
     return {
         "heartbeat_cores": cores,
@@ -106,8 +106,12 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
         with started([simulator, options.workers], env=environment, stdout=subprocess.PIPE) as ranks:
             if ranks.stdout is None or not (met := ranks.stdout.readline()):
                 raise SystemExit("the ranks did not meet")
-            meeting = {"meeting_seconds": float(met), "meeting_cpu_seconds": cpu_seconds(pid) - cpu}
-            while status_of(folder / "out")["step"] < 2:
+            meeting = {
+                "meeting_seconds": float(met),
+                "meeting_coordinator_cpu_seconds": cpu_seconds(pid) - cpu,
+                "meeting_ranks_cpu_seconds": cpu_seconds(ranks.pid),
+            }
+            while status_of(folder / "out")["step"] < 2 and ranks.poll() is None:
                 time.sleep(0.3)
             return meeting | hold(pid, folder / "out", options.seconds, options.queries)
 

@@ -2,15 +2,15 @@
 //
 //   SHARDRUN_COORDINATOR=... SHARDRUN_TOKEN=... simulated-workers RANKS
 //
-// It prints how many seconds the ranks took to meet. Then they send heartbeats, and rank 0 a step a second,
-// until the coordinator goes away.
+// Each sends heartbeats from when it has joined. It prints how many seconds the ranks took to meet, and then
+// rank 0 also reports steps, until the coordinator goes away.
 
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <latch>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include <fmt/format.h>
@@ -38,37 +38,65 @@ void meet(Link& link) {
   link.get(address_key((self.rank + 1) % self.world_size));
 }
 
-[[noreturn]] void train(Link& link) {
-  const protocol::Assignment& self = link.assignment();
-  const Seconds interval(self.heartbeat_seconds);
-  const Clock::time_point began = Clock::now();
-  if (self.rank == 0) link.send(protocol::TrainingBegan{.total_steps = 1'000'000});
-  // Spread evenly, each heartbeat wakes the coordinator by itself, which is the dearest case.
-  std::this_thread::sleep_for(interval * self.rank / self.world_size);
-  for (std::int64_t reported = 0;; std::this_thread::sleep_for(interval)) {
-    const double age = Seconds(Clock::now() - began).count();
-    const std::int64_t step = static_cast<std::int64_t>(age) + 1;
-    link.send(protocol::Heartbeat{
-        .position = {protocol::Phase::kBackward, step}, .moves = step, .rounds = step, .seconds = age});
-    if (self.rank == 0 && std::exchange(reported, step) != step)
-      link.send(
-          protocol::StepMetrics{.step = step, .loss = 1.0 / step, .tokens = 1 << 20, .step_seconds = 1});
-  }
-}
+/// The ranks' links, each null until its rank has joined. They last as long as the process.
+using Links = std::vector<std::atomic<Link*>>;
 
-[[noreturn]] void simulate(int rank, std::latch& start, std::latch& met) {
+void join_and_meet(int rank, Links& links) {
   try {
-    start.wait();
-    const std::unique_ptr<Link> link = Link::open({.address = std::getenv(protocol::kAddressVariable),
-                                                   .token = std::getenv(protocol::kTokenVariable),
-                                                   .rank = rank,
-                                                   .on_loss = [] { std::_Exit(0); }});
-    meet(*link);
-    met.count_down();
-    train(*link);
+    links[rank] = Link::open({.address = std::getenv(protocol::kAddressVariable),
+                              .token = std::getenv(protocol::kTokenVariable),
+                              .rank = rank,
+                              .on_loss = [] { std::_Exit(0); }})
+                      .release();
+    meet(*links[rank]);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "rank %d: %s\n", rank, error.what());
     std::_Exit(1);
+  }
+}
+
+/// One from each rank that has joined. Spread evenly, each wakes the coordinator by itself, which is the
+/// dearest case.
+void send_heartbeats(const Links& links, const protocol::Position& position) {
+  Clock::time_point due = Clock::now();
+  Seconds interval(1);
+  for (Link* link : links) {
+    if (link != nullptr) {
+      interval = Seconds(link->assignment().heartbeat_seconds);
+      link->send(protocol::Heartbeat{.position = position, .moves = position.step, .rounds = position.step});
+    }
+    due += std::chrono::duration_cast<Clock::duration>(interval / links.size());
+    std::this_thread::sleep_until(due);
+  }
+}
+
+/// Returns how long it took.
+Seconds gather(Links& links) {
+  const std::jthread heart([&](const std::stop_token& met) {
+    while (!met.stop_requested()) send_heartbeats(links, {});
+  });
+  std::latch start(1);
+  std::vector<std::jthread> ranks;
+  ranks.reserve(links.size());
+  for (int rank = 0; rank < std::ssize(links); ++rank) {
+    ranks.emplace_back([&, rank] {
+      start.wait();
+      join_and_meet(rank, links);
+    });
+  }
+  const Clock::time_point began = Clock::now();
+  start.count_down();
+  ranks.clear();
+  return Clock::now() - began;
+}
+
+[[noreturn]] void train(const Links& links) {
+  Link& leader = *links.front();
+  leader.send(protocol::TrainingBegan{.total_steps = 1'000'000});
+  for (std::int64_t step = 1;; ++step) {
+    send_heartbeats(links, {protocol::Phase::kBackward, step});
+    leader.send(
+        protocol::StepMetrics{.step = step, .loss = 1.0 / step, .tokens = 1 << 20, .step_seconds = 1});
   }
 }
 
@@ -85,16 +113,8 @@ int main(int argc, char** argv) {
   descriptors.rlim_cur = descriptors.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &descriptors);
 
-  const int ranks = std::stoi(argv[1]);
-  std::latch start(1);
-  std::latch met(ranks);
-  std::vector<std::jthread> threads;
-  threads.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank)
-    threads.emplace_back([&, rank] { worker::simulate(rank, start, met); });
-  const auto began = worker::Clock::now();
-  start.count_down();
-  met.wait();
-  std::printf("%.3f\n", worker::Seconds(worker::Clock::now() - began).count());
+  worker::Links links(std::stoi(argv[1]));
+  std::printf("%.3f\n", worker::gather(links).count());
   std::fflush(stdout);
+  worker::train(links);
 }

@@ -8,6 +8,7 @@ import re
 import shutil
 import stat
 import subprocess
+import sys
 import termios
 from contextlib import suppress
 from pathlib import Path
@@ -292,3 +293,12 @@ def test_the_manuals_examples_run(tmp_path):
         )
         assert done.returncode == 0, done.stderr
         run.ends_with(75)
+
+
+def test_the_benchmark_hears_every_rank_on_a_connection_of_its_own():
+    flags = ["--workers", "24", "--seconds", "0.1", "--queries", "1", "--heartbeat_timeout", "200"]
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/bench/coordinator.py", *flags], timeout=DEADLINE
+    )
+    figures = json.loads(printed)
+    assert figures["ranks_heard"] == 24 < figures["connections"]
