@@ -16,7 +16,7 @@ target_link_libraries(shardrun_native PRIVATE shardrun::engine ${TORCH_PYTHON_LI
 target_compile_options(shardrun_native PRIVATE -O1)
 file(RELATIVE_PATH to_libraries /${SHARDRUN_PYTHON_INSTALL_DIR}/shardrun /lib)
 set_target_properties(shardrun_native PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
-  CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/${to_libraries}")
+  CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/${to_libraries};$ORIGIN/../../lib")
 
 file(GLOB sources CONFIGURE_DEPENDS shardrun/*.py shardrun/*.pyi shardrun/py.typed)
 foreach(source ${sources})

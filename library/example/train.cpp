@@ -21,6 +21,7 @@ struct Adder : torch::nn::Module {
 constexpr const char* kConfig = R"({
   "train_batch_size": 48,
   "gradient_accumulation_steps": 1,
+  "gradient_clipping": 1,
   "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
   "zero_optimization": {"stage": 3}
 })";

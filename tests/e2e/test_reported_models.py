@@ -49,7 +49,6 @@ def follow(job, model, optimizer, batches, clip):
         if not step["skipped"]:
             optimizer.step()
     run.final = {name: value.detach() for name, value in model.named_parameters()}
-    print("largest error of an update:", max(reference.update_errors(job, run).values()))
     return run
 
 
@@ -145,7 +144,6 @@ def test_deberta_in_fp16_with_a_new_head(paraphrases, tmp_path, ranks, name, tig
         keys["deepspeed"] = settings | {"zero_optimization": settings.get("zero_optimization", {}) | TIGHT}
     keys |= {"learning_rate": 2e-3, "adam_epsilon": EPSILON, "warmup_steps": 2, "max_grad_norm": 1}
     job = job_on(tmp_path, ranks, **paraphrases.keys, **keys).train()
-    print(job.console)
     assert "in fp16 at stage 3" in job.console and "classifier.weight ([3, 22] to [2, 22])" in job.console
     logs = "".join(path.read_text() for path in job.output.glob("logs/*"))
     assert "warn" not in (job.console + logs).lower() and len(job.console.splitlines()) <= 20
@@ -163,9 +161,4 @@ def test_distilbert_in_bf16(tmp_path, ranks, stage):
     job = case.job(
         tmp_path, stage, nproc_per_node=ranks, per_device_train_batch_size=BATCH // ranks, bf16=True
     )
-    try:
-        case.check(job, TOLERANCE["bf16"])
-    finally:
-        print(
-            "largest error of an update:", max(reference.update_errors(job, case.sgd_run(BATCH, 0)).values())
-        )
+    case.check(job, TOLERANCE["bf16"])

@@ -48,7 +48,7 @@ def unsharded_norms(steps):
         batch = torch.randn(48, 6, 4)
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(head(gru(batch)[1][0]), batch.sum(1)).backward()
-        yield torch.nn.utils.get_total_norm([each.grad for each in parameters]).item()
+        yield torch.nn.utils.clip_grad_norm_(parameters, 1).item()
         optimizer.step()
 
 
@@ -73,3 +73,9 @@ def test_the_python_module_loads_the_installed_library(prefix):
     script = "import shardrun; print(open('/proc/self/maps').read())"
     maps = run(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(packages)})
     assert str(prefix / "lib" / "libshardrun.so") in maps
+
+
+def test_no_program_loads_libraries_from_the_current_folder(tmp_path):
+    for name in ("libstdc++.so.6", "libc10.so"):
+        (tmp_path / name).write_text("not a library")
+    run(*command("plan", Job(tmp_path).file), cwd=tmp_path)
