@@ -101,7 +101,9 @@ protocol::JobStatus Target::call(Call call) {
       // A job that began meanwhile looks like one that was killed.
       if (!is_claimed(*folder_)) return status;
     }
-    std::string problem = "only its owner can read its address and token";
+    std::string problem = fmt::format(
+        "only its owner can read its token; with a token in {}, name the host:port in .shardrun/address",
+        protocol::kTokenVariable);
     if (const auto contact = given_ ? given_ : read_contact(ControlFiles(*folder_).contact)) {
       check_is_in_reach(*contact, name_);
       if (std::optional<protocol::JobStatus> status = ask(*contact, call, problem)) {
