@@ -147,6 +147,11 @@ def test_the_command_says_why_a_token_is_refused(plain, tls):
     assert "is not sent to" in by_address(tls, plain.token, "stop", 2)
 
 
+def test_the_certificate_has_a_name_for_any_address(tls):
+    check = tls.start(tls.token, "shardrun.v1.Job/GetStatus", flags=["-authority", "shardrun"])
+    assert json.loads(check.communicate(timeout=DEADLINE)[0])["state"] == "RUNNING"
+
+
 def test_a_failed_handshake_leaves_the_console_alone(tls):
     mistaken = Client(tls.run)
     mistaken.transport = ["-plaintext", "-connect-timeout", "1"]
