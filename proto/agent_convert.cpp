@@ -54,6 +54,7 @@ v1::AgentMessage::Join encode(const Application& application) {
   out.set_version(application.version);
   out.set_runs_program(application.runs_program);
   out.set_remote(application.remote);
+  out.set_excuse(printable(application.excuse));
   return out;
 }
 
@@ -63,7 +64,8 @@ Application decode(const v1::AgentMessage::Join& message) {
           .job_id = message.job_id(),
           .version = message.version(),
           .runs_program = message.runs_program(),
-          .remote = message.remote()};
+          .remote = message.remote(),
+          .excuse = message.excuse()};
 }
 
 v1::AgentMessage::Exited encode(const Exit& exit) {

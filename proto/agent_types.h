@@ -45,6 +45,8 @@ struct Application {
   bool runs_program = false;
   /// It is in another process than the coordinator, so it needs a lease. See the note "Leases".
   bool remote = false;
+  /// Why the node cannot take part, if it has come only to say so.
+  std::string excuse;
 };
 
 /// An agent that another must be able to reach.

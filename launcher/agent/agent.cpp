@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <future>
 #include <list>
 #include <thread>
 
@@ -43,6 +44,11 @@ v1::AgentMessage about(int generation, int rank) {
   return message;
 }
 
+Visit dismissed(const v1::AgentOrder::Dismissal& dismissal, const AgentOptions& options) {
+  return {.code = static_cast<ExitCode>(dismissal.exit_code()),
+          .reason = options.shares_console ? "" : dismissal.reason()};
+}
+
 /// An agent that a job has welcomed. All but the reading of orders, the checks and the lease is on one
 /// thread.
 class Agent {
@@ -63,6 +69,7 @@ class Agent {
 
   Visit run() {
     const std::jthread reader([this] { read_orders(); });
+    say("joined the job at " + address_);
     watch_children();
     watch_stop_signals();
     age_oom_watch();
@@ -71,8 +78,9 @@ class Agent {
     try {
       io_.run();
     } catch (const std::exception& error) {
-      end(ExitCode::kFailed,
-          fmt::format("error: the agent on {} failed: {}\n", options_.application.node.host, error.what()));
+      end({.code = ExitCode::kFailed,
+           .reason = fmt::format("error: the agent on {} failed: {}\n", options_.application.node.host,
+                                 error.what())});
     }
     block_stop_signals(true);
     return visit_;
@@ -96,8 +104,7 @@ class Agent {
     if (order.has_spawn()) spawn(order.spawn());
     if (order.has_kill()) signal_all(order.kill().signal());
     if (order.has_check()) check(order.check());
-    if (order.has_dismissal())
-      end(static_cast<ExitCode>(order.dismissal().exit_code()), order.dismissal().reason());
+    if (order.has_dismissal()) end(dismissed(order.dismissal(), options_));
   }
 
   void check(const v1::AgentOrder::Check& order) {
@@ -110,7 +117,9 @@ class Agent {
       message.mutable_checked()->set_round(order.round());
       link_.send(std::move(message));
     };
-    checkers_.emplace_back(run);
+    // An earlier round may still be waiting for a peer, so none is waited for here.
+    checkers_.remove_if([](const auto& done) { return done.wait_for(0s) == std::future_status::ready; });
+    checkers_.push_back(std::async(std::launch::async, run));
   }
 
   /// The last one is let go only now, so that the next differs from it.
@@ -143,10 +152,12 @@ class Agent {
       link_.send(std::move(message));
       ranks.push_back(place.rank);
     }
-    if (options_.application.remote && options_.has_console) {
-      print_now(stderr, fmt::format("shardrun: starting {} of {} here; coordinator at {}\n",
-                                    describe_ranks(ranks), order.places(0).world_size(), address_));
-    }
+    say(fmt::format("starting {} of {} here", describe_ranks(ranks), order.places(0).world_size()));
+  }
+
+  void say(const std::string& line) const {
+    if (options_.application.remote && options_.has_console && !options_.shares_console)
+      print_now(stderr, line + '\n');
   }
 
   /// On any thread.
@@ -164,14 +175,14 @@ class Agent {
   }
 
   void lose_coordinator(std::string_view how) {
-    end(ExitCode::kFailed,
-        fmt::format("error: {} lost the coordinator at {}: {}. The workers here have been ended\n",
-                    options_.application.node.host, address_, how));
+    end({.code = ExitCode::kFailed,
+         .reason = fmt::format("error: {} lost the coordinator at {}: {}. The workers here have been ended\n",
+                               options_.application.node.host, address_, how)});
   }
 
-  void end(ExitCode code, const std::string& reason) {
+  void end(Visit visit) {
     signal_all(SIGKILL);
-    visit_ = {.code = code, .reached = true, .reason = reason};
+    visit_ = std::move(visit);
     link_.cancel();
     lease_.reset();
     io_.stop();
@@ -183,7 +194,7 @@ class Agent {
       const auto now = std::chrono::steady_clock::now();
       if (signal == SIGINT && !interrupted_at_) interrupted_at_ = now;
       if (signal == SIGINT && now - *interrupted_at_ >= kSameInterrupt) {
-        end(ExitCode::kQuit, "quit without saving\n");
+        end({.code = ExitCode::kQuit, .reason = "quit without saving\n"});
         return;
       }
       v1::AgentMessage message;
@@ -241,7 +252,7 @@ class Agent {
   std::unique_ptr<ReservedPort> spare_port_;
   std::optional<std::chrono::steady_clock::time_point> interrupted_at_;
   std::list<Child> children_;
-  std::list<std::jthread> checkers_;
+  std::list<std::future<void>> checkers_;
   std::optional<LeaseKeeper> lease_;
   Visit visit_;
 };
@@ -266,9 +277,7 @@ Visit enter(const Door& door, const Connection& route, const AgentOptions& optio
   const v1::AgentOrder first = link.join(join, application.remote ? Seconds(10s) : Seconds(24h));
   if (first.has_welcome()) return Agent(link, first.welcome(), address, options).run();
   if (first.dismissal().wrong_job()) throw Error("{}", first.dismissal().reason());
-  return {.code = static_cast<ExitCode>(first.dismissal().exit_code()),
-          .reached = true,
-          .reason = first.dismissal().reason()};
+  return dismissed(first.dismissal(), options);
 }
 
 }  // namespace

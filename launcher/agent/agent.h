@@ -28,13 +28,15 @@ struct AgentOptions {
   bool open_to_network = true;
   /// Somebody reads its own output. Otherwise a program's goes to the coordinator's console.
   bool has_console = true;
+  /// As in Site.
+  bool shares_console = false;
 };
 
 /// What came of knocking at a door.
 struct Visit {
   /// Unset if the agent did not get in.
   std::optional<ExitCode> code;
-  /// Something listens there.
+  /// It did not get in, though something listens there.
   bool reached = false;
   /// The job's last words, or why the agent did not get in.
   std::string reason;

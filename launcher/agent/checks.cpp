@@ -14,6 +14,8 @@ namespace fs = std::filesystem;
 using protocol::Finding;
 using std::chrono::milliseconds;
 
+constexpr milliseconds kFileGrace{2000};
+
 std::string last_error() { return std::generic_category().message(errno); }
 
 std::optional<Finding> check_peer(const std::string& host, const protocol::Peer& peer,
@@ -26,8 +28,8 @@ std::optional<Finding> check_peer(const std::string& host, const protocol::Peer&
   }
   return Finding{
       fmt::format("{} cannot reach {} at {}: {}. Nodes must reach each other on every TCP port; open the "
-                  "firewall, or give {} another address with local_addr",
-                  host, peer.host, config::Endpoint{peer.address, peer.port}.text(), reason, peer.host),
+                  "firewall, or choose another network with local_addr or GLOO_SOCKET_IFNAME",
+                  host, peer.host, config::Endpoint{peer.address, peer.port}.text(), reason),
       peer.agent};
 }
 
@@ -64,6 +66,15 @@ std::vector<Finding> check_files(const std::string& host, const protocol::Sights
   return findings;
 }
 
+/// A call into a file system whose server is gone may never return, so its thread is not waited for.
+std::future<std::vector<Finding>> start_file_checks(const std::string& host, const protocol::Sights& sights,
+                                                    milliseconds patience) {
+  std::packaged_task<std::vector<Finding>()> task([=] { return check_files(host, sights, patience); });
+  std::future<std::vector<Finding>> findings = task.get_future();
+  std::thread(std::move(task)).detach();
+  return findings;
+}
+
 }  // namespace
 
 std::vector<Finding> run_checks(const std::string& host, const std::vector<protocol::Peer>& peers,
@@ -72,7 +83,11 @@ std::vector<Finding> run_checks(const std::string& host, const std::vector<proto
   probes.reserve(peers.size());
   for (const protocol::Peer& peer : peers)
     probes.push_back(std::async(std::launch::async, check_peer, host, peer, patience));
-  std::vector<Finding> findings = check_files(host, sights, patience);
+  std::future<std::vector<Finding>> files = start_file_checks(host, sights, patience);
+  std::vector<Finding> findings{
+      {fmt::format("{} gets no answer from the file system of output_dir, {}, or of an input", host,
+                   sights.output_dir.string())}};
+  if (files.wait_for(patience + kFileGrace) == std::future_status::ready) findings = files.get();
   for (auto& probe : probes) {
     if (std::optional<Finding> finding = probe.get()) findings.push_back(*std::move(finding));
   }

@@ -20,8 +20,7 @@ LeaseKeeper::LeaseKeeper(Seconds length, Renew renew_once, std::function<void()>
   sigevent event{};
   event.sigev_notify = SIGEV_SIGNAL;
   event.sigev_signo = SIGKILL;
-  if (::timer_create(CLOCK_MONOTONIC, &event, &backstop_) != 0)
-    throw_system_error("create the lease's timer");
+  if (::timer_create(CLOCK_BOOTTIME, &event, &backstop_) != 0) throw_system_error("create the lease's timer");
   if (!renew(kOwnShare * length_)) {
     ::timer_delete(backstop_);
     throw Error("it gave this node no lease in time; is heartbeat_timeout, at {:g} s, too short?",
@@ -37,14 +36,16 @@ LeaseKeeper::~LeaseKeeper() {
 }
 
 bool LeaseKeeper::renew(Seconds patience) {
+  // Unlike the steady clock, this one goes on while the host is suspended.
+  timespec since_boot{};
+  ::clock_gettime(CLOCK_BOOTTIME, &since_boot);
   const Clock::time_point sent_at = Clock::now();
   if (!renew_(patience)) return false;
   renewed_at_ = sent_at;
-  // steady_clock is CLOCK_MONOTONIC.
   const std::int64_t end =
-      (sent_at.time_since_epoch() + std::chrono::floor<std::chrono::nanoseconds>(kBackstopShare * length_))
-          .count();
-  const itimerspec when{.it_value = {.tv_sec = end / 1'000'000'000, .tv_nsec = end % 1'000'000'000}};
+      since_boot.tv_nsec + std::chrono::floor<std::chrono::nanoseconds>(kBackstopShare * length_).count();
+  const itimerspec when{
+      .it_value = {.tv_sec = since_boot.tv_sec + end / 1'000'000'000, .tv_nsec = end % 1'000'000'000}};
   ::timer_settime(backstop_, TIMER_ABSTIME, &when, nullptr);
   return true;
 }

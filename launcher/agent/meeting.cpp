@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "launcher/agent/checks.h"
+#include "launcher/agent/network.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/output/console.h"
 #include "launcher/output/contact.h"
@@ -23,6 +24,12 @@ constexpr Seconds kQuietWait{5};
 /// A coordinator listens a moment before its contact file can be seen, and an earlier job may still be
 /// leaving.
 constexpr Seconds kRefusalPatience{8};
+/// Until then, only the contact file is looked for in a job that has no port of the user's.
+constexpr Seconds kGuessAfter{2};
+constexpr Seconds kExcusePatience{3};
+/// Below the ports that the kernel hands out, and those of PyTorch.
+constexpr int kFirstDerivedPort = 20'000;
+constexpr int kDerivedPorts = 9'000;
 
 fs::path usual_secret_file() {
   const char* config = std::getenv("XDG_CONFIG_HOME");
@@ -37,26 +44,27 @@ class Meeting {
  public:
   Meeting(const config::ClusterConfig& cluster, fs::path contact_file, const AgentOptions& options)
       : cluster_(cluster), contact_file_(std::move(contact_file)), options_(options) {
-    if (const std::optional<std::string> secret = job_secret(cluster)) {
-      secret_token_ =
-          derive_credentials(*secret, job_purpose(cluster), {cluster.tls_certificate, cluster.tls_key}).token;
+    const std::optional<SecretDoor> door = find_secret_door(cluster, contact_file_);
+    if (door && !cluster.master.host.empty()) {
+      secret_door_ = {
+          cluster.master.host, door->port,
+          derive_credentials(door->secret, door->purpose, {cluster.tls_certificate, cluster.tls_key}).token};
     }
-    if (contact_file_.empty() && (!secret_token_ || cluster.master.host.empty())) {
+    if (contact_file_.empty() && !secret_door_) {
       throw InputError(
           "this node has no way to find the coordinator; give master_addr and master_port, or rdzv_endpoint");
     }
   }
 
   ExitCode run() {
-    const Clock::time_point start = Clock::now();
-    Clock::time_point last_unrefused = start;
+    Clock::time_point last_unrefused = start_;
     for (bool mentioned = false;;) {
       const Visit visit = knock();
       if (visit.code) {
         print_now(stderr, visit.reason);
         return *visit.code;
       }
-      const Seconds waited = Clock::now() - start;
+      const Seconds waited = Clock::now() - start_;
       if (!visit.reached) last_unrefused = Clock::now();
       if (Clock::now() - last_unrefused > kRefusalPatience)
         throw InputError("cannot join the job at {}. {}", visit.reason, advice());
@@ -69,6 +77,10 @@ class Meeting {
     }
   }
 
+  void excuse() const {
+    while (!knock().code && Clock::now() - start_ < kExcusePatience && await_stop_signal(50ms) == 0) continue;
+  }
+
  private:
   /// A contact file may be one that a killed job left, so only a refusal at the user's own address counts.
   Visit knock() const {
@@ -79,6 +91,9 @@ class Meeting {
       last = serve_job(door, options_);
       if (last.code) return last;
       last.reached &= door.port == cluster_.master.port;
+    }
+    if (secret_door_ && cluster_.master.port == 0 && Clock::now() - start_ > kGuessAfter) {
+      if (Visit guess = serve_job(*secret_door_, options_); guess.code) return guess;
     }
     return last;
   }
@@ -96,7 +111,7 @@ class Meeting {
       if (!master.host.empty() && master.host != published->host)
         doors.push_back({master.host, published->port, contact->token});
     }
-    if (secret_token_ && !master.host.empty()) doors.push_back({master.host, master.port, *secret_token_});
+    if (secret_door_ && master.port != 0) doors.push_back(*secret_door_);
     return doors;
   }
 
@@ -106,15 +121,15 @@ class Meeting {
                               : fmt::format("must see the coordinator's {}, or ", contact_file_.string());
     return fmt::format(
         "A node {}needs the coordinator's rdzv_id and secret: copy ~/.config/shardrun/secret from that host, "
-        "or give all "
-        "nodes the same secret_file or {}",
+        "or give all nodes the same secret_file or {}",
         by_file, kSecretVariable);
   }
 
   const config::ClusterConfig& cluster_;
   const fs::path contact_file_;
   const AgentOptions& options_;
-  std::optional<std::string> secret_token_;
+  const Clock::time_point start_ = Clock::now();
+  std::optional<Door> secret_door_;
 };
 
 }  // namespace
@@ -125,26 +140,44 @@ std::string find_secret(const fs::path& file) {
   return given != nullptr ? given : read_or_make_secret(usual_secret_file());
 }
 
-std::optional<std::string> job_secret(const config::ClusterConfig& cluster) {
-  if (cluster.master.port == 0) return std::nullopt;
+std::string job_purpose(const config::ClusterConfig& cluster, const fs::path& contact_file) {
+  const int port = cluster.master.port;
+  return fmt::format("job {} {}", cluster.rdzv_id, port != 0 ? std::to_string(port) : contact_file.string());
+}
+
+std::optional<SecretDoor> find_secret_door(const config::ClusterConfig& cluster,
+                                           const fs::path& contact_file) {
+  const config::Endpoint& master = cluster.master;
+  SecretDoor door{.port = master.port, .purpose = job_purpose(cluster, contact_file)};
+  if (door.port == 0) {
+    // The key of the user's own certificate may be on the coordinator's host alone.
+    if (master.host.empty() || is_loopback_name(master.host) || !cluster.tls_key.empty()) return std::nullopt;
+    door.port = kFirstDerivedPort + static_cast<int>(std::hash<std::string>()(door.purpose) % kDerivedPorts);
+    if (cluster.api_address.port != 0) door.port = cluster.api_address.port;
+  }
   try {
-    return find_secret(cluster.secret_file);
+    door.secret = find_secret(cluster.secret_file);
+    return door;
   } catch (const Error& error) {
     if (!cluster.secret_file.empty()) throw;
+    if (master.port == 0) return std::nullopt;
     print_now(stderr,
               fmt::format("going on without a secret, so the nodes must share a folder: {}\n", error.what()));
     return std::nullopt;
   }
 }
 
-std::string job_purpose(const config::ClusterConfig& cluster) {
-  return fmt::format("job {} {}", cluster.rdzv_id, cluster.master.port);
-}
-
 ExitCode meet_and_serve(const config::ClusterConfig& cluster, const fs::path& contact_file,
                         const AgentOptions& options) {
   block_stop_signals(true);
   return Meeting(cluster, contact_file, options).run();
+}
+
+void send_excuse(const config::ClusterConfig& cluster, const fs::path& contact_file,
+                 const protocol::Application& application) {
+  block_stop_signals(true);
+  const AgentOptions options{.application = application, .has_peers = false};
+  Meeting(cluster, contact_file, options).excuse();
 }
 
 }  // namespace shardrun::launcher

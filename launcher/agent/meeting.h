@@ -16,17 +16,30 @@ inline constexpr const char* kSecretVariable = "SHARDRUN_SECRET";
 /// it is missing. Throws InputError.
 std::string find_secret(const std::filesystem::path& file);
 
-/// The same for a job whose nodes may meet by it: one with a known port. Unset if they cannot, or if the user
-/// named none and the usual one cannot be had.
-std::optional<std::string> job_secret(const config::ClusterConfig& cluster);
+/// What tells a job from the others that its coordinator's host may have.
+std::string job_purpose(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file);
 
-/// What a secret's credentials for that job are derived for.
-std::string job_purpose(const config::ClusterConfig& cluster);
+/// Where a job takes the nodes that know the user's secret, and what their credentials are derived from.
+struct SecretDoor {
+  /// The user's. Without one, it follows from the job, and the coordinator listens there if it is free: a
+  /// node that cannot see the contact file can then still join, and have the preflight say so.
+  int port = 0;
+  std::string secret;
+  std::string purpose;
+};
+
+/// Unset if the nodes cannot meet that way, or if the user named no secret and the usual one cannot be had.
+std::optional<SecretDoor> find_secret_door(const config::ClusterConfig& cluster,
+                                           const std::filesystem::path& contact_file);
 
 /// Waits for the coordinator, which it knows by `contact_file` unless that is empty, or else by
 /// `cluster.master` and the secret; then serves the job. Returns the job's exit code, and prints its last
 /// words. Throws Error.
 ExitCode meet_and_serve(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
                         const AgentOptions& options);
+
+/// Tries for a few seconds to hand in an application with an excuse. Throws Error.
+void send_excuse(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
+                 const protocol::Application& application);
 
 }  // namespace shardrun::launcher

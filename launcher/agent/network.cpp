@@ -1,6 +1,7 @@
 #include "launcher/agent/network.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <vector>
@@ -76,12 +77,33 @@ int connect_socket(int socket, SocketAddress& address, std::chrono::milliseconds
 }
 
 /// Holds no descriptor if the address cannot be had.
-Descriptor bound_to(SocketAddress address) {
+Descriptor bound_to(SocketAddress address, int reuses = 0) {
   Descriptor socket = open_socket(address.storage.ss_family);
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &reuses, sizeof reuses);
   const int no = 0;
   if (address.storage.ss_family == AF_INET6)
     ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
   return ::bind(socket.get(), address.get(), address.size) == 0 ? std::move(socket) : Descriptor();
+}
+
+struct Interface {
+  std::string name;
+  std::string address;
+};
+
+/// One entry for each address, IPv4 first.
+std::vector<Interface> interfaces() {
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) return {};
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
+  std::vector<Interface> found;
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family)
+        found.push_back({entry->ifa_name, numeric(entry->ifa_addr)});
+    }
+  }
+  return found;
 }
 
 }  // namespace
@@ -110,14 +132,30 @@ std::string own_address(const std::string& host) {
 }
 
 std::string interface_of(const std::string& address) {
-  ifaddrs* first = nullptr;
-  if (address.empty() || ::getifaddrs(&first) != 0) return {};
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (numeric(entry->ifa_addr) == address) return entry->ifa_name;
+  for (const Interface& interface : interfaces()) {
+    if (interface.address == address) return interface.name;
   }
   return {};
 }
+
+std::string chosen_address(const std::string& local_addr) {
+  if (!local_addr.empty()) {
+    std::string address = own_address(local_addr);
+    if (address.empty())
+      throw InputError("local_addr is {}, which is not an address of this host", local_addr);
+    return address;
+  }
+  const char* variable = std::getenv("GLOO_SOCKET_IFNAME");
+  const std::string_view names = variable != nullptr ? variable : "";
+  if (names.empty()) return {};
+  for (const Interface& interface : interfaces()) {
+    if (interface.name == names.substr(0, names.find(','))) return interface.address;
+  }
+  throw InputError("GLOO_SOCKET_IFNAME is {}, but no interface of that name has an address on this host",
+                   names);
+}
+
+bool is_free_port(int port) { return bound_to(resolve("0.0.0.0", port).front(), /*reuses=*/1).get() >= 0; }
 
 bool is_loopback_name(const std::string& host) { return host == "localhost" || is_loopback(host); }
 

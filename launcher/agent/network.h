@@ -24,6 +24,13 @@ std::string own_address(const std::string& host);
 /// The name of the interface that has `address`; empty if there is none.
 std::string interface_of(const std::string& address);
 
+/// The address that the user wants this host to advertise: `local_addr`, or else that of the first interface
+/// in GLOO_SOCKET_IFNAME. Empty if neither is given. Throws InputError.
+std::string chosen_address(const std::string& local_addr);
+
+/// Whether a server could listen there now, on every interface.
+bool is_free_port(int port);
+
 /// Whether `host` is "localhost" or a numeric loopback address.
 bool is_loopback_name(const std::string& host);
 

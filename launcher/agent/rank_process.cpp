@@ -56,7 +56,8 @@ WorkerProcess::Options program_process(const RankContext& context, const Place& 
   context.ship({.rank = place.rank, .log = banner(context, place)});
   return {.command = process.command,
           .environment = process.environment,
-          .on_output = Relay(context, place.rank, process.echo)};
+          .on_output = Relay(context, place.rank, process.echo),
+          .input = context.agent.has_console ? std::nullopt : std::optional<std::string>("")};
 }
 
 WorkerProcess::Options worker_process(const RankContext& context, const Place& place) {

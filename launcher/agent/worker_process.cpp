@@ -113,8 +113,7 @@ WorkerProcess::WorkerProcess(const Options& options) : log_(options.log) {
 /// By the child's numbers.
 std::map<int, Descriptor> WorkerProcess::open_streams(const Options& options) {
   std::map<int, Descriptor> streams;
-  streams[STDIN_FILENO] =
-      options.input.empty() ? copy_of(File("/dev/null", O_RDONLY).descriptor()) : memory_file(options.input);
+  if (options.input) streams[STDIN_FILENO] = memory_file(*options.input);
   if (options.on_output) {
     Pipe out = Pipe::open();
     Pipe err = Pipe::open();

@@ -44,7 +44,8 @@ class WorkerProcess {
     /// If set, it gets the output in place of a log, on a thread of its own; and the child is not one of our
     /// workers, so it starts with every signal as a shell would leave it.
     OutputPump::Sink on_output;
-    std::string input;
+    /// All that its standard input holds. Unset: it shares this process's.
+    std::optional<std::string> input = "";
   };
 
   /// Throws Error.

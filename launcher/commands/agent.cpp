@@ -68,6 +68,7 @@ AgentOptions accept(const v1::Invitation& invitation) {
                       .remote = true},
       .open_to_network = !std::ranges::all_of(invitation.hosts(), is_loopback_name),
       .has_console = false};
+  options.local_address = chosen_address({});
   if (runs_program) {
     options.program = {.command = {invitation.command().begin(), invitation.command().end()},
                        .options = {invitation.options().begin(), invitation.options().end()}};

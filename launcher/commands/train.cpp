@@ -1,7 +1,5 @@
 #include "launcher/commands/train.h"
 
-#include <algorithm>
-#include <array>
 #include <filesystem>
 
 #include <unistd.h>
@@ -11,8 +9,8 @@
 #include "launcher/output/folder_claim.h"
 #include "launcher/output/scratch_folder.h"
 #include "runtime/base/error.h"
-#include "runtime/config/keys.h"
 #include "runtime/config/resolve.h"
+#include "runtime/config/source.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -33,24 +31,33 @@ void check_evaluation_folder(const config::Job& job) {
 
 /// The files and folders of this host that the workers read.
 std::vector<fs::path> inputs_of(const config::Job& job) {
-  constexpr auto kKeys =
-      std::to_array<std::string_view>({"model_name_or_path", "config_name", "tokenizer_name", "train_file",
-                                       "validation_file", "test_file", "resume_from_checkpoint"});
-  std::vector<fs::path> inputs;
-  for (const config::Setting& setting : job.settings) {
-    if (std::ranges::count(kKeys, setting.key) == 0) continue;
-    std::vector<std::string> names = config::split(setting.value, ",");
-    if (names.size() > 1) names.push_back(setting.value);
-    for (const std::string& name : names) {
-      std::error_code ignored;
-      if (name.starts_with('/') && fs::exists(name, ignored)) inputs.emplace_back(name);
-    }
-  }
+  std::vector<fs::path> inputs = {job.model.name_or_path, job.model.config_name, job.model.tokenizer_name,
+                                  job.save.resume_from};
+  for (const config::DataFiles* files :
+       {&job.data.train_file, &job.data.validation_file, &job.data.test_file})
+    inputs.insert(inputs.end(), files->paths.begin(), files->paths.end());
+  // The others are not given, or are names on the hub.
+  std::erase_if(inputs, [](const fs::path& path) { return !path.is_absolute(); });
   return inputs;
 }
 
+/// Only this node may lack a file, and then the coordinator would wait for it.
+config::JobSource read_job_or_excuse(const std::vector<std::string>& arguments) {
+  config::PartialJob job = config::read_partial_job(arguments);
+  if (job.problem.empty()) return std::move(job.source);
+  Launch launch;
+  try {
+    launch.site = find_site(config::resolve_cluster(job.source), config::resolve_launch(job.source));
+    launch.site.contact_file = ControlFiles(config::unpack(job.source).text("output_dir")).contact;
+  } catch (const Error&) {
+    throw InputError("{}", job.problem);
+  }
+  excuse_node(launch, job.problem);
+  throw InputError("{}", job.problem);
+}
+
 Launch prepare(protocol::Command command, const std::vector<std::string>& arguments) {
-  const config::JobSource source = config::read_job(arguments);
+  const config::JobSource source = read_job_or_excuse(arguments);
   // The world size is not known yet, so a global batch stands in for the one that must fit it.
   const config::Job job = config::resolve(source, {.resumed_global_batch = 1});
   if (command == protocol::Command::kTrain) check_evaluation_folder(job);

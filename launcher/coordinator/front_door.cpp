@@ -11,6 +11,10 @@ namespace {
 constexpr const char* kLoopback = "127.0.0.1";
 constexpr const char* kEverywhere = "0.0.0.0";
 
+bool is_on_loopback(const ListedHost& host) {
+  return host.is_local() || (host.daemon && is_loopback_name(host.daemon->host));
+}
+
 protocol::Address address_to_listen_on(const Launch& launch) {
   const config::ClusterConfig& cluster = launch.site.cluster;
   protocol::Address address{.host = kLoopback};
@@ -18,6 +22,9 @@ protocol::Address address_to_listen_on(const Launch& launch) {
     // A host's name may stand for a loopback address on that host alone, so only a literal one counts.
     address = {is_loopback_name(cluster.master.host) ? own_address(cluster.master.host) : kEverywhere,
                cluster.master.port};
+    const std::vector<ListedHost>& hosts = launch.site.hosts;
+    if (cluster.master.host.empty() && !hosts.empty() && std::ranges::all_of(hosts, is_on_loopback))
+      address.host = kLoopback;
   }
   if (!cluster.api_address.host.empty()) address.host = cluster.api_address.host;
   if (address.port == 0) address.port = cluster.api_address.port;
@@ -45,8 +52,10 @@ FrontDoor choose_front_door(const Launch& launch) {
 
   const TlsFiles files{cluster.tls_certificate, cluster.tls_key};
   const bool agents_come = has_remote_agents(launch) && launch.site.hosts.empty();
-  const std::optional<std::string> secret = agents_come ? job_secret(cluster) : std::nullopt;
-  door.credentials = secret ? make_joinable_credentials(*secret, job_purpose(cluster), files)
+  const std::optional<SecretDoor> secret =
+      agents_come ? find_secret_door(cluster, launch.site.contact_file) : std::nullopt;
+  if (secret && door.listen.port == 0 && is_free_port(secret->port)) door.listen.port = secret->port;
+  door.credentials = secret ? make_joinable_credentials(secret->secret, secret->purpose, files)
                             : make_credentials(door.listen, files);
   return door;
 }

@@ -10,6 +10,7 @@
 #include "launcher/agent/worker_process.h"
 #include "launcher/commands/agent.h"
 #include "launcher/coordinator/job_runner.h"
+#include "launcher/sites/forwarding.h"
 #include "proto/worker_process.h"
 
 namespace shardrun::launcher {
@@ -29,7 +30,8 @@ void check_resource_limits(std::size_t workers) {
 }
 
 void list_standing_agents(Site& site) {
-  if (!site.hosts.empty()) return;
+  if (!site.hosts.empty() || site.cluster.agents.empty()) return;
+  site.environment = forwarded_environment(own_environment());
   for (config::Endpoint daemon : site.cluster.agents) {
     if (daemon.port == 0) daemon.port = kDaemonPort;
     site.hosts.push_back({.share = {.name = daemon.host}, .daemon = daemon});
@@ -68,8 +70,7 @@ bool coordinates(const Site& site, const Membership& membership) {
         "them an rdzv_endpoint, or name a hostfile");
   }
   // The name has room for about 100 bytes.
-  const std::size_t job =
-      std::hash<std::string>()(cluster.master.port == 0 ? site.contact_file.string() : job_purpose(cluster));
+  const std::size_t job = std::hash<std::string>()(job_purpose(cluster, site.contact_file));
   return !own_address(cluster.master.host).empty() &&
          is_first_to_claim(fmt::format("shardrun-{}-{:x}", ::geteuid(), job));
 }
@@ -91,18 +92,14 @@ std::optional<AgentOptions> own_agent(const Launch& launch, bool coordinator) {
                       .runs_program = membership.runs_program,
                       .remote = !coordinator},
       .program = launch.program,
-      .local_address = has_peers ? "" : "127.0.0.1",
       .has_peers = has_peers,
-      .open_to_network = !is_loopback_name(site.cluster.master.host)};
+      .open_to_network = !is_loopback_name(site.cluster.master.host),
+      .shares_console = site.shares_console};
+  agent.local_address = has_peers ? chosen_address(site.cluster.local_addr) : "127.0.0.1";
   // Each node's own command line says how many workers it has.
   Node& node = agent.application.node;
   node.workers = static_cast<int>(place_workers(launch.plan.launch, {node}).size());
   check_resource_limits(node.workers);
-  if (has_peers && !site.cluster.local_addr.empty()) {
-    agent.local_address = own_address(site.cluster.local_addr);
-    if (agent.local_address.empty())
-      throw InputError("local_addr is {}, which is not an address of {}", site.cluster.local_addr, node.host);
-  }
   if (!launch.program) agent.worker_program = worker_program();
   return agent;
 }
@@ -122,9 +119,34 @@ Ending take_part(Launch launch) {
   list_standing_agents(launch.site);
   launch.plan.membership = membership_of(launch);
   const bool coordinator = coordinates(launch.site, launch.plan.membership);
-  const std::optional<AgentOptions> agent = own_agent(launch, coordinator);
-  if (coordinator) return run_job(launch, agent);
+  if (coordinator) return run_job(launch, own_agent(launch, coordinator));
+  std::optional<AgentOptions> agent;
+  try {
+    agent = own_agent(launch, coordinator);
+  } catch (const Error& error) {
+    excuse_node(launch, error.what());
+    throw;
+  }
   return {.code = meet_and_serve(launch.site.cluster, launch.site.contact_file, *agent)};
+}
+
+void excuse_node(const Launch& launch, const std::string& problem) {
+  const Site& site = launch.site;
+  if (!site.cluster.agents.empty()) return;
+  try {
+    const Membership membership = membership_of(launch);
+    if (coordinates(site, membership)) return;
+    send_excuse(site.cluster, site.contact_file,
+                {.node = {.host = site.share.name.empty() ? host_name() : site.share.name},
+                 .job_id = membership.job_id,
+                 .version = membership.version,
+                 .runs_program = membership.runs_program,
+                 .remote = true,
+                 .excuse = problem});
+  } catch (const Error&) {
+    // The caller's own error is the one to report.
+    return;
+  }
 }
 
 }  // namespace shardrun::launcher

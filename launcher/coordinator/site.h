@@ -46,6 +46,9 @@ struct Site {
   std::vector<ListedHost> hosts;
   /// Set on the `hosts` that are not this one, which also take this process's working folder.
   std::map<std::string, std::string> environment;
+  /// A scheduler merges this process's output with the coordinator's, so it repeats nothing that is said
+  /// there.
+  bool shares_console = false;
   /// Where the nodes meet, if not in the output folder.
   std::filesystem::path contact_file;
   /// Called in the coordinator's process, once the job has ended and freed its folder, and before the other

@@ -1,6 +1,8 @@
 #include "launcher/coordinator/starters.h"
 
 #include <chrono>
+#include <condition_variable>
+#include <mutex>
 
 #include <shardrun/v1/agents.grpc.pb.h>
 
@@ -18,6 +20,10 @@ using namespace std::chrono_literals;
 constexpr auto kPollInterval = 50ms;
 constexpr auto kLeavingPatience = 1s;
 constexpr auto kConnectPatience = 5s;
+/// Only frees the call for the next invitation; it is the lease that decides when a node is lost.
+constexpr auto kDaemonSilence = 60s;
+constexpr auto kFirstPause = 2s;
+constexpr auto kLongestPause = 60s;
 
 /// All that is the same for every host.
 v1::Invitation invitation_to(const Launch& launch, const std::string& host, int port,
@@ -32,6 +38,7 @@ v1::Invitation invitation_to(const Launch& launch, const std::string& host, int 
   std::error_code ignored;
   invitation.set_working_dir(std::filesystem::current_path(ignored).string());
   invitation.mutable_environment()->insert(launch.site.environment.begin(), launch.site.environment.end());
+  invitation.mutable_environment()->erase(kSecretVariable);
   if (launch.program) {
     invitation.mutable_command()->Add(launch.program->command.begin(), launch.program->command.end());
     invitation.mutable_options()->insert(launch.program->options.begin(), launch.program->options.end());
@@ -50,7 +57,7 @@ std::string call_daemon(const config::Endpoint& daemon, const std::string& token
     return fmt::format("{} does not answer ({}); is `shardrun agent` running there?", daemon.text(),
                        error.what());
   }
-  const protocol::Channel channel(address, token);
+  const protocol::Channel channel(address, token, {.silence_limit = kDaemonSilence});
   const std::unique_ptr<grpc::ClientContext> call = channel.new_call();
   const std::stop_callback cancel(stop, [&] { call->TryCancel(); });
   v1::ServeReply reply;
@@ -80,15 +87,30 @@ Starters::Starters(const Launch& launch, const std::string& host, int port, cons
     invitation.set_name(listed.share.name);
     invitation.set_workers(listed.share.workers);
     invitation.mutable_devices()->Add(listed.share.devices.begin(), listed.share.devices.end());
-    ++running_;
-    threads_.emplace_back([=, this, &listed](const std::stop_token& stop) {
+    const auto invite = [=, &listed](const std::stop_token& stop) {
       const auto next_signal = [&] { return stop.stop_requested() ? SIGKILL : 0; };
       on_end({node_rank, listed.daemon ? call_daemon(*listed.daemon, daemon_token, invitation, stop)
                                        : run_agent_command(listed.command, invitation.SerializeAsString(),
                                                            next_signal)});
-      --running_;
-    });
+    };
+    const config::NodeRange& nodes = launch.plan.membership.nodes;
+    start(invite, /*persistent=*/listed.daemon && nodes.min < nodes.max);
   }
+}
+
+void Starters::start(std::function<void(const std::stop_token&)> invite, bool persistent) {
+  threads_.emplace_back([this, invite = std::move(invite), persistent](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any stopped;
+    for (auto pause = kFirstPause; !stop.stop_requested(); pause = std::min(2 * pause, kLongestPause)) {
+      ++running_;
+      invite(stop);
+      --running_;
+      if (!persistent) return;
+      stopped.wait_for(lock, stop, pause, [] { return false; });
+    }
+  });
 }
 
 Starters::~Starters() {

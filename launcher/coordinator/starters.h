@@ -13,7 +13,7 @@ namespace shardrun::launcher {
 inline constexpr const char* kDaemonPurpose = "agent";
 
 /// Has an agent started on each of a site's other hosts, by its command or its daemon, and invites it to the
-/// job.
+/// job. An elastic job goes on inviting a standing agent that is not with it.
 class Starters {
  public:
   /// `host` and `port` are the coordinator's. `on_end` is called on other threads. Throws InputError.
@@ -23,6 +23,9 @@ class Starters {
   ~Starters();
 
  private:
+  /// Calls `invite`, and if it is `persistent` again and again, after ever longer pauses.
+  void start(std::function<void(const std::stop_token&)> invite, bool persistent);
+
   std::atomic<int> running_ = 0;
   std::vector<std::jthread> threads_;
 };

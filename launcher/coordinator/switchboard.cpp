@@ -124,9 +124,7 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
       case v1::AgentMessage::kSparePort:
         return SparePort{*agent_, message.spare_port()};
       case v1::AgentMessage::kSignal:
-        return StopAsked{
-            fmt::format("{} to the agent on {}", protocol::signal_name(message.signal()), host_name_),
-            message.signal()};
+        return AgentSignalled{*agent_, message.signal()};
       default:
         return std::nullopt;
     }
@@ -140,7 +138,6 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
     } else {
       agent_ = board_.agents_seen++;
       remote_ = message.join().remote();
-      host_name_ = message.join().node().host();
       board_.agents[*agent_] = this;
       board_.host.handle(AgentJoined{*agent_, protocol::decode(message.join())});
     }
@@ -156,7 +153,6 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
 
   Lines& board_;
   std::optional<int> agent_;
-  std::string host_name_;
   bool remote_ = false;
   bool welcomed_ = false;
 };
@@ -265,8 +261,9 @@ class GrpcSwitchboard final : public Switchboard {
 
   void send(const Dismiss& dismiss) override {
     board_.leases.revoke(dismiss.agent);
+    const char* label = dismiss.code == ExitCode::kStopped ? "" : "error: ";
     v1::AgentOrder order = dismissal(
-        dismiss.code, dismiss.wrong_job ? dismiss.reason : fmt::format("error: {}\n", dismiss.reason));
+        dismiss.code, dismiss.wrong_job ? dismiss.reason : fmt::format("{}{}\n", label, dismiss.reason));
     order.mutable_dismissal()->set_wrong_job(dismiss.wrong_job);
     if (AgentStream* stream = find(dismiss.agent)) stream->dismiss(order);
   }

@@ -178,7 +178,8 @@ void Coordinator::on(WorkerState& worker, const Joined&) {
   assignment.threads = slot.threads;
   assignment.address = slot.address;
   assignment.heartbeat_seconds = timeouts_.heartbeat_interval(assignment.world_size).count();
-  if (plan_.size && assignment.world_size != first_world_size_) assignment.global_batch = global_batch_;
+  if (global_batch_ > 0 && assignment.world_size != first_world_size_)
+    assignment.global_batch = global_batch_;
   actions_.emplace_back(std::move(assignment));
   if (generation_.requests.saves > 0 || generation_.requests.stop)
     actions_.emplace_back(generation_.requests);
@@ -211,10 +212,7 @@ void Coordinator::hear(WorkerState& worker, const protocol::Heartbeat& beat) {
   if (worker.rank == 0 && beat.task) actions_.emplace_back(*beat.task);
 }
 
-void Coordinator::hear(WorkerState&, const protocol::Note& note) {
-  if (notes_.size() >= kMaxNotes) notes_.clear();
-  if (notes_.insert(note.line).second) say(note.line);
-}
+void Coordinator::hear(WorkerState&, const protocol::Note& note) { say_once(note.line); }
 
 void Coordinator::hear(WorkerState&, const protocol::TrainingBegan& began) {
   training_began_ = generation_.training_began = true;
@@ -247,8 +245,9 @@ void Coordinator::hear(WorkerState&, const protocol::CheckpointSaved& saved) {
 }
 
 void Coordinator::hear(WorkerState& worker, const protocol::Signalled& signalled) {
-  on(StopAsked{fmt::format("{} to rank {}", protocol::signal_name(signalled.signal), worker.rank),
-               signalled.signal});
+  ask_to_leave(
+      generation_.slots[worker.rank].agent,
+      {fmt::format("{} to rank {}", protocol::signal_name(signalled.signal), worker.rank), signalled.signal});
 }
 
 void Coordinator::hear(WorkerState& worker, const protocol::Finished& finished) {
@@ -420,7 +419,8 @@ void Coordinator::conclude_fault(const Fault& fault) {
   const std::vector<Fault> earlier(status_.faults.begin(), status_.faults.end() - 1);
   // Nothing is known of a program's steps.
   const bool repeated = !runs_program() && repeats(fault, earlier);
-  const bool all_saved = status_.step == status_.checkpoint_step.value_or(0);
+  // A scheduler's signal reaches a program too, and what that saves is its own affair.
+  const bool all_saved = runs_program() || status_.step == status_.checkpoint_step.value_or(0);
   const bool fault_came_first = status_.state == JobState::kRecovering;
   const int max_restarts = plan_.launch.max_restarts;
   if (fault.kind == FaultKind::kBadInput) {
@@ -459,6 +459,7 @@ void Coordinator::restart() {
   stage_ = Stage::kGathering;
   gathering_since_ = now_;
   gathering_mentioned_ = false;
+  while (!leaving_.empty()) let_go(*leaving_.begin());
   muster();
 }
 
@@ -466,6 +467,11 @@ void Coordinator::tell_withheld_cause() {
   if (const std::optional<Fault> fault = std::exchange(withheld_, std::nullopt)) {
     say(fmt::format("restart {} was because {}", fault->generation + 1, describe(*fault)));
   }
+}
+
+void Coordinator::say_once(const std::string& line) {
+  if (notes_.size() >= kMaxNotes) notes_.clear();
+  if (notes_.insert(line).second) say(line);
 }
 
 void Coordinator::end(ExitCode code) {

@@ -70,6 +70,14 @@ class Coordinator {
     kEnded,
   };
 
+  /// A node that was found unfit before the start. The job ends, but first gives the nodes that were started
+  /// with it a moment to come, since they would otherwise wait for it until join_timeout.
+  struct FalseStart {
+    std::string cause;
+    Seconds deadline{0};
+    int refused = 0;
+  };
+
   /// What is forgotten at a restart.
   struct Generation {
     int number = 0;
@@ -86,7 +94,7 @@ class Coordinator {
     StragglerWatch stragglers;
     /// During kAwaitingCause, the best explanation so far.
     std::optional<protocol::Fault> fault;
-    /// It is ending so that new nodes can be taken in.
+    /// It is ending so that nodes can come or go.
     bool regrouping = false;
     /// The last signal that its workers were sent.
     int signal = 0;
@@ -124,11 +132,16 @@ class Coordinator {
   void on(const AgentLost& lost);
   void on(const LeaseEnded& ended);
   void on(const AgentChecked& checked);
+  void on(const AgentSignalled& signalled);
   void on(const SparePort& spare);
   void on(const StarterEnded& ended);
   void muster();
   void gather();
   void take_in_arrivals();
+  void regroup(const std::string& reason);
+  void ask_to_leave(int agent, const StopAsked& stop);
+  void let_go(int agent);
+  void dismiss(const Dismiss& dismissal);
   void start_preflight();
   void conclude_preflight(const Preflight::Verdict& verdict);
   void lose(int agent, const std::string& how);
@@ -152,13 +165,18 @@ class Coordinator {
   void end(ExitCode code);
   bool in_progress() const { return stage_ == Stage::kWorking || stage_ == Stage::kAwaitingCause; }
   bool has_started() const { return !generation_.workers.empty(); }
+  bool has_ranks_on(int agent) const;
   bool runs_program() const { return plan_.membership.runs_program; }
   void say(std::string line) { actions_.emplace_back(Say{std::move(line)}); }
+  void say_once(const std::string& line);
 
   const JobPlan plan_;
   const Timeouts timeouts_ = plan_.timeouts();
   Stage stage_ = Stage::kGathering;
   Roster roster_{plan_.membership};
+  /// The agents that go once this generation has ended.
+  std::set<int> leaving_;
+  std::optional<FalseStart> false_start_;
   std::optional<Preflight> preflight_;
   int preflights_ = 0;
   Seconds gathering_since_{0};

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "launcher/core/coordinator.h"
+#include "proto/names.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {
@@ -13,6 +14,7 @@ namespace {
 using protocol::FaultKind;
 
 constexpr Seconds kQuietGathering{3};
+constexpr Seconds kFalseStartPatience{3};
 
 /// The first reason, since the others are mostly the same one as other nodes saw it.
 std::string summarise(const std::map<int, std::string>& refused) {
@@ -30,16 +32,20 @@ void Coordinator::on(const AgentJoined& joined) {
   if (!refusal) {
     roster_.add(joined.agent, joined.application, now_);
     actions_.emplace_back(Welcome{joined.agent});
-    // A program's generation needs the port that the agent is about to offer.
-    if (!runs_program()) muster();
+    if (roster_.size() > plan_.membership.nodes.max) {
+      say(fmt::format("{} joined a job that is full, and waits as a spare", joined.application.node.host));
+    }
+    muster();
     return;
   }
   const bool wrong_job = refusal->kind == Refusal::Kind::kWrongJob;
   actions_.emplace_back(Dismiss{.agent = joined.agent, .reason = refusal->reason, .wrong_job = wrong_job});
   if (refusal->kind == Refusal::Kind::kIncompatible && !has_started()) {
-    give_up(FaultKind::kBadInput, refusal->reason);
+    if (!false_start_) false_start_ = {.cause = refusal->reason, .deadline = now_ + kFalseStartPatience};
+    ++false_start_->refused;
+    muster();
   } else if (!wrong_job) {
-    say("refused a node: " + refusal->reason);
+    say_once("refused a node: " + refusal->reason);
   }
 }
 
@@ -69,6 +75,11 @@ void Coordinator::on(const AgentChecked& checked) {
 /// Does whatever the roster and the time now call for.
 void Coordinator::muster() {
   if (stage_ != Stage::kGathering && stage_ != Stage::kWorking) return;
+  if (false_start_) {
+    const bool all_came = roster_.size() + false_start_->refused >= plan_.membership.nodes.max;
+    if (all_came || now_ >= false_start_->deadline) give_up(FaultKind::kBadInput, false_start_->cause);
+    return;
+  }
   if (preflight_) {
     const std::optional<Preflight::Verdict> verdict = preflight_->verdict(now_);
     if (!verdict) return;
@@ -98,12 +109,13 @@ void Coordinator::gather() {
 
   const std::vector<Member> team = roster_.team();
   if (team.size() == 1 && !team.front().application.remote) {
-    if (runs_program() && team.front().spare_port == 0) return;
     roster_.find(team.front().agent)->ready = true;
   } else if (!std::ranges::all_of(team, &Member::ready)) {
     start_preflight();
     return;
   }
+  // Rank 0's agent is about to offer it.
+  if (runs_program() && team.front().spare_port == 0) return;
   try {
     start_generation();
   } catch (const InputError& error) {
@@ -113,8 +125,9 @@ void Coordinator::gather() {
 
 /// Only an arrival that has passed its preflight disturbs a job that is running.
 void Coordinator::take_in_arrivals() {
-  if (status_.stopping || generation_.regrouping || plan_.membership.nodes.min == plan_.membership.nodes.max)
-    return;
+  const config::NodeRange& nodes = plan_.membership.nodes;
+  const bool steps_are_done = status_.total_steps > 0 && status_.step >= status_.total_steps;
+  if (status_.stopping || generation_.regrouping || nodes.min == nodes.max || steps_are_done) return;
   const std::vector<Member> team = roster_.team();
   if (!std::ranges::all_of(team, &Member::ready)) {
     start_preflight();
@@ -128,11 +141,14 @@ void Coordinator::take_in_arrivals() {
   }
   // Ranks that have finished would have to start over.
   if (arrivals.empty() || !std::ranges::all_of(generation_.workers, &WorkerState::at_work)) return;
+  regroup(describe_hosts(arrivals) + " joined");
+}
 
-  generation_.regrouping = true;
+/// Ends the generation without a fault, and with nothing lost.
+void Coordinator::regroup(const std::string& reason) {
   const bool saves = generation_.training_began && !runs_program();
-  say(fmt::format("{} joined; {}", describe_hosts(arrivals),
-                  saves ? "saving a checkpoint to go on from" : "starting again"));
+  say(fmt::format("{}; {}", reason, saves ? "saving a checkpoint to go on from" : "starting again"));
+  if (std::exchange(generation_.regrouping, true)) return;
   if (saves) {
     generation_.requests.stop = true;
     actions_.emplace_back(generation_.requests);
@@ -161,13 +177,66 @@ void Coordinator::conclude_preflight(const Preflight::Verdict& verdict) {
     for (const int agent : verdict.passed) refused[agent] = error.what();
   }
   for (const auto& [agent, reason] : refused) {
-    say("refused a node: " + reason);
-    roster_.remove(agent);
-    actions_.emplace_back(Dismiss{.agent = agent, .reason = reason});
+    say_once("refused a node: " + reason);
+    dismiss({.agent = agent, .reason = reason});
   }
 }
 
 // ---- Going
+
+void Coordinator::on(const AgentSignalled& signalled) {
+  const Member* member = roster_.find(signalled.agent);
+  if (member == nullptr) return;
+  ask_to_leave(signalled.agent,
+               {fmt::format("{} to the agent on {}", protocol::signal_name(signalled.signal), member->host()),
+                signalled.signal});
+}
+
+/// A signal to one of a node's processes takes only that node out of a job that can do without it. SIGUSR1 is
+/// a scheduler's warning, and is meant for the whole job.
+void Coordinator::ask_to_leave(int agent, const StopAsked& stop) {
+  const Member* member = roster_.find(agent);
+  const bool only_node = stop.signal != SIGUSR1;
+  if (status_.stopping || member == nullptr || (only_node && leaving_.contains(agent))) return;
+  const bool is_at_work = stage_ != Stage::kGathering && has_ranks_on(agent);
+  const bool enough_stay = roster_.size() - std::ssize(leaving_) > plan_.membership.nodes.min;
+  const bool some_finished = std::ranges::any_of(generation_.workers, [](const WorkerState& worker) {
+    return worker.outcome == protocol::Outcome::kSucceeded;
+  });
+  if (!only_node || !member->application.remote || !enough_stay || (is_at_work && some_finished)) {
+    on(stop);
+    return;
+  }
+  const std::string reason = fmt::format("{}: {} leaves the job", stop.source, member->host());
+  if (is_at_work && stage_ == Stage::kWorking) {
+    regroup(reason);
+  } else {
+    say(reason);
+  }
+  if (is_at_work) {
+    leaving_.insert(agent);
+    generation_.regrouping = true;
+  } else {
+    let_go(agent);
+  }
+}
+
+void Coordinator::let_go(int agent) {
+  dismiss({.agent = agent,
+           .code = ExitCode::kStopped,
+           .reason = "this node has left the job, which goes on without it"});
+}
+
+void Coordinator::dismiss(const Dismiss& dismissal) {
+  roster_.remove(dismissal.agent);
+  leaving_.erase(dismissal.agent);
+  if (preflight_ && preflight_->involves(dismissal.agent)) preflight_.reset();
+  actions_.emplace_back(dismissal);
+}
+
+bool Coordinator::has_ranks_on(int agent) const {
+  return std::ranges::count(generation_.slots, agent, &Slot::agent) > 0;
+}
 
 void Coordinator::on(const AgentLost& lost) {
   lose(lost.agent, "its agent ended, or the connection to it broke");
@@ -187,10 +256,7 @@ void Coordinator::lose(int agent, const std::string& how) {
   const Member* member = roster_.find(agent);
   if (member == nullptr) return;
   protocol::Fault fault{.kind = FaultKind::kLostNode, .host = member->host(), .cause = how};
-  roster_.remove(agent);
-  actions_.emplace_back(
-      Dismiss{.agent = agent, .code = ExitCode::kFailed, .reason = "the job gave this node up: " + how});
-  if (preflight_ && preflight_->involves(agent)) preflight_.reset();
+  dismiss({.agent = agent, .code = ExitCode::kFailed, .reason = "the job gave this node up: " + how});
 
   bool was_needed = false;
   for (const WorkerState& worker : generation_.workers) {

@@ -37,6 +37,12 @@ struct AgentChecked {
   std::vector<protocol::Finding> findings;
 };
 
+/// A stop signal has come to a remote agent.
+struct AgentSignalled {
+  int agent = 0;
+  int signal = 0;
+};
+
 struct SparePort {
   int agent = 0;
   int port = 0;
@@ -82,7 +88,7 @@ struct CoordinatorFailed {
   std::string cause;
 };
 
-using Event = std::variant<Tick, AgentJoined, AgentLost, LeaseEnded, AgentChecked, SparePort, StarterEnded,
-                           WorkerEvent, SaveAsked, StopAsked, Interrupted, CoordinatorFailed>;
+using Event = std::variant<Tick, AgentJoined, AgentLost, LeaseEnded, AgentChecked, AgentSignalled, SparePort,
+                           StarterEnded, WorkerEvent, SaveAsked, StopAsked, Interrupted, CoordinatorFailed>;
 
 }  // namespace shardrun::launcher

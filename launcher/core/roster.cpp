@@ -34,6 +34,8 @@ std::optional<Refusal> Roster::judge(const protocol::Application& application, b
                    fmt::format("{} runs `shardrun {}`, but the coordinator runs `shardrun {}`", host,
                                command_of(application.runs_program), command_of(rules_.runs_program))};
   }
+  if (!application.excuse.empty())
+    return Refusal{Kind::kIncompatible, fmt::format("{} cannot take part: {}", host, application.excuse)};
   // Later on it may be a node that has come back before it was missed.
   if (started || !application.node_rank) return std::nullopt;
   for (const auto& [agent, member] : members_) {

@@ -52,6 +52,7 @@ class Roster {
   void remove(int agent) { members_.erase(agent); }
   /// Null for one that is not with the job.
   Member* find(int agent);
+  int size() const { return static_cast<int>(members_.size()); }
   /// Expects the listed host no longer. Returns whether it was still expected.
   bool cross_off(int node_rank) { return expected_.erase(node_rank) > 0; }
 
@@ -64,7 +65,7 @@ class Roster {
   bool has_quorum(bool started, Seconds now) const;
   /// Whether enough are here, or may yet come. Nobody replaces a node in a job of a fixed size.
   bool can_fill(bool started) const;
-  /// "2 of 3 nodes have joined (n1, n2); node_rank 2 is missing".
+  /// "the job needs 3 nodes, and has 2 (n1, n2); missing: node_rank 2".
   std::string describe_shortage() const;
 
  private:

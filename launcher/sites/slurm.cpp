@@ -165,6 +165,7 @@ Site site_in_step(const config::ClusterConfig& cluster, int workers, const Envir
     site.share.is_task = true;
   }
   site.cluster.node_rank = step.own_task;
+  site.shares_console = true;
   const int restarts = parse_count(variable(environment, "SLURM_RESTART_COUNT")).value_or(0);
   site.cluster.rdzv_id = fmt::format("{}.{}", slurm_step(environment).value(), restarts);
   if (one_node) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -108,8 +109,17 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   return line;
 }
 
+/// Keeps the first of the errors of all steps.
+void attempt(std::string& problem, const std::function<void()>& step) {
+  try {
+    step();
+  } catch (const InputError& error) {
+    if (problem.empty()) problem = error.what();
+  }
+}
+
 /// The keys of the job file that no flag overrides; the files that the others name need not exist.
-void read_job_file(const CommandLine& line, Reader& reader) {
+void read_job_file(const CommandLine& line, Reader& reader, std::string& problem) {
   const fs::path path = absolute_path(*line.job_file, fs::current_path());
   if (path.extension() == ".py") {
     throw InputError(
@@ -133,7 +143,8 @@ void read_job_file(const CommandLine& line, Reader& reader) {
     const std::string& key = find_key(name, place).name;
     const bool other_warmup = key.starts_with("warmup_") &&
                               (line.flags.contains("warmup_steps") || line.flags.contains("warmup_ratio"));
-    if (!line.flags.contains(key) && !other_warmup) reader.read(name, value, place);
+    if (line.flags.contains(key) || other_warmup) continue;
+    attempt(problem, [&] { reader.read(name, value, place); });
   }
 }
 
@@ -213,21 +224,30 @@ JobSource pack(const Entries& entries, const std::vector<std::string>& ignored) 
 }  // namespace
 
 JobSource read_job(const std::vector<std::string>& arguments) {
+  PartialJob job = read_partial_job(arguments);
+  if (!job.problem.empty()) throw InputError("{}", job.problem);
+  return std::move(job.source);
+}
+
+PartialJob read_partial_job(const std::vector<std::string>& arguments) {
   if (arguments.empty()) {
     throw InputError("no job was given; name a JSON file, or give --model_name_or_path and --train_file");
   }
   const CommandLine line = parse_command_line(arguments);
   Reader reader;
-  if (line.job_file) read_job_file(line, reader);
-  for (const auto& [key, flag] : line.flags) reader.read(flag.name, flag.value, flag.place);
-  follow_deepspeed_config_file(reader.accelerate_folder(), reader);
+  PartialJob job{.source = pack({}, {})};
+  if (line.job_file) attempt(job.problem, [&] { read_job_file(line, reader, job.problem); });
+  for (const auto& [key, flag] : line.flags)
+    attempt(job.problem, [&] { reader.read(flag.name, flag.value, flag.place); });
+  attempt(job.problem, [&] { follow_deepspeed_config_file(reader.accelerate_folder(), reader); });
 
   Entries entries = reader.entries();
   const fs::path default_output = fs::current_path() / key_table().find("output_dir")->fallback;
   entries.try_emplace("output_dir", Entry{.value = default_output.string(), .source = "default"});
-  check_gpu_ids(entries);
-  check_paths(entries);
-  return pack(entries, reader.ignored());
+  attempt(job.problem, [&] { check_gpu_ids(entries); });
+  attempt(job.problem, [&] { check_paths(entries); });
+  attempt(job.problem, [&] { job.source = pack(entries, reader.ignored()); });
+  return job;
 }
 
 JobSource read_deepspeed(const std::string& configuration) {

@@ -5,6 +5,17 @@
 
 namespace shardrun::config {
 
+/// As much of a job as could be read.
+struct PartialJob {
+  JobSource source;
+  /// What read_job would have thrown; empty if the job is whole.
+  std::string problem;
+};
+
+/// As read_job, but goes on past a bad value or a missing file. Throws InputError for a malformed command
+/// line.
+PartialJob read_partial_job(const std::vector<std::string>& arguments);
+
 /// The settings that read_job packed, with its notes.
 Settings unpack(const JobSource& source);
 
