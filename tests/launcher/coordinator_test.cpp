@@ -11,19 +11,13 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
 
-void finish_all(SimulatedJob& job, Outcome outcome) {
-  for (int rank = 0; rank < std::ssize(job.beats); ++rank)
-    job.report(rank, Finished{outcome, {{"rank", rank}}});
-  for (int rank = 0; rank < std::ssize(job.beats); ++rank) job.exit(rank, {});
-}
-
 TEST(Coordinator, AHealthyJobEndsWithTheResultsOfRankZero) {
   SimulatedJob job(3);
   EXPECT_EQ(job.core.status().state, JobState::kStarting);
   EXPECT_THAT(job.core.status().workers, IsEmpty()) << "a worker is listed only once it has a pid";
   job.train(1, 4);
   EXPECT_EQ(job.core.status().state, JobState::kRunning);
-  finish_all(job, Outcome::kSucceeded);
+  job.finish_all(Outcome::kSucceeded);
 
   EXPECT_EQ(job.exit_code(), ExitCode::kSucceeded);
   EXPECT_EQ(job.all<EndJob>().back().results.at("rank"), 0);
@@ -180,8 +174,9 @@ TEST(Coordinator, ALostAgentEndsTheJob) {
   SimulatedJob job(2);
   job.train(1, 1);
   job.send(AgentLost{0});
+  job.send(LeaseEnded{0});
   EXPECT_EQ(job.exit_code(), ExitCode::kFailed);
-  EXPECT_THAT(job.faults().back().cause, HasSubstr("node7"));
+  EXPECT_EQ(job.faults().back().host, "node7");
 }
 
 TEST(Coordinator, ANoteIsShownOnceForAllRanksAndGenerations) {
@@ -212,7 +207,7 @@ TEST(Stopping, EveryWayOfAskingMakesOneRequest) {
     ++job.beats[0].moves;
     job.pass(1);
   }
-  finish_all(job, Outcome::kStopped);
+  job.finish_all(Outcome::kStopped);
   EXPECT_EQ(job.exit_code(), ExitCode::kStopped) << "a slow save is waited for";
 }
 

@@ -17,3 +17,9 @@ extern "C" int cuDeviceGetCount(int* count) {
   *count = static_cast<int>(std::strtol(std::getenv("FAKE_DRIVER"), nullptr, 10));
   return 0;
 }
+
+// NOLINTNEXTLINE(readability-identifier-naming): the driver's name.
+extern "C" int cuDeviceGetUuid_v2(unsigned char* uuid, int device) {
+  uuid[0] = 0xa0 + device;
+  return 0;
+}

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <csignal>
+#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -8,25 +10,56 @@
 
 namespace shardrun::launcher {
 
-inline JobPlan plan_for(int workers, int max_restarts, Timeouts timeouts = {}) {
-  return {.slots = place_workers({.nproc_per_node = workers}, {{.host = "node7", .cores = 8}}),
-          .max_restarts = max_restarts,
-          .timeouts = timeouts};
+inline constexpr int kRowsPerRank = 4;
+
+/// `workers` is for each node.
+inline JobPlan plan_for(int workers, int max_restarts, Timeouts timeouts = {}, Membership membership = {}) {
+  return {.launch = {.nproc_per_node = workers,
+                     .max_restarts = max_restarts,
+                     .heartbeat_timeout_seconds = timeouts.heartbeat.count(),
+                     .step_timeout_seconds = timeouts.step.count()},
+          .membership = std::move(membership),
+          .size = [](std::int64_t world_size) { return Sizing{kRowsPerRank * world_size}; }};
 }
 
-/// Plays the agent, the workers and the clock for a Coordinator, and keeps its actions.
+/// Agent 0 is the coordinator's own, on node7; agent 1 is on node8, and so on.
+inline AgentJoined arrival_of(int agent, bool runs_program = false) {
+  return {agent,
+          {.node = {.host = "node" + std::to_string(7 + agent), .cores = 8},
+           .node_rank = agent,
+           .runs_program = runs_program,
+           .remote = agent != 0}};
+}
+
+/// Plays the agents, the workers and the clock for a Coordinator, and keeps its actions.
 class SimulatedJob {
  public:
   explicit SimulatedJob(int workers, int max_restarts = 3, Timeouts timeouts = {})
-      : beats(workers), beating(workers), core(plan_for(workers, max_restarts, timeouts)) {
-    send(AgentJoined{0});
+      : SimulatedJob(plan_for(workers, max_restarts, timeouts)) {
+    send(arrival_of(0));
   }
+
+  /// No agent has come yet.
+  explicit SimulatedJob(JobPlan plan) : core(std::move(plan)) {}
 
   void send(const Event& event) {
-    for (Action& action : core.handle(event, now)) actions.push_back(std::move(action));
+    std::vector<AgentChecked> answers;
+    for (Action& action : core.handle(event, now)) {
+      if (const auto* start = std::get_if<StartGeneration>(&action)) {
+        generation_ = start->generation;
+        beats.assign(start->slots.size(), {});
+        beating.assign(start->slots.size(), false);
+      }
+      const auto* check = std::get_if<CheckNode>(&action);
+      if (check != nullptr && !mute.contains(check->agent))
+        answers.push_back({check->agent, check->round, findings[check->agent]});
+      actions.push_back(std::move(action));
+    }
+    for (const AgentChecked& answer : answers) send(answer);
   }
 
-  int generation() const { return all<StartGeneration>().back().generation; }
+  /// -1 before the first.
+  int generation() const { return generation_; }
   void from(int rank, const decltype(WorkerEvent::what)& what) {
     send(WorkerEvent{generation(), rank, what});
   }
@@ -83,6 +116,12 @@ class SimulatedJob {
       exit(rank, {.signal = SIGKILL});
   }
 
+  void finish_all(protocol::Outcome outcome) {
+    const auto ranks = std::ssize(beats);
+    for (int rank = 0; rank < ranks; ++rank) report(rank, protocol::Finished{outcome, {{"rank", rank}}});
+    for (int rank = 0; rank < ranks; ++rank) exit(rank, {});
+  }
+
   template <typename T>
   std::vector<T> all() const {
     std::vector<T> found;
@@ -108,8 +147,14 @@ class SimulatedJob {
   Seconds now{0};
   std::vector<protocol::Heartbeat> beats;
   std::vector<bool> beating;
+  /// By agent: what it finds in a preflight, and whether it never answers.
+  std::map<int, std::vector<protocol::Finding>> findings;
+  std::set<int> mute;
   Actions actions;
   Coordinator core;
+
+ private:
+  int generation_ = -1;
 };
 
 }  // namespace shardrun::launcher
