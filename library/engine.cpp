@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "library/checkpoints.h"
@@ -91,6 +92,7 @@ class Engine::State {
   }
 
   const Config config;
+  const std::thread::id thread = std::this_thread::get_id();
   std::vector<OptimizerConfig> groups;
   const std::size_t group_count;
   /// Shared with the gradient hooks, which may outlive this.
@@ -135,7 +137,7 @@ Engine::State& Engine::state() const {
     throw Error("this engine is closed, or a later one has taken its parameters");
   }
   // A guard of the user's around an earlier call may have put back the thread's former keys.
-  zero::intercept_this_thread();
+  if (std::this_thread::get_id() == state_->thread) zero::intercept_this_thread();
   return *state_;
 }
 
@@ -290,6 +292,8 @@ void Engine::close(bool keep_weights) {
 at::Tensor placeholder(at::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device) {
   return zero::placeholder(sizes, dtype, device);
 }
+
+void guard_this_thread() { zero::check_this_thread(); }
 
 bool is_paged(const at::Tensor& tensor) {
   const zero::Page* page = zero::Page::behind(tensor);

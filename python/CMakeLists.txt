@@ -18,7 +18,10 @@ file(RELATIVE_PATH to_libraries /${SHARDRUN_PYTHON_INSTALL_DIR}/shardrun /lib)
 set_target_properties(shardrun_native PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
   CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/${to_libraries};$ORIGIN/../../lib")
 
-file(GLOB sources CONFIGURE_DEPENDS shardrun/*.py shardrun/*.pyi shardrun/py.typed)
+set(sources
+  __init__.py _native.pyi casting.py checkpoints.py deferred.py engine.py filling.py initialization.py
+  lightning.py optimizers.py pretrained.py py.typed raw_access.py shards.py utils.py world.py zero.py)
+list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/shardrun/)
 foreach(source ${sources})
   cmake_path(GET source FILENAME name)
   add_custom_command(OUTPUT ${package}/${name} DEPENDS ${source}

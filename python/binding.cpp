@@ -103,6 +103,7 @@ void bind_tensors(py::module_& module) {
       .def("abandon", &GatheredParameters::abandon, Blocks());
   module.def("placeholder", &placeholder);
   module.def("is_paged", &is_paged);
+  module.def("guard_this_thread", &guard_this_thread);
 }
 
 std::unique_ptr<Engine> make_engine(std::vector<NamedTensor> parameters,

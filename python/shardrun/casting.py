@@ -10,6 +10,8 @@ import torch
 
 def cast(value: Any, dtype: torch.dtype, enclosing: tuple[int, ...] = ()) -> Any:
     """Looks inside containers and dataclasses. One that holds nothing to cast is returned itself."""
+    if dtype == torch.float32:
+        return value
     if isinstance(value, torch.Tensor):
         return value.to(dtype) if value.is_floating_point() else value
     if id(value) in enclosing:
@@ -48,7 +50,7 @@ def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
 
 def _buffer_type(name: str, buffer: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
     """The compute type, except for rotary frequencies and for positions, which rounding would ruin."""
-    if not buffer.is_floating_point() or "freq" in name.rpartition(".")[2]:
+    if not buffer.is_floating_point() or buffer.dtype == dtype or "freq" in name.rpartition(".")[2]:
         return buffer.dtype
     rounds_positions = buffer.equal(buffer.round()) and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
     return buffer.dtype if rounds_positions else dtype
@@ -57,3 +59,6 @@ def _buffer_type(name: str, buffer: torch.Tensor, dtype: torch.dtype) -> torch.d
 def place_buffers(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     for name, buffer in model.named_buffers():
         buffer.data = buffer.to(device, _buffer_type(name, buffer, dtype))
+    for parameter in model.parameters():
+        if not parameter.is_floating_point():
+            parameter.data = parameter.to(device)

@@ -187,10 +187,13 @@ class Recorder(TorchDispatchMode):
         return results
 
 
+def is_recording() -> bool:
+    return any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
+
+
 def _one_recorder() -> AbstractContextManager[Any]:
     """A Recorder inside another would have each call noted twice."""
-    active = any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
-    return nullcontext() if active else Recorder()
+    return nullcontext() if is_recording() else Recorder()
 
 
 class Deferred(torch.Tensor):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from . import _native, checkpoints
 from ._native import Error, InputError
 from .casting import cast
-from .optimizers import AdoptedOptimizer
+from .optimizers import AdoptedOptimizer, used
 from .shards import Shards
 from .world import barrier, init_distributed
 
@@ -60,7 +59,8 @@ class Engine(nn.Module):
         self._applied = False
         self._last_step: _native.StepResult | None = None
         groups = self.optimizer.param_groups if self.optimizer else []
-        self._frozen = [p for group in groups for p in group["params"] if not p.requires_grad]
+        self._optimized = [p for group in groups for p in group["params"] if p.is_floating_point()]
+        self._frozen = [parameter for parameter in self._optimized if not parameter.requires_grad]
         if adopted:
             adopted.show(self._native.scheduled_groups())
             self._take_over(adopted.optimizer)
@@ -109,19 +109,15 @@ class Engine(nn.Module):
 
     def _take_over(self, optimizer: Optimizer) -> None:
         """PyTorch's own step finds no gradients and does nothing; the engine's update follows it."""
-        engine = weakref.ref(self)
-
-        def route(method: Any) -> Any:
-            return lambda *_args, **_kwargs: method(alive) if (alive := engine()) is not None else None
-
+        used.add(optimizer)
         optimizer.state.clear()
         self._hooks = [
-            optimizer.register_step_pre_hook(route(Engine._check_parameters)),
-            optimizer.register_step_post_hook(route(Engine._update)),
-            optimizer.register_state_dict_pre_hook(route(_refuse_optimizer_state)),
-            optimizer.register_load_state_dict_pre_hook(route(_refuse_optimizer_state)),
+            optimizer.register_step_pre_hook(lambda *_: self._check_parameters()),
+            optimizer.register_step_post_hook(lambda *_: self._update()),
+            optimizer.register_state_dict_pre_hook(_refuse_optimizer_state),
+            optimizer.register_load_state_dict_pre_hook(_refuse_optimizer_state),
         ]
-        optimizer.zero_grad = route(Engine.zero_grad)
+        optimizer.zero_grad = self.zero_grad
 
     def _check_parameters(self) -> None:
         """Finds parameters that would silently not train."""
@@ -131,7 +127,13 @@ class Engine(nn.Module):
         if late:
             raise InputError(
                 f"the parameter {late[0]} was added, replaced or unfrozen after initialize, and would not "
-                "train; call initialize again"
+                "train; call initialize again, with a new optimizer"
+            )
+        # PyTorch's own step would apply it, on this rank alone.
+        if stray := next((names[p] for p in self._optimized if p.grad is not None), None):
+            raise InputError(
+                f"the parameter {stray} has a .grad that the engine did not take: it was assigned, or the "
+                "parameter was converted after initialize. Change gradients in a hook, and convert before"
             )
 
     def _update(self) -> None:
@@ -166,8 +168,8 @@ class Engine(nn.Module):
         per_pass = self._config.micro_batch * self.world_size
         if train_batch_size <= 0 or train_batch_size % per_pass:
             raise InputError(
-                f"train_batch_size is {train_batch_size}, which is no multiple of the micro-batch x the ranks, "
-                f"{per_pass}"
+                f"train_batch_size is {train_batch_size}, which is no multiple of the micro-batch x the "
+                f"ranks, {per_pass}"
             )
         self._accumulation_steps = train_batch_size // per_pass
         self._native.set_accumulation_steps(self._accumulation_steps)
@@ -311,7 +313,7 @@ class Engine(nn.Module):
         return str(loaded[0]), state.get("client_state", {})
 
     def destroy(self, keep_weights: bool = True) -> None:
-        """Together. Frees the shards. The model is left whole, or at stage 3 without `keep_weights` unusable."""
+        """Together. Frees the shards. At stage 3 the model stays usable only with `keep_weights`."""
         self._shards.close(keep_weights)
         if self.optimizer:
             for hook in self._hooks:

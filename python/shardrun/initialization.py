@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from . import _native, raw_access
+from . import _native, deferred, raw_access
 from ._native import InputError
 from .casting import place_buffers
 from .engine import Engine
@@ -147,6 +147,8 @@ def initialize(
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model is {type(model).__name__}, but must be a torch.nn.Module")
+    if deferred.is_recording() or torch.get_default_device().type == "meta":
+        raise InputError("initialize is inside zero.Init or on the meta device; call it after that block")
     world = init_distributed()
     settings = _read_config([config, config_params, getattr(args, "deepspeed_config", None)], model)
     _check_model(model, settings.stage)

@@ -92,6 +92,7 @@ class _Strategy:
     zero_stage_3 = False
 
     _precision_class: Callable[[str], Any]
+    _module_class: Any
     # DDPStrategy's.
     _layer_sync: Any
     _timeout: timedelta
@@ -170,9 +171,11 @@ class _Strategy:
             config.pop("optimizer", None)
         self.engine, optimizer, _, _ = initialize(model=model, optimizer=optimizer, config=config)
         self.optimizers = [optimizer] if optimizer else []
+        # For metrics, whose state is neither a parameter nor a buffer.
+        model.to(self.root_device)
         for module in model.modules():
-            if hasattr(module, "_device") and hasattr(module, "_dtype"):
-                module._device, module._dtype = self.root_device, self.engine.dtype
+            if isinstance(module, self._module_class):
+                module._dtype = self.engine.dtype
 
     def _make_optimizer(self, trainer: Any) -> Optimizer:
         self._ddp.setup_optimizers(trainer)
@@ -194,8 +197,8 @@ class _Strategy:
             block = config.setdefault(name, {})
             if block.get("enabled", "auto") not in ("auto", dtype == block_type):
                 raise InputError(
-                    f"the configuration's {name}.enabled is {block['enabled']}, but the Trainer's precision is "
-                    f"{self.precision_plugin.precision}; change one"
+                    f"the configuration's {name}.enabled is {block['enabled']}, but the Trainer's "
+                    f"precision is {self.precision_plugin.precision}; change one"
                 )
             block["enabled"] = dtype == block_type
         config["fp16"] = self._fp16 | config["fp16"]
@@ -251,8 +254,8 @@ class _Strategy:
         if not Path(checkpoint_path).is_dir():
             if fitting and not self.load_full_weights:
                 raise InputError(
-                    f"{checkpoint_path} is no folder of shards, so the optimizer's state cannot come from it; "
-                    "give the strategy load_full_weights=True to go on with its weights alone"
+                    f"{checkpoint_path} is no folder of shards, so the optimizer's state cannot come from "
+                    "it; give the strategy load_full_weights=True to go on with its weights alone"
                 )
             return dict(self._ddp.load_checkpoint(checkpoint_path, weights_only))
         _, checkpoint = self._engine.load_checkpoint(
@@ -289,6 +292,7 @@ def strategy_class(package: str) -> Any:
     plugins = importlib.import_module(f"{package}.plugins")
     precision = type("ShardrunPrecision", (_Precision, plugins.Precision), {})
     members = {"_precision_class": precision, "__module__": __name__, "__doc__": _Strategy.__doc__}
+    members["_module_class"] = importlib.import_module(package).LightningModule
     strategy = type("ShardrunStrategy", (_Strategy, strategies.DDPStrategy), members)
     # So that the Trainer leaves the precision to us, and callbacks that need whole optimizers refuse.
     strategies.DeepSpeedStrategy.register(strategy)

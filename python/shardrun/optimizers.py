@@ -1,6 +1,7 @@
 """Reads a torch.optim optimizer, which stays the user's handle on the settings while the engine updates."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,6 +28,8 @@ _SETTINGS = {
 }
 # Each changes the mathematics, unless it is false or zero.
 _REFUSED = ("amsgrad", "maximize", "differentiable", "lr_decay", "initial_accumulator_value")
+# Their moments were in an engine, so their own state does not show that they have stepped.
+used: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def _keys(kind: OptimizerKind) -> tuple[str, ...]:
@@ -80,8 +83,8 @@ def _base_settings(optimizer: Optimizer, configured: OptimizerConfig | None) -> 
             settings.kind = kind
             return settings
     raise InputError(
-        f"the optimizer is {type(optimizer).__name__}, whose update the engine does not have; use torch.optim's "
-        "Adam, AdamW, SGD or Adagrad, or Lamb or Lion in the configuration's optimizer block"
+        f"the optimizer is {type(optimizer).__name__}, whose update the engine does not have; use "
+        "torch.optim's Adam, AdamW, SGD or Adagrad, or Lamb or Lion in the configuration's optimizer block"
     )
 
 
@@ -96,6 +99,8 @@ class AdoptedOptimizer:
             for group in optimizer.param_groups
         ]
         self.settings()
+        if optimizer in used:
+            raise InputError("the optimizer belongs to an earlier engine; give this one a new optimizer")
         if any(state.get("step", 1) != 0 for state in optimizer.state.values() if state):
             raise InputError(
                 "the optimizer has state from earlier steps, which the engine would not take over; "
@@ -107,7 +112,7 @@ class AdoptedOptimizer:
         groups = self.optimizer.param_groups
         if [len(group["params"]) for group in groups] != self._sizes:
             raise InputError(
-                "the optimizer's groups have changed since initialize; give it all its parameters at the start"
+                "the optimizer's groups have changed since initialize; give it all its parameters before"
             )
         return [self._read(group | fixed) for group, fixed in zip(groups, self._unscheduled, strict=True)]
 

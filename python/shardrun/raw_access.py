@@ -4,6 +4,9 @@ Each wraps a method of PyTorch's, and changes nothing for a tensor that no engin
 """
 
 import functools
+import sys
+import threading
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -12,7 +15,7 @@ import torch
 from torch import nn
 
 from . import shards, zero
-from ._native import Error, is_paged
+from ._native import Error, guard_this_thread, is_paged
 
 Method = Callable[..., Any]
 
@@ -100,7 +103,7 @@ def _guard_load_state_dict(original: Method) -> Method:
         # That went through the compute type. Inside a gather, one rank may be here alone.
         for name, parameter, engine in owned if not zero.open_gathers else ():
             values = state_dict.get(name)
-            if values is not None and values.shape == parameter.shape and values.dtype != parameter.dtype:
+            if values is not None and values.shape == parameter.shape and parameter.dtype != torch.float32:
                 engine.write(parameter, values.detach().float(), "master")
         return result
 
@@ -117,8 +120,38 @@ def _guard_flatten_parameters(original: Method) -> Method:
     return flatten_parameters
 
 
+def _guard_clipping(original: Method) -> Method:
+    @functools.wraps(original)
+    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if any(shards.find_engine(parameter) for parameter in parameters):
+            warnings.warn(
+                "clip_grad_norm_ does nothing here, since the gradients are in the engine; set "
+                "gradient_clipping in the configuration",
+                stacklevel=4,
+            )
+        return original(parameters, *args, **kwargs)
+
+    return clip
+
+
+def _guard_new_threads() -> None:
+    """A profile function is the one thing that Python runs in every new thread. This one then steps aside."""
+    profiler = threading.getprofile()
+
+    def begin(*_event: Any) -> None:
+        sys.setprofile(profiler)
+        guard_this_thread()
+
+    threading.setprofile(begin)
+
+
 @functools.cache
 def guard_modules() -> None:
+    _guard_new_threads()
+    # clip_grad_norm_ looks this up in each call, however it was imported itself.
+    clipping = torch.nn.utils.clip_grad
+    clipping._clip_grads_with_norm_ = _guard_clipping(clipping._clip_grads_with_norm_)
     nn.Module.load_state_dict = _guard_load_state_dict(nn.Module.load_state_dict)
     nn.RNNBase.flatten_parameters = _guard_flatten_parameters(nn.RNNBase.flatten_parameters)
 

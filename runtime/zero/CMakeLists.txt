@@ -1,7 +1,7 @@
 shardrun_library(zero
-  SOURCES changes.cpp engine.cpp footprint.cpp foreign.cpp gradient_hook.cpp gradients.cpp interceptor.cpp layout.cpp
-          pager.cpp pages.cpp parts.cpp replicated.cpp residency.cpp rounds.cpp sharded_gradients.cpp
-          sharded_optimizer.cpp staging.cpp state_arrays.cpp storage.cpp tiers.cpp
+  SOURCES changes.cpp engine.cpp footprint.cpp foreign.cpp gradient_hook.cpp gradients.cpp interceptor.cpp
+          layout.cpp mixed_types.cpp pager.cpp pages.cpp parts.cpp replicated.cpp residency.cpp rounds.cpp
+          sharded_gradients.cpp sharded_optimizer.cpp staging.cpp state_arrays.cpp storage.cpp tiers.cpp
   PUBLIC shardrun::base shardrun::optim shardrun::torch
   PRIVATE shardrun::comm shardrun::offload shardrun::ops shardrun::update)
 

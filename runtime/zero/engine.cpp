@@ -97,7 +97,13 @@ void Engine::give_up(const std::string& symptom, std::span<const std::int64_t> c
 void Engine::check_before_step() const {
   for (int i = 0; i < std::ssize(parameters()); ++i) {
     parts_->pages.check_not_held(i);
-    if (!frozen(i) || !parameters()[i].tensor.grad().defined()) continue;
+    if (!parameters()[i].tensor.grad().defined()) continue;
+    if (!frozen(i)) {
+      throw Error(
+          "the parameter {} has a gradient that the engine did not take: it was assigned, or the parameter "
+          "changed its type or device for a while. Change gradients in a hook, and convert the model before",
+          parameters()[i].name);
+    }
     throw Error(
         "the parameter {} has a gradient, but was frozen when the engine was made and so has no optimizer "
         "state. Make a new engine, or freeze it only after making one",

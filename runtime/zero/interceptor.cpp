@@ -1,9 +1,6 @@
 #include "runtime/zero/interceptor.h"
 
-#include <algorithm>
-#include <array>
 #include <optional>
-#include <string_view>
 #include <utility>
 
 #include <ATen/core/Tensor.h>
@@ -13,6 +10,7 @@
 #include <torch/library.h>
 
 #include "runtime/zero/foreign.h"
+#include "runtime/zero/mixed_types.h"
 
 // Their header includes every operator's.
 namespace at::autocast {
@@ -27,6 +25,9 @@ using Arguments = std::span<c10::IValue>;
 
 /// Above autograd, and unused by PyTorch itself.
 constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+
+/// Whether this thread's operators are only checked.
+thread_local bool bystander = false;
 
 /// A storage is paged if this is its deleter, and then its context is the page: no table, no lock.
 void page_marker(void* /*page*/) {}
@@ -43,7 +44,7 @@ class Pins {
   }
 
   bool empty() const { return pinned_.empty(); }
-  c10::ScalarType dtype() const { return dtype_; }
+  std::optional<c10::ScalarType> dtype() const { return dtype_; }
 
   template <typename FindUse>
   void add(const c10::IValue& value, const FindUse& find_use) {
@@ -53,6 +54,7 @@ class Pins {
     Page* page = value.isTensor() ? Page::behind(value.toTensor()) : nullptr;
     if (page == nullptr) return;
     const Page::Use use = find_use();
+    if (bystander) return page->check_bystander(use);
     page->pin(use);
     pinned_.push_back(page);
     if (use == Page::Use::kWrite) to_write_.push_back(page);
@@ -77,55 +79,13 @@ class Pins {
   c10::SmallVector<Page*, 8> pinned_;
   c10::SmallVector<Page*, 2> to_write_;
   c10::SmallVector<Page*, 2> writing_;
-  c10::ScalarType dtype_{};
+  std::optional<c10::ScalarType> dtype_;
 };
 
 Page::Use use_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
   if (alias == nullptr) return Page::Use::kRead;
   return alias->isWrite() && !op.hasTag(at::Tag::inplace_view) ? Page::Use::kWrite : Page::Use::kView;
-}
-
-/// The leading arguments that must have the weights' type: none for an operator that promotes.
-std::size_t count_strict_arguments(std::string_view name) {
-  constexpr std::string_view kAten = "aten::";
-  constexpr std::array kProducts{
-      "linear",           "bilinear",         "matmul",           "mm",       "addmm",        "bmm",
-      "baddbmm",          "conv1d",           "conv2d",           "conv3d",   "gru",          "lstm",
-      "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "gru_cell", "lstm_cell",    "rnn_tanh",
-      "rnn_tanh_cell",    "rnn_relu",         "einsum",           "mv",       "rnn_relu_cell"};
-  constexpr std::array kNorms{"layer_norm", "group_norm", "batch_norm", "instance_norm", "prelu"};
-  if (!name.starts_with(kAten)) return 0;
-  name.remove_prefix(kAten.size());
-  if (std::ranges::find(kProducts, name) != kProducts.end()) return SIZE_MAX;
-  return std::ranges::find(kNorms, name) != kNorms.end() ? 1 : 0;
-}
-
-bool has_other_type(const c10::IValue& value, c10::ScalarType dtype) {
-  if (value.isTensorList()) {
-    return std::ranges::any_of(value.toListRef(),
-                               [&](const auto& item) { return has_other_type(item, dtype); });
-  }
-  if (!value.isTensor()) return false;
-  const at::Tensor& tensor = value.toTensor();
-  return tensor.defined() && tensor.is_floating_point() && tensor.scalar_type() != dtype;
-}
-
-/// A model written for fp32 makes fp32 tensors of its own, such as an RNN's first hidden state. Where
-/// one meets a 16-bit weight in an operator that would refuse the pair, it takes the weight's type.
-void match_types(const std::string& name, Arguments arguments, c10::ScalarType dtype) {
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    c10::IValue& argument = arguments[i];
-    if (!has_other_type(argument, dtype)) continue;
-    if (i >= count_strict_arguments(name)) return;
-    if (argument.isTensor()) {
-      argument = argument.toTensor().to(dtype);
-      continue;
-    }
-    std::vector<at::Tensor> tensors = argument.toTensorVector();
-    for (at::Tensor& tensor : tensors) tensor = tensor.to(dtype);
-    argument = std::move(tensors);
-  }
 }
 
 /// Returns what stands in for the result of an operator that must not run on a parameter.
@@ -162,12 +122,15 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = std::span(*stack).last(schema.arguments().size());
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
-  if (schema.name().starts_with("c10d::")) return intercept_collective(op, keys, stack, arguments);
+  if (!bystander && schema.name().starts_with("c10d::"))
+    return intercept_collective(op, keys, stack, arguments);
 
   Pins pins;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     pins.add(arguments[i], [&] { return use_of(op, schema.arguments()[i]); });
   }
+  const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
+  if (!autocast) match_types(schema, arguments, pins.dtype());
   if (pins.empty()) return op.redispatchBoxed(keys, stack);
 
   if (std::optional<at::Tensor> result = substitute(schema.name(), arguments)) {
@@ -175,8 +138,6 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     stack->emplace_back(std::move(*result));
     return;
   }
-  const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
-  if (!autocast) match_types(schema.name(), arguments, pins.dtype());
   // Autocast would keep a cast copy of every weight, and use it after the weight has changed.
   const bool cached = autocast && at::autocast::is_autocast_cache_enabled();
   if (cached) at::autocast::set_autocast_cache_enabled(false);
@@ -201,7 +162,15 @@ Page* Page::behind(const at::Tensor& tensor) {
 
 c10::DataPtr Page::data_ptr(void* data, c10::Device device) { return {data, this, &page_marker, device}; }
 
-void intercept_this_thread() { c10::impl::tls_set_dispatch_key_included(kKey, true); }
+void intercept_this_thread() {
+  bystander = false;
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
+
+void check_this_thread() {
+  bystander = true;
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());

@@ -20,6 +20,9 @@ class Page {
   virtual void pin(Use use) = 0;
   virtual void unpin() noexcept = 0;
 
+  /// In place of pin(), on a thread that cannot serve rounds. Throws if the use is not safe there.
+  virtual void check_bystander(Use use) const = 0;
+
   /// Around an operator that writes, inside its pins. False: there is nothing to follow, and so no end.
   virtual bool begin_write() = 0;
   virtual void end_write(bool succeeded) = 0;
@@ -41,5 +44,9 @@ class Page {
 /// From now on, every operator that this thread or its backward passes run pins the pages behind its
 /// arguments.
 void intercept_this_thread();
+
+/// For any other thread: from now on its operators throw where a page could go while they read it, or where
+/// their write would be lost.
+void check_this_thread();
 
 }  // namespace shardrun::zero

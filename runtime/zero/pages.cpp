@@ -18,12 +18,7 @@ class Pages::ParameterPage final : public Page {
         parameter_(pages.context_.parameters[index]),
         anchor_(parameter_.tensor.variable_data()) {
     anchor_.storage().unsafeGetStorageImpl()->set_resizable(false);
-    set_access_message(
-        anchor_.storage(),
-        fmt::format(
-            "the parameter {} is sharded, and has values only inside PyTorch's operators on the thread "
-            "that made the engine. Use a clone() of it, or GatheredParameters",
-            parameter_.name));
+    set_access_message(anchor_.storage(), access_message());
     point(nullptr);
   }
 
@@ -40,6 +35,13 @@ class Pages::ParameterPage final : public Page {
   }
   void unpin() noexcept override {
     if (holds_ == 0) weights().unpin(index_);
+  }
+
+  void check_bystander(Use use) const override {
+    if (fleeting()) throw Error("{}", access_message());
+    if (holds_ > 0 || use != Use::kWrite) return;
+    throw Error("a write to the parameter {} would be lost; make it on the thread that made the engine",
+                parameter_.name);
   }
 
   bool begin_write() override {
@@ -134,6 +136,13 @@ class Pages::ParameterPage final : public Page {
 
  private:
   Weights& weights() const { return *pages_.weights_; }
+
+  std::string access_message() const {
+    return fmt::format(
+        "the parameter {} is sharded, and has values only inside PyTorch's operators on the thread that made "
+        "the engine. Use a clone() of it, or GatheredParameters",
+        parameter_.name);
+  }
 
   void set_storage(c10::DataPtr data) noexcept {
     const c10::Storage& storage = anchor_.storage();

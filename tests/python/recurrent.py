@@ -19,8 +19,9 @@ def forecast_batch(at):
 
 
 def forecast_loss(model, at):
+    """Under the engine nothing is cast by hand."""
     sequences, targets = forecast_batch(at)
-    return nn.functional.mse_loss(model(sequences).float(), targets)
+    return nn.functional.mse_loss(model(sequences) if at.sharded else model(sequences).float(), targets)
 
 
 def adam(model):

@@ -221,6 +221,22 @@ def test_the_model_outlives_its_engine_and_takes_another(world):
     reference.assert_matches({name: copy.copy(p.detach()) for name, p in model.named_parameters()})
 
 
+@two_ranks
+def test_the_optimizer_keeps_its_engine_alive_and_serves_no_other(world):
+    model = mlp()
+    reference = Unsharded(model).train(steps=[0])
+    optimizer = start(model, 3).optimizer
+    gc.collect()
+    mlp_loss(model, Pass(0, dist.get_rank())).backward()
+    with pytest.warns(UserWarning, match="clip_grad_norm_ does nothing") as caught:
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-6)
+    assert caught[0].filename == __file__
+    optimizer.step()
+    reference.assert_matches(model.state_dict())
+    with pytest.raises(shardrun.InputError, match="belongs to an earlier engine"):
+        start(model, 3, optimizer=lambda _model: optimizer)
+
+
 def stepped(model):
     optimizer = optim.Adam(model.parameters())
     square(model(torch.ones(16))).backward()
@@ -261,6 +277,8 @@ def test_other_mistakes_are_named(world):
         shardrun.initialize(model=mlp(), config={"zero_optimisation": {}})
     with pytest.raises(shardrun.InputError, match="no optimizer"):
         shardrun.initialize(model=mlp(), config=config(1))[0].step()
+    with pytest.raises(shardrun.InputError, match="inside zero.Init"), shardrun.zero.Init():
+        start(mlp(), 3)
     engine = start(mlp(), 1)
     with pytest.raises(shardrun.Error, match="use save_checkpoint"):
         engine.optimizer.state_dict()

@@ -140,6 +140,24 @@ def test_a_new_head_needs_leave_and_is_reported(world, tmp_path):
     assert 0 < weights["classifier.weight"].std() < 0.05
 
 
+@two_ranks
+def test_from_pretrained_works_inside_zero_init(world, tmp_path):
+    source, loss = build("bert", vocab_size=301)
+    if torch.distributed.get_rank() == 0:
+        source.bert.save_pretrained(tmp_path)
+    shardrun.barrier()
+    with zero.Init():
+        model = type(source).from_pretrained(tmp_path).train()
+    engine = start(model, 3)
+    weights = engine.full_state_dict()
+    assert_like(weights, source)
+    assert_same(
+        {name: weights[f"bert.{name}"] for name in source.bert.state_dict()}, dict(source.bert.state_dict())
+    )
+    source.load_state_dict(weights)
+    Unsharded(source).train(loss, [0]).assert_matches(train(engine, loss, [0]))
+
+
 def resident_bytes(field):
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 

@@ -111,7 +111,7 @@ def test_deepspeeds_names_with_the_trainers_clipping_and_accumulation(world, nam
     trainer.fit(module)
     assert reference.norm > 0.1 and trainer.strategy.engine.zero_optimization_stage() == int(name[0])
     reference.assert_matches(weights_of(trainer))
-    expected = forecast_loss(reference.masters, Pass(99, 0)).item()
+    expected = forecast_loss(reference.masters, Pass(99, 0, sharded=False)).item()
     assert trainer.validate(module, verbose=False)[0]["loss"] == pytest.approx(expected, rel=1e-4)
 
 

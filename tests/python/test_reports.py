@@ -36,6 +36,30 @@ def test_recurrent_layers_with_a_hidden_state_of_the_users(world, stage, precisi
     check(Model(), lambda model, at: square(model(at.randn(3, 2, 16), at.dtype)), stage, precision, steps=2)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_models_own_fp32_tensors_meet_16_bit_ones(world, stage, precision):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.expert, self.head = mlp(1), mlp(1), nn.Linear(16, 3)
+
+        def forward(self, inputs, wide, narrow):
+            hidden = self.first(inputs)
+            attention = (hidden @ hidden.T + torch.full((4, 4), -9.0).triu(1)).softmax(-1)
+            mixed, routed, rows = attention @ wide(hidden), torch.zeros(4, 16), torch.tensor([0, 2])
+            routed[rows] = wide(self.expert(hidden[rows]))
+            return self.head(narrow(mixed + routed))
+
+    def loss(model, at):
+        # Only the reference gets the casts that PyTorch asks for.
+        wide, narrow = [nn.Identity()] * 2 if at.sharded else [torch.Tensor.float, lambda x: x.to(at.dtype)]
+        logits = model(at.randn(4, 16), wide, narrow)
+        return nn.functional.cross_entropy(wide(logits), torch.randint(3, (4,)), torch.tensor([1.0, 2, 3]))
+
+    check(Model(), loss, stage, precision)
+
+
 class Named(NamedTuple):
     values: torch.Tensor
     label: str

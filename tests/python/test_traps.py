@@ -3,7 +3,7 @@
 import copy
 import io
 import pickle
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import shardrun
@@ -157,25 +157,32 @@ def test_a_pointer_is_refused_by_name(world, access):
         eval(access, {"w": model[2].weight, "torch": torch})
 
 
-def test_another_thread_gets_the_values_or_an_error(world):
-    model, outcomes = mlp(), []
-    expected = [parameter.sum().item() for parameter in model.parameters()]
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_another_thread_gets_an_error_even_for_a_resident_parameter(world):
+    model = mlp()
+    expected = model[6].weight.sum().item()
     engine = start(model, 3)
-
-    def read():
-        for parameter in model.parameters():
-            try:
-                outcomes.append(parameter.sum().item())
-            except RuntimeError as error:
-                outcomes.append(str(error))
-
-    engine(torch.ones(16))
-    thread = threading.Thread(target=read)
-    thread.start()
-    thread.join()
-    for outcome, value in zip(outcomes, expected, strict=True):
-        assert outcome == value or "GatheredParameters" in outcome, outcome
+    model(torch.ones(16))
+    assert resident_numel(model[6]) > 0
+    for index in (0, 6):
+        with pytest.raises(RuntimeError, match=f"{index}.weight is sharded.*GatheredParameters"):
+            on_another_thread(model[index].weight.sum)
+    with GatheredParameters(model[6].weight):
+        assert on_another_thread(model[6].weight.sum).item() == expected
     train(engine)
+
+
+def test_below_stage_3_another_thread_reads_but_may_not_write(world):
+    model = mlp()
+    expected = model(torch.ones(16))
+    start(model, 2)
+    assert_same(on_another_thread(lambda: model(torch.ones(16))), expected)
+    with pytest.raises(RuntimeError, match="write to the parameter 0.bias would be lost"):
+        on_another_thread(model[0].bias.data.zero_)
 
 
 @pytest.mark.parametrize("world", [2])
@@ -254,8 +261,18 @@ def test_autocast_caches_no_copy_of_a_weight(world):
         assert before.any() and not engine(torch.ones(16)).any()
 
 
-def test_every_gathered_parameter_is_aligned(world):
+def test_parameters_lie_at_multiples_of_256_bytes_in_their_unit(world):
     model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 7), nn.Linear(7, 1))
-    start(model, 3)
-    with GatheredParameters(model.parameters()):
-        assert all(parameter.data_ptr() % 64 == 0 for parameter in model.parameters())
+    start(model, 3, "bf16", zero={"reduce_bucket_size": 10_000})
+    model(torch.ones(3))
+    addresses = [torch._C.TensorBase.data_ptr(parameter) for parameter in model.parameters()]
+    assert len(set(addresses)) == 6 and len({address % 256 for address in addresses}) == 1
+
+
+@every_stage
+def test_a_gradient_that_goes_round_the_engine_is_named(world, stage):
+    model = mlp()
+    engine = start(model, stage, "bf16")
+    model[2].float().bfloat16()
+    with pytest.raises(shardrun.InputError, match="2.weight has a .grad that the engine did not take"):
+        train(engine)

@@ -153,6 +153,10 @@ at::Tensor placeholder(at::IntArrayRef sizes, c10::ScalarType dtype, c10::Device
 /// memory is there only while an operator runs; clone() gives its values.
 bool is_paged(const at::Tensor& tensor);
 
+/// For a thread other than an engine's, whose operators cannot gather. From now on they throw when they
+/// meet a paged tensor or write to a parameter; without this, only if the tensor is released just then.
+void guard_this_thread();
+
 /// While it lives, the parameters are whole on this rank, for access through pointers. Changes are kept.
 /// Tensors that no engine has are passed over.
 class GatheredParameters {
