@@ -31,7 +31,7 @@ def halving(optimizer):
 
 
 def make_module(package=pl, optimizer=sgd, scheduler=None, accumulation=1, late=False):
-    """Each epoch is two steps. A batch is its own number, from which the module makes the reference's data."""
+    """Each epoch is two steps. A batch is a number, from which the module makes the reference's data."""
 
     class Module(package.LightningModule):
         def __init__(self):
