@@ -132,8 +132,8 @@ class Engine(nn.Module):
         # PyTorch's own step would apply it, on this rank alone.
         if stray := next((names[p] for p in self._optimized if p.grad is not None), None):
             raise InputError(
-                f"the parameter {stray} has a .grad that the engine did not take: it was assigned, or the "
-                "parameter was converted after initialize. Change gradients in a hook, and convert before"
+                f"the parameter {stray} has a .grad that did not come from the engine's backward(); to "
+                "change a gradient, use a hook on the parameter"
             )
 
     def _update(self) -> None:

@@ -120,6 +120,18 @@ def _guard_flatten_parameters(original: Method) -> Method:
     return flatten_parameters
 
 
+def _guard_check_input(original: Method) -> Method:
+    @functools.wraps(original)
+    def check_input(rnn: nn.RNNBase, input: torch.Tensor, batch_sizes: torch.Tensor | None) -> None:
+        """It would refuse an fp32 input that the engine is about to cast."""
+        weight = next(rnn.parameters(), None)
+        if weight is not None and input.dtype == torch.float32 != weight.dtype and shards.find_engine(weight):
+            input = torch.empty_like(input, dtype=weight.dtype, device="meta")
+        original(rnn, input, batch_sizes)
+
+    return check_input
+
+
 def _guard_clipping(original: Method) -> Method:
     @functools.wraps(original)
     def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -154,6 +166,7 @@ def guard_modules() -> None:
     clipping._clip_grads_with_norm_ = _guard_clipping(clipping._clip_grads_with_norm_)
     nn.Module.load_state_dict = _guard_load_state_dict(nn.Module.load_state_dict)
     nn.RNNBase.flatten_parameters = _guard_flatten_parameters(nn.RNNBase.flatten_parameters)
+    nn.RNNBase.check_input = _guard_check_input(nn.RNNBase.check_input)
 
 
 @functools.cache

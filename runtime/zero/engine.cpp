@@ -64,6 +64,7 @@ void Engine::set_max_grad_norm(double norm) { parts_->config.max_grad_norm = nor
 
 void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph) {
   const Rounds::Backward pass(parts_->context.rounds.all(), parts_->scaler.scale());
+  for (GradientHook& hook : parts_->hooks) hook.renew();
   parts_->gradients->begin_backward(last_of_step);
   if (loss.defined() && loss.requires_grad()) {
     const at::Tensor wide = loss.to(at::kFloat);
@@ -80,6 +81,7 @@ void Engine::meet(Meeting meeting) {
   for (int i = 0; meeting != Meeting::kDiscard && i < std::ssize(parameters()); ++i) {
     parts_->pages.reclaim(i, /*always=*/meeting != Meeting::kRead && meeting != Meeting::kSave);
   }
+  for (GradientHook& hook : parts_->hooks) hook.renew();
   parts_->context.rounds.meet(meeting);
 }
 
@@ -100,8 +102,8 @@ void Engine::check_before_step() const {
     if (!parameters()[i].tensor.grad().defined()) continue;
     if (!frozen(i)) {
       throw Error(
-          "the parameter {} has a gradient that the engine did not take: it was assigned, or the parameter "
-          "changed its type or device for a while. Change gradients in a hook, and convert the model before",
+          "the parameter {} has a gradient that did not come from the engine's backward(); to change one, "
+          "use a hook on the parameter",
           parameters()[i].name);
     }
     throw Error(

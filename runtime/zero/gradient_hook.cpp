@@ -1,6 +1,5 @@
 #include "runtime/zero/gradient_hook.h"
 
-#include <memory>
 #include <utility>
 
 #include <torch/csrc/autograd/function.h>
@@ -8,21 +7,29 @@
 
 namespace shardrun::zero {
 
-GradientHook::GradientHook(const at::Tensor& parameter,
-                           std::function<void(const at::Tensor& gradient)> take) {
-  using torch::autograd::variable_list;
-  // A parameter holds its accumulator only weakly, so this keeps it.
-  auto accumulator = torch::autograd::impl::grad_accumulator(parameter);
-  const std::uintptr_t key =
-      accumulator->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-          [parameter, take = std::move(take)](const variable_list& outputs, const variable_list& /*inputs*/) {
-            const at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
-            if (gradient.defined()) take(gradient);
-            return outputs;
-          }));
-  remove_ = [accumulator = std::move(accumulator), key] { accumulator->del_post_hook(key); };
+GradientHook::GradientHook(at::Tensor parameter, std::function<void(const at::Tensor& gradient)> take)
+    : parameter_(std::move(parameter)), take_(std::move(take)) {
+  renew();
 }
 
-GradientHook::~GradientHook() { remove_(); }
+GradientHook::~GradientHook() { remove(); }
+
+void GradientHook::renew() {
+  using torch::autograd::variable_list;
+  std::shared_ptr<torch::autograd::Node> current = torch::autograd::impl::grad_accumulator(parameter_);
+  if (!current || current == accumulator_) return;
+  remove();
+  accumulator_ = std::move(current);
+  key_ = accumulator_->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+      [this](const variable_list& outputs, const variable_list& /*inputs*/) {
+        const at::Tensor gradient = std::exchange(parameter_.mutable_grad(), {});
+        if (gradient.defined()) take_(gradient);
+        return outputs;
+      }));
+}
+
+void GradientHook::remove() {
+  if (accumulator_) accumulator_->del_post_hook(key_);
+}
 
 }  // namespace shardrun::zero

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <memory>
 
 #include <ATen/core/Tensor.h>
 
@@ -9,13 +11,22 @@ namespace shardrun::zero {
 /// Takes a parameter's gradient away as soon as autograd has it, for as long as it exists.
 class GradientHook {
  public:
-  GradientHook(const at::Tensor& parameter, std::function<void(const at::Tensor& gradient)> take);
+  GradientHook(at::Tensor parameter, std::function<void(const at::Tensor& gradient)> take);
   GradientHook(const GradientHook&) = delete;
   GradientHook& operator=(const GradientHook&) = delete;
   ~GradientHook();
 
+  /// For before a backward pass: set_(), or a passing change of type, replaces the accumulator.
+  void renew();
+
  private:
-  std::function<void()> remove_;
+  void remove();
+
+  const at::Tensor parameter_;
+  const std::function<void(const at::Tensor& gradient)> take_;
+  /// The parameter holds it only weakly.
+  std::shared_ptr<torch::autograd::Node> accumulator_;
+  std::uintptr_t key_ = 0;
 };
 
 }  // namespace shardrun::zero

@@ -114,7 +114,9 @@ class Pages::ParameterPage final : public Page {
           "the parameter {} changed its shape, type or device after the engine was made; do that before",
           parameter_.name);
     }
-    if (tensor.is_alias_of(anchor_) && tensor.is_contiguous()) return;
+    // is_alias_of() would look at the data, which may be released.
+    const bool same = tensor.storage().unsafeGetStorageImpl() == anchor_.storage().unsafeGetStorageImpl();
+    if (same && tensor.is_contiguous()) return;
     if (Page::behind(tensor) != nullptr) {
       throw Error(
           "the parameter {} became a view of a parameter after the engine was made; tie weights before",

@@ -23,6 +23,15 @@ BUDGET = {
         "stage3_param_persistence_threshold": 0,
     }
 }
+# What Lightning says under any strategy.
+ADVICE = [
+    "LeafSpec",
+    "`srun` command",
+    "many workers",
+    "Using `DistributedSampler`",
+    "exists and is not empty",
+    "callbacks used to create",
+]
 two_ranks = pytest.mark.parametrize("world", [2])
 
 
@@ -49,7 +58,7 @@ def make_module(package=pl, optimizer=sgd, scheduler=None, accumulation=1, late=
             return self.loss(forecast_batch(Pass(2 * self.current_epoch + step, self.global_rank, index)))
 
         def val_dataloader(self):
-            return [forecast_batch(Pass(99, 0))]
+            return torch.utils.data.DataLoader([forecast_batch(Pass(99, 0))] * self.trainer.world_size, None)
 
         def validation_step(self, batch, _index):
             assert batch[0].dtype == self.dtype == next(self.parameters()).dtype
@@ -72,8 +81,8 @@ def make_trainer(world, folder, strategy, package=pl, **options):
     for name in ("lightning", "pytorch_lightning", "lightning_fabric"):
         for logger in (name, f"{name}.pytorch", f"{name}.fabric"):
             logging.getLogger(logger).setLevel(logging.WARNING)
-    # Lightning's own use of a name that PyTorch has deprecated.
-    warnings.filterwarnings("ignore", ".*LeafSpec")
+    for advice in ADVICE:
+        warnings.filterwarnings("ignore", f".*{advice}")
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     defaults = quiet | {"max_epochs": 2, "enable_checkpointing": False, "default_root_dir": folder}
     return package.Trainer(accelerator="cpu", devices=world, strategy=strategy, **defaults | options)
@@ -179,9 +188,9 @@ def test_manual_optimization(world, tmp_path):
     reference = Unsharded(module.model, clip=0.1).train(forecast_loss, range(4))
     automatic = module.training_step
 
-    def training_step(number, index):
+    def training_step(number):
         module.optimizers().zero_grad()
-        module.manual_backward(automatic(number, index))
+        module.manual_backward(automatic(number, 0))
         module.clip_gradients(module.optimizers(), 0.1)
         module.optimizers().step()
 

@@ -31,7 +31,7 @@ def test_recurrent_layers_with_a_hidden_state_of_the_users(world, stage, precisi
         def forward(self, inputs, state_type):
             self.rnn.flatten_parameters()
             state = torch.ones(4, 2, 8, dtype=state_type)
-            return self.rnn(inputs, state if kind is nn.GRU else (state, state))[0]
+            return self.rnn(inputs.to(state_type), state if kind is nn.GRU else (state, state))[0]
 
     check(Model(), lambda model, at: square(model(at.randn(3, 2, 16), at.dtype)), stage, precision, steps=2)
 

@@ -52,6 +52,7 @@ WRITES = {
     "assigned data": lambda model: setattr(
         model[0].weight, "data", torch.eye(16, dtype=model[0].weight.dtype)
     ),
+    "another type and back": lambda model: model[2].double().to(model[0].weight.dtype),
     "load_state_dict": lambda model: model.load_state_dict(mlp().state_dict()),
 }
 
@@ -273,6 +274,7 @@ def test_parameters_lie_at_multiples_of_256_bytes_in_their_unit(world):
 def test_a_gradient_that_goes_round_the_engine_is_named(world, stage):
     model = mlp()
     engine = start(model, stage, "bf16")
-    model[2].float().bfloat16()
-    with pytest.raises(shardrun.InputError, match="2.weight has a .grad that the engine did not take"):
-        train(engine)
+    engine.backward(square(engine(torch.ones(16))))
+    model[2].weight.grad = torch.ones(16, 16, dtype=torch.bfloat16)
+    with pytest.raises(shardrun.InputError, match="2.weight has a .grad that did not come from"):
+        engine.step()
