@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from support import jobs
 from torch import nn
 
+pytestmark = pytest.mark.parametrize("world", [2])
+
 
 class Counted(nn.Identity):
     calls = 0
@@ -87,7 +89,6 @@ def test_save_16bit_model(world, name, load, tmp_path):
     )
 
 
-@pytest.mark.parametrize("world", [2])
 def test_shardrun_export_makes_a_hugging_face_folder_of_it(world, tmp_path):
     model, loss = build("llama")
     engine = train(start(model, 3), loss, [0])

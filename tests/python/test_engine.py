@@ -28,7 +28,7 @@ from shardrun import utils
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-two_ranks = pytest.mark.parametrize("world", [2])
+pytestmark = pytest.mark.parametrize("world", [3])
 
 
 def groups(model):
@@ -221,7 +221,6 @@ def test_the_model_outlives_its_engine_and_takes_another(world):
     reference.assert_matches({name: copy.copy(p.detach()) for name, p in model.named_parameters()})
 
 
-@two_ranks
 def test_the_optimizer_keeps_its_engine_alive_and_serves_no_other(world):
     model = mlp()
     reference = Unsharded(model).train(steps=[0])
@@ -260,7 +259,6 @@ REFUSED = {
 }
 
 
-@two_ranks
 @pytest.mark.parametrize("message", REFUSED)
 def test_an_optimizer_that_would_not_be_honoured_is_refused(world, message):
     model = mlp()
@@ -269,7 +267,6 @@ def test_an_optimizer_that_would_not_be_honoured_is_refused(world, message):
     assert model[0].weight.untyped_storage().nbytes() > 0
 
 
-@two_ranks
 def test_other_mistakes_are_named(world):
     with pytest.raises(shardrun.InputError, match="needs one configuration"):
         shardrun.initialize(model=mlp())
@@ -287,7 +284,6 @@ def test_other_mistakes_are_named(world):
         train(engine)
 
 
-@two_ranks
 def test_an_exception_in_the_backward_pass_keeps_its_type(world):
     def fail(_gradient):
         raise KeyError("the user's")

@@ -106,6 +106,7 @@ def test_a_tensor_without_an_initialiser_is_named(world):
         start(model, 3)
 
 
+@two_ranks
 @pytest.mark.parametrize("name", ["bert", "llama", "llava", "mixtral", "resnet", "t5"])
 def test_weights_come_from_a_hugging_face_folder(world, name, tmp_path):
     source, loss = build(name)

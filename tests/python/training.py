@@ -114,14 +114,17 @@ class Unsharded:
         for name, buffer in model.named_buffers():
             if "inv_freq" in name:
                 buffer.data = self.masters.get_buffer(name)
-        # Gradients in 16 bits are averaged over the ranks only once they are in fp32.
-        scale = (LOSS_SCALE if dtype == torch.float16 else 1) * (1 if model is self.masters else world)
+        scale = LOSS_SCALE if dtype == torch.float16 else 1
         for rank in range(world):
             for index in range(passes[rank] if passes else self.accumulation):
                 value = loss(model, Pass(step, rank, index, sharded=False, dtype=dtype))
-                (value.float() * (scale / world / self.accumulation)).backward()
+                (value.float() * (scale / self.accumulation)).backward()
                 if model is not self.masters:
                     self._take_gradients(model, scale)
+        # Only now, since a third would round in a pass that runs in 16 bits.
+        for master in self.masters.parameters():
+            if master.grad is not None:
+                master.grad /= world
 
     def _take_gradients(self, model, scale):
         for master, parameter in zip(self.masters.parameters(), model.parameters(), strict=True):
