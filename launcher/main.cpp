@@ -147,7 +147,9 @@ void add_completion_command(CLI::App& app, std::string& shell) {
   CLI::App* completion =
       app.add_subcommand("completion", "Print the script that completes commands and flags");
   completion->add_option("SHELL", shell)->required()->check(CLI::IsMember({"bash", "zsh"}));
-  completion->footer("Example: source <(shardrun completion bash)");
+  completion->footer(
+      "For this shell alone: source <(shardrun completion bash)\n"
+      "Example: shardrun completion bash >~/.local/share/bash-completion/completions/shardrun");
   completion->callback([&] {
     std::vector<Completions> commands;
     for (const CLI::App* command : app.get_subcommands({})) {

@@ -40,7 +40,7 @@ constexpr Flag kFlags[] = {
     {"rdzv_id", kTorchrun, "ID", "The job's name; nodes with another are refused"},
     {"rdzv_conf", kTorchrun, "KEY=VALUE,...", "timeout, join_timeout and last_call_timeout, in seconds"},
     {"local_addr", kTorchrun, "HOST", "How the other nodes reach this one"},
-    {"standalone", kTorchrun, "", "This node alone, whatever Slurm or other flags say"},
+    {"standalone", kTorchrun, "", "This node alone, whatever Slurm or nnodes says"},
     {"max_restarts", kBoth, "N", "Restarts of all processes before the job fails (default 0)"},
     {"shutdown_timeout", kBoth, "SECONDS", "Between a signal and SIGKILL (default 30)"},
     {"module", kBoth, "", "PROGRAM is a Python module", 'm'},

@@ -97,7 +97,7 @@ int least_tasks(const Step& step, const std::optional<config::NodeRange>& wanted
 /// How the other nodes reach this one. Slurm's name for a node need not be one that they can look up.
 std::string address_for_others(const std::string& node) {
   if (node.empty()) return host_name();
-  const std::string address = variable(describe_in_slurm("node", node), "NodeAddr");
+  std::string address = variable(describe_in_slurm("node", node), "NodeAddr");
   if (!address.empty()) return address;
   return own_address(node).empty() ? host_name() : node;
 }

@@ -49,7 +49,7 @@ std::vector<std::string> ssh_options(const config::ClusterConfig& cluster, const
 
 /// Nothing of the job is in it: that goes through standard input, which no shell reads.
 std::string remote_command(const config::ClusterConfig& cluster) {
-  const std::string agent = fmt::format("exec {} agent --stdin", shell_word(own_program()));
+  std::string agent = fmt::format("exec {} agent --stdin", shell_word(own_program()));
   if (cluster.venv_script.empty()) return agent;
   const std::string script = cluster.venv_script;
   const std::string word = script.starts_with("~/") ? "~/" + shell_word(script.substr(2))

@@ -18,11 +18,8 @@ AWKWARD = "a b 'c' \"d\" $HOME $(id) `id` \\ ;*\nsecond line"
 def net(tmp_path_factory):
     with network(tmp_path_factory.mktemp("ssh"), NODES) as net:
         settings = start_sshd(net)
-        net.login.environment["HOME"] = str(net.folder)
         (net.folder / "hostfile").write_text("".join(f"{name} slots=2\n" for name in NODES))
         net.flags = [f"--hostfile={net.folder / 'hostfile'}", f"--launcher_args=-F {settings}"]
-        for node in net.nodes.values():
-            node.environment["HOME"] = str(net.folder)
         yield net
 
 

@@ -220,3 +220,11 @@ def test_a_task_that_cannot_start_ends_the_others(slurm, tmp_path, task):
     line = ["-N2", "sh", "-c", script, "sh", *command("train", job.file)]
     text = slurm.srun(*line, cwd=tmp_path, env=fake_worker(), expect=2)
     assert "missing.jsonl" in text and f"task {task} on {list(slurm.nodes)[task]} could not start" in text
+
+
+def test_an_output_folder_that_a_node_does_not_see_is_named(slurm, tmp_path):
+    (tmp_path / "local").mkdir()
+    slurm.nodes["n10"].run("mount", "-t", "tmpfs", "none", tmp_path / "local")
+    job = Job(tmp_path, nproc_per_node=None, output_dir=tmp_path / "local/out")
+    text = slurm.srun("-N2", *command("train", job.file), env=fake_worker(), expect=2)
+    assert f"n10 does not see the coordinator's output_dir, {job.output}" in text

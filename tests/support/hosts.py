@@ -1,6 +1,6 @@
 """Several hosts on one machine, joined by a network that leads nowhere else.
 
-Each has its own interfaces, name, process table, /run and /dev/shm; all other files are shared, as on a cluster.
+Each has its own interfaces, name, process table, /run and /dev/shm; all other files are shared.
 A host lasts as long as its first process, which reads a pipe from the test. So however the test ends, the
 kernel ends all that ran on the host, and removes its interfaces and mounts.
 """
@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-
 from support.jobs import DEADLINE, wait_for
 
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
@@ -44,7 +43,7 @@ class Host:
         self.name = name
         self.address = address
         self.folder = folder
-        self.environment = {"PATH": SYSTEM_PATH}
+        self.environment = {"PATH": SYSTEM_PATH, "HOME": str(folder), "XDG_CONFIG_HOME": ""}
         self.started = []
         self.holder = subprocess.Popen(
             [
