@@ -266,7 +266,7 @@ Visit enter(const Door& door, const Connection& route, const AgentOptions& optio
   std::optional<Beacon> beacon;
   if (options.has_peers) {
     node.badge = make_secret();
-    node.beacon_port = beacon.emplace(options.open_to_network, node.badge).port();
+    node.beacon_port = beacon.emplace(options.open_to_network ? "" : node.address, node.badge).port();
   }
 
   const std::string address = protocol::Address{route.remote_address, door.port}.text();

@@ -159,9 +159,9 @@ bool is_free_port(int port) { return bound_to(resolve("0.0.0.0", port).front(), 
 
 bool is_loopback_name(const std::string& host) { return host == "localhost" || is_loopback(host); }
 
-ReservedPort::ReservedPort(bool everywhere) {
-  if (everywhere) socket_ = bound_to(resolve("::", 0).front());
-  if (socket_.get() < 0) socket_ = bound_to(resolve(everywhere ? "0.0.0.0" : "127.0.0.1", 0).front());
+ReservedPort::ReservedPort(const std::string& address) {
+  if (address.empty()) socket_ = bound_to(resolve("::", 0).front());
+  if (socket_.get() < 0) socket_ = bound_to(resolve(address.empty() ? "0.0.0.0" : address, 0).front());
   SocketAddress bound;
   if (socket_.get() < 0 || ::getsockname(socket_.get(), bound.get(), &bound.size) != 0)
     throw_system_error("find a free port");
@@ -169,7 +169,7 @@ ReservedPort::ReservedPort(bool everywhere) {
   port_ = ntohs(reinterpret_cast<sockaddr_in*>(bound.get())->sin_port);
 }
 
-Beacon::Beacon(bool everywhere, std::string badge) : listener_(everywhere), badge_(std::move(badge)) {
+Beacon::Beacon(const std::string& address, std::string badge) : listener_(address), badge_(std::move(badge)) {
   if (::listen(listener_.descriptor(), SOMAXCONN) != 0) throw_system_error("listen for the preflight");
   thread_ = std::jthread([this] { serve(); });
 }

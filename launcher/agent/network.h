@@ -37,8 +37,8 @@ bool is_loopback_name(const std::string& host);
 /// Keeps a free TCP port from everyone else until it is destroyed. Throws Error.
 class ReservedPort {
  public:
-  /// On every interface, or else on the IPv4 loopback address.
-  explicit ReservedPort(bool everywhere = true);
+  /// At a numeric address of this host. Empty: at all of them.
+  explicit ReservedPort(const std::string& address = {});
 
   int port() const { return port_; }
   int descriptor() const { return socket_.get(); }
@@ -52,7 +52,8 @@ class ReservedPort {
 /// not to another host that has the same one. It reads nothing.
 class Beacon {
  public:
-  Beacon(bool everywhere, std::string badge);
+  /// `address` is as for ReservedPort.
+  Beacon(const std::string& address, std::string badge);
   ~Beacon() { stop_.write_end = Descriptor(); }
 
   int port() const { return listener_.port(); }

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import socket
 import stat
 import subprocess
@@ -37,7 +38,7 @@ def test_every_command_has_help_with_an_example():
     overview = shardrun("--help")
     for name in COMMANDS:
         assert name in overview
-        assert f"Example: shardrun {name} " in shardrun(name, "--help")
+        assert re.search(f"Example: .*shardrun {name} ", shardrun(name, "--help"))
     assert shardrun("--version").startswith("shardrun ")
     assert "'train'" in shardrun("trian", expect=2)
 

@@ -75,7 +75,7 @@ def steps_on(run, workers):
 
 def test_unequal_nodes_meet_in_any_order_and_all_report_the_end(tmp_path, node):
     job = Job(tmp_path, nnodes=2)
-    second = node(job, 1, "--nproc_per_node=3", env=fake_worker())
+    second = node(job, 1, "--nproc_per_node=3", "--local_addr=127.0.0.2", env=fake_worker())
     first = node(job, 0, env=fake_worker())
     assert "5 workers on 2 nodes" in first.ends_with(0)
     assert all(words in second.ends_with(0) for words in ("ranks 2-4 of 5", "finished 6 steps"))

@@ -179,8 +179,8 @@ auto finds(const std::string& words) {
 }
 
 TEST(Checks, APeerMustAnswerWithItsOwnBadge) {
-  const Beacon beacon(/*everywhere=*/false, "badge");
-  const ReservedPort closed(/*everywhere=*/false);
+  const Beacon beacon("127.0.0.1", "badge");
+  const ReservedPort closed("127.0.0.1");
   const auto check = [](int port, const std::string& badge) {
     return run_checks("a", {{3, "b", "127.0.0.1", port, badge}}, {}, 2min);
   };
