@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 
-#include "runtime/data/limits.h"
 #include "runtime/data/tokenizer/character_map.h"
 #include "runtime/data/tokenizer/characters.h"
+#include "runtime/data/tokenizer/growth.h"
 #include "runtime/data/tokenizer/pattern.h"
 #include "runtime/data/tokenizer/stages.h"
 #include "runtime/data/unicode.h"
@@ -34,7 +34,10 @@ Normalizer normal_form(NormalForm form) {
 
 Normalizer in_sequence(std::vector<Normalizer> steps) {
   return [steps = std::move(steps)](std::string& text) {
-    for (const Normalizer& step : steps) step(text);
+    for (const Normalizer& step : steps) {
+      step(text);
+      check_growth(text);
+    }
   };
 }
 
@@ -65,7 +68,7 @@ Normalizer replace(Pattern pattern, std::string content) {
     while (const std::optional<Match> match = pattern(text, done)) {
       result.append(text, done, match->begin - done).append(content);
       done = match->end;
-      if (result.size() > 4 * kMaxRowBytes) throw InputError("the tokenizer's Replace makes a text too long");
+      check_growth(result);
     }
     text = result.append(text, done);
   };

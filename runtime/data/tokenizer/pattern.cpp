@@ -37,7 +37,8 @@ Pattern regex_pattern(std::string_view expression) {
   PCRE2_SIZE position = 0;
   const std::shared_ptr<pcre2_code> code(
       pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
-                    PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE, &failure, &position, nullptr),
+                    PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &failure, &position,
+                    nullptr),
       pcre2_code_free);
   if (!code) throw InputError("the pattern {} is not supported: {}", expression, describe(failure));
   // Where there is no JIT, matching falls back on the interpreter.

@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <array>
 
 #include <nlohmann/json.hpp>
 
 #include "runtime/data/tokenizer/characters.h"
+#include "runtime/data/tokenizer/growth.h"
 #include "runtime/data/tokenizer/pattern.h"
 #include "runtime/data/tokenizer/stages.h"
 #include "runtime/data/unicode.h"
@@ -69,7 +71,10 @@ PreTokenizer whole() {
 PreTokenizer chain(PreTokenizer first, PreTokenizer second) {
   return [first = std::move(first), second = std::move(second)](std::string_view text, bool at_start,
                                                                 const Emit& emit) {
-    first(text, at_start, [&](std::string_view piece, bool leads) { second(piece, leads, emit); });
+    first(text, at_start, [&](std::string_view piece, bool leads) {
+      check_growth(piece);
+      second(piece, leads, emit);
+    });
   };
 }
 
@@ -84,9 +89,15 @@ PreTokenizer spell_bytes() {
     letters[byte] = visible ? byte : spare++;
   }
   return [letters, spelled = std::string()](std::string_view text, bool at_start, const Emit& emit) mutable {
-    spelled.clear();
-    for (const char byte : text) append(spelled, letters[static_cast<unsigned char>(byte)]);
-    emit(spelled, at_start);
+    spelled.resize(std::max(spelled.size(), 2 * text.size()));
+    char* out = spelled.data();
+    for (const char byte : text) {
+      const char32_t letter = letters[static_cast<unsigned char>(byte)];
+      // In UTF-8, none takes more than two bytes.
+      if (letter >= 0x80) *out++ = static_cast<char>(0xc0 | letter >> 6);
+      *out++ = static_cast<char>(letter < 0x80 ? letter : 0x80 | (letter & 0x3f));
+    }
+    emit({spelled.data(), out}, at_start);
   };
 }
 

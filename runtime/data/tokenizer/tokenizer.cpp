@@ -12,15 +12,13 @@
 #include "runtime/data/tokenizer/added_tokens.h"
 #include "runtime/data/tokenizer/spec.h"
 #include "runtime/data/tokenizer/stages.h"
+#include "runtime/data/tokenizer/word_cache.h"
 
 namespace shardrun::data {
 namespace {
 
 using Json = nlohmann::json;
 using Ids = std::vector<std::int32_t>;
-
-constexpr std::size_t kCachedWords = 1 << 17;
-constexpr std::size_t kCachedWordBytes = 64;
 
 /// The lengths that fit in `room`. Of a pair that must share it evenly, the longer gets an odd token.
 std::pair<std::size_t, std::size_t> longest_first(std::size_t first, std::size_t second, std::size_t room) {
@@ -159,25 +157,15 @@ class Tokenizer::Pipeline {
 
   void encode_text(std::string_view text, Ids& ids) {
     ids.clear();
-    const Emit on_word = [&](std::string_view word, bool /*at_start*/) { encode_word(word, ids); };
+    const Emit on_word = [&](std::string_view word, bool /*at_start*/) {
+      cache_.encode(word, definition->model, ids);
+    };
     raw_tokens_.split(text, true, ids, [&](std::string_view raw, bool at_start) {
       normalized_ = raw;
       normalize_(normalized_);
       normalized_tokens_.split(normalized_, at_start, ids,
                                [&](std::string_view piece, bool leads) { split_(piece, leads, on_word); });
     });
-  }
-
-  void encode_word(std::string_view word, Ids& ids) {
-    if (const auto known = cache_.find(word); known != cache_.end()) {
-      ids.insert(ids.end(), known->second.begin(), known->second.end());
-      return;
-    }
-    const std::ptrdiff_t before = std::ssize(ids);
-    definition->model(word, ids);
-    if (cache_.size() < kCachedWords && word.size() <= kCachedWordBytes) {
-      cache_.emplace(word, Ids(ids.begin() + before, ids.end()));
-    }
   }
 
   bool truncate(std::int64_t limit, std::int64_t specials) {
@@ -202,7 +190,7 @@ class Tokenizer::Pipeline {
   bool cut_left_ = false;
   bool typed_ = true;
 
-  TextMap<Ids> cache_;
+  WordCache cache_;
   std::string normalized_;
   std::array<Ids, 2> texts_;
 };
