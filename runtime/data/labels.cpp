@@ -37,6 +37,14 @@ std::optional<double> parse_number(std::string text) {
   return result.ec == std::errc{} && result.ptr == end && fits ? std::optional(number) : std::nullopt;
 }
 
+/// What spreadsheets and data frames write for a gap.
+bool is_gap(const Label& label) {
+  const std::string text = lower_case(label.text);
+  const Names gaps{"na",      "n/a",     "nan",   "null",  "<na>",  "#n/a",
+                   "#div/0!", "#value!", "#ref!", "#num!", "#name?"};
+  return std::ranges::count(gaps, text) > 0;
+}
+
 bool has_comma(const Label& label) { return label.text.find(',') != std::string::npos; }
 bool is_whole(const Label& label) { return label.number && *label.number == std::trunc(*label.number); }
 bool is_fraction(const Label& label) { return label.number && !is_whole(label); }
@@ -140,7 +148,17 @@ void refuse_twins(const std::vector<Label>& labels) {
   }
 }
 
+/// Among names, "NA" may be one. Among numbers, it is a missing label.
+void refuse_gaps(const std::vector<Label>& labels) {
+  if (!std::ranges::all_of(labels, [](const Label& label) { return label.number || is_gap(label); })) return;
+  const auto gap = std::ranges::find_if(labels, is_gap);
+  if (gap == labels.end()) return;
+  gap->first_seen.fail("the label is {:?}, and the others are numbers; give the row one, or remove it",
+                       gap->text);
+}
+
 Classes sorted_classes(const std::vector<Label>& labels) {
+  refuse_gaps(labels);
   refuse_twins(labels);
   Names names;
   for (const Label& label : labels) names.push_back(label.text);

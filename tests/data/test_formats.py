@@ -24,6 +24,10 @@ def delimited(header=("text", "label"), **dialect):
     return out.getvalue()
 
 
+def quoted(text):
+    return '"' + text.replace('"', '""') + '"' if set(text) & set('",\n') else text
+
+
 FORMS = {
     "plain.csv": delimited(),
     "bom.csv": "\ufeff" + delimited(),
@@ -47,6 +51,8 @@ FORMS = {
     "packed.csv.gz": gzip.compress(delimited().encode("utf-16")),
     "members.csv.gz": gzip.compress(delimited()[:30].encode()) + gzip.compress(delimited()[30:].encode()),
     "array.json.gz": gzip.compress(json.dumps(OBJECTS).encode()),
+    "typed.csv": "label, text\n" + "".join(f"{y}, {quoted(x)}\n" for x, y in TABLE),
+    "gaps.jsonl": [row | {"NaN \\": float("nan"), "b": [-float("inf")]} for row in OBJECTS],
     "lines.jsonl": OBJECTS,
     "lines.json": "\n\n".join(json.dumps(row, ensure_ascii=False) for row in OBJECTS).replace('"5"', "5"),
     "array.json": json.dumps(OBJECTS, indent=2),

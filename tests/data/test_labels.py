@@ -24,6 +24,7 @@ def labelled(tmp_path):
     ("model", "row", "labels", "names", "ids"),
     [
         (GPT2, TEXT, ["no", "maybe", "Yes", "no "], ["Yes", "maybe", "no"], [2, 1, 0, 2]),
+        (GPT2, TEXT, ["NA", "EU"], ["EU", "NA"], [1, 0]),
         (GPT2, TEXT, [10, 2, 1], ["1", "2", "10"], [2, 1, 0]),
         (GPT2, TEXT, [True, False], ["false", "true"], [1, 0]),
         (GPT2, READY, [3, 1], ["0", "1", "2", "3"], [3, 1]),
@@ -56,6 +57,9 @@ def test_class_ids(model, row, labels, names, ids, labelled):
         (GPT2, READY, [0, 0.5], "classification", "line 2: the label 0.5 is no class"),
         (GPT2, TEXT, ["good", "bad", "Good."], None, 'line 3: the label "Good." is nearly "good"'),
         (GPT2, TEXT, ["caf\xe9", "cafe\u0301"], None, "line 2: .* is nearly"),
+        (GPT2, TEXT, [0, 1, "#N/A"], None, "line 3: .*the others are numbers"),
+        (GPT2, TEXT, ["0,5", "1.250"], None, "line 2: .*the point in 1.250"),
+        (GPT2, TEXT, [0.5, float("nan")], None, "line 2: .*is null or NaN"),
         (GPT2, TEXT, ["a", "a"], None, "all others have the label"),
         (GPT2, TEXT, [[0, 1]], None, "one class name or one number"),
         (GPT2, TEXT, [1.0, 2.0], None, "set task to classification or regression"),
@@ -96,6 +100,7 @@ def test_a_label_seen_only_in_validation_gets_a_class_and_a_note(labelled):
         ("hypothesis,premise,label", {}, '["premise", "hypothesis"]'),
         ("id,text,category", {"task": "classification"}, '["text"], the label in "category"'),
         ("#1 String,#2 String,Quality", {"label_column_name": "quality"}, '["#1 String", "#2 String"]'),
+        ("id,text,CAT\xc9GORIE", {"label_column_name": "cat\xe9gorie"}, '["text"]'),
     ],
 )
 def test_columns_are_inferred_and_shown(header, keys, note, tmp_path):

@@ -10,6 +10,8 @@ namespace shardrun::data {
 namespace {
 
 constexpr std::int64_t kRowsPerReport = 4096;
+/// After this many, a last row that is cut short does not count.
+constexpr std::int64_t kRowsThatShowSpaces = 10;
 
 /// How well a dialect explains a file.
 struct Trial {
@@ -50,6 +52,19 @@ bool tsv_is_quoted(const std::filesystem::path& file, std::size_t offset, const 
   if (quoted.bytes_read != plain.bytes_read) return quoted.bytes_read > plain.bytes_read;
   // When every line is a whole row, quotes that would join some of them are a coincidence.
   return !quoted.bare_quote && (quoted.rows == plain.rows || plain.columns == 1);
+}
+
+/// As people type a table: "1, a text, a label". `text` is its start, and may end inside a row.
+bool is_spaced(std::string_view text, Dialect dialect) {
+  std::int64_t rows = 0;
+  while (!text.empty()) {
+    const SplitRow row = split_row(text, dialect);
+    text.remove_prefix(row.bytes);
+    if (row.blank() || (text.empty() && rows >= kRowsThatShowSpaces)) continue;
+    if (!row.spaced || row.fields.size() < 2) return false;
+    ++rows;
+  }
+  return rows > 1;
 }
 
 class DelimitedReader final : public RecordReader {
@@ -118,7 +133,13 @@ std::unique_ptr<RecordReader> read_delimited(TextStream text, const TableStart& 
                     header.text(), start.title));
   }
   const bool quoting = start.delimiter != '\t' || tsv_is_quoted(*header.file, start.offset, options.progress);
-  return std::make_unique<DelimitedReader>(std::move(text), Dialect{start.delimiter, quoting});
+  Dialect dialect{start.delimiter, quoting};
+  dialect.spaced = is_spaced(text.rest(), dialect);
+  if (dialect.spaced) {
+    options.notify(fmt::format("{}: the space after each {:?} is not taken as text", header.file->string(),
+                               start.delimiter));
+  }
+  return std::make_unique<DelimitedReader>(std::move(text), dialect);
 }
 
 }  // namespace shardrun::data

@@ -14,6 +14,8 @@ struct Dialect {
   char delimiter = ',';
   /// False in GLUE's TSV files, where a quote is an ordinary character.
   bool quoting = true;
+  /// A space after a delimiter is part of it.
+  bool spaced = false;
 };
 
 struct SplitRow {
@@ -24,6 +26,8 @@ struct SplitRow {
   std::string fault;
   /// A quote in a field that is not quoted, which no program that quotes would write.
   bool bare_quote = false;
+  /// A space follows each delimiter.
+  bool spaced = true;
 
   /// The fields that are not blank.
   std::size_t filled() const;

@@ -98,6 +98,33 @@ class CellBuilder {
   std::size_t numbers_ = 0;
 };
 
+/// Python writes NaN and Infinity, which are not JSON, and a data frame's gaps are NaN.
+std::string with_nulls(std::string_view source) {
+  std::string result;
+  bool in_string = false;
+  while (!source.empty()) {
+    std::size_t length = in_string && source[0] == '\\' ? 2 : 1;
+    std::string_view item = source.substr(0, length);
+    if (item == "\"") in_string = !in_string;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (in_string || !source.starts_with(word)) continue;
+      length = word.size();
+      item = "null";
+    }
+    result += item;
+    source.remove_prefix(std::min(length, source.size()));
+  }
+  return result;
+}
+
+/// Returns the fault, if there is one.
+std::string parse_row(std::string_view source, Record& record) {
+  record = {.place = record.place};
+  CellBuilder builder(record, 0);
+  if (Json::sax_parse(source, &builder)) return "";
+  return builder.fault.empty() ? "is nested too deep" : builder.fault;
+}
+
 class JsonReader final : public RecordReader {
  public:
   explicit JsonReader(TextStream text) : text_(std::move(text)), in_array_(take('[')) {}
@@ -112,8 +139,10 @@ class JsonReader final : public RecordReader {
       return false;
     }
     const std::string_view source = object_text();
-    CellBuilder builder(record, 0);
-    if (!Json::sax_parse(source, &builder)) record.place.fail("the row {}", builder.fault);
+    if (!parse_row(source, record).empty()) {
+      const std::string fault = parse_row(with_nulls(source), record);
+      if (!fault.empty()) record.place.fail("the row {}", fault);
+    }
     text_.advance(source.size());
     return true;
   }

@@ -17,6 +17,12 @@ namespace {
 /// Also 7.0, which is how a data frame writes the integers of a column that has gaps.
 bool is_whole(double number) { return number == std::trunc(number) && std::abs(number) < 1e18; }
 
+std::string name_key(std::string_view name) {
+  name = trim(name);
+  const bool ascii = std::ranges::all_of(name, [](char c) { return (c & 0x80) == 0; });
+  return ascii ? lower_case(name) : folded(std::string(name));
+}
+
 }  // namespace
 
 std::string Cell::shown() const {
@@ -59,12 +65,12 @@ const Cell* Record::find(std::string_view column) const {
 const Cell& Record::at(std::string_view column) const {
   if (const Cell* cell = find(column)) return *cell;
   if (std::ranges::any_of(columns, [&](const std::string& name) { return same_name(name, column); })) {
-    place.fail("{:?} is null; give it a value, or remove the row", column);
+    place.fail("{:?} is null or NaN; give it a value, or remove the row", column);
   }
   place.fail("the row has no {:?}, only {}; every row of every file needs it", column,
              excerpt(fmt::format("{}", columns), 300));
 }
 
-bool same_name(std::string_view a, std::string_view b) { return lower_case(trim(a)) == lower_case(trim(b)); }
+bool same_name(std::string_view a, std::string_view b) { return name_key(a) == name_key(b); }
 
 }  // namespace shardrun::data
