@@ -1,0 +1,121 @@
+"""Measures how long a job takes to tokenise, and whether its workers' memory grows with the data.
+
+    scripts/env python scripts/bench/tokenising.py [--megabytes 1 100 1000] [--folder FOLDER]
+
+For each size it trains a tiny GPT-2 for some steps on two workers, twice. The first run tokenises, and the
+second finds the cache, so tokenising takes the difference. The memory is the highest peak of resident memory
+among a run's processes. The text is JSON Lines: 20 MB of the tokenizer's own words drawn by Zipf's law, with
+a new compound for every 30th, repeated. It is compared with the tokenizers library on those 20 MB.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLE_BYTES = 20_000_000
+
+
+def sample_texts(tokenizer_file: Path, size: int) -> list[str]:
+    vocabulary = json.loads(tokenizer_file.read_text())["model"]["vocab"]
+    words = [token[1:] for token in sorted(vocabulary, key=vocabulary.get) if token.startswith("\u0120")]
+    words = [word for word in words if word.isascii() and word.isalpha()]
+    weights = list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    chance = random.Random(0)
+    texts = []
+    while size > 0:
+        drawn = chance.choices(words, cum_weights=weights, k=chance.randint(30, 300))
+        drawn[::30] = (word + chance.choice(words) for word in drawn[::30])
+        texts.append(" ".join(drawn) + ".\n")
+        size -= len(texts[-1])
+    return texts
+
+
+def write_rows(path: Path, texts: list[str], size: int) -> None:
+    with path.open("w") as file:
+        for text in itertools.cycle(texts):
+            size -= file.write(json.dumps({"text": text}) + "\n")
+            if size <= 0:
+                return
+
+
+def write_job(folder: Path, tokenizer_file: Path) -> Path:
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 128}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_bytes(tokenizer_file.read_bytes())
+    job = {
+        "model_name_or_path": ".",
+        "task": "causal_lm",
+        "train_file": "train.jsonl",
+        "data_cache_dir": "cache",
+        "output_dir": "out",
+        "overwrite_output_dir": True,
+        "device": "cpu",
+        "nproc_per_node": 2,
+        "per_device_train_batch_size": 1,
+        "max_steps": 20,
+        "save_strategy": "no",
+    }
+    (folder / "job.json").write_text(json.dumps(job))
+    return folder / "job.json"
+
+
+def train(job: Path) -> tuple[float, float]:
+    """The seconds, and the peak in MB."""
+    start = time.perf_counter()
+    process = subprocess.Popen(["shardrun", "train", job], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        raise SystemExit(f"shardrun train {job} failed")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+
+
+def library_rate(tokenizer_file: Path, texts: list[str]) -> float:
+    """In MB/s, a thousand rows at a time as datasets.map() gives them."""
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    start = time.perf_counter()
+    for first in range(0, len(texts), 1000):
+        tokenizer.encode_batch_fast(texts[first : first + 1000])
+    return sum(map(len, texts)) / 1e6 / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[1, 100, 1000])
+    parser.add_argument("--folder", type=Path, help="on the disk to write to (default: the temporary folder)")
+    options = parser.parse_args()
+
+    subprocess.run([ROOT / "scripts/build", "programs"], check=True)
+    tokenizer_file = Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+    texts = sample_texts(tokenizer_file, min(SAMPLE_BYTES, max(options.megabytes) * 10**6))
+    print("| Text | Tokenising | Rate | Second run | Peak memory | In the second run | Cache file |")
+    print("|---|---|---|---|---|---|---|")
+    for megabytes in options.megabytes:
+        with tempfile.TemporaryDirectory(dir=options.folder) as name:
+            job = write_job(Path(name), tokenizer_file)
+            write_rows(job.parent / "train.jsonl", texts, megabytes * 10**6)
+            (first, first_peak), (second, second_peak) = train(job), train(job)
+            (cached,) = (job.parent / "cache").iterdir()
+            # A small text takes less than the runs vary by.
+            rate = f"{megabytes / (first - second):.0f} MB/s" if first - second > 1 else ""
+            print(
+                f"| {megabytes} MB | {first - second:.1f} s | {rate} | {second:.1f} s | {first_peak:.0f} MB "
+                f"| {second_peak:.0f} MB | {cached.stat().st_size / 1e6:.0f} MB |",
+                flush=True,
+            )
+    print(f"\ntokenizers: {library_rate(tokenizer_file, texts):.1f} MB/s")
+
+
+if __name__ == "__main__":
+    main()
