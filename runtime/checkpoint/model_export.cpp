@@ -23,21 +23,41 @@ std::string with_dtype(const std::string& config_json, FloatType type) {
   return config.dump(2) + "\n";
 }
 
+class Safetensors : public WeightFiles {
+ public:
+  explicit Safetensors(const ModelExport& model) : layout_(model.parameters, model.type) {}
+
+  std::vector<std::string> names() const override { return {kWeightsFile}; }
+  std::int64_t bytes() const override { return layout_.file_bytes(); }
+  void begin(const Disk& disk, const fs::path& folder) const override {
+    disk.write_file(folder / kWeightsFile, layout_.header());
+  }
+  void write(const File& file, const std::string& parameter, std::int64_t begin,
+             std::span<const float> values) const override {
+    layout_.write(file, parameter, begin, values);
+  }
+
+ private:
+  SafetensorsLayout layout_;
+};
+
 void begin_files(const Disk& disk, const fs::path& partial, const ModelExport& model,
-                 const SafetensorsLayout& layout) {
+                 const WeightFiles& files) {
   disk.create_folder(partial);
   for (const auto& [name, content] : model.attachments) {
-    disk.write_file(partial / name, name == kConfigFile ? with_dtype(content, model.type) : content);
+    disk.write_file(partial / name,
+                    name == kConfigFile && !model.files ? with_dtype(content, model.type) : content);
   }
-  disk.write_file(partial / kWeightsFile, layout.header());
+  files.begin(disk, partial);
   // At its full length from the start, or an NFS client would pad another's part with zeros.
   std::error_code failure;
-  fs::resize_file(partial / kWeightsFile, layout.file_bytes(), failure);
-  if (failure) throw Error("cannot write {}: {}", (partial / kWeightsFile).string(), failure.message());
+  const fs::path values = partial / files.names()[0];
+  fs::resize_file(values, files.bytes(), failure);
+  if (failure) throw Error("cannot write {}: {}", values.string(), failure.message());
 }
 
 /// Returns the number of elements written.
-std::int64_t write_masters(const Disk& disk, const File& file, const SafetensorsLayout& layout,
+std::int64_t write_masters(const Disk& disk, const File& file, const WeightFiles& files,
                            std::vector<StateRange> ranges, const StateReader& read,
                            const Progress& progress) {
   std::erase_if(ranges, [](const StateRange& range) { return range.slot != kMasterSlot; });
@@ -50,18 +70,19 @@ std::int64_t write_masters(const Disk& disk, const File& file, const Safetensors
       part.numel = std::min(kBlockNumel, range.begin + range.numel - part.begin);
       const std::span values = std::span(buffer).first(part.numel);
       read(part, values);
-      layout.write(file, part.parameter, part.begin, values);
+      files.write(file, part.parameter, part.begin, values);
       progress("exporting the model", done += part.numel, total);
     }
   }
-  disk.sync(file, [&](std::int64_t bytes) { progress("syncing the model", bytes, layout.file_bytes()); });
+  disk.sync(file, [&](std::int64_t bytes) { progress("syncing the model", bytes, files.bytes()); });
   return total;
 }
 
-void publish(const OutputFolder& folder, const fs::path& partial, const ModelExport& model) {
+void publish(const OutputFolder& folder, const fs::path& partial, const ModelExport& model,
+             const WeightFiles& files) {
   const Disk& disk = folder.disk();
   for (const auto& [name, content] : model.attachments) disk.rename(partial / name, folder.path() / name);
-  disk.rename(partial / kWeightsFile, folder.path() / kWeightsFile);
+  for (const std::string& name : files.names()) disk.rename(partial / name, folder.path() / name);
   for (const std::string& name : model.obsolete_files) {
     if (!model.attachments.contains(name)) disk.remove(folder.path() / name);
   }
@@ -73,16 +94,17 @@ void publish(const OutputFolder& folder, const fs::path& partial, const ModelExp
 void export_model(const OutputFolder& folder, const ModelExport& model, const std::vector<StateRange>& owned,
                   const StateReader& read, Group& group, const Progress& progress) {
   const fs::path partial = folder.partial(kPartialKind, group.token());
-  const SafetensorsLayout layout(model.parameters, model.type);
+  const std::shared_ptr<const WeightFiles> files =
+      model.files ? model.files : std::make_shared<Safetensors>(model);
   try {
     group.on_rank_zero([&] {
       folder.remove_partials(kPartialKind);
-      begin_files(folder.disk(), partial, model, layout);
+      begin_files(folder.disk(), partial, model, *files);
     });
     std::int64_t written = 0;
     group.on_all([&] {
-      written =
-          write_masters(folder.disk(), File(partial / kWeightsFile, O_WRONLY), layout, owned, read, progress);
+      written = write_masters(folder.disk(), File(partial / files->names()[0], O_WRONLY), *files, owned, read,
+                              progress);
     });
     written = group.sum(written);
     group.on_rank_zero([&] {
@@ -90,7 +112,7 @@ void export_model(const OutputFolder& folder, const ModelExport& model, const st
       for (const ParameterShape& parameter : model.parameters) expected += parameter.numel();
       if (written != expected)
         throw Error("the ranks exported {} of the model's {} elements", written, expected);
-      publish(folder, partial, model);
+      publish(folder, partial, model, *files);
     });
   } catch (const std::exception&) {
     std::error_code ignored;
@@ -100,7 +122,7 @@ void export_model(const OutputFolder& folder, const ModelExport& model, const st
 }
 
 void export_checkpoint(const Reader& checkpoint, const fs::path& folder, FloatType type,
-                       const Progress& progress) {
+                       const Progress& progress, const std::function<void(ModelExport&)>& adapt) {
   if (is_checkpoint(folder)) {
     throw InputError("{} is a checkpoint, and exporting into it would damage it; name another folder",
                      folder.string());
@@ -108,6 +130,7 @@ void export_checkpoint(const Reader& checkpoint, const fs::path& folder, FloatTy
   ModelExport model{.type = type, .attachments = checkpoint.attachments()};
   for (const TensorRecord& tensor : checkpoint.manifest().tensors)
     model.parameters.push_back(tensor.parameter);
+  if (adapt) adapt(model);
   // Shard by shard, so that each is read once, from start to end.
   std::vector<StateRange> ranges;
   for (const FileRecord& file : checkpoint.manifest().files) {

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +17,20 @@
 
 namespace shardrun::checkpoint {
 
+/// A format of weights in which several processes can each fill in a part.
+class WeightFiles {
+ public:
+  virtual ~WeightFiles() = default;
+
+  /// The first is the one that holds the values, and has bytes().
+  virtual std::vector<std::string> names() const = 0;
+  virtual std::int64_t bytes() const = 0;
+  /// Creates the files, with all but the values.
+  virtual void begin(const Disk& disk, const std::filesystem::path& folder) const = 0;
+  virtual void write(const File& file, const std::string& parameter, std::int64_t begin,
+                     std::span<const float> values) const = 0;
+};
+
 struct ModelExport {
   std::vector<ParameterShape> parameters;
   FloatType type = FloatType::kF32;
@@ -21,6 +38,8 @@ struct ModelExport {
   Attachments attachments;
   /// Files of an earlier model, removed unless they are among the attachments.
   std::vector<std::string> obsolete_files;
+  /// Null: model.safetensors. Another format has its own types, and leaves config.json as it is.
+  std::shared_ptr<const WeightFiles> files;
 };
 
 /// Writes a Hugging Face folder. Each rank streams the masters among its `owned` ranges into one
@@ -29,8 +48,8 @@ struct ModelExport {
 void export_model(const OutputFolder& folder, const ModelExport& model, const std::vector<StateRange>& owned,
                   const StateReader& read, Group& group, const Progress& progress);
 
-/// The same from a verified checkpoint, in one process.
+/// The same from a verified checkpoint, in one process. `adapt` may change what is written.
 void export_checkpoint(const Reader& checkpoint, const std::filesystem::path& folder, FloatType type,
-                       const Progress& progress);
+                       const Progress& progress, const std::function<void(ModelExport&)>& adapt = {});
 
 }  // namespace shardrun::checkpoint
