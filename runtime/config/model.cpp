@@ -10,8 +10,9 @@ constexpr Type kModel{Shape::kModel};
 }  // namespace
 
 void add_model_keys(KeyTable& t) {
-  t.honoured("model_name_or_path", kModel, "",
-             "The model. A folder with config.json and no weights trains from scratch");
+  t.honoured(
+      "model_name_or_path", kModel, "",
+      "The model, which may be an .onnx file. A folder with config.json and no weights trains from scratch");
   t.honoured("task", one_of("classification regression causal_lm masked_lm"), "",
              "Inferred from the model and the data if absent");
   t.honoured("do_regression", kBoolean, "", "True is the task regression");
@@ -23,6 +24,10 @@ void add_model_keys(KeyTable& t) {
   t.honoured("ignore_mismatched_sizes", kBoolean, "false", "Initialise anew the weights whose shape differs");
   t.honoured("gradient_checkpointing", kBoolean, "false",
              "Recompute each layer's activations in the backward pass");
+  t.honoured("freeze_parameters", {Shape::kList}, "",
+             "Patterns of the parameters not to train, such as embeddings or layer.[0-2]");
+  t.honoured("pooling", one_of("mean cls"), "mean",
+             "What a new head reads from an ONNX graph that ends in hidden states");
   t.harmless("token hub_token use_auth_token push_to_hub_token", kAnything,
              "Set HF_TOKEN for a private model");
   t.harmless("trust_remote_code use_fast_tokenizer low_cpu_mem_usage use_cache", kBoolean,
@@ -53,7 +58,9 @@ ModelConfig model_of(Settings& settings) {
           .cache_dir = settings.text("cache_dir"),
           .config_overrides = settings.text("config_overrides"),
           .ignore_mismatched_sizes = settings.boolean("ignore_mismatched_sizes"),
-          .gradient_checkpointing = settings.boolean("gradient_checkpointing")};
+          .gradient_checkpointing = settings.boolean("gradient_checkpointing"),
+          .freeze_parameters = split(settings.text("freeze_parameters"), "\n"),
+          .pooling = choice<Pooling>(settings, "pooling")};
 }
 
 }  // namespace shardrun::config

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace shardrun::config {
+
+enum class Pooling { kMean, kCls };
 
 struct ModelConfig {
   /// An absolute path, or a hub id.
@@ -16,6 +19,10 @@ struct ModelConfig {
   std::string config_overrides;
   bool ignore_mismatched_sizes = false;
   bool gradient_checkpointing = false;
+  /// Patterns of parameters' names.
+  std::vector<std::string> freeze_parameters;
+  /// For the head of an ONNX graph that ends in hidden states.
+  Pooling pooling = Pooling::kMean;
 };
 
 }  // namespace shardrun::config

@@ -1,0 +1,156 @@
+// Names the parameters, and finds the weights that are copies of one another.
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "runtime/base/seeds.h"
+#include "runtime/onnx/prepare/names.h"
+#include "runtime/onnx/prepare/sample.h"
+#include "runtime/onnx/prepare/weights.h"
+
+namespace shardrun::onnx {
+namespace {
+
+struct Weight {
+  Tensor* tensor = nullptr;
+  /// The module that it belongs to, if that is known.
+  std::string module;
+  /// What its parameter would be called.
+  std::string name;
+  bool generated = false;
+  bool is_table = false;
+};
+
+/// Tensors that were trained apart differ nearly everywhere, so a sample tells.
+bool have_same_elements(const Tensor& copy, const Tensor& original, bool transposed) {
+  constexpr std::int64_t kSamples = 256;
+  const Shape& shape = copy.shape;
+  if (transposed ? shape.size() != 2 || original.shape != Shape{shape[1], shape[0]} : shape != original.shape)
+    return false;
+  for (std::int64_t sample = 0; sample < kSamples; ++sample) {
+    const auto i = static_cast<std::int64_t>(mix(sample) % copy.numel());
+    const std::int64_t there = transposed ? i % shape[1] * shape[0] + i / shape[1] : i;
+    if (element_of(copy, i) != element_of(original, there)) return false;
+  }
+  return true;
+}
+
+/// The older exporter calls the later runs of a module "dense_1", "dense_2" and so on.
+bool is_same_module(const std::string& later, const std::string& first) {
+  if (first.empty()) return false;
+  std::size_t matched = 0;
+  for (std::size_t i = 0; i < later.size();) {
+    if (matched < first.size() && later[i] == first[matched]) {
+      ++i, ++matched;
+      continue;
+    }
+    const std::size_t end = std::min(later.find_first_not_of("0123456789", i + 1), later.size());
+    if (later[i] != '_' || end == i + 1) return false;
+    i = end;
+  }
+  return matched == first.size();
+}
+
+class Linker {
+ public:
+  Linker(const FlatGraph& graph, bool tie_tables)
+      : graph_(graph), wiring_(graph.nodes), tie_tables_(tie_tables) {}
+
+  void link(const std::vector<std::string>& names) {
+    std::vector<Weight> weights;
+    weights.reserve(names.size());
+    for (const std::string& name : names) weights.push_back(describe(name));
+    // A copy can then always find its original among those before it.
+    std::ranges::stable_sort(weights, {},
+                             [](const Weight& one) { return std::pair(one.generated, !one.is_table); });
+    for (const Weight& weight : weights) {
+      // A function's constant is here once for each call.
+      if (weight.tensor->weight) continue;
+      // Transposing leaves the last element where it is.
+      const std::int64_t numel = weight.tensor->numel();
+      const std::string key = fmt::format("{} {}", numel, element_of(*weight.tensor, numel - 1));
+      if (weight.generated && tie(weight, originals_[key])) continue;
+      add_parameter(weight);
+      originals_[key].push_back(&weight);
+    }
+  }
+
+ private:
+  Weight describe(const std::string& name) const {
+    Weight weight{graph_.stored.at(name).get(), owner_of(name), name, is_generated(name)};
+    const std::vector<Wiring::Use> uses = wiring_.final_uses(name);
+    weight.is_table =
+        std::ranges::any_of(uses, [](const Wiring::Use& use) { return use.node->op == "Gather"; });
+    if (!weight.generated) return weight;
+    weight.module.clear();
+    const auto use =
+        std::ranges::find_if(uses, [](const Wiring::Use& one) { return one.node->op != "Shape"; });
+    if (use == uses.end()) return weight;
+    weight.module = owner_of_bias(*use->node);
+    if (weight.module.empty()) weight.module = module_of(*use->node);
+    if (!weight.module.empty()) weight.name = weight.module + '.' + usual_leaf(*use->node, use->input);
+    return weight;
+  }
+
+  /// A linear layer's weight loses its name when it is transposed, and its bias does not.
+  std::string owner_of_bias(const Node& product) const {
+    if (product.op != "MatMul") return "";
+    for (const Wiring::Use& use : wiring_.uses(product.outputs[0])) {
+      if (use.node->op != "Add" || use.node->inputs.size() != 2) continue;
+      const std::string& other = use.node->inputs[1 - use.input];
+      if (graph_.stored.contains(other) && other.ends_with(".bias")) return owner_of(other);
+    }
+    return "";
+  }
+
+  bool tie(const Weight& copy, const std::vector<const Weight*>& candidates) const {
+    if (candidates.empty() || Sample(*copy.tensor).is_uniform()) return false;
+    for (const Weight* original : candidates) {
+      // Layers that were cloned from one are equal too, and yet separate.
+      const bool related = is_same_module(copy.module, original->module) ||
+                           (tie_tables_ && original->is_table && !copy.is_table);
+      for (const bool transposed : {false, true}) {
+        if (!related || !have_same_elements(*copy.tensor, *original->tensor, transposed)) continue;
+        copy.tensor->weight = {.parameter = original->tensor->weight->parameter, .transposed = transposed};
+        original->tensor->weight->aliases.insert(original->tensor->weight->aliases.end(),
+                                                 {copy.name, copy.tensor->name});
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void add_parameter(const Weight& weight) {
+    std::string name = weight.name;
+    for (int repeat = 1; !taken_.insert(name).second; ++repeat)
+      name = fmt::format("{}_{}", weight.name, repeat);
+    const Shape& shape = weight.tensor->shape;
+    const bool is_matrix = shape.size() > 1 && !mentions(leaf_of(name), "bias") && !is_used_as_bias(weight);
+    weight.tensor->weight = {
+        .parameter = name, .primary = true, .decays = is_matrix, .aliases = {weight.tensor->name}};
+  }
+
+  bool is_used_as_bias(const Weight& weight) const {
+    return std::ranges::any_of(wiring_.uses(weight.tensor->name), [](const Wiring::Use& use) {
+      return usual_leaf(*use.node, use.input) == "bias" && use.input > 1;
+    });
+  }
+
+  const FlatGraph& graph_;
+  Wiring wiring_;
+  bool tie_tables_;
+  std::map<std::string, std::vector<const Weight*>> originals_;
+  std::set<std::string> taken_;
+};
+
+}  // namespace
+
+void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_tables) {
+  Linker(graph, tie_tables).link(weights);
+}
+
+}  // namespace shardrun::onnx

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/onnx/prepare/flat_graph.h"
+
+namespace shardrun::onnx {
+
+/// The stored tensors that training should change, in the file's order. A graph does not say which those
+/// are, so this goes by the exporter's list if there is one, and then by names, values and uses;
+/// docs/onnx.md has the rules. `declared` is the document's.
+std::vector<std::string> find_weights(const FlatGraph& graph, const std::map<std::string, bool>& declared);
+
+/// Gives each of the weights a link to its parameter. A copy that an exporter made of a weight, in order to
+/// transpose it, gets the original's; so does the copy of a table in an output layer, if `tie_tables`.
+void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_tables);
+
+}  // namespace shardrun::onnx
