@@ -12,6 +12,7 @@
 #include "runtime/base/seeds.h"
 #include "runtime/comm/connect.h"
 #include "runtime/memory/cpu_allocator.h"
+#include "runtime/onnx/trainable_graph.h"
 #include "runtime/optim/schedule.h"
 #include "worker/device.h"
 #include "worker/plan/memory_plan.h"
@@ -53,6 +54,9 @@ std::unique_ptr<zero::Engine> make_engine(Rank& rank) {
 
 RunDescription describe_run(const Workload& workload) {
   const config::Job& job = workload.job;
+  std::optional<RunDescription::Graph> graph;
+  if (workload.graph)
+    graph = {workload.graph->file(), workload.graph->skeleton(), workload.graph->fingerprint()};
   return {.parameters = workload.shapes(),
           .config_json = workload.description.config_json,
           .weights_folder = workload.weights_folder,
@@ -63,17 +67,19 @@ RunDescription describe_run(const Workload& workload) {
           .seed = job.seed,
           .micro_batch = job.batch.micro,
           .global_batch = job.batch.global,
-          .optimizer = job.engine.optimizer.kind};
+          .optimizer = job.engine.optimizer.kind,
+          .graph = std::move(graph)};
 }
 
 /// Ranks read their files on their own, and a file or a hub's branch can change in between.
 void check_same_inputs(Rank& rank) {
   const Workload& workload = rank.workload;
   const auto rows = [](const auto& dataset) { return dataset ? dataset->fingerprint() : 0; };
-  const std::uint64_t hash =
-      derive_seed(rows(workload.data.train),
-                  workload.description.config_json + workload.weights_folder.filename().string(),
-                  rows(workload.data.validation));
+  const std::uint64_t hash = derive_seed(
+      rows(workload.data.train),
+      workload.description.config_json +
+          (workload.graph ? workload.graph->fingerprint() : workload.weights_folder.filename().string()),
+      rows(workload.data.validation));
   const auto mine = static_cast<std::int64_t>(hash >> 1);
   std::array bounds{mine, -mine};
   rank.collectives->all_reduce(std::span(bounds), comm::Reduction::kMax);

@@ -32,7 +32,7 @@ void corrupt_if_asked(const Rank& rank) {
   const char* name = std::getenv("SHARDRUN_CORRUPT_GRADIENT");
   if (name == nullptr || !rank.leads()) return;
   for (const models::Parameter& parameter : rank.workload.model->parameters()) {
-    if (parameter.name == name)
+    if (parameter.name == name && parameter.tensor.requires_grad())
       parameter.tensor.register_hook([](const at::Tensor& grad) { return grad.mul(1.1); });
   }
 }
@@ -120,6 +120,7 @@ double compare(Rank& rank, models::Model* reference, std::int64_t step, const St
   const double limit = tolerance(rank.job().engine.precision);
   double worst = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].tensor.requires_grad()) continue;
     const at::Tensor actual = assembler.whole(parameters[i], read_gradient, kGradientSlot);
     if (reference == nullptr || !std::isfinite(total)) continue;
     // Some gradients, such as the bias of attention's keys, are nothing but rounding.
@@ -157,12 +158,7 @@ void verify(Rank& rank) {
   const Workload& workload = rank.workload;
   if (!workload.data.train) throw InputError("verify compares gradients, so the job needs a train_file");
   std::unique_ptr<models::Model> reference;
-  if (rank.leads()) {
-    reference =
-        models::build(workload.description, {.task = workload.data.task,
-                                             .device = rank.device,
-                                             .dtype = zero::compute_type(rank.job().engine.precision)});
-  }
+  if (rank.leads()) reference = workload.build_model(rank.device, /*gradient_checkpointing=*/false);
   corrupt_if_asked(rank);
 
   // Steps that overflow in fp16 do not count; the engine gives up if they never end.
@@ -174,9 +170,11 @@ void verify(Rank& rank) {
     if (reference) compare_norms(result, expected_norm, step, tolerance(rank.job().engine.precision));
   }
   if (!rank.leads()) return;
+  const auto trained = std::ranges::count_if(
+      workload.model->parameters(), [](const models::Parameter& one) { return one.tensor.requires_grad(); });
   rank.control.note(
       fmt::format("verified: sharded and unsharded gradients agree for all {} parameters over {} steps",
-                  workload.model->parameters().size(), kStepsToCompare));
+                  trained, kStepsToCompare));
 }
 
 }  // namespace shardrun::worker

@@ -1,31 +1,64 @@
 #include "worker/workload.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>
 
+#include <fnmatch.h>
+
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
 #include "runtime/hub/hub.h"
+#include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
+#include "worker/model_files.h"
 
 namespace shardrun::worker {
 namespace {
 
-namespace fs = std::filesystem;
-
-/// Finds the model's files, and returns its config.json.
-fs::path locate(const config::ModelConfig& model, const WorkloadOptions& options, Workload& workload) {
-  const auto fetch = [&](const std::string& name, std::vector<std::string> files, bool weights) {
-    return hub::fetch({name, model.revision, model.cache_dir, std::move(files), weights}, options.progress);
+/// By the whole name, or by any run of the parts between its dots.
+bool matches(const std::string& pattern, const models::Parameter& parameter) {
+  const auto fits = [&](const std::string& name) {
+    return ::fnmatch(("*." + pattern + ".*").c_str(), ('.' + name + '.').c_str(), 0) == 0;
   };
-  const auto or_model = [&](const std::string& name) { return name.empty() ? model.name_or_path : name; };
+  return fits(parameter.name) || std::ranges::any_of(parameter.origin.tied_names, fits);
+}
 
-  fs::path config_file = or_model(model.config_name);
-  if (!fs::is_regular_file(config_file))
-    config_file = fetch(config_file, {"config.json"}, false) / "config.json";
-  workload.tokenizer_folder = fetch(or_model(model.tokenizer_name), data::tokenizer_file_names(), false);
-  return config_file;
+void freeze(const std::vector<models::Parameter>& parameters, const std::vector<std::string>& patterns) {
+  std::vector<std::string> names;
+  names.reserve(parameters.size());
+  for (const models::Parameter& parameter : parameters) names.push_back(parameter.name);
+  for (const std::string& pattern : patterns) {
+    bool found = false;
+    for (const models::Parameter& parameter : parameters) {
+      if (!matches(pattern, parameter)) continue;
+      parameter.tensor.set_requires_grad(false);
+      found = true;
+    }
+    if (found) continue;
+    throw InputError(
+        "freeze_parameters has {:?}, which matches no parameter; the nearest name is {}. Give whole parts of "
+        "names, with *, ? and [0-5] as in a shell",
+        pattern, nearest(pattern, names));
+  }
+  if (std::ranges::none_of(parameters,
+                           [](const models::Parameter& one) { return one.tensor.requires_grad(); })) {
+    throw InputError("freeze_parameters matches all {} parameters, so nothing is left to train",
+                     names.size());
+  }
+}
+
+std::shared_ptr<onnx::TrainableGraph> open_graph(const config::Job& job, const ModelFiles& files) {
+  if (!job.model.config_overrides.empty()) {
+    throw InputError("config_overrides cannot change the graph {}; export the model again",
+                     files.graph.string());
+  }
+  if (job.export_dtype != config::Precision::kFp32) {
+    throw InputError(
+        "export_dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
+  }
+  return std::make_shared<onnx::TrainableGraph>(files.graph, files.config);
 }
 
 void count_steps(Workload& workload) {
@@ -52,6 +85,17 @@ void count_steps(Workload& workload) {
 
 }  // namespace
 
+std::unique_ptr<models::Model> Workload::build_model(c10::Device device, bool gradient_checkpointing) const {
+  const models::BuildOptions options{.task = data.task,
+                                     .device = device,
+                                     .dtype = zero::compute_type(job.engine.precision),
+                                     .gradient_checkpointing = gradient_checkpointing};
+  std::unique_ptr<models::Model> built =
+      graph ? onnx::build(graph->compiled(), options) : models::build(description, options);
+  freeze(built->parameters(), job.model.freeze_parameters);
+  return built;
+}
+
 std::vector<ParameterShape> Workload::shapes() const {
   std::vector<ParameterShape> result;
   for (const models::Parameter& parameter : model->parameters()) {
@@ -68,8 +112,13 @@ std::int64_t Workload::parameter_numel() const {
 
 std::string Workload::summary() const {
   const char* precision = std::array{"fp32", "bf16", "fp16"}[static_cast<int>(job.engine.precision)];
-  std::string line = fmt::format("{} with {} parameters, in {} at stage {}", description.model_type,
-                                 format_count(parameter_numel()), precision, job.engine.zero.stage);
+  std::int64_t frozen = 0;
+  for (const models::Parameter& parameter : model->parameters()) {
+    frozen += parameter.tensor.requires_grad() ? 0 : parameter.tensor.numel();
+  }
+  std::string line = fmt::format(
+      "{} with {} parameters{}, in {} at stage {}", description.model_type, format_count(parameter_numel()),
+      frozen > 0 ? " (" + format_count(frozen) + " frozen)" : "", precision, job.engine.zero.stage);
   if (const auto& train = data.train) {
     line += fmt::format("; {} training samples, {} a step, {} steps", train->size(), job.batch.global,
                         total_steps);
@@ -81,6 +130,7 @@ std::string Workload::summary() const {
 }
 
 StateReader Workload::initial_weights(const Notify& notify) const {
+  if (graph) return graph->initial_weights(notify);
   return models::initial_weights(*model, {weights_folder, job.seed, job.model.ignore_mismatched_sizes},
                                  notify);
 }
@@ -90,27 +140,31 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   Workload workload{.job = config::resolve(source, facts)};
   config::Job& job = workload.job;
 
+  const ModelFiles files = locate(job.model, options.progress);
+  workload.tokenizer_folder = files.tokenizer_folder;
+  const auto& graph = workload.graph = files.graph.empty() ? nullptr : open_graph(job, files);
   models::Description stored =
-      models::describe(locate(job.model, options, workload), job.model.config_overrides);
+      graph ? graph->description(job.task) : models::describe(files.config, job.model.config_overrides);
   stored.facts.new_head_allowed = job.model.ignore_mismatched_sizes;
   workload.data = data::load(job.data, job.task, stored.facts, workload.tokenizer_folder, options.progress,
                              options.notify);
-  workload.description = models::for_task(stored, workload.data.task, workload.data.label_names);
+  workload.description = graph
+                             ? graph->fit(workload.data.task, workload.data.label_names, job.model, job.seed)
+                             : models::for_task(stored, workload.data.task, workload.data.label_names);
   if (workload.data.train) count_steps(workload);
 
-  facts.hidden_size = stored.hidden_size;
+  if (stored.hidden_size > 0) facts.hidden_size = stored.hidden_size;
   facts.total_steps = workload.total_steps;
   job = config::resolve(source, facts);
-  workload.model =
-      models::build(workload.description, {.task = workload.data.task,
-                                           .device = options.device,
-                                           .dtype = zero::compute_type(job.engine.precision),
-                                           .gradient_checkpointing = job.model.gradient_checkpointing});
+  workload.model = workload.build_model(options.device, job.model.gradient_checkpointing);
 
   // Last, so that nobody waits for gigabytes only to hear of a bad row.
   workload.weights_folder =
-      hub::fetch({job.model.name_or_path, job.model.revision, job.model.cache_dir, {}, options.fetch_weights},
-                 options.progress);
+      graph
+          ? files.graph.parent_path()
+          : hub::fetch(
+                {job.model.name_or_path, job.model.revision, job.model.cache_dir, {}, options.fetch_weights},
+                options.progress);
   return workload;
 }
 

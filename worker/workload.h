@@ -15,12 +15,18 @@
 #include "runtime/data/sampler.h"
 #include "runtime/models/pretrained.h"
 
+namespace shardrun::onnx {
+class TrainableGraph;
+}
+
 namespace shardrun::worker {
 
 /// A job with its model and data, all checked. No weights are in memory yet.
 struct Workload {
   config::Job job;
   models::Description description;
+  /// Null unless the model is an ONNX file.
+  std::shared_ptr<onnx::TrainableGraph> graph;
   data::Data data;
   std::unique_ptr<models::Model> model;
   std::filesystem::path weights_folder;
@@ -29,6 +35,8 @@ struct Workload {
   std::optional<data::Sampler> sampler;
   std::int64_t total_steps = 0;
 
+  /// A model like `model`, with the job's parameters frozen. Throws InputError.
+  std::unique_ptr<models::Model> build_model(c10::Device device, bool gradient_checkpointing) const;
   std::vector<ParameterShape> shapes() const;
   std::int64_t parameter_numel() const;
   /// One line on the model and the data.

@@ -10,8 +10,9 @@
 #include "runtime/checkpoint/saver.h"
 #include "runtime/checkpoint/start.h"
 #include "runtime/comm/collectives.h"
+#include "runtime/onnx/file/graph_export.h"
 #include "runtime/optim/update.h"
-#include "runtime/zero/engine.h"
+#include "runtime/zero/checkpointing.h"
 #include "worker/checkpoints/run_identity.h"
 #include "worker/control/control.h"
 
@@ -42,25 +43,8 @@ checkpoint::Attachments read_attachments(const RunDescription& run) {
     attachments[name] = read_file(run.tokenizer_folder / name);
   }
   attachments[checkpoint::kConfigFile] = run.config_json;
+  if (run.graph) attachments[onnx::kSkeletonFile] = run.graph->skeleton;
   return attachments;
-}
-
-/// `fresh` supplies the loss scale when the checkpoint was not trained in fp16.
-zero::Counters counters_of(const Manifest& manifest, const RunDescription& run, const zero::Counters& fresh) {
-  zero::Counters counters{.applied_steps = manifest.applied_steps,
-                          .skipped_steps = manifest.skipped_steps,
-                          .skipped_in_a_row = manifest.skipped_in_a_row,
-                          .loss_scaler = fresh.loss_scaler};
-  if (const auto& saved = manifest.loss_scale) {
-    counters.loss_scaler = {
-        .scale = saved->scale, .credit = saved->credit, .clean_steps = saved->clean_steps};
-  }
-  std::map<std::string, std::int64_t> updates;
-  for (const checkpoint::TensorRecord& tensor : manifest.tensors)
-    updates[tensor.parameter.name] = tensor.updates;
-  for (const ParameterShape& parameter : run.parameters)
-    counters.updates.push_back(updates.at(parameter.name));
-  return counters;
 }
 
 }  // namespace
@@ -94,8 +78,6 @@ class Checkpoints::Impl {
   bool load(const RunDescription& run, zero::Engine& engine) {
     run_ = run;
     engine_ = &engine;
-    slots_ = optim::moment_names(job_.engine.optimizer);
-    slots_.insert(slots_.begin(), kMasterSlot);
     group_.on_rank_zero([&] {
       attachments_ = read_attachments(run);
       check_sources();
@@ -135,6 +117,7 @@ class Checkpoints::Impl {
     checkpoint::ModelExport model{
         .parameters = run_.parameters, .type = float_type(dtype), .attachments = attachments_};
     if (job_.overwrite_output_dir) model.obsolete_files = run_.tokenizer_files;
+    if (run_.graph) onnx::export_as_graph(model, run_.graph->skeleton);
     checkpoint::export_model(folder_, model, engine.owned_state(), reader_of(engine), group_, progress_);
     if (identity_) identity_->record_export(job_.output_dir);
   }
@@ -153,7 +136,9 @@ class Checkpoints::Impl {
   }
 
   void check_identity() {
-    RunIdentity& identity = identity_.emplace(job_, run_, slots_);
+    std::vector<std::string> slots = optim::moment_names(job_.engine.optimizer);
+    slots.insert(slots.begin(), kMasterSlot);
+    RunIdentity& identity = identity_.emplace(job_, run_, std::move(slots));
     if (start_.checkpoint) {
       identity.check(*start_.checkpoint, notify_);
       check_superseded(identity);
@@ -178,9 +163,7 @@ class Checkpoints::Impl {
 
   void restore(const checkpoint::Reader& checkpoint, zero::Engine& engine) {
     const Manifest& manifest = checkpoint.manifest();
-    engine.load_state([&](const StateRange& range, std::span<float> out) { checkpoint.read(range, out); },
-                      /*with_moments=*/true, progress_);
-    engine.restore(counters_of(manifest, run_, engine.counters()));
+    zero::restore(engine, checkpoint, progress_);
     if (any(checkpoint::same_folder(checkpoint.folder(), folder_.checkpoint(manifest.step)))) {
       saved_step_ = manifest.step;
     }
@@ -205,23 +188,12 @@ class Checkpoints::Impl {
   }
 
   Manifest manifest_at(std::int64_t step, const LoopValues& values, bool temporary) const {
-    const zero::Counters counters = engine_->counters();
-    Manifest manifest{.step = step,
-                      .temporary = temporary,
-                      .global_batch = run_.global_batch,
-                      .applied_steps = counters.applied_steps,
-                      .skipped_steps = counters.skipped_steps,
-                      .skipped_in_a_row = counters.skipped_in_a_row,
-                      .run = identity_ ? identity_->facts() : std::map<std::string, std::string>(),
-                      .values = values};
-    if (job_.engine.precision == config::Precision::kFp16) {
-      const optim::LossScaler::State& state = counters.loss_scaler;
-      manifest.loss_scale = {.scale = state.scale, .credit = state.credit, .clean_steps = state.clean_steps};
-    }
-    for (std::size_t i = 0; i < run_.parameters.size(); ++i) {
-      manifest.tensors.push_back(
-          {.parameter = run_.parameters[i], .slots = slots_, .updates = counters.updates.at(i)});
-    }
+    Manifest manifest = zero::manifest_of(*engine_);
+    manifest.step = step;
+    manifest.temporary = temporary;
+    manifest.global_batch = run_.global_batch;
+    if (identity_) manifest.run = identity_->facts();
+    manifest.values = values;
     return manifest;
   }
 
@@ -236,7 +208,6 @@ class Checkpoints::Impl {
 
   RunDescription run_;
   const zero::Engine* engine_ = nullptr;
-  std::vector<std::string> slots_;
   /// On rank 0 alone.
   checkpoint::Attachments attachments_;
   /// On rank 0 alone.

@@ -33,6 +33,13 @@ struct ResumePoint {
 
 /// What is being trained, and on what.
 struct RunDescription {
+  struct Graph {
+    std::filesystem::path file;
+    /// What to export, without its weights' values.
+    std::string skeleton;
+    std::string fingerprint;
+  };
+
   /// In the order given to the engine, under the names to export.
   std::vector<ParameterShape> parameters;
   /// The config.json to export.
@@ -49,6 +56,8 @@ struct RunDescription {
   std::int64_t micro_batch = 0;
   std::int64_t global_batch = 0;
   config::OptimizerKind optimizer{};
+  /// Set if the model is an ONNX file.
+  std::optional<Graph> graph;
 };
 
 /// A job's checkpoints and its exported model. Every rank makes the same calls in the same order, from
@@ -82,8 +91,8 @@ class Checkpoints {
   /// failed, and PeerError on the others.
   void wait();
 
-  /// Writes config.json, model.safetensors and the tokenizer's files into output_dir, after load().
-  /// Blocks for the other ranks.
+  /// Writes config.json, model.safetensors or model.onnx, and the tokenizer's files into output_dir, after
+  /// load(). Blocks for the other ranks.
   void export_model(const zero::Engine& engine, config::Precision dtype);
 
  private:

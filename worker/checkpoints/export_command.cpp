@@ -7,6 +7,7 @@
 #include "runtime/base/text.h"
 #include "runtime/checkpoint/model_export.h"
 #include "runtime/checkpoint/start.h"
+#include "runtime/onnx/file/graph_export.h"
 
 namespace shardrun::worker {
 namespace {
@@ -66,11 +67,21 @@ int export_command(const std::vector<std::string>& arguments) {
   const auto source =
       checkpoint::open_newest(folders[0], alone, ignore_progress,
                               [](const std::string& line) { fmt::print(stderr, "shardrun: {}\n", line); });
+  const bool is_graph = fs::exists(source->folder() / onnx::kSkeletonFile);
+  if (is_graph && type != FloatType::kF32) {
+    throw InputError("--dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
+  }
   check_destination(folders[1]);
-  checkpoint::export_checkpoint(*source, folders[1], type, ignore_progress);
+  std::string values = checkpoint::kWeightsFile;
+  checkpoint::export_checkpoint(*source, folders[1], type, ignore_progress,
+                                [&](checkpoint::ModelExport& model) {
+                                  if (!is_graph) return;
+                                  onnx::export_as_graph(model, model.attachments.at(onnx::kSkeletonFile));
+                                  values = model.files->names()[0];
+                                });
   fmt::print("exported {} to {} ({}, {})\n", source->folder().string(), folders[1].string(),
-             checkpoint::torch_name(type),
-             format_bytes(fs::file_size(folders[1] / checkpoint::kWeightsFile)));
+             is_graph ? "ONNX" : checkpoint::torch_name(type),
+             format_bytes(fs::file_size(folders[1] / values)));
   return 0;
 }
 

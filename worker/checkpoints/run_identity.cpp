@@ -13,6 +13,7 @@
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
+#include "runtime/onnx/file/graph_export.h"
 
 namespace shardrun::worker {
 namespace {
@@ -50,12 +51,18 @@ constexpr std::array<std::string_view, 13> kIdleConfigKeys{"name_or_path",
                                                            "task_specific_params",
                                                            "tokenizer_class"};
 
+bool is_replaced_by_export(const RunDescription& run, const fs::path& output_dir) {
+  return checkpoint::same_folder(run.weights_folder, output_dir) &&
+         (!run.graph || run.graph->file.filename() == onnx::kGraphFile);
+}
+
 /// A hash of a few values from each tensor: quick at any size, and the same wherever the folder is and
 /// however it is split into files.
-std::string weights_fingerprint(const fs::path& folder, const fs::path& output_dir) {
+std::string weights_fingerprint(const RunDescription& run, const fs::path& output_dir) {
   constexpr std::int64_t kSampleNumel = 256;
-  // There the export replaces them.
-  if (checkpoint::same_folder(folder, output_dir)) return "in output_dir";
+  const fs::path& folder = run.weights_folder;
+  if (is_replaced_by_export(run, output_dir)) return "in output_dir";
+  if (run.graph) return run.graph->fingerprint;
   if (folder.empty() || !checkpoint::ModelWeights::exist(folder)) return "none";
   const checkpoint::ModelWeights weights(folder);
   checkpoint::Checksum checksum;
@@ -120,7 +127,7 @@ RunIdentity::RunIdentity(const config::Job& job, RunDescription run, std::vector
     : run_(std::move(run)),
       slots_(std::move(slots)),
       facts_{{kSource, job.model.name_or_path},
-             {kWeights, weights_fingerprint(run_.weights_folder, job.output_dir)},
+             {kWeights, weights_fingerprint(run_, job.output_dir)},
              {kData, fmt::format("{:016x}", run_.data_fingerprint)},
              {kTask, kTaskNames.at(static_cast<int>(run_.task))},
              {kMicroBatch, std::to_string(run_.micro_batch)},
@@ -162,10 +169,12 @@ std::string RunIdentity::training_difference(const Manifest& manifest) const {
         "was trained with a global batch of {}, and this job's {} would repeat or skip samples",
         manifest.global_batch, run_.global_batch);
   }
-  for (const checkpoint::TensorRecord& tensor : manifest.tensors) {
-    if (std::ranges::is_permutation(tensor.slots, slots_)) continue;
+  // A frozen parameter has only its master, so the fullest tensor shows what the optimizer kept.
+  const auto fullest = std::ranges::max_element(
+      manifest.tensors, {}, [](const checkpoint::TensorRecord& one) { return one.slots.size(); });
+  if (fullest != manifest.tensors.end() && !std::ranges::is_permutation(fullest->slots, slots_)) {
     return fmt::format("holds the state of the optimizer {} ({}), and this job's {} keeps ({})",
-                       fact(manifest, kOptimizer), fmt::join(tensor.slots, ", "), facts_.at(kOptimizer),
+                       fact(manifest, kOptimizer), fmt::join(fullest->slots, ", "), facts_.at(kOptimizer),
                        fmt::join(slots_, ", "));
   }
   return "";
@@ -194,11 +203,10 @@ void RunIdentity::record_export(const fs::path& output_dir) const {
 }
 
 void RunIdentity::check_export(const fs::path& output_dir) const {
-  if (checkpoint::same_folder(run_.weights_folder, output_dir)) return;
-  for (const fs::path& name :
-       std::array<fs::path, 3>{kExportRecord, checkpoint::kWeightsFile, checkpoint::kConfigFile}) {
-    if (!fs::exists(output_dir / name)) return;
-  }
+  const auto has = [&](const char* name) { return fs::exists(output_dir / name); };
+  if (is_replaced_by_export(run_, output_dir) || !has(kExportRecord) || !has(checkpoint::kConfigFile) ||
+      !(has(checkpoint::kWeightsFile) || has(onnx::kGraphFile)))
+    return;
   const json record = json::parse(read_file(output_dir / kExportRecord), nullptr, /*allow_exceptions=*/false);
   const std::string config = read_file(output_dir / checkpoint::kConfigFile);
   const auto differs = [&](const char* name) {

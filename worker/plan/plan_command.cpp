@@ -145,7 +145,8 @@ int plan_command(const std::vector<std::string>& words) {
                                              .device = capacity.on_gpu ? c10::kMeta : c10::kCPU,
                                              .fetch_weights = false,
                                              .notify = notify});
-  if (std::filesystem::is_directory(workload.job.model.name_or_path)) workload.initial_weights(notify);
+  if (workload.graph || std::filesystem::is_directory(workload.job.model.name_or_path))
+    workload.initial_weights(notify);
   std::ranges::copy(notes, std::back_inserter(workload.job.notes));
 
   (arguments.json ? print_json : print_text)(workload, world_size,
