@@ -8,13 +8,17 @@
 
 #include "worker/rank.h"
 
+/// Passes without gradients, which take each row exactly once. Every rank makes them. Between batches all
+/// ranks ask `interrupted`, and there is no result if it says yes.
 namespace shardrun::worker {
 
 /// Figures under the Trainer's names.
 using Results = std::map<std::string, double>;
 
-/// Counts each validation sample exactly once. Every rank calls it. Between batches all ranks ask
-/// `interrupted`, and there is no result if it says yes.
+/// Over the validation rows.
 std::optional<Results> evaluate(Rank& rank, std::int64_t step, const std::function<bool()>& interrupted);
+
+/// Over the test rows. Writes predict_results.txt.
+std::optional<Results> predict(Rank& rank, std::int64_t step, const std::function<bool()>& interrupted);
 
 }  // namespace shardrun::worker

@@ -79,7 +79,7 @@ void check_same_inputs(Rank& rank) {
       rows(workload.data.train),
       workload.description.config_json +
           (workload.graph ? workload.graph->fingerprint() : workload.weights_folder.filename().string()),
-      rows(workload.data.validation));
+      rows(workload.data.validation) + rows(workload.data.test));
   const auto mine = static_cast<std::int64_t>(hash >> 1);
   std::array bounds{mine, -mine};
   rank.collectives->all_reduce(std::span(bounds), comm::Reduction::kMax);

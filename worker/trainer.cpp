@@ -49,7 +49,13 @@ class Trainer {
     }
     if (rank_.checkpoints) publish();
     std::optional<Results> results = run_evaluation();
-    if (results && rank_.checkpoints) results->merge(training_results());
+    if (!results) return std::nullopt;
+    if (rank_.workload.data.test) {
+      std::optional<Results> predicted = predict(rank_, step_, [this] { return interrupts_evaluation(); });
+      if (!predicted) return std::nullopt;
+      results->merge(*predicted);
+    }
+    if (rank_.checkpoints) results->merge(training_results());
     return results;
   }
 
@@ -100,14 +106,16 @@ class Trainer {
     return stop != 0;
   }
 
+  bool interrupts_evaluation() {
+    const bool stop = obey_requests(/*by_the_clock=*/false);
+    rank_.control.enter(Phase::kEvaluating, step_);
+    return stop;
+  }
+
   /// Unset if the job is to stop.
   std::optional<Results> run_evaluation() {
     if (!rank_.workload.data.validation) return Results{};
-    std::optional<Results> results = evaluate(rank_, step_, [this] {
-      const bool stop = obey_requests(/*by_the_clock=*/false);
-      rank_.control.enter(Phase::kEvaluating, step_);
-      return stop;
-    });
+    std::optional<Results> results = evaluate(rank_, step_, [this] { return interrupts_evaluation(); });
     if (results && rank_.leads()) rank_.control.report_evaluation(step_, *results);
     return results;
   }

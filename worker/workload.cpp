@@ -126,6 +126,7 @@ std::string Workload::summary() const {
   if (const auto& validation = data.validation) {
     line += fmt::format("; {} validation samples", validation->size());
   }
+  if (data.test) line += fmt::format("; {} test samples", data.test->size());
   return line;
 }
 

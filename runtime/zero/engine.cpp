@@ -267,8 +267,6 @@ void Engine::release(std::span<const int> parameters, bool keep_changes) {
   parts_->pages.release(parameters, keep_changes);
 }
 
-void Engine::retire() { parts_->hooks.clear(); }
-
 void Engine::hand_over() {
   if (!parts_->weights->on_demand()) return;
   for (int i = 0; i < std::ssize(parameters()); ++i) parts_->pages.hand_over(i, parts_->pages.copy(i));

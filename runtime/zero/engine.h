@@ -102,8 +102,6 @@ class Engine {
   void hold(int parameter);
   void release(std::span<const int> parameters, bool keep_changes);
 
-  /// Stops taking gradients; rounds are still served.
-  void retire();
   /// Leaves every parameter whole, as an ordinary tensor. Only a meeting and destruction may follow.
   void hand_over();
 

@@ -68,7 +68,8 @@ std::int64_t activation_bytes(const Workload& workload) {
   };
   const config::BatchConfig& batch = workload.job.batch;
   return std::max(peak(workload.data.train, std::min(batch.micro, batch.global), true),
-                  peak(workload.data.validation, batch.eval, false));
+                  std::max(peak(workload.data.validation, batch.eval, false),
+                           peak(workload.data.test, batch.eval, false)));
 }
 
 Choice predict(const Workload& workload, const config::ZeroConfig& zero, int world_size,

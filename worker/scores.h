@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace shardrun::worker {
+
+/// Counts of a classifier's answers, which add up over ranks.
+class ClassCounts {
+ public:
+  explicit ClassCounts(std::size_t classes) : classes_(classes), counts_(3 * classes) {}
+
+  void add(std::int64_t label, std::int64_t prediction);
+  std::span<std::int64_t> all() { return counts_; }
+
+  /// With two classes, that of class 1. With more, the mean over those that are labels or predictions.
+  double f1() const;
+  /// 0 where the labels or the predictions are all alike.
+  double matthews_correlation() const;
+
+ private:
+  enum Kind { kLabels, kPredictions, kHits };
+
+  double count(Kind kind, std::size_t index) const;
+
+  std::size_t classes_;
+  std::vector<std::int64_t> counts_;
+};
+
+}  // namespace shardrun::worker
