@@ -18,6 +18,7 @@ from ._native import InputError
 from .casting import place_buffers
 from .engine import Engine
 from .filling import Filling
+from .module_methods import guard_modules
 from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
 from .pretrained import find_folder
 from .shards import Shards
@@ -159,7 +160,8 @@ def initialize(
     folder = None if pretrained is None else find_folder(pretrained)
     _check_groups(model, chosen)
 
-    raw_access.guard_modules()
+    guard_modules()
+    raw_access.guard_new_threads()
     if settings.stage == 3:
         raw_access.guard_paged_tensors()
     filling = Filling(model, world.device)

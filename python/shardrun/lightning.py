@@ -95,6 +95,7 @@ class _Strategy:
     _module_class: Any
     # DDPStrategy's.
     _layer_sync: Any
+    _lightning_optimizers: list[Any]
     _timeout: timedelta
     accelerator: Any
     checkpoint_io: Any
@@ -171,6 +172,9 @@ class _Strategy:
             config.pop("optimizer", None)
         self.engine, optimizer, _, _ = initialize(model=model, optimizer=optimizer, config=config)
         self.optimizers = [optimizer] if optimizer else []
+        for wrapper in self._lightning_optimizers:
+            # It would inherit the method of the optimizer's class.
+            wrapper.zero_grad = self.engine.zero_grad
         # For metrics, whose state is neither a parameter nor a buffer.
         model.to(self.root_device)
         for module in model.modules():

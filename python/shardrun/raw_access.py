@@ -6,15 +6,14 @@ Each wraps a method of PyTorch's, and changes nothing for a tensor that no engin
 import functools
 import sys
 import threading
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from . import shards, zero
+from . import shards
 from ._native import Error, guard_this_thread, is_paged
 
 Method = Callable[..., Any]
@@ -88,66 +87,8 @@ def _guard_state_dict(original: Method) -> Method:
     return state_dict
 
 
-def _guard_load_state_dict(original: Method) -> Method:
-    @functools.wraps(original)
-    def load_state_dict(
-        module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        named = module.named_parameters(remove_duplicate=False)
-        owned = [(name, p, engine) for name, p in named if (engine := shards.find_engine(p))]
-        if owned and assign:
-            raise Error(
-                f"load_state_dict(assign=True) would take {owned[0][0]} from its engine; leave assign out"
-            )
-        result = original(module, state_dict, strict, assign)
-        # That went through the compute type. Inside a gather, one rank may be here alone.
-        for name, parameter, engine in owned if not zero.open_gathers else ():
-            values = state_dict.get(name)
-            if values is not None and values.shape == parameter.shape and parameter.dtype != torch.float32:
-                engine.write(parameter, values.detach().float(), "master")
-        return result
-
-    return load_state_dict
-
-
-def _guard_flatten_parameters(original: Method) -> Method:
-    @functools.wraps(original)
-    def flatten_parameters(rnn: nn.RNNBase) -> None:
-        """With cuDNN this would move the weights into a storage of its own."""
-        if not any(shards.find_engine(parameter) for parameter in rnn.parameters()):
-            original(rnn)
-
-    return flatten_parameters
-
-
-def _guard_check_input(original: Method) -> Method:
-    @functools.wraps(original)
-    def check_input(rnn: nn.RNNBase, input: torch.Tensor, batch_sizes: torch.Tensor | None) -> None:
-        """It would refuse an fp32 input that the engine is about to cast."""
-        weight = next(rnn.parameters(), None)
-        if weight is not None and input.dtype == torch.float32 != weight.dtype and shards.find_engine(weight):
-            input = torch.empty_like(input, dtype=weight.dtype, device="meta")
-        original(rnn, input, batch_sizes)
-
-    return check_input
-
-
-def _guard_clipping(original: Method) -> Method:
-    @functools.wraps(original)
-    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        if any(shards.find_engine(parameter) for parameter in parameters):
-            warnings.warn(
-                "clip_grad_norm_ does nothing here, since the gradients are in the engine; set "
-                "gradient_clipping in the configuration",
-                stacklevel=4,
-            )
-        return original(parameters, *args, **kwargs)
-
-    return clip
-
-
-def _guard_new_threads() -> None:
+@functools.cache
+def guard_new_threads() -> None:
     """A profile function is the one thing that Python runs in every new thread. This one then steps aside."""
     profiler = threading.getprofile()
 
@@ -156,17 +97,6 @@ def _guard_new_threads() -> None:
         guard_this_thread()
 
     threading.setprofile(begin)
-
-
-@functools.cache
-def guard_modules() -> None:
-    _guard_new_threads()
-    # clip_grad_norm_ looks this up in each call, however it was imported itself.
-    clipping = torch.nn.utils.clip_grad
-    clipping._clip_grads_with_norm_ = _guard_clipping(clipping._clip_grads_with_norm_)
-    nn.Module.load_state_dict = _guard_load_state_dict(nn.Module.load_state_dict)
-    nn.RNNBase.flatten_parameters = _guard_flatten_parameters(nn.RNNBase.flatten_parameters)
-    nn.RNNBase.check_input = _guard_check_input(nn.RNNBase.check_input)
 
 
 @functools.cache

@@ -253,3 +253,57 @@ def test_a_student_learns_from_a_sharded_teacher(world, stage):
         return square(hidden - (sharded if at.sharded else whole)(hidden, range(at.rank + at.step)))
 
     check(Routed(), loss, stage)
+
+
+@every_stage
+def test_a_generator_learns_through_a_critic_that_has_an_engine_of_its_own(world, stage):
+    generator, critic = mlp(), mlp()
+    whole_generator, whole_critic = Unsharded(generator), Unsharded(critic)
+    engines = start(generator, stage), start(critic, stage)
+    for step in range(2):
+        whole_generator.train(lambda model, at: square(whole_critic.masters(model(at.randn(4, 16)))), [step])
+        whole_critic.masters.zero_grad()
+        whole_critic.train(steps=[step])
+        train(engines[0], lambda model, at: square(critic(model(at.randn(4, 16)))), [step])
+        critic.zero_grad()
+        train(engines[1], steps=[step])
+    whole_generator.assert_matches(engines[0])
+    whole_critic.assert_matches(engines[1])
+
+
+def packed(rnn, inputs):
+    sequences = nn.utils.rnn.pack_padded_sequence(inputs.view(2, 2, 16), [2, 1])
+    return nn.utils.rnn.pad_packed_sequence(rnn(sequences)[0])[0]
+
+
+def after_an_inner_step(layers, inputs):
+    weights = dict(layers.named_parameters())
+    slopes = torch.autograd.grad(square(layers(inputs)), list(weights.values()), create_graph=True)
+    moved = {name: weights[name] - slope for name, slope in zip(weights, slopes, strict=True)}
+    return torch.func.functional_call(layers, moved, inputs)
+
+
+def saving_on_the_host(layers, inputs):
+    with torch.autograd.graph.save_on_cpu():
+        return layers(inputs)
+
+
+FEATURES = {
+    "attention": (lambda: nn.MultiheadAttention(16, 2), lambda layer, x: layer(x, x, x)[0]),
+    "functional_call": (mlp, after_an_inner_step),
+    "packed sequences": (lambda: nn.LSTM(16, 20), packed),
+    "saved-tensor hooks": (mlp, saving_on_the_host),
+    "vmap": (mlp, lambda layers, x: torch.vmap(layers)(x)),
+    "weight_norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(16, 16)), nn.Module.__call__),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_pytorchs_own_ways_to_use_a_weight(world, feature):
+    make, call = FEATURES[feature]
+
+    class Model(nn.Sequential):
+        def forward(self, inputs):
+            return call(self[1], self[0](inputs))
+
+    check(Model(mlp(), make()), mlp_loss, 3)

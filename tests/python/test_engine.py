@@ -110,13 +110,14 @@ def test_the_configurations_optimizer_and_schedule_apply_to_model_parameters(wor
 
 
 @every_stage
-def test_a_loop_that_calls_the_optimizer_itself(world, stage):
+@pytest.mark.parametrize("clearer", ["optimizer", "module"])
+def test_a_loop_that_calls_the_optimizer_itself(world, stage, clearer):
     model = mlp()
     reference = Unsharded(model).train()
     engine = start(model, stage)
     for step in range(3):
         engine.backward(100 * mlp_loss(model, Pass(9, 9)))
-        engine.optimizer.zero_grad()
+        getattr(engine, clearer).zero_grad()
         engine.backward(mlp_loss(model, Pass(step, engine.global_rank)))
         engine.optimizer.step()
     reference.assert_matches(engine)

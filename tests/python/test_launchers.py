@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import torch
-from python import program
 from python.ranks import free_port
 from support.jobs import DEADLINE, command, shardrun, wait_for
+
+from python import program
 
 
 def expected_weights(steps):
@@ -43,7 +44,9 @@ def test_a_run_shows_in_status_and_continues_under_other_launchers_and_world_siz
     assert launcher.returncode == 0, console
     assert (status["state"], status["step"], len(status["workers"])) == ("running", 3, 2)
     assert json.loads(shardrun("status", logs, "--json"))["state"] == "succeeded"
-    assert (logs / "logs/rank-0.log").read_text() == ""
+    # The agent's heading, and PyTorch's greeting.
+    printed = (logs / "logs/rank-0.log").read_text().splitlines()
+    assert [line for line in printed if not line.startswith(("--- ", "[Gloo] "))] == []
     torch.testing.assert_close(torch.load(folder / "weights.pt"), expected_weights(3))
 
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=3", f"--master_port={free_port()}"]

@@ -189,6 +189,7 @@ def test_manual_optimization(world, tmp_path):
     automatic = module.training_step
 
     def training_step(number):
+        module.manual_backward(automatic(number + 1, 0))
         module.optimizers().zero_grad()
         module.manual_backward(automatic(number, 0))
         module.clip_gradients(module.optimizers(), 0.1)
