@@ -108,6 +108,7 @@ def test_the_gru_in_fp16_at_stage_3_with_offload_and_the_users_adam(world, packa
     reference.assert_matches(weights_of(trainer))
 
 
+@two_ranks
 @pytest.mark.parametrize("name", ["1", "2", "2_offload", "3", "3_offload"])
 def test_deepspeeds_names_with_the_trainers_clipping_and_accumulation(world, name, tmp_path):
     module = make_module(scheduler=halving, accumulation=2)
