@@ -132,6 +132,7 @@ void add_ready_row(const Record& record, const Layout& layout, const ModelFacts&
   const Integers mask = attention_mask(record, ids.size(), labelled);
 
   std::vector<Token> tokens;
+  tokens.reserve(ids.size());
   for (std::size_t i = 0; i < ids.size(); ++i) {
     tokens.push_back({.id = static_cast<std::uint32_t>(ids[i]),
                       .type = static_cast<std::uint32_t>(types[i]),

@@ -6,7 +6,6 @@
 #include "runtime/base/error.h"
 #include "tests/fuzz/targets.h"
 
-// NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t size) {
   static const char* const name = std::getenv("SHARDRUN_FUZZ_TARGET");
   static const shardrun::fuzz::Target& target = shardrun::fuzz::targets().at(name != nullptr ? name : "");

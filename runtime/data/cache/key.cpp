@@ -43,6 +43,7 @@ std::string facts_of(const ModelFacts& model) {
   const auto& [vocabulary, positions, types, pad_token_id, tasks, saved_task, label2id, num_labels,
                new_head_allowed, features, fixed_length, features_name] = model;
   std::vector<int> task_numbers;
+  task_numbers.reserve(tasks.size());
   for (const config::Task task : tasks) task_numbers.push_back(number_of(task));
   return listed(vocabulary, positions, types, task_numbers, number_of(saved_task), label2id, num_labels,
                 new_head_allowed, features, fixed_length, features_name);
