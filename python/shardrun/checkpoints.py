@@ -45,7 +45,7 @@ def unpack(attachments: dict[str, bytes], weights_only: bool) -> dict[str, Any]:
 
 
 def set_latest(folder: Path, tag: object) -> None:
-    """One rank calls it, once the checkpoint is whole. Without the file, the folder's newest is the latest."""
+    """One rank calls it, once the checkpoint is whole. Without the file, the newest is the latest."""
     if tag is None:
         (folder / _LATEST).unlink(missing_ok=True)
         return

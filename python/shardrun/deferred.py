@@ -233,6 +233,7 @@ def recording() -> Iterator[None]:
 def become(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Turns a meta tensor into `values` in place, so that ties and optimizers keep hold of it."""
     if type(tensor) is Deferred:
-        tensor.__class__ = torch.nn.Parameter if vars(tensor).pop("_is_param") else torch.Tensor
+        tensor.__class__ = torch.nn.Parameter if tensor._is_param else torch.Tensor
+        del tensor._is_param
     # torch.utils.swap_tensors would refuse an RNN's weights, to which their module has weak references.
     torch._C._swap_tensor_impl(tensor, values.detach().requires_grad_(tensor.requires_grad))

@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -123,6 +124,8 @@ class _Strategy:
             raise InputError(f"the strategy has no argument {min(unknown)}")
         super().__init__(**{key: others[key] for key in others.keys() & _DDP_ARGUMENTS})
         if config is None:
+            config = os.environ.get("PL_DEEPSPEED_CONFIG_PATH")
+        if config is None:
             block = {key: others[key] for key in others.keys() & _ZERO_ARGUMENTS}
             block["stage"] = stage if zero_optimization else 0
             if offload_optimizer:
@@ -130,7 +133,7 @@ class _Strategy:
             if offload_parameters:
                 block["offload_param"] = {"device": offload_params_device, "nvme_path": nvme_path}
             config = {"zero_optimization": block}
-        self.config = dict(config) if isinstance(config, Mapping) else json.loads(Path(config).read_text())
+        self.config = dict(config) if isinstance(config, Mapping) else json.loads(Path(config).read_bytes())
         self.load_full_weights = load_full_weights
         self.engine: Engine | None = None
         self._fp16 = {key: others[key] for key in others.keys() & _FP16_ARGUMENTS}

@@ -1,6 +1,7 @@
 """The Lightning strategy, under both of Lightning's package names."""
 
 import importlib
+import json
 import logging
 import warnings
 
@@ -123,6 +124,12 @@ def test_deepspeeds_names_with_the_trainers_clipping_and_accumulation(world, nam
     reference.assert_matches(weights_of(trainer))
     expected = forecast_loss(reference.masters, Pass(99, 0, sharded=False)).item()
     assert trainer.validate(module, verbose=False)[0]["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_configuration_may_come_from_the_environment(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(BUDGET), encoding="utf-8-sig")
+    monkeypatch.setenv("PL_DEEPSPEED_CONFIG_PATH", str(tmp_path / "config.json"))
+    assert ShardrunStrategy().config == BUDGET
 
 
 def test_validating_first_then_fitting_in_bf16(world, tmp_path):
