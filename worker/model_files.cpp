@@ -17,13 +17,15 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
+bool is_graph(const fs::path& file) { return lower_case(file.extension().string()) == ".onnx"; }
+
 class Locator {
  public:
   Locator(const config::ModelConfig& model, const Progress& progress) : model_(model), progress_(progress) {}
 
   ModelFiles locate() const {
     const bool is_file = fs::is_regular_file(model_.name_or_path);
-    if (is_file && lower_case(fs::path(model_.name_or_path).extension().string()) == ".onnx") {
+    if (is_file && is_graph(model_.name_or_path)) {
       const fs::path graph = model_.name_or_path;
       return with_companions(graph, folder_with({"config.json"}, graph),
                              folder_with(data::tokenizer_file_names(), graph));
@@ -66,7 +68,16 @@ class Locator {
       }
       return fetch(model_.name_or_path, files) / name;
     }
-    return {};
+    std::vector<fs::path> graphs;
+    std::error_code not_a_folder;
+    for (const fs::path& file : fs::directory_iterator(model_.name_or_path, not_a_folder)) {
+      if (is_graph(file)) graphs.push_back(file);
+    }
+    if (graphs.size() > 1) {
+      throw InputError("{} has {} ONNX files; give one of them as model_name_or_path", model_.name_or_path,
+                       graphs.size());
+    }
+    return graphs.empty() ? fs::path() : graphs[0];
   }
 
   ModelFiles with_companions(const fs::path& graph, const std::string& config_home,

@@ -12,6 +12,7 @@ from support import graphs, reference
 from support.graphs import Recurrent, Transformer
 from support.jobs import Job, random_rows, shardrun, write_rows
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence
 
 STEPS = 4
 MICRO = 3
@@ -153,6 +154,64 @@ def test_a_new_model_whose_equal_weights_the_exporter_merged(tmp_path, name, dyn
 )
 def test_other_models_tasks_and_opsets_with_recomputation(tmp_path, make_model, task, options):
     Case(tmp_path, make_model, task, **options).check(tmp_path, gradient_checkpointing=True)
+
+
+@pytest.mark.parametrize("options", [{"optimize": False}, {"opset_version": 23}], ids=str)
+def test_other_forms_from_the_newer_exporter(tmp_path, options):
+    model = functools.partial(Transformer, "distilbert", "classification", n_layers=1)
+    Case(tmp_path, model, dynamo=True, **options).check(tmp_path)
+
+
+class Packed(Recurrent):
+    def forward(self, input_ids, lengths):
+        packed = pack_padded_sequence(
+            self.embedding(input_ids), lengths, batch_first=True, enforce_sorted=False
+        )
+        return self.classifier(self.cell(packed)[1][-1])
+
+
+def test_packed_sequences(tmp_path):
+    axes = {"input_ids": {0: "batch", 1: "sequence"}, "lengths": {0: "batch"}}
+    Case(tmp_path, Packed, dynamic=False, dynamic_axes=axes).check(tmp_path)
+
+
+def test_a_decoder_that_takes_a_cache_and_positions(tmp_path):
+    text = """net (int64[N, L] input_ids, int64[N, L] position_ids, float[N, P, 6] past_key)
+        => (float[N, L, 101] logits) {
+        words = Gather(table, input_ids)  places = Gather(positions, position_ids)
+        states = Add(words, places)  all = Concat<axis = 1>(past_key, states)
+        logits = MatMul(all, head) }"""
+    table, positions, head = torch.randn(101, 6), torch.randn(19, 6), torch.randn(6, 101)
+    graph = graphs.write(
+        tmp_path / "in" / "net.onnx",
+        text,
+        table=table.numpy(),
+        positions=positions.numpy(),
+        head=head.numpy(),
+    )
+    ids = torch.randint(101, (4, 9))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": row} for row in ids.tolist()])
+    job = Job(tmp_path, model_name_or_path=graph.parent, train_file=rows, max_steps=1).train()
+    logits = (table[ids] + positions[:9]) @ head
+    assert job.metrics("loss") == pytest.approx(
+        [functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:]).item()], rel=1e-5
+    )
+
+
+def test_dropout_acts_only_in_training_and_is_replayed_in_recomputation(tmp_path):
+    torch.manual_seed(0)
+    model = graphs.shaken(Transformer("distilbert", "classification", "eager"))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.3
+    case = Case(tmp_path, lambda: model, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False)
+    plain = case.loss_terms(model.eval(), case.rows).detach()
+    job = case.job(
+        tmp_path, learning_rate=0, validation_file=case.train_file, gradient_checkpointing=True
+    ).train()
+    assert job.metrics("loss")[0] != pytest.approx(plain[:BATCH].mean().item(), rel=1e-3)
+    assert job.results()["eval_loss"] == pytest.approx(plain.mean().item(), rel=1e-5)
+    assert "verified" in shardrun("verify", job.file)
 
 
 def test_fixed_sizes(tmp_path):

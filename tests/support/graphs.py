@@ -96,7 +96,7 @@ def token_inputs(model, rows=2, length=7):
 
 
 def inputs_for(model, ids):
-    inputs = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    inputs = {"input_ids": ids, "attention_mask": (ids != 0).long(), "lengths": (ids != 0).sum(1)}
     return {name: value for name, value in inputs.items() if name in model.forward.__code__.co_varnames}
 
 

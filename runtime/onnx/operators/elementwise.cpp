@@ -145,7 +145,7 @@ Tensors dropout(const Call& call) {
   }
   // dropped() reads memory itself, which a paged parameter may not have.
   const bool may_be_paged = input.is_leaf() || (input.is_view() && input._base().is_leaf());
-  if (!call.wants(1) && !may_be_paged) return {models::dropped(input, ratio)};
+  if (!call.wants(1)) return {models::dropped(may_be_paged ? input.clone() : input, ratio)};
   const at::Tensor factors = models::dropped(input.new_ones(input.sizes()), ratio);
   return {input.mul(factors), factors.ne(0)};
 }

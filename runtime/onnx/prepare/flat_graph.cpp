@@ -194,6 +194,9 @@ void prune(std::vector<Node>& nodes, Names& needed) {
       for (const ValueInfo& output : attribute.graph->outputs) needed.insert(output.name);
       prune(attribute.graph->nodes, needed);
     }
+    // Exporters name the mask whether or not anything reads it.
+    if (node->op == "Dropout" && node->outputs.size() == 2 && !needed.contains(node->outputs[1]))
+      node->outputs.pop_back();
     needed.insert(node->inputs.begin(), node->inputs.end());
     needed.erase("");
     kept.push_back(std::move(*node));
