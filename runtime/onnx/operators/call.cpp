@@ -107,7 +107,7 @@ Shape axes_from(std::int64_t first, std::int64_t rank) {
 }
 
 at::Tensor wrap_indices(const at::Tensor& indices, std::int64_t size) {
-  const at::Tensor longs = indices.to(c10::kLong);
+  at::Tensor longs = indices.to(c10::kLong);
   if (longs.is_cpu() && (longs.numel() == 0 || longs.min().item<std::int64_t>() >= 0)) return longs;
   return longs.add(longs.lt(0), size);
 }

@@ -88,7 +88,8 @@ class Flattener {
   }
 
   void add_nodes(const std::vector<Node>& nodes, Scope& scope, std::vector<Node>& into) {
-    if (scope.depth > kMaxDepth || (count_ += std::ssize(nodes) + 1) > kMaxNodes) {
+    count_ += std::ssize(nodes) + 1;
+    if (scope.depth > kMaxDepth || count_ > kMaxNodes) {
       throw InputError("its functions call each other without end");
     }
     for (const Node& original : nodes) {

@@ -19,7 +19,7 @@ class Builder {
   }
 
   std::string unique(std::string name) {
-    while (!taken_.insert(name).second) name = "new_" + name;
+    while (!taken_.insert(name).second) name.insert(0, "new_");
     return name;
   }
 
@@ -112,7 +112,7 @@ std::optional<Features> remove_last_layer(Graph& graph, const std::string& outpu
   const auto weight = std::ranges::find(graph.initializers, layer->inputs[1], &Tensor::name);
   if (is_set("transA") || weight == graph.initializers.end() || (*weight)->shape.size() != 2)
     return std::nullopt;
-  const Features features{layer->inputs[0], (*weight)->shape[is_set("transB") ? 1 : 0]};
+  Features features{layer->inputs[0], (*weight)->shape[is_set("transB") ? 1 : 0]};
 
   std::set<std::string> gone{output};
   for (const TensorPtr& tensor : graph.initializers) {
