@@ -53,7 +53,9 @@ def status():
 def running_script(folder, script, *flags):
     """Two ranks that have come to the script's `touch ready-$RANK`."""
     arguments = ["--nproc_per_node=2", "--log_dir=job", *flags, "sh", "-c", script]
-    with subprocess.Popen(command("run", *arguments)) as process:
+    # The tests themselves may run under nohup, which shardrun respects.
+    hears_hangup = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
+    with subprocess.Popen(command("run", *arguments), **hears_hangup) as process:
         try:
             wait_for(lambda: len(list(folder.glob("ready-*"))) == 2, "the program to start")
             yield process
