@@ -6,6 +6,8 @@ add_executable(shardrun-worker
   device.cpp evaluation.cpp gradient_step.cpp job_command.cpp main.cpp model_files.cpp rank.cpp scores.cpp trainer.cpp
   verify.cpp workload.cpp plan/memory_plan.cpp plan/plan_command.cpp)
 target_link_libraries(shardrun-worker PRIVATE
-  shardrun::comm shardrun::config shardrun::control shardrun::data shardrun::doctor shardrun::hub shardrun::memory shardrun::models
-  shardrun::onnx shardrun::ops shardrun::worker_checkpoints shardrun::zero rt)
+  shardrun::comm shardrun::control shardrun::data shardrun::doctor shardrun::hub shardrun::memory shardrun::models
+  shardrun::onnx shardrun::ops shardrun::worker_checkpoints shardrun::zero
+  # Last, since it is not optimised, and the linker keeps the first copy of each inline function.
+  shardrun::config rt)
 add_dependencies(programs shardrun-worker)

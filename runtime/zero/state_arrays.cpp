@@ -23,8 +23,8 @@ offload::StateArray& array_of(const StateArrays& arrays, int parameter, const st
 }
 
 /// Fills `values`, which is fp32 on the host.
-const at::Tensor& read_chunk(const Context& context, const StateReader& read, const std::string& slot,
-                             const Chunk& chunk, const at::Tensor& values) {
+at::Tensor read_chunk(const Context& context, const StateReader& read, const std::string& slot,
+                      const Chunk& chunk, const at::Tensor& values) {
   values.zero_();
   for (const Piece& piece : chunk.pieces) {
     float* first = values.mutable_data_ptr<float>() + (piece.position - chunk.position);
