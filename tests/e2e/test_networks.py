@@ -1,5 +1,6 @@
 """The same command on hosts of their own, with networks and folders that are not what they seem."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -47,6 +48,11 @@ class Launch:
         return [log.read_text().splitlines()[-1] for log in self.logs]
 
 
+def names_pair(line, one, other):
+    """Both directions fail, and the nodes' order of arrival decides which is told."""
+    return re.search(f"{one} cannot reach {other}|{other} cannot reach {one}", line)
+
+
 @contextmanager
 def hidden(node, folder):
     """The node has an empty folder of its own there."""
@@ -68,7 +74,7 @@ def test_each_node_advertises_the_interface_that_reaches_the_coordinator(net, tm
 def test_an_address_that_leads_to_another_host_is_named(net, tmp_path):
     job = Job(tmp_path, nnodes=2)
     launch = Launch(net, tmp_path, "train", job.file, count=2, env={"GLOO_SOCKET_IFNAME": "docker0"})
-    assert all("n2 cannot reach n1 at 172.17.0.1:" in line for line in launch.ends_with(2, 2))
+    assert all(names_pair(line, "n1", "n2") and " at 172.17.0.1:" in line for line in launch.ends_with(2, 2))
 
 
 def test_a_pair_that_cannot_talk_is_named(net, tmp_path):
@@ -78,7 +84,7 @@ def test_a_pair_that_cannot_talk_is_named(net, tmp_path):
         lines = Launch(net, tmp_path, "train", Job(tmp_path, nnodes=3).file).ends_with(2, 2, 2)
     finally:
         net.nodes["n2"].run("ip", "route", "delete", *route)
-    assert all("n3 cannot reach n2" in line and "n1" not in line for line in lines)
+    assert all(names_pair(line, "n2", "n3") and "n1" not in line for line in lines)
 
 
 def test_an_output_folder_that_a_node_does_not_see_is_named(net, tmp_path):
