@@ -82,6 +82,8 @@ class Slurm:
         """As describe. A requeued job is spared its wait."""
         fields = self.describe(job)
         if fields["JobState"] == "PENDING" and fields["Reason"] == "BeginTime":
+            # Slurm refuses to launch a job in the second in which it revoked its last credential.
+            time.sleep(2)
             self.login.run("scontrol", "update", f"JobId={job}", "StartTime=now", expect=None)
         return fields
 
