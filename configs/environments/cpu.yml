@@ -12,4 +12,5 @@ dependencies:
   - onnxscript=0.5
   - lightning=2.6
   - tensorboard=2.20
+  - setuptools<81 # TensorBoard imports its pkg_resources.
   - grpcurl=1.9
