@@ -15,7 +15,8 @@
 
 namespace shardrun::config {
 
-enum class Interval { kNever, kSteps, kEpoch };
+/// kBest, for saves alone: after each evaluation that is the best so far.
+enum class Interval { kNever, kSteps, kEpoch, kBest };
 
 struct BatchConfig {
   /// Samples in one forward pass of one rank.
@@ -35,6 +36,13 @@ struct SaveConfig {
   std::int64_t total_limit = 0;
   /// A checkpoint to start from, in place of the output folder's newest.
   std::filesystem::path resume_from;
+};
+
+struct BestConfig {
+  /// The result that ranks evaluations, such as "eval_loss". Empty: they are not ranked.
+  std::string metric;
+  bool greater_is_better = false;
+  bool load_at_end = false;
 };
 
 enum class Origin { kDefault, kFlag, kJobFile, kDeepSpeedFile, kAccelerateFile, kAuto, kDerived };
@@ -59,6 +67,7 @@ struct Job {
   ScheduleConfig schedule;
   LaunchConfig launch;
   SaveConfig save;
+  BestConfig best;
   /// The Trainer's own optimizer exempts biases and norms from weight decay; DeepSpeed's does not.
   bool decay_all_parameters = false;
   double num_train_epochs = 3;
@@ -69,6 +78,7 @@ struct Job {
   /// Below 1: a fraction of all steps.
   double eval_steps = 500;
   double logging_steps = 500;
+  bool profile = false;
   std::filesystem::path output_dir;
   bool overwrite_output_dir = false;
   Precision export_dtype = Precision::kFp32;

@@ -39,6 +39,7 @@ void add_output_keys(KeyTable& t) {
              "Steps between evaluations, logging_steps by default; below 1, a fraction of all steps");
   t.honoured("logging_steps", kSteps, "500",
              "Steps between lines on a console that is not a terminal; below 1, a fraction of all steps");
+  t.honoured("profile", kBoolean, "false", "Write a Chrome trace, and show where a step's time goes");
   t.alias("evaluation_strategy", "eval_strategy");
   constexpr std::string_view kReporting = "They change what is reported, not what is trained";
   t.harmless(
@@ -88,6 +89,7 @@ void resolve_reporting(Settings& settings, Job& job) {
                                               : Precision::kFp16;
   job.eval_strategy = choice<Interval>(settings, "eval_strategy");
   job.logging_steps = interval_of(settings, "logging_steps", false);
+  job.profile = settings.boolean("profile");
   const bool own_interval = settings.has("eval_steps") && settings.number("eval_steps") > 0;
   job.eval_steps = own_interval ? interval_of(settings, "eval_steps", true) : job.logging_steps;
 }
