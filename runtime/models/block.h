@@ -37,6 +37,11 @@ struct Pass {
   at::Tensor labelled;
   /// See Note [One gradient for a tied table].
   std::shared_ptr<at::Tensor> tied_gradient;
+  /// A language model's training pass: what the labelled positions predict. The last block then gives the
+  /// loss.
+  at::Tensor labels;
+  /// See Model::expect_loss_weight().
+  double loss_weight = 1;
   /// See with_side(). A layer that needs its gradient uses it once.
   at::Tensor side;
 

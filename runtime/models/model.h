@@ -45,6 +45,10 @@ class Model {
   /// be differentiated once, while the model lives; the batch is not needed for that.
   virtual Output forward(const data::Batch& batch, bool training) = 0;
 
+  /// What the loss will be multiplied by in the backward pass. A model that makes some gradients ahead of
+  /// that pass uses it to keep them in fp16's range; a wrong value costs only that.
+  virtual void expect_loss_weight(double /*weight*/) {}
+
   /// An estimate of the most bytes alive at once in one training forward and backward pass, besides
   /// the parameters and their gradients. A masked language model is taken to predict 15% of the tokens.
   /// Outside training it is of a forward pass without gradients.

@@ -1,37 +1,15 @@
 // The one implementation of Model: an architecture's blocks, and a task's loss on their logits.
 
-#include <limits>
-
-#include <c10/core/GradMode.h>
-
 #include "runtime/models/architecture.h"
 #include "runtime/models/block.h"
 #include "runtime/models/loss.h"
+#include "runtime/models/pass.h"
 #include "runtime/models/pretrained.h"
 
 namespace shardrun::models {
 namespace {
 
 using config::Task;
-
-at::Tensor key_mask(const data::Batch& batch, const BuildOptions& options) {
-  if (batch.attention_mask.empty()) return {};
-  std::vector<float> mask(batch.attention_mask.size(), 0);
-  for (std::int64_t i = 0; i < std::ssize(mask); ++i) {
-    if (batch.attention_mask[i] == 0) mask[i] = -std::numeric_limits<float>::infinity();
-  }
-  return upload(mask, options.device).view({batch.rows, 1, 1, batch.length});
-}
-
-/// See Pass::plain_padding.
-bool has_plain_padding(const data::Batch& batch, const std::vector<std::int64_t>& labelled) {
-  const std::vector<std::int64_t>& real = batch.attention_mask;
-  if (real.empty()) return true;
-  for (std::int64_t i = 0; i < std::ssize(real); ++i) {
-    if (i % batch.length == 0 ? real[i] == 0 : real[i] != 0 && real[i - 1] == 0) return false;
-  }
-  return std::ranges::all_of(labelled, [&](std::int64_t position) { return real[position] != 0; });
-}
 
 class Network : public Model {
  public:
@@ -50,16 +28,7 @@ class Network : public Model {
 
   Output forward(const data::Batch& batch, bool training) override {
     const LabelledTokens tokens = labelled_tokens(batch, options_.task);
-    const Pass pass = {.parameters = &parameters_,
-                       .batch = &batch,
-                       .rows = batch.rows,
-                       .length = batch.length,
-                       .training = training,
-                       .recompute = options_.gradient_checkpointing && c10::GradMode::is_enabled(),
-                       .key_mask = key_mask(batch, options_),
-                       .plain_padding = has_plain_padding(batch, tokens.positions),
-                       .labelled = upload(tokens.positions, options_.device),
-                       .tied_gradient = std::make_shared<at::Tensor>()};
+    const Pass pass = make_pass(parameters_, options_, batch, tokens.positions, training);
     const at::Tensor logits = blocks_->forward({}, pass);
     if (options_.task == Task::kRegression) return regression_loss(logits, batch.targets, training);
     return classification_loss(logits, options_.task == Task::kClassification ? batch.labels : tokens.labels,

@@ -1,0 +1,43 @@
+#include "runtime/models/projection.h"
+
+#include "runtime/models/autograd.h"
+#include "runtime/models/operators.h"
+#include "runtime/models/products.h"
+
+namespace shardrun::models {
+
+at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                        bool transposed, const std::shared_ptr<at::Tensor>& handover) {
+  const auto backward = [=](const at::Tensor& gradient) {
+    std::vector<at::Tensor> results(bias.defined() ? 3 : 2);
+    // The input's comes first, so that a pager can drop the weight before its gradient takes as much room.
+    if (input.requires_grad()) results[0] = (transposed ? times_transposed : times)(gradient, weight, {});
+    if (weight.requires_grad()) {
+      (handover ? *handover : results[1]) =
+          transposed ? transposed_times(input, gradient) : transposed_times(gradient, input);
+    }
+    if (bias.defined() && bias.requires_grad()) results[2] = gradient.sum(0);
+    return results;
+  };
+  return differentiable(defined_among({input, weight, bias}), [&] {
+    return Step{(transposed ? times : times_transposed)(input, weight, bias), backward};
+  });
+}
+
+at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     bool transposed) {
+  if (input.dim() == 2) return project_rows(input, weight, bias, transposed, nullptr);
+  const at::Tensor output =
+      project_rows(input.reshape({-1, input.size(-1)}), weight, bias, transposed, nullptr);
+  std::vector<std::int64_t> shape = input.sizes().vec();
+  shape.back() = output.size(1);
+  return output.view(shape);
+}
+
+Footprint projection_footprint(Extent& extent, std::int64_t out) {
+  const Extent input = extent;
+  extent.width = out;
+  return {input.bytes(), 2 * input.bytes() + extent.bytes()};
+}
+
+}  // namespace shardrun::models

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "runtime/models/block.h"
+
+// Note [One gradient for a tied table]: a table of words is often a model's largest tensor. Autograd
+// would hold one dense gradient from the projection and another from the lookup, and then add them.
+// Instead the projection leaves its gradient in Pass::tied_gradient and reports none. The lookup, whose
+// backward pass always comes later, adds its rows to that tensor and reports it as its own.
+
+namespace shardrun::models {
+
+/// projected(), of a matrix. With a `handover`, the weight's gradient is left there.
+at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                        bool transposed, const std::shared_ptr<at::Tensor>& handover);
+
+/// Also turns `extent` from the input's into the output's.
+Footprint projection_footprint(Extent& extent, std::int64_t out);
+
+}  // namespace shardrun::models
