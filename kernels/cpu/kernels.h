@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/passes.h"
+#include "kernels/product.h"
 
 namespace shardrun::kernels::cpu {
 
@@ -16,6 +17,8 @@ struct Range {
 /// The kernels as compiled for one instruction set. Each does a range of its pass on the calling thread.
 struct Kernels {
   const char* instruction_set;
+  /// The whole of it. `scratch` holds Product::scratch_numel() floats, and is best aligned to 64 bytes.
+  void (*product)(Product, float* scratch);
   void (*convert)(Convert, Range);
   /// Returns the result's sum of squares if asked to, and otherwise 0.
   double (*accumulate)(Accumulate, Range, bool squares);

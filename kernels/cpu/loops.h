@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/product_loops.h"
 #include "kernels/cpu/vectors.h"
 
 namespace shardrun::kernels::cpu {
@@ -14,6 +15,7 @@ class Loops {
  public:
   static constexpr Kernels table(const char* instruction_set) {
     return {.instruction_set = instruction_set,
+            .product = ProductLoops<Isa>::multiply,
             .convert = convert,
             .accumulate = accumulate,
             .update = update,

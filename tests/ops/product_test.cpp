@@ -1,0 +1,126 @@
+#include "runtime/ops/product.h"
+
+#include <array>
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/randint.h>
+
+#include "tests/ops/device_test.h"
+
+namespace shardrun::ops {
+namespace {
+
+using test::equal;
+using test::fails_with;
+
+class Product : public test::DeviceTest {};
+SHARDRUN_ON_EACH_DEVICE(Product);
+
+/// Our kernel alone, whichever library this processor would be given.
+class CpuProduct : public test::DeviceTest {};
+INSTANTIATE_TEST_SUITE_P(, CpuProduct, testing::Values("cpu"), [](const auto& run) { return run.param; });
+
+/// Sums of their products are exact in fp32, in any order.
+at::Tensor integers(at::IntArrayRef shape, at::ScalarType dtype) {
+  return at::randint(-4, 5, shape).to(dtype);
+}
+
+at::Tensor exact(const at::Tensor& left, const at::Tensor& right) {
+  return left.cpu().to(at::kDouble).matmul(right.cpu().to(at::kDouble));
+}
+
+at::Tensor by_columns(const at::Tensor& matrix) { return matrix.mT().contiguous().mT(); }
+
+TEST_P(CpuProduct, IsExactAroundEveryBlockSizeInEveryLayout) {
+  constexpr std::array<std::array<std::int64_t, 3>, 11> kShapes{{{1, 1, 1},
+                                                                 {3, 5, 0},
+                                                                 {2, 7, 3},
+                                                                 {5, 16, 17},
+                                                                 {12, 33, 15},
+                                                                 {13, 31, 256},
+                                                                 {25, 257, 257},
+                                                                 {8, 1, 600},
+                                                                 {1, 70, 513},
+                                                                 {1063, 19, 260},
+                                                                 {10, 1030, 259}}};
+  for (const at::ScalarType dtype : test::kFloatTypes) {
+    for (const auto& [rows, columns, depth] : kShapes) {
+      const at::Tensor left = integers({rows, depth}, dtype);
+      const at::Tensor right = integers({depth, columns}, dtype);
+      const at::Tensor bias = integers({columns}, dtype);
+      const at::Tensor expected = exact(left, right).mul(0.5).add(bias).to(at::kFloat).to(dtype);
+      for (int layout = 0; layout < 4; ++layout) {
+        const at::Tensor result = place(at::empty({rows, columns}, dtype), layout);
+        cpu_product(layout % 2 == 0 ? left : by_columns(left), layout < 2 ? right : by_columns(right), 0.5,
+                    bias, result);
+        ASSERT_TRUE(equal(result, expected))
+            << dtype << left.sizes() << right.sizes() << " layout " << layout;
+      }
+    }
+  }
+}
+
+TEST_P(CpuProduct, TakesBatchesOddStridesAndMixedTypes) {
+  const at::Tensor left = integers({3, 18, 40}, at::kBFloat16).slice(1, 0, 18, 2).slice(2, 0, 40, 2);
+  const at::Tensor right = integers({20, 3, 11}, at::kFloat).transpose(0, 1);
+  const at::Tensor addend = integers({9, 1}, at::kHalf);
+  const at::Tensor wide = place(at::full({3, 9, 15}, 7.0F));
+  cpu_product(left, right, 1, addend, wide.narrow(2, 2, 11));
+  EXPECT_TRUE(equal(wide.narrow(2, 2, 11), exact(left, right).add(addend)));
+  EXPECT_EQ(wide.narrow(2, 13, 2).ne(7).sum().item<int>() + wide.narrow(2, 0, 2).ne(7).sum().item<int>(), 0);
+}
+
+TEST_P(CpuProduct, GivesTheSameBitsOnAnyNumberOfThreads) {
+  const at::Tensor left = at::randn({301, 290});
+  const at::Tensor right = at::randn({290, 210});
+  const at::Tensor alone = at::empty({301, 210});
+  cpu_product(left, right, 1, {}, alone);
+  EXPECT_TRUE(test::close(alone, exact(left, right), 0, 1e-4));
+  for (const int threads : {2, 3, 8}) {
+    at::set_num_threads(threads);
+    const at::Tensor shared = place(at::full({301, 210}, NAN));
+    cpu_product(left, right, 1, {}, shared);
+    EXPECT_TRUE(equal(shared, alone)) << threads;
+  }
+}
+
+TEST_P(CpuProduct, AnInfinityStaysInItsRowAndColumn) {
+  const at::Tensor left = integers({7, 9}, at::kFloat);
+  const at::Tensor right = integers({9, 19}, at::kFloat);
+  left[6][8] = INFINITY;
+  right[0][18] = NAN;
+  const at::Tensor result = at::empty({7, 19});
+  cpu_product(by_columns(left), by_columns(right), 1, {}, result);
+  EXPECT_TRUE(equal(result.isfinite(), exact(left, right).isfinite()));
+}
+
+TEST_P(CpuProduct, RefusesShapesThatDoNotFit) {
+  EXPECT_THAT([] { cpu_product(at::randn({2, 3}), at::randn({4, 2}), 1, {}, at::empty({2, 2})); },
+              fails_with("[2, 3] times [4, 2] does not make [2, 2]"));
+}
+
+TEST_P(Product, TransposesAndAddsABias) {
+  for (const at::ScalarType dtype : test::kFloatTypes) {
+    const at::Tensor left = integers({9, 14}, dtype).to(device());
+    const at::Tensor right = integers({21, 9}, dtype).to(device());
+    const at::Tensor bias = integers({21}, dtype);
+    const at::Tensor result = place(at::empty({14, 21}, dtype));
+    product(left, right, {.left = true, .right = true}, bias.to(device()), result);
+    EXPECT_TRUE(equal(result, exact(left.t(), right.t()).add(bias))) << dtype;
+  }
+}
+
+TEST_P(Product, AddsOntoFp32Sums) {
+  for (const at::ScalarType dtype : test::kFloatTypes) {
+    const at::Tensor left = integers({14, 9}, dtype).to(device());
+    const at::Tensor right = integers({9, 21}, dtype).to(device());
+    const at::Tensor sums = place(at::full({14, 21}, NAN));
+    product(left, right, {}, {}, sums);
+    sums.add_(4096.25);
+    product(left, right, {}, sums, sums);
+    EXPECT_TRUE(equal(sums, exact(left, right).mul(2).add(4096.25))) << dtype;
+  }
+}
+
+}  // namespace
+}  // namespace shardrun::ops
