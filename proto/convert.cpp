@@ -2,6 +2,7 @@
 
 #include "proto/names.h"
 #include "proto/position_convert.h"
+#include "proto/step_convert.h"
 
 namespace shardrun::protocol {
 namespace {
@@ -41,18 +42,7 @@ Heartbeat decode(const Message::Heartbeat& in) {
   return beat;
 }
 
-void put(const StepMetrics& metrics, Message& message) {
-  auto& out = *message.mutable_step();
-  out.set_step(metrics.step);
-  out.set_epoch(metrics.epoch);
-  out.set_loss(metrics.loss);
-  out.set_grad_norm(metrics.grad_norm);
-  out.set_learning_rate(metrics.learning_rate);
-  out.set_loss_scale(metrics.loss_scale);
-  out.set_skipped(metrics.skipped);
-  out.set_tokens(metrics.tokens);
-  out.set_step_seconds(metrics.step_seconds);
-}
+void put(const StepMetrics& metrics, Message& message) { fill_step(metrics, *message.mutable_step()); }
 
 StepMetrics decode(const Message::Step& in) {
   return {.step = in.step(),

@@ -42,20 +42,6 @@ WorkerStatus decode(const v1::JobStatus::Worker& in) {
 
 }  // namespace
 
-v1::JobEvent::Step encode_step(const StepMetrics& metrics) {
-  v1::JobEvent::Step out;
-  out.set_step(metrics.step);
-  out.set_epoch(metrics.epoch);
-  out.set_loss(metrics.loss);
-  out.set_grad_norm(metrics.grad_norm);
-  out.set_learning_rate(metrics.learning_rate);
-  out.set_loss_scale(metrics.loss_scale);
-  out.set_skipped(metrics.skipped);
-  out.set_tokens(metrics.tokens);
-  out.set_step_seconds(metrics.step_seconds);
-  return out;
-}
-
 v1::Fault encode(const Fault& fault) {
   v1::Fault out;
   out.set_kind(static_cast<v1::Fault::Kind>(fault.kind));

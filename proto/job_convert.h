@@ -6,7 +6,6 @@
 
 namespace shardrun::protocol {
 
-v1::JobEvent::Step encode_step(const StepMetrics& metrics);
 v1::Fault encode(const Fault& fault);
 
 v1::JobStatus encode(const JobStatus& status);

@@ -2,6 +2,7 @@
 
 #include "proto/job_convert.h"
 #include "proto/names.h"
+#include "proto/step_convert.h"
 
 namespace shardrun::launcher {
 
@@ -9,7 +10,7 @@ using v1::JobEvent;
 
 void Narrator::observe(const Action& action) {
   if (const auto* metrics = std::get_if<protocol::StepMetrics>(&action)) {
-    tell([&](JobEvent& event) { *event.mutable_step() = protocol::encode_step(*metrics); });
+    tell([&](JobEvent& event) { protocol::fill_step(*metrics, *event.mutable_step()); });
   } else if (const auto* evaluation = std::get_if<protocol::Evaluation>(&action)) {
     tell_state(status_());
     tell([&](JobEvent& event) {
