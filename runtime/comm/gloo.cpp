@@ -11,6 +11,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/comm/c10d_store.h"
+#include "runtime/comm/muted_cout.h"
 
 namespace shardrun::comm {
 namespace {
@@ -166,6 +167,8 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo_backend(KeyValueStore& store, con
     throw InputError("Gloo cannot listen on '{}'; give an address of this host", options.address);
   }
   try {
+    // Gloo greets on every rank, and has no setting for it.
+    const MutedCout muted;
     return c10::make_intrusive<c10d::ProcessGroupGloo>(c10::make_intrusive<C10dStore>(store, prefix),
                                                        options.rank, options.world_size, settings);
   } catch (const c10::Error& error) {
