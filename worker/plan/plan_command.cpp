@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <chrono>
 #include <cmath>
 #include <cstdio>
 
@@ -83,6 +84,19 @@ Machine machine_for(const Arguments& arguments, const config::LaunchConfig& laun
   return {world_size, capacity};
 }
 
+/// A line on standard error every few seconds, and none for a job that is quick to read.
+Progress progress_lines() {
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::seconds kInterval{3};
+  return
+      [due = Clock::now() + kInterval](std::string_view what, std::int64_t done, std::int64_t total) mutable {
+        if (Clock::now() < due) return;
+        due = Clock::now() + kInterval;
+        fmt::print(stderr, "{}: {}\n", what,
+                   total > 0 ? fmt::format("{}%", 100 * done / total) : format_count(done));
+      };
+}
+
 Json json_of(const zero::Bytes& bytes) {
   return {{"device", bytes.device}, {"host", bytes.host}, {"disk", bytes.disk}};
 }
@@ -144,6 +158,7 @@ int plan_command(const std::vector<std::string>& words) {
   Workload workload = load_workload(source, {.facts = {.world_size = world_size},
                                              .device = capacity.on_gpu ? c10::kMeta : c10::kCPU,
                                              .fetch_weights = false,
+                                             .progress = progress_lines(),
                                              .notify = notify});
   if (workload.graph || std::filesystem::is_directory(workload.job.model.name_or_path))
     workload.initial_weights(notify);
