@@ -240,6 +240,13 @@ def test_export_refuses_bad_input(finished, tmp_path):
     assert not out.exists()
 
 
+def test_export_says_when_its_checkpoint_is_removed_under_it(finished, tmp_path):
+    # An export clears away unfinished ones. That comes after the checksums and before the shards are read.
+    doomed = shutil.copytree(finished.output / "checkpoint-20", tmp_path / ".shardrun-partial-export-0")
+    assert f"{doomed} was removed during the export" in shardrun("export", doomed, tmp_path, expect=1)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_python_reads_a_checkpoint_as_the_manual_says(finished):
     folder = finished.output / "checkpoint-20"
     manifest = json.loads((folder / "manifest.json").read_text())

@@ -57,31 +57,55 @@ void check_destination(const fs::path& folder) {
   }
 }
 
+void export_newest(const fs::path& from, const fs::path& to, FloatType type) {
+  checkpoint::Group alone;
+  const auto source = checkpoint::open_newest(from, alone, ignore_progress, [](const std::string& line) {
+    fmt::print(stderr, "shardrun: {}\n", line);
+  });
+  const bool is_graph = fs::exists(source->folder() / onnx::kSkeletonFile);
+  if (is_graph && type != FloatType::kF32) {
+    throw InputError("--dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
+  }
+  check_destination(to);
+  std::string values = checkpoint::kWeightsFile;
+  checkpoint::export_checkpoint(*source, to, type, ignore_progress, [&](checkpoint::ModelExport& model) {
+    if (!is_graph) return;
+    onnx::export_as_graph(model, model.attachments.at(onnx::kSkeletonFile));
+    values = model.files->names()[0];
+  });
+  fmt::print("exported {} to {} ({}, {})\n", source->folder().string(), to.string(),
+             is_graph ? "ONNX" : checkpoint::torch_name(type), format_bytes(fs::file_size(to / values)));
+}
+
+/// `source` itself, and the checkpoints in it.
+std::vector<fs::path> checkpoints_at(const fs::path& source) {
+  std::vector<fs::path> paths;
+  if (checkpoint::is_checkpoint(source)) paths.push_back(source);
+  for (const checkpoint::Entry& entry : checkpoint::OutputFolder(source).entries())
+    paths.push_back(entry.path);
+  return paths;
+}
+
 }  // namespace
 
 int export_command(const std::vector<std::string>& arguments) {
   const auto [folders, type] = parse(arguments);
   // A limit on file size then gives an error that names the file, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
-  checkpoint::Group alone;
-  const auto source =
-      checkpoint::open_newest(folders[0], alone, ignore_progress,
-                              [](const std::string& line) { fmt::print(stderr, "shardrun: {}\n", line); });
-  const bool is_graph = fs::exists(source->folder() / onnx::kSkeletonFile);
-  if (is_graph && type != FloatType::kF32) {
-    throw InputError("--dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
+  const std::vector<fs::path> before = checkpoints_at(folders[0]);
+  try {
+    export_newest(folders[0], folders[1], type);
+  } catch (const std::exception& error) {
+    for (const fs::path& path : before) {
+      if (fs::exists(path) || std::string_view(error.what()).find(path.string()) == std::string_view::npos)
+        continue;
+      throw Error(
+          "{} was removed during the export, as a running job prunes its checkpoints. Export again, or stop "
+          "the job first",
+          path.string());
+    }
+    throw;
   }
-  check_destination(folders[1]);
-  std::string values = checkpoint::kWeightsFile;
-  checkpoint::export_checkpoint(*source, folders[1], type, ignore_progress,
-                                [&](checkpoint::ModelExport& model) {
-                                  if (!is_graph) return;
-                                  onnx::export_as_graph(model, model.attachments.at(onnx::kSkeletonFile));
-                                  values = model.files->names()[0];
-                                });
-  fmt::print("exported {} to {} ({}, {})\n", source->folder().string(), folders[1].string(),
-             is_graph ? "ONNX" : checkpoint::torch_name(type),
-             format_bytes(fs::file_size(folders[1] / values)));
   return 0;
 }
 
