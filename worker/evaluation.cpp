@@ -54,7 +54,15 @@ std::vector<double> answers_of(const models::Output& output, Task task) {
   return {host.const_data_ptr<double>(), host.const_data_ptr<double>() + host.numel()};
 }
 
-std::string as_cell(const std::string& text) {
+/// Whether a spreadsheet would compute it. A number such as -1, or a sign alone, is safe.
+bool looks_like_formula(const std::string& text) {
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  return first != std::string::npos && std::string_view("=+-@").find(text[first]) != std::string_view::npos &&
+         text.find_first_not_of(text[first] == '=' ? "" : "0123456789.", first + 1) != std::string::npos;
+}
+
+std::string as_cell(const std::string& name) {
+  std::string text = looks_like_formula(name) ? '\'' + name : name;
   if (text.find_first_of("\t\r\n\"") == std::string::npos) return text;
   std::string quoted = "\"";
   for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);

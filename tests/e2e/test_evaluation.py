@@ -8,7 +8,7 @@ from support import reference
 from support.jobs import Job, random_rows, write_rows
 from torchmetrics import functional
 
-NAMES = ["no", 'a "tab"\there', "yes"]
+NAMES = ["-1", 'a "tab"\there', "=SUM(A1)"]
 
 
 def trained(folder, task, rows, **keys):
@@ -39,7 +39,8 @@ def test_a_classifier(tmp_path, classes):
     rows = [row | {"label": names[label]} for row, label in zip(random_rows(61), labels, strict=True)]
     job, logits = trained(tmp_path, "classification", rows, ignore_mismatched_sizes=True)
     answers = logits.argmax(1)
-    assert predictions(job) == [names[answer] for answer in answers]
+    assert len(set(predictions(job))) == classes
+    assert predictions(job) == [names[answer].replace("=", "'=") for answer in answers]
 
     kind = {"task": "binary"} if classes == 2 else {"task": "multiclass", "num_classes": classes}
     f1 = functional.f1_score(answers, labels, average="macro", **kind).item()
