@@ -63,6 +63,8 @@ RunDescription describe_run(const Workload& workload) {
           .tokenizer_folder = workload.tokenizer_folder,
           .tokenizer_files = data::tokenizer_file_names(),
           .data_fingerprint = workload.data.train->fingerprint(),
+          .best = job.best,
+          .validation_fingerprint = workload.data.validation ? workload.data.validation->fingerprint() : 0,
           .task = workload.data.task,
           .seed = job.seed,
           .micro_batch = job.batch.micro,

@@ -4,6 +4,12 @@
 
 namespace shardrun::worker {
 
+std::vector<std::string_view> score_names(config::Task task) {
+  if (task == config::Task::kRegression) return {"eval_loss", "eval_mse"};
+  if (task != config::Task::kClassification) return {"eval_loss", "eval_accuracy", "perplexity"};
+  return {"eval_loss", "eval_accuracy", "eval_f1", "eval_matthews_correlation"};
+}
+
 void ClassCounts::add(std::int64_t label, std::int64_t prediction) {
   ++counts_.at(3 * label + kLabels);
   ++counts_.at(3 * prediction + kPredictions);

@@ -3,9 +3,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
+#include "runtime/config/task.h"
+
 namespace shardrun::worker {
+
+/// The results of an evaluation that say how good the model is.
+std::vector<std::string_view> score_names(config::Task task);
 
 /// Counts of a classifier's answers, which add up over ranks.
 class ClassCounts {

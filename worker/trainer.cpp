@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "runtime/memory/cpu_allocator.h"
+#include "worker/checkpoints/best_checkpoint.h"
 #include "worker/gradient_step.h"
 
 namespace shardrun::worker {
@@ -22,7 +23,11 @@ double seconds_since(Clock::time_point start) {
 
 class Trainer {
  public:
-  explicit Trainer(Rank& rank) : rank_(rank), job_(rank.job()), total_steps_(rank.workload.total_steps) {
+  explicit Trainer(Rank& rank)
+      : rank_(rank),
+        job_(rank.job()),
+        best_(rank.checkpoints ? rank.checkpoints->best() : nullptr),
+        total_steps_(rank.workload.total_steps) {
     if (rank.checkpoints && rank.checkpoints->resume_point()) {
       step_ = rank.checkpoints->resume_point()->step;
       totals_ = rank.checkpoints->resume_point()->values;
@@ -39,16 +44,12 @@ class Trainer {
                         total_steps_));
       }
     }
+    if (best_ != nullptr && step_ > 0 && !judge_step()) return std::nullopt;
     while (step_ < total_steps_) {
       take_step();
-      if (due(job_.save.strategy, job_.save.steps)) save(/*temporary=*/false);
-      if (obey_requests(/*by_the_clock=*/step_ < total_steps_)) return std::nullopt;
-      if (step_ < total_steps_ && due(job_.eval_strategy, job_.eval_steps) && !run_evaluation()) {
-        return std::nullopt;
-      }
+      if (!(best_ != nullptr ? end_judged_step() : end_step())) return std::nullopt;
     }
-    if (rank_.checkpoints) publish();
-    std::optional<Results> results = run_evaluation();
+    std::optional<Results> results = finish();
     if (!results) return std::nullopt;
     if (rank_.workload.data.test) {
       std::optional<Results> predicted = predict(rank_, step_, [this] { return interrupts_evaluation(); });
@@ -86,6 +87,33 @@ class Trainer {
                                .skipped = result.skipped,
                                .tokens = step.tokens,
                                .step_seconds = seconds});
+  }
+
+  // These three return false if the job is to stop.
+
+  /// The save comes first, so that it runs beside the evaluation and outlives a failure there.
+  bool end_step() {
+    if (save_is_due()) save(/*temporary=*/false);
+    if (obey_requests(/*by_the_clock=*/!at_end())) return false;
+    return at_end() || !evaluation_is_due() || run_evaluation().has_value();
+  }
+
+  /// The evaluation comes first, so that the checkpoint knows whether it is the best.
+  bool end_judged_step() {
+    if (!judge_step()) return false;
+    if (save_is_due()) save(/*temporary=*/false);
+    return !obey_requests(/*by_the_clock=*/!at_end());
+  }
+
+  bool judge_step() {
+    step_results_.reset();
+    if (best_->has_judged(step_) || !(at_end() || evaluation_is_due())) return true;
+    step_results_ = run_evaluation();
+    if (!step_results_) return false;
+    const bool saves_the_best = job_.best.load_at_end || job_.save.strategy == config::Interval::kBest;
+    const bool competes = saves_the_best || at_end() || save_is_due();
+    if (competes && best_->judge(step_, *step_results_)) save(/*temporary=*/false);
+    return true;
   }
 
   /// Agrees with the other ranks on what has been asked, and does it. Returns whether to stop.
@@ -131,21 +159,47 @@ class Trainer {
     rank_.checkpoints->wait();
   }
 
-  void publish() {
+  /// Saves, exports and evaluates the final model. Unset if the job is to stop.
+  std::optional<Results> finish() {
+    if (!rank_.checkpoints) return run_evaluation();
     // The writers' buffers would otherwise come on top of the training steps' cached peak.
     memory::release_cached_memory();
     if (job_.save.strategy != config::Interval::kNever) save(/*temporary=*/false);
     wait_for_save();
+    const bool went_back = job_.best.load_at_end && load_best();
     rank_.control.enter(Phase::kExporting, step_);
     rank_.checkpoints->export_model(*rank_.engine, job_.export_dtype);
+    // These figures belong to an earlier step, so they are not reported as this one's.
+    if (went_back) return evaluate(rank_, step_, [this] { return interrupts_evaluation(); });
+    return step_results_ ? step_results_ : run_evaluation();
+  }
+
+  /// Returns whether the weights changed.
+  bool load_best() {
+    const auto& holder = best_->holder();
+    if (!holder) {
+      rank_.control.note(
+          fmt::format("no evaluation gave a finite {}, so the model has the last weights", job_.best.metric));
+      return false;
+    }
+    rank_.control.note(fmt::format("the model is that of {}, which has the {}: {:.5g}",
+                                   best_->path().string(), best_->criterion(), holder->value));
+    if (holder->step == step_) return false;
+    rank_.control.enter(Phase::kLoading, step_);
+    rank_.checkpoints->load_best(*rank_.engine);
+    return true;
   }
 
   bool due(config::Interval interval, double steps) const {
-    if (interval == config::Interval::kNever) return false;
     if (interval == config::Interval::kEpoch) return step_ % rank_.workload.sampler->steps_per_epoch() == 0;
+    if (interval != config::Interval::kSteps) return false;
     const double every = steps < 1 ? std::ceil(steps * static_cast<double>(total_steps_)) : steps;
     return step_ % std::max<std::int64_t>(std::llround(every), 1) == 0;
   }
+
+  bool save_is_due() const { return due(job_.save.strategy, job_.save.steps); }
+  bool evaluation_is_due() const { return due(job_.eval_strategy, job_.eval_steps); }
+  bool at_end() const { return step_ >= total_steps_; }
 
   double epoch() const {
     return static_cast<double>(step_) / static_cast<double>(rank_.workload.sampler->steps_per_epoch());
@@ -153,22 +207,31 @@ class Trainer {
 
   Results training_results() {
     const double seconds = totals_["seconds"];
-    return {{"epoch", epoch()},
-            {"train_loss", totals_["loss_sum"] / totals_["loss_count"]},
-            {"train_runtime", seconds},
-            {"train_samples", static_cast<double>(rank_.workload.data.train->size())},
-            {"train_samples_per_second", totals_["samples"] / seconds},
-            {"train_steps_per_second", static_cast<double>(step_) / seconds},
-            {"skipped_steps", static_cast<double>(rank_.engine->counters().skipped_steps)}};
+    Results results{{"epoch", epoch()},
+                    {"train_loss", totals_["loss_sum"] / totals_["loss_count"]},
+                    {"train_runtime", seconds},
+                    {"train_samples", static_cast<double>(rank_.workload.data.train->size())},
+                    {"train_samples_per_second", totals_["samples"] / seconds},
+                    {"train_steps_per_second", static_cast<double>(step_) / seconds},
+                    {"skipped_steps", static_cast<double>(rank_.engine->counters().skipped_steps)}};
+    if (best_ != nullptr && best_->holder()) {
+      results["best_global_step"] = static_cast<double>(best_->holder()->step);
+      results["best_metric"] = best_->holder()->value;
+    }
+    return results;
   }
 
   Rank& rank_;
   const config::Job& job_;
+  /// Null if the job ranks no evaluations.
+  BestCheckpoint* best_;
   std::int64_t total_steps_;
   /// Finished steps.
   std::int64_t step_ = 0;
   /// Running sums over the whole run, carried by its checkpoints.
   LoopValues totals_;
+  /// Set if this step has been evaluated in order to judge it.
+  std::optional<Results> step_results_;
   std::int64_t saves_served_ = 0;
   Clock::time_point last_save_ = Clock::now();
 };

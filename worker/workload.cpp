@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 #include "runtime/base/error.h"
@@ -13,6 +14,7 @@
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
 #include "worker/model_files.h"
+#include "worker/scores.h"
 
 namespace shardrun::worker {
 namespace {
@@ -81,6 +83,22 @@ void count_steps(Workload& workload) {
                                                       .seed = job.data.seed});
   const double by_epochs = std::ceil(job.num_train_epochs * static_cast<double>(sampler.steps_per_epoch()));
   workload.total_steps = job.max_steps > 0 ? job.max_steps : static_cast<std::int64_t>(by_epochs);
+}
+
+/// Where a metric only guards a checkpoint from pruning, the job can do without it.
+void check_best_metric(config::Job& job, const data::Data& data) {
+  if (job.best.metric.empty()) return;
+  const std::vector<std::string_view> names = score_names(data.task);
+  if (data.validation && std::ranges::count(names, job.best.metric) > 0) return;
+  const std::string cause =
+      data.validation ? fmt::format("metric_for_best_model asks for {}, and this job's evaluations give {}",
+                                    job.best.metric, fmt::join(names, ", "))
+                      : "the job has no validation_file";
+  if (job.best.load_at_end || job.save.strategy == config::Interval::kBest) {
+    throw InputError("no best checkpoint can be chosen: {}", cause);
+  }
+  job.notes.push_back("no best checkpoint is chosen, because " + cause);
+  job.best = {};
 }
 
 }  // namespace
@@ -157,6 +175,7 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   if (stored.hidden_size > 0) facts.hidden_size = stored.hidden_size;
   facts.total_steps = workload.total_steps;
   job = config::resolve(source, facts);
+  if (workload.data.train) check_best_metric(job, workload.data);
   workload.model = workload.build_model(options.device, job.model.gradient_checkpointing);
 
   // Last, so that nobody waits for gigabytes only to hear of a bad row.

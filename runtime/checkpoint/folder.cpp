@@ -109,13 +109,17 @@ void OutputFolder::publish(const fs::path& partial, std::int64_t step) const {
   disk_.rename(partial, checkpoint(step));
 }
 
-void OutputFolder::prune(std::int64_t step, std::int64_t keep, std::int64_t pruned_step) const {
+void OutputFolder::prune(std::int64_t step, std::int64_t keep, std::int64_t pruned_step,
+                         std::optional<std::int64_t> best) const {
   std::int64_t kept = 0;
   for (const Entry& entry : entries()) {
     if (keep == 0 && entry.step < pruned_step) break;
     if (entry.step > step || entry.owner != Owner::kShardrun) continue;
     const Standing standing = standing_of(entry.path);
-    if ((keep > 0 && kept == keep) || (standing == Standing::kTemporary && entry.step < step)) {
+    const std::int64_t room = best && *best < entry.step ? std::max<std::int64_t>(keep - 1, 1) : keep;
+    if (entry.step == best) {
+      ++kept;
+    } else if ((keep > 0 && kept >= room) || (standing == Standing::kTemporary && entry.step < step)) {
       remove(entry);
     } else if (standing == Standing::kLasting) {
       ++kept;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -47,7 +48,9 @@ class OutputFolder {
   void publish(const std::filesystem::path& partial, std::int64_t step) const;
   /// Of our checkpoints before `step`, removes the temporary ones, and all beyond the newest `keep` whole
   /// ones unless that is 0. `pruned_step` is that of the call before, which spares reading them all again.
-  void prune(std::int64_t step, std::int64_t keep, std::int64_t pruned_step) const;
+  /// That of step `best` always stays. It counts as one of `keep`, but does not displace the newest.
+  void prune(std::int64_t step, std::int64_t keep, std::int64_t pruned_step,
+             std::optional<std::int64_t> best) const;
   void remove(const Entry& entry) const;
   /// Renames it to REASON-checkpoint-STEP, where it is neither continued, pruned nor in the way.
   std::filesystem::path set_aside(const std::filesystem::path& checkpoint, std::string_view reason) const;

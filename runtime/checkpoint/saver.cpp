@@ -48,11 +48,13 @@ void remove_if_possible(const std::filesystem::path& path) {
 Saver::Saver(OutputFolder folder, const Group& group, SaverOptions options)
     : folder_(std::move(folder)), group_(group), options_(std::move(options)) {}
 
-void Saver::save(Manifest manifest, std::vector<StateRange> owned, StateReader live) {
+void Saver::save(Manifest manifest, std::vector<StateRange> owned, StateReader live,
+                 std::optional<std::int64_t> best) {
   wait();
   std::erase_if(owned, [](const StateRange& range) { return range.numel == 0; });
   ++number_;
   manifest_ = std::move(manifest);
+  best_ = best;
   partial_ = folder_.partial(fmt::format("step-{}", manifest_.step), group_.token());
   snapshot_ = std::make_unique<Snapshot>(std::move(owned), std::move(live), options_.block_numel);
   training_waits_ = false;
@@ -171,7 +173,7 @@ void Saver::complete_and_publish() {
 
 void Saver::prune() {
   try {
-    folder_.prune(manifest_.step, options_.keep, pruned_step_);
+    folder_.prune(manifest_.step, options_.keep, pruned_step_, best_);
     pruned_step_ = manifest_.step;
   } catch (const Error& error) {
     options_.notify(fmt::format("an old checkpoint stays on disk: {}", error.what()));

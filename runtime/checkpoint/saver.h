@@ -45,8 +45,9 @@ class Saver {
   Saver(OutputFolder folder, const Group& group, SaverOptions options);
 
   /// Waits for the save before, then returns at once. `manifest` lacks only its files. Until release()
-  /// or wait(), the state behind `live` must not change.
-  void save(Manifest manifest, std::vector<StateRange> owned, StateReader live);
+  /// or wait(), the state behind `live` must not change. The checkpoint of step `best` is not pruned.
+  void save(Manifest manifest, std::vector<StateRange> owned, StateReader live,
+            std::optional<std::int64_t> best = std::nullopt);
 
   /// Lets the live state change, and returns the bytes copied for that. Never waits for another rank.
   /// Throws if the save has failed on this one.
@@ -75,6 +76,7 @@ class Saver {
   /// Of the latest save.
   std::int64_t number_ = 0;
   Manifest manifest_;
+  std::optional<std::int64_t> best_;
   std::filesystem::path partial_;
   std::unique_ptr<Snapshot> snapshot_;
   std::atomic<bool> training_waits_ = false;

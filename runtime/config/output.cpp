@@ -18,6 +18,23 @@ double interval_of(Settings& settings, const std::string& key, bool used) {
   return steps > 0 ? steps : parse_number(key_table().find("logging_steps")->fallback).value();
 }
 
+/// The Trainer's conditions for load_best_model_at_end.
+void check_saves_follow_evaluations(Settings& settings, const Job& job) {
+  if (job.save.strategy == Interval::kBest) return;
+  if (job.save.strategy != job.eval_strategy) {
+    throw InputError("{}, but {} and {}; make the two the same, or set save_strategy to best",
+                     settings.quote("load_best_model_at_end"), settings.quote("eval_strategy"),
+                     settings.quote("save_strategy"));
+  }
+  if (job.save.strategy != Interval::kSteps) return;
+  const double ratio = job.save.steps / job.eval_steps;
+  const bool same_unit = (job.save.steps < 1) == (job.eval_steps < 1);
+  if (same_unit && std::abs(ratio - std::round(ratio)) < 1e-12 * ratio) return;
+  throw InputError("{}, so save_steps ({}) must be a multiple of eval_steps ({}){}",
+                   settings.quote("load_best_model_at_end"), job.save.steps, job.eval_steps,
+                   same_unit ? "" : "; give both as steps, or both as fractions");
+}
+
 }  // namespace
 
 void add_output_keys(KeyTable& t) {
@@ -27,7 +44,8 @@ void add_output_keys(KeyTable& t) {
              "Start afresh, and do not continue from the folder's checkpoints");
   t.honoured("export_dtype", one_of("fp32 bf16 fp16 float32 bfloat16 float16"), "fp32",
              "The type of the exported weights");
-  t.honoured("save_strategy", one_of("no steps epoch", "best"), "steps", "When to save a checkpoint");
+  t.honoured("save_strategy", one_of("no steps epoch best"), "steps",
+             "When to save a checkpoint; best is after each evaluation that is the best so far");
   t.honoured("save_steps", kSteps, "500", "Steps between checkpoints; below 1, a fraction of all steps");
   t.honoured("save_seconds", kNonNegative, "540",
              "Also save when this long has passed; 0, the default under save_strategy no, turns that off");
@@ -37,6 +55,11 @@ void add_output_keys(KeyTable& t) {
   t.honoured("eval_strategy", one_of("no steps epoch"), "no", "When to evaluate, besides at the end");
   t.honoured("eval_steps", kSteps, "",
              "Steps between evaluations, logging_steps by default; below 1, a fraction of all steps");
+  t.honoured("load_best_model_at_end", kBoolean, "false",
+             "Export, evaluate and predict with the weights that had the best evaluation");
+  t.honoured("metric_for_best_model", kText, "",
+             "The figure that says which evaluation is best, such as f1; loss under load_best_model_at_end");
+  t.honoured("greater_is_better", kBoolean, "", "By default true, except for loss, mse and perplexity");
   t.honoured("logging_steps", kSteps, "500",
              "Steps between lines on a console that is not a terminal; below 1, a fraction of all steps");
   t.honoured("profile", kBoolean, "false", "Write a Chrome trace, and show where a step's time goes");
@@ -45,13 +68,12 @@ void add_output_keys(KeyTable& t) {
   t.harmless(
       "logging_first_step log_on_each_node logging_nan_inf_filter disable_tqdm skip_memory_metrics "
       "include_tokens_per_second prediction_loss_only eval_on_start eval_do_concat_batches "
-      "eval_use_gather_object batch_eval_metrics include_inputs_for_metrics use_legacy_prediction_loop "
-      "greater_is_better",
+      "eval_use_gather_object batch_eval_metrics include_inputs_for_metrics use_legacy_prediction_loop",
       kBoolean, kReporting);
   t.harmless("eval_delay eval_accumulation_steps", kNumber, kReporting);
   t.harmless(
       "logging_strategy logging_dir log_level log_level_replica run_name project metric_name "
-      "metric_for_best_model ray_scope",
+      "ray_scope",
       kText, kReporting);
   t.harmless(
       "report_to debug include_num_input_tokens_seen include_for_metrics trackio_space_id trackio_bucket_id "
@@ -66,7 +88,6 @@ void add_output_keys(KeyTable& t) {
       "push_to_hub_organization",
       kAnything, "They matter only with push_to_hub");
   t.unsupported("push_to_hub", "false", "Upload the output folder afterwards");
-  t.unsupported("load_best_model_at_end", "false", "`shardrun export` makes a model of any checkpoint");
 }
 
 SaveConfig save_of(Settings& settings) {
@@ -92,6 +113,30 @@ void resolve_reporting(Settings& settings, Job& job) {
   job.profile = settings.boolean("profile");
   const bool own_interval = settings.has("eval_steps") && settings.number("eval_steps") > 0;
   job.eval_steps = own_interval ? interval_of(settings, "eval_steps", true) : job.logging_steps;
+}
+
+BestConfig best_of(Settings& settings, const Job& job) {
+  const bool load_at_end = settings.boolean("load_best_model_at_end");
+  if (load_at_end) check_saves_follow_evaluations(settings, job);
+  const bool named = settings.has("metric_for_best_model");
+  if (!named && !load_at_end) {
+    if (job.save.strategy != Interval::kBest) return {};
+    throw InputError("{}, which needs metric_for_best_model, such as loss or accuracy",
+                     settings.quote("save_strategy"));
+  }
+  if (job.eval_strategy == Interval::kNever || job.save.strategy == Interval::kNever) {
+    settings.note(fmt::format("no best checkpoint is chosen, because {} is no",
+                              job.eval_strategy == Interval::kNever ? "eval_strategy" : "save_strategy"));
+    return {};
+  }
+  std::string name = named ? settings.text("metric_for_best_model") : "loss";
+  if (name.starts_with("eval_")) name.erase(0, name.find('_') + 1);
+  const bool is_error = name.ends_with("loss") || name == "mse" || name == "perplexity";
+  const bool greater_is_better =
+      settings.has("greater_is_better") ? settings.boolean("greater_is_better") : !is_error;
+  return {.metric = name == "perplexity" ? name : "eval_" + name,
+          .greater_is_better = greater_is_better,
+          .load_at_end = load_at_end};
 }
 
 }  // namespace shardrun::config

@@ -32,6 +32,8 @@ DataConfig data_of(Settings& settings);
 
 SaveConfig save_of(Settings& settings);
 void resolve_reporting(Settings& settings, Job& job);
+/// After those two.
+BestConfig best_of(Settings& settings, const Job& job);
 
 /// With `lenient`, a batch triad that does not multiply out is left for a later call to judge.
 BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient);

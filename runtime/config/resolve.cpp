@@ -40,6 +40,7 @@ Job resolve(const JobSource& source, const Facts& facts) {
   job.launch = launch_of(settings);
   job.save = save_of(settings);
   resolve_reporting(settings, job);
+  job.best = best_of(settings, job);
   job.num_train_epochs = settings.number("num_train_epochs");
   job.max_steps = settings.integer("max_steps");
   job.batch = resolve_batch(settings, facts, !facts.total_steps && may_resume(job));

@@ -107,12 +107,41 @@ TEST_F(JobFile, BadInputIsNamed) {
 }
 
 TEST_F(JobFile, UnsupportedKeysAreRefusedUnlessNeutral) {
-  EXPECT_TRUE(job("--label_smoothing_factor 0.0 --nnodes 1 --push_to_hub False --no_load_best_model_at_end")
+  EXPECT_TRUE(job("--label_smoothing_factor 0.0 --nnodes 1 --push_to_hub False --no_auto_find_batch_size")
                   .notes.empty());
-  for (const std::string flag : {"--label_smoothing_factor 0.1", "--load_best_model_at_end",
+  for (const std::string flag : {"--label_smoothing_factor 0.1", "--auto_find_batch_size",
                                  "--optim adafactor", "--lr_scheduler_type greedy"}) {
     EXPECT_TRUE(refused(flag, {split(flag)[0], "not supported"}));
   }
+}
+
+TEST_F(JobFile, TheBestModelIsChosenAsTheTrainerChoosesIt) {
+  const auto criterion = [&](const std::string& flags) {
+    const BestConfig best = job("--eval_strategy epoch --save_strategy epoch " + flags).best;
+    return (best.greater_is_better ? "+" : "-") + best.metric;
+  };
+  EXPECT_EQ(criterion("--greater_is_better false"), "-");
+  EXPECT_EQ(criterion("--load_best_model_at_end"), "-eval_loss");
+  EXPECT_EQ(criterion("--metric_for_best_model f1"), "+eval_f1");
+  EXPECT_EQ(criterion("--metric_for_best_model eval_f1 --greater_is_better false"), "-eval_f1");
+  EXPECT_EQ(criterion("--metric_for_best_model mse"), "-eval_mse");
+  EXPECT_EQ(criterion("--metric_for_best_model eval_perplexity"), "-perplexity");
+
+  const std::string by_steps = "--load_best_model_at_end --eval_strategy steps ";
+  for (const char* flags : {"--save_steps 20 --eval_steps 10", "--save_steps 0.3 --eval_steps 0.1",
+                            "--save_strategy best --eval_steps 7"}) {
+    EXPECT_TRUE(job(by_steps + flags).best.load_at_end) << flags;
+  }
+  EXPECT_TRUE(refused(by_steps + "--save_steps 10 --eval_steps 20", {"(10)", "multiple", "(20)"}));
+  EXPECT_TRUE(refused(by_steps + "--logging_steps 300", {"(500)", "multiple", "(300)"}));
+  EXPECT_TRUE(refused(by_steps + "--eval_steps 0.5", {"both as fractions"}));
+  EXPECT_TRUE(refused("--load_best_model_at_end", {"eval_strategy is no", "save_strategy is steps"}));
+  EXPECT_TRUE(refused("--save_strategy best --eval_strategy epoch", {"needs metric_for_best_model"}));
+
+  const Job idle = job("--load_best_model_at_end --save_strategy no");
+  EXPECT_FALSE(idle.best.load_at_end);
+  EXPECT_EQ(idle.notes,
+            std::vector<std::string>{"no best checkpoint is chosen, because eval_strategy is no"});
 }
 
 TEST_F(JobFile, HarmlessKeysShareOneLineAndKeepNoValue) {

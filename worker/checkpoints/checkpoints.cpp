@@ -13,6 +13,7 @@
 #include "runtime/onnx/file/graph_export.h"
 #include "runtime/optim/update.h"
 #include "runtime/zero/checkpointing.h"
+#include "worker/checkpoints/best_checkpoint.h"
 #include "worker/checkpoints/run_identity.h"
 #include "worker/control/control.h"
 
@@ -85,6 +86,10 @@ class Checkpoints::Impl {
     });
     if (start_.checkpoint) restore(*start_.checkpoint, engine);
     group_.on_rank_zero([&] { checkpoint::clear_the_way(folder_, start_, notify_); });
+    if (!run.best.metric.empty()) {
+      best_.emplace(run.best, run.validation_fingerprint, folder_, group_);
+      if (const auto& start = start_.checkpoint) best_->inherit(start->folder(), start->manifest(), notify_);
+    }
     // Open shards would keep their space after they are pruned.
     start_ = {};
     saver_.emplace(folder_, group_, saver_options());
@@ -94,7 +99,8 @@ class Checkpoints::Impl {
   void save(std::int64_t step, const LoopValues& values, bool temporary) {
     if (step == saved_step_) return;
     const Clock::time_point begin = Clock::now();
-    saver_->save(manifest_at(step, values, temporary), engine_->owned_state(), reader_of(*engine_));
+    saver_->save(manifest_at(step, values, temporary), engine_->owned_state(), reader_of(*engine_),
+                 best_ ? best_->step_in_folder() : std::nullopt);
     saved_step_ = step;
     stall_ = Clock::now() - begin;
   }
@@ -111,6 +117,20 @@ class Checkpoints::Impl {
 
   void wait() {
     if (saver_) saver_->wait();
+  }
+
+  BestCheckpoint* best() { return best_ ? &*best_ : nullptr; }
+
+  void load_best(zero::Engine& engine) {
+    std::unique_ptr<const checkpoint::Reader> reader;
+    try {
+      reader = checkpoint::open_newest(best()->path(), group_, progress_, notify_);
+    } catch (const InputError& error) {
+      throw InputError("the best checkpoint cannot be loaded: {}, or remove load_best_model_at_end",
+                       error.what());
+    }
+    engine.load_state([&](const StateRange& range, std::span<float> out) { reader->read(range, out); },
+                      /*with_moments=*/false, progress_);
   }
 
   void export_model(const zero::Engine& engine, config::Precision dtype) {
@@ -194,6 +214,7 @@ class Checkpoints::Impl {
     manifest.global_batch = run_.global_batch;
     if (identity_) manifest.run = identity_->facts();
     manifest.values = values;
+    if (best_) best_->record(manifest);
     return manifest;
   }
 
@@ -213,6 +234,7 @@ class Checkpoints::Impl {
   /// On rank 0 alone.
   std::optional<RunIdentity> identity_;
 
+  std::optional<BestCheckpoint> best_;
   std::optional<std::int64_t> saved_step_;
   /// The time that the latest save has cost, until its state is released.
   std::optional<Clock::duration> stall_;
@@ -231,6 +253,8 @@ void Checkpoints::save(std::int64_t step, const LoopValues& values, bool tempora
 }
 void Checkpoints::release_state() { impl_->release_state(); }
 void Checkpoints::wait() { impl_->wait(); }
+BestCheckpoint* Checkpoints::best() { return impl_->best(); }
+void Checkpoints::load_best(zero::Engine& engine) { impl_->load_best(engine); }
 
 void Checkpoints::export_model(const zero::Engine& engine, config::Precision dtype) {
   impl_->export_model(engine, dtype);

@@ -20,6 +20,7 @@ class Engine;
 
 namespace shardrun::worker {
 
+class BestCheckpoint;
 class Control;
 
 /// Figures that the loop wants back when it continues, such as its running loss sum. Rank 0's are kept.
@@ -51,6 +52,9 @@ struct RunDescription {
   std::vector<std::string> tokenizer_files;
   /// Of the training data; 0 when there is none.
   std::uint64_t data_fingerprint = 0;
+  /// With no metric, no checkpoint is the best.
+  config::BestConfig best;
+  std::uint64_t validation_fingerprint = 0;
   config::Task task{};
   std::uint64_t seed = 0;
   std::int64_t micro_batch = 0;
@@ -90,6 +94,11 @@ class Checkpoints {
   /// Blocks until the save under way, if any, is published. Throws its Error on the ranks where it
   /// failed, and PeerError on the others.
   void wait();
+
+  /// After load(). Null if the job ranks no evaluations. Saves record it, and do not prune its holder.
+  BestCheckpoint* best();
+  /// Gives the engine the best checkpoint's weights, after wait(). Nothing may be saved from then on.
+  void load_best(zero::Engine& engine);
 
   /// Writes config.json, model.safetensors or model.onnx, and the tokenizer's files into output_dir, after
   /// load(). Blocks for the other ranks.
