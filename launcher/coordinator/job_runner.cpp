@@ -39,7 +39,7 @@ std::string describe_layout(const std::vector<Slot>& slots) {
                      describe_hosts(hosts));
 }
 
-class JobRunner final : public Host {
+class JobRunner final : public ServedJob {
  public:
   explicit JobRunner(const Launch& launch)
       : launch_(launch),

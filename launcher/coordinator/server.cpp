@@ -54,13 +54,13 @@ void remove_logs(v1::JobEvent& event) {
   if (event.has_ended()) remove_logs(*event.mutable_ended());
 }
 
-/// The short calls pass to the host's thread. Each stream has a thread of its own and one message in
+/// The short calls pass to the job's thread. Each stream has a thread of its own and one message in
 /// flight, so a slow reader or a slow disk holds up nothing else, and nothing piles up for it.
 class JobService final : public Job::WithCallbackMethod_GetStatus<
                              Job::WithCallbackMethod_Save<Job::WithCallbackMethod_Stop<Job::Service>>> {
  public:
-  JobService(Host& host, Credentials credentials, const Journal& journal)
-      : host_(host), credentials_(std::move(credentials)), journal_(journal) {}
+  JobService(ServedJob& job, Credentials credentials, const Journal& journal)
+      : job_(job), credentials_(std::move(credentials)), journal_(journal) {}
 
  private:
   grpc::ServerUnaryReactor* GetStatus(Context* context, const v1::GetStatusRequest*,
@@ -121,19 +121,19 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
 
   grpc::ServerUnaryReactor* serve(Context& context, const std::optional<Event>& event, v1::JobStatus& reply) {
     grpc::ServerUnaryReactor* call = context.DefaultReactor();
-    host_.post([this, call, event, &reply, with_logs = is_owner(context)] {
-      if (event) host_.handle(*event);
-      reply = protocol::encode(host_.status());
+    job_.post([this, call, event, &reply, with_logs = is_owner(context)] {
+      if (event) job_.handle(*event);
+      reply = protocol::encode(job_.status());
       if (!with_logs) remove_logs(reply);
       call->Finish(grpc::Status::OK);
     });
     return call;
   }
 
-  /// Blocks until the host's thread answers.
+  /// Blocks until the job's thread answers.
   std::string output_dir() {
     const auto answer = std::make_shared<std::promise<std::string>>();
-    host_.post([this, answer] { answer->set_value(host_.status().output_dir); });
+    job_.post([this, answer] { answer->set_value(job_.status().output_dir); });
     return answer->get_future().get();
   }
 
@@ -143,7 +143,7 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
            identify({entry->second.data(), entry->second.size()}, credentials_) == Bearer::kOwner;
   }
 
-  Host& host_;
+  ServedJob& job_;
   const Credentials credentials_;
   const Journal& journal_;
   std::atomic<int> watchers_ = 0;
@@ -157,11 +157,11 @@ std::vector<grpc::Service*> joined(std::vector<grpc::Service*> services, grpc::S
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(Host& host, const protocol::Address& address, const Credentials& credentials,
+  GrpcServer(ServedJob& job, const protocol::Address& address, const Credentials& credentials,
              std::vector<grpc::Service*> others)
-      : narrator_(journal_, [&host] { return host.status(); }),
-        job_(host, credentials, journal_),
-        listener_(address, credentials, joined(std::move(others), &job_)) {}
+      : narrator_(journal_, [&job] { return job.status(); }),
+        service_(job, credentials, journal_),
+        listener_(address, credentials, joined(std::move(others), &service_)) {}
 
   const protocol::Address& address() const override { return listener_.address(); }
   void observe(const Action& action) override { narrator_.observe(action); }
@@ -171,15 +171,15 @@ class GrpcServer final : public Server {
  private:
   Journal journal_;
   Narrator narrator_;
-  JobService job_;
+  JobService service_;
   Listener listener_;
 };
 
 }  // namespace
 
-std::unique_ptr<Server> Server::listen(Host& host, const protocol::Address& address,
+std::unique_ptr<Server> Server::listen(ServedJob& job, const protocol::Address& address,
                                        const Credentials& credentials, std::vector<grpc::Service*> others) {
-  return std::make_unique<GrpcServer>(host, address, credentials, std::move(others));
+  return std::make_unique<GrpcServer>(job, address, credentials, std::move(others));
 }
 
 }  // namespace shardrun::launcher

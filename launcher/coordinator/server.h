@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "launcher/coordinator/host.h"
+#include "launcher/coordinator/served_job.h"
 #include "launcher/core/actions.h"
 #include "launcher/security/credentials.h"
 
@@ -13,11 +13,11 @@ class Service;
 
 namespace shardrun::launcher {
 
-/// The coordinator's gRPC server, with the Job service. Every method but shut_down is for the host's thread.
+/// The coordinator's gRPC server, with the Job service. Every method but shut_down is for the job's thread.
 class Server {
  public:
   /// As Listener. The `others` are served beside the Job service, and must outlive the server.
-  static std::unique_ptr<Server> listen(Host& host, const protocol::Address& address,
+  static std::unique_ptr<Server> listen(ServedJob& job, const protocol::Address& address,
                                         const Credentials& credentials, std::vector<grpc::Service*> others);
 
   virtual ~Server() = default;
@@ -30,7 +30,7 @@ class Server {
   /// Tells them that the job has ended.
   virtual void close() = 0;
 
-  /// Blocks until every call has ended, which needs the host's thread to keep running.
+  /// Blocks until every call has ended, which needs the job's thread to keep running.
   virtual void shut_down() = 0;
 };
 

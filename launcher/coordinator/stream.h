@@ -7,16 +7,16 @@
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/server_callback.h>
 
-#include "launcher/coordinator/host.h"
+#include "launcher/coordinator/served_job.h"
 
 namespace shardrun::launcher {
 
-/// The server's end of a two-way stream. gRPC's reactions only post to the host's thread, where all
+/// The server's end of a two-way stream. gRPC's reactions only post to the job's thread, where all
 /// else happens. It deletes itself after on_close.
 template <typename In, typename Out>
 class Stream : public grpc::ServerBidiReactor<In, Out> {
  public:
-  explicit Stream(Host& host) : host_(host) {}
+  explicit Stream(ServedJob& job) : job_(job) {}
 
   /// Call it once, from the method's handler.
   void start() { this->StartRead(&incoming_); }
@@ -40,7 +40,7 @@ class Stream : public grpc::ServerBidiReactor<In, Out> {
 
  private:
   void OnReadDone(bool ok) override {
-    host_.post([this, ok] {
+    job_.post([this, ok] {
       if (ok && !ending_) on_message(incoming_);
       if (!ok) end(grpc::Status::OK);
       if (!ending_) this->StartRead(&incoming_);
@@ -48,7 +48,7 @@ class Stream : public grpc::ServerBidiReactor<In, Out> {
   }
 
   void OnWriteDone(bool ok) override {
-    host_.post([this, ok] {
+    job_.post([this, ok] {
       outbox_.pop_front();
       if (!ok) outbox_.clear();
       if (!ok && !ending_) ending_ = grpc::Status::CANCELLED;
@@ -61,13 +61,13 @@ class Stream : public grpc::ServerBidiReactor<In, Out> {
   }
 
   void OnDone() override {
-    host_.post([this] {
+    job_.post([this] {
       on_close();
       delete this;
     });
   }
 
-  Host& host_;
+  ServedJob& job_;
   In incoming_;
   /// The first is being written.
   std::deque<Out> outbox_;

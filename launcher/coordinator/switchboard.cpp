@@ -23,9 +23,9 @@ Seconds real_time() { return std::chrono::steady_clock::now().time_since_epoch()
 class WorkerStream;
 class AgentStream;
 
-/// What the services share. All but `leases` belongs to the host's thread.
-struct Lines {
-  Host& host;
+/// What the services share. All but `leases` belongs to the job's thread.
+struct Board {
+  ServedJob& job;
   const Switchboard::Options options;
   Leases leases{options.lease};
   /// By rank, and by the agent's number.
@@ -38,7 +38,7 @@ struct Lines {
 
 class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
  public:
-  explicit WorkerStream(Lines& board) : Stream(board.host), board_(board) {}
+  explicit WorkerStream(Board& board) : Stream(board.job), board_(board) {}
 
   int generation() const { return generation_; }
 
@@ -49,7 +49,7 @@ class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
       return;
     }
     if (const auto report = protocol::decode(message))
-      board_.host.handle(WorkerEvent{generation_, *rank_, *report});
+      board_.job.handle(WorkerEvent{generation_, *rank_, *report});
     if (message.receipt() == 0) return;
     v1::WorkerOrder order;
     order.set_receipt(message.receipt());
@@ -59,30 +59,30 @@ class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
   void join(const v1::WorkerMessage& message) {
     generation_ = message.join().generation();
     const int rank = message.join().rank();
-    if (!message.has_join() || !board_.host.admits(generation_, rank)) {
+    if (!message.has_join() || !board_.job.admits(generation_, rank)) {
       end({grpc::ABORTED, fmt::format("it has no place for rank {} of generation {}", rank, generation_)});
       return;
     }
     rank_ = rank;
     board_.workers[rank] = this;
-    board_.host.handle(WorkerEvent{generation_, rank, Joined{}});
+    board_.job.handle(WorkerEvent{generation_, rank, Joined{}});
   }
 
   void on_close() override {
     const auto entry = board_.workers.find(rank_.value_or(-1));
     if (entry == board_.workers.end() || entry->second != this) return;
     board_.workers.erase(entry);
-    board_.host.handle(WorkerEvent{generation_, *rank_, Left{}});
+    board_.job.handle(WorkerEvent{generation_, *rank_, Left{}});
   }
 
-  Lines& board_;
+  Board& board_;
   int generation_ = 0;
   std::optional<int> rank_;
 };
 
 class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
  public:
-  explicit AgentStream(Lines& board) : Stream(board.host), board_(board) {}
+  explicit AgentStream(Board& board) : Stream(board.job), board_(board) {}
 
   void welcome() {
     welcomed_ = true;
@@ -107,7 +107,7 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
       const auto& output = message.output();
       board_.options.on_output({message.rank(), output.log(), output.out(), output.err()});
     } else if (const std::optional<Event> event = event_in(message)) {
-      board_.host.handle(*event);
+      board_.job.handle(*event);
     }
   }
 
@@ -139,7 +139,7 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
       agent_ = board_.agents_seen++;
       remote_ = message.join().remote();
       board_.agents[*agent_] = this;
-      board_.host.handle(AgentJoined{*agent_, protocol::decode(message.join())});
+      board_.job.handle(AgentJoined{*agent_, protocol::decode(message.join())});
     }
   }
 
@@ -147,11 +147,11 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
     if (!agent_) return;
     board_.agents.erase(*agent_);
     board_.leases.revoke(*agent_);
-    board_.host.handle(AgentLost{*agent_});
-    if (welcomed_ && !remote_) board_.host.handle(LeaseEnded{*agent_});
+    board_.job.handle(AgentLost{*agent_});
+    if (welcomed_ && !remote_) board_.job.handle(LeaseEnded{*agent_});
   }
 
-  Lines& board_;
+  Board& board_;
   std::optional<int> agent_;
   bool remote_ = false;
   bool welcomed_ = false;
@@ -159,7 +159,7 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
 
 class WorkersService final : public v1::Workers::CallbackService {
  public:
-  explicit WorkersService(Lines& board) : board_(board) {}
+  explicit WorkersService(Board& board) : board_(board) {}
 
   WorkerStream* Attend(Context*) override {
     auto* stream = new WorkerStream(board_);
@@ -168,12 +168,12 @@ class WorkersService final : public v1::Workers::CallbackService {
   }
 
  private:
-  Lines& board_;
+  Board& board_;
 };
 
 class AgentsService final : public v1::Agents::CallbackService {
  public:
-  explicit AgentsService(Lines& board) : board_(board) {}
+  explicit AgentsService(Board& board) : board_(board) {}
 
   AgentStream* Attend(Context*) override {
     auto* stream = new AgentStream(board_);
@@ -191,23 +191,23 @@ class AgentsService final : public v1::Agents::CallbackService {
   }
 
  private:
-  Lines& board_;
+  Board& board_;
 };
 
 class StoreService final : public v1::Store::CallbackService {
  public:
-  explicit StoreService(Lines& board) : board_(board) {}
+  explicit StoreService(Board& board) : board_(board) {}
 
   grpc::ServerUnaryReactor* Access(Context* context, const v1::StoreRequest* message,
                                    v1::StoreReply* out) override {
     grpc::ServerUnaryReactor* call = context->DefaultReactor();
-    board_.host.post([this, message, out, call] {
+    board_.job.post([this, message, out, call] {
       const StoreRequest request{.generation = message->generation(),
                                  .operation = static_cast<StoreRequest::Operation>(message->operation()),
                                  .key = message->key(),
                                  .value = message->value(),
                                  .amount = message->amount()};
-      board_.host.store().access(request, [out, call](const StoreReply& reply) {
+      board_.job.store().access(request, [out, call](const StoreReply& reply) {
         if (reply.value) out->set_value(*reply.value);
         call->Finish({code_of(reply.code), reply.problem});
       });
@@ -222,7 +222,7 @@ class StoreService final : public v1::Store::CallbackService {
     return code == StoreReply::Code::kOverLimit ? grpc::RESOURCE_EXHAUSTED : grpc::INVALID_ARGUMENT;
   }
 
-  Lines& board_;
+  Board& board_;
 };
 
 v1::AgentOrder dismissal(ExitCode code, const std::string& reason) {
@@ -251,7 +251,7 @@ protocol::Place place_of(const StartGeneration& start, int rank) {
 
 class GrpcSwitchboard final : public Switchboard {
  public:
-  GrpcSwitchboard(Host& host, Options options) : board_{.host = host, .options = std::move(options)} {}
+  GrpcSwitchboard(ServedJob& job, Options options) : board_{.job = job, .options = std::move(options)} {}
 
   std::vector<grpc::Service*> services() override { return {&workers_, &agents_, &store_}; }
 
@@ -311,7 +311,7 @@ class GrpcSwitchboard final : public Switchboard {
   }
 
   void check_leases() override {
-    for (const int agent : board_.leases.expire(real_time())) board_.host.handle(LeaseEnded{agent});
+    for (const int agent : board_.leases.expire(real_time())) board_.job.handle(LeaseEnded{agent});
   }
 
   void close(ExitCode code, const std::string& last_words) override {
@@ -326,7 +326,7 @@ class GrpcSwitchboard final : public Switchboard {
     return entry == board_.agents.end() ? nullptr : entry->second;
   }
 
-  Lines board_;
+  Board board_;
   WorkersService workers_{board_};
   AgentsService agents_{board_};
   StoreService store_{board_};
@@ -334,8 +334,8 @@ class GrpcSwitchboard final : public Switchboard {
 
 }  // namespace
 
-std::unique_ptr<Switchboard> Switchboard::create(Host& host, Options options) {
-  return std::make_unique<GrpcSwitchboard>(host, std::move(options));
+std::unique_ptr<Switchboard> Switchboard::create(ServedJob& job, Options options) {
+  return std::make_unique<GrpcSwitchboard>(job, std::move(options));
 }
 
 }  // namespace shardrun::launcher

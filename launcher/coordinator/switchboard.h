@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/coordinator/host.h"
+#include "launcher/coordinator/served_job.h"
 #include "launcher/core/actions.h"
 
 namespace grpc {
@@ -14,7 +14,7 @@ class Service;
 
 namespace shardrun::launcher {
 
-/// The Workers, Agents and Store services. Its methods are for the host's thread.
+/// The Workers, Agents and Store services. Its methods are for the job's thread.
 class Switchboard {
  public:
   struct Options {
@@ -26,7 +26,7 @@ class Switchboard {
     std::function<void(const protocol::Output&)> on_output;
   };
 
-  static std::unique_ptr<Switchboard> create(Host& host, Options options);
+  static std::unique_ptr<Switchboard> create(ServedJob& job, Options options);
 
   virtual ~Switchboard() = default;
 
@@ -42,7 +42,7 @@ class Switchboard {
   virtual void send(const protocol::Assignment& assignment) = 0;
   virtual void send(const protocol::Requests& requests) = 0;
 
-  /// Tells the host of the leases that have ended. Call it at each tick.
+  /// Tells the job of the leases that have ended. Call it at each tick.
   virtual void check_leases() = 0;
 
   /// Ends every stream. The agents, and any that come later, get the exit code and the job's last words.

@@ -9,11 +9,11 @@
 namespace shardrun::launcher {
 
 /// The job as the gRPC services see it. It lives on one thread.
-class Host {
+class ServedJob {
  public:
-  virtual ~Host() = default;
+  virtual ~ServedJob() = default;
 
-  /// Runs `work` on the host's thread. The only method that is called from other threads.
+  /// Runs `work` on the job's thread. The only method that is called from other threads.
   virtual void post(std::function<void()> work) = 0;
 
   /// Returns once the event's actions have been carried out.
