@@ -12,6 +12,7 @@
 #include "runtime/optim/schedule.h"
 #include "runtime/optim/update.h"
 #include "runtime/zero/interceptor.h"
+#include "runtime/zero/page.h"
 #include "runtime/zero/storage.h"
 
 namespace shardrun {

@@ -10,7 +10,7 @@ namespace shardrun::comm {
 /// What a rank was asked to do. It travels with every message, so that ranks which disagree get an
 /// error and not each other's bytes.
 struct Call {
-  enum class Kind : std::int8_t { kAllGather, kReduceScatter, kSum, kMin, kMax };
+  enum class Kind : std::int8_t { kAllGather, kReduceScatter, kSum, kMin, kMax, kOr };
 
   Kind kind = Kind::kSum;
   c10::ScalarType dtype = c10::ScalarType::Undefined;

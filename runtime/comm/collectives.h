@@ -19,7 +19,8 @@ class Work {
   virtual void wait() = 0;
 };
 
-enum class Reduction { kSum, kMin, kMax };
+/// kOr is bitwise, and for integers alone.
+enum class Reduction { kSum, kMin, kMax, kOr };
 
 /// Every rank makes the same calls in the same order, from one thread at a time. Tensors are flat,
 /// contiguous and on the group's device. Tensor collectives start after what the current stream holds,

@@ -4,12 +4,14 @@
 #include <cmath>
 
 #include "runtime/base/error.h"
+#include "runtime/base/profile.h"
 
 namespace shardrun::comm {
 namespace {
 
 Call::Kind kind_of(Reduction reduction) {
   if (reduction == Reduction::kSum) return Call::Kind::kSum;
+  if (reduction == Reduction::kOr) return Call::Kind::kOr;
   return reduction == Reduction::kMin ? Call::Kind::kMin : Call::Kind::kMax;
 }
 
@@ -19,6 +21,8 @@ T combine(T a, T b, Reduction reduction) {
   if (reduction == Reduction::kSum) return a + b;
   if constexpr (std::is_floating_point_v<T>) {
     if (std::isnan(b)) return b;
+  } else if (reduction == Reduction::kOr) {
+    return a | b;
   }
   return reduction == Reduction::kMin ? std::min(a, b) : std::max(a, b);
 }
@@ -57,8 +61,10 @@ class Group final : public Collectives {
     }
     const Call call = next_call(Call::Kind::kAllGather, full.scalar_type(), shard.numel());
     ++activity_.enqueued;
-    return parts_.runner->start(
-        [&transport = *parts_.transport, call, shard, full] { transport.all_gather(call, shard, full); });
+    return parts_.runner->start([&transport = *parts_.transport, call, shard, full] {
+      const profile::Span span(profile::Part::kGathers, "all_gather");
+      transport.all_gather(call, shard, full);
+    });
   }
 
   std::unique_ptr<Work> reduce_scatter(const at::Tensor& full, const at::Tensor& shard, ops::Onto onto,
@@ -73,11 +79,14 @@ class Group final : public Collectives {
     const Call call = next_call(Call::Kind::kReduceScatter, full.scalar_type(), shard.numel());
     const Summation sum{.full = full, .shard = shard, .onto = onto, .squares = squares};
     ++activity_.enqueued;
-    return parts_.runner->start(
-        [&transport = *parts_.transport, call, sum] { transport.reduce_scatter(call, sum); });
+    return parts_.runner->start([&transport = *parts_.transport, call, sum] {
+      const profile::Span span(profile::Part::kReduction, "reduce_scatter");
+      transport.reduce_scatter(call, sum);
+    });
   }
 
   void all_reduce(std::span<double> values, Reduction reduction) override {
+    if (reduction == Reduction::kOr) throw Error("all_reduce cannot take the bitwise or of real numbers");
     reduce_on_host(values, reduction);
   }
   void all_reduce(std::span<std::int64_t> values, Reduction reduction) override {
@@ -105,6 +114,7 @@ class Group final : public Collectives {
     ++activity_.rounds;
     if (!parts_.rounds) return;
     const WaitTimer timer(activity_);
+    const profile::Span span(profile::Part::kPeers, "round");
     Link& link = *parts_.rounds;
     const auto received = [&](int peer) {
       return reinterpret_cast<const T*>(link.inbox(peer, Pattern::kShare));

@@ -9,6 +9,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <omp.h>
 
+#include "runtime/base/profile.h"
 #include "runtime/base/serial_queue.h"
 
 namespace shardrun::comm {
@@ -60,6 +61,7 @@ class ThreadRunner final : public Runner {
       at::get_num_threads();
       at::internal::lazy_init_num_threads();
       omp_set_num_threads(1);
+      profile::name_thread("collectives");
     });
   }
 

@@ -13,4 +13,4 @@ shardrun_library(models
     activation.cpp attention.cpp autograd.cpp block.cpp composition.cpp convolution.cpp
     disentangled_attention.cpp dropout.cpp linear.cpp lookup_keys.cpp norms.cpp pass.cpp recurrent.cpp rotary.cpp
   PUBLIC shardrun::base shardrun::torch
-  PRIVATE shardrun::checkpoint shardrun::ops)
+  PRIVATE shardrun::checkpoint shardrun::ops shardrun::page)

@@ -3,18 +3,6 @@
 #include <ATen/ops/empty.h>
 
 namespace shardrun::models {
-namespace {
-
-template <typename T>
-at::Tensor copy_to(std::span<const T> values, c10::Device device) {
-  const at::Tensor host =
-      at::empty({std::ssize(values)},
-                at::TensorOptions(c10::CppTypeToScalarType<T>::value).pinned_memory(device.is_cuda()));
-  std::ranges::copy(values, host.mutable_data_ptr<T>());
-  return host.to(device, host.scalar_type(), /*non_blocking=*/true);
-}
-
-}  // namespace
 
 at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::ScalarType dtype) {
   at::Tensor tensor = at::empty({0}, at::TensorOptions(dtype).device(device));
@@ -22,11 +10,5 @@ at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::Scala
   tensor.set_requires_grad(true);
   return tensor;
 }
-
-at::Tensor upload(std::span<const std::int64_t> values, c10::Device device) {
-  return copy_to(values, device);
-}
-
-at::Tensor upload(std::span<const float> values, c10::Device device) { return copy_to(values, device); }
 
 }  // namespace shardrun::models

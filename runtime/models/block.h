@@ -11,6 +11,7 @@
 #include "runtime/data/batch.h"
 #include "runtime/models/blocks.h"
 #include "runtime/models/model.h"
+#include "runtime/ops/upload.h"
 
 // What it takes to write a new kind of block.
 //
@@ -37,8 +38,8 @@ struct Pass {
   at::Tensor labelled;
   /// See Note [One gradient for a tied table].
   std::shared_ptr<at::Tensor> tied_gradient;
-  /// A language model's training pass: what the labelled positions predict. The last block then gives the
-  /// loss.
+  /// A language model's training pass: what the labelled positions predict. The last block may then give
+  /// the loss, a scalar, in place of logits.
   at::Tensor labels;
   /// See Model::expect_loss_weight().
   double loss_weight = 1;
@@ -90,8 +91,6 @@ class Block {
 /// A Parameter's tensor.
 at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::ScalarType dtype);
 
-/// A copy of host values on a device.
-at::Tensor upload(std::span<const std::int64_t> values, c10::Device device);
-at::Tensor upload(std::span<const float> values, c10::Device device);
+using ops::upload;
 
 }  // namespace shardrun::models

@@ -3,6 +3,8 @@
 #include "runtime/models/autograd.h"
 #include "runtime/models/operators.h"
 #include "runtime/models/products.h"
+#include "runtime/ops/product.h"
+#include "runtime/zero/page.h"
 
 namespace shardrun::models {
 
@@ -13,8 +15,10 @@ at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const
     // The input's comes first, so that a pager can drop the weight before its gradient takes as much room.
     if (input.requires_grad()) results[0] = (transposed ? times_transposed : times)(gradient, weight, {});
     if (weight.requires_grad()) {
+      zero::Shortcuts* shortcuts = handover ? nullptr : zero::Shortcuts::to(weight);
+      const at::Tensor place = shortcuts != nullptr ? shortcuts->gradient_place() : at::Tensor();
       (handover ? *handover : results[1]) =
-          transposed ? transposed_times(input, gradient) : transposed_times(gradient, input);
+          transposed ? transposed_times(input, gradient, place) : transposed_times(gradient, input, place);
     }
     if (bias.defined() && bias.requires_grad()) results[2] = gradient.sum(0);
     return results;
@@ -37,7 +41,9 @@ at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at
 Footprint projection_footprint(Extent& extent, std::int64_t out) {
   const Extent input = extent;
   extent.width = out;
-  return {input.bytes(), 2 * input.bytes() + extent.bytes()};
+  const std::int64_t scratch =
+      ops::product_scratch_bytes(extent.device, extent.dtype, extent.tokens, out, input.width);
+  return {input.bytes(), 2 * input.bytes() + extent.bytes() + scratch};
 }
 
 }  // namespace shardrun::models

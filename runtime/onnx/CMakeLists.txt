@@ -12,4 +12,5 @@ shardrun_library(onnx
     prepare/flat_graph.cpp prepare/head.cpp prepare/merged_weights.cpp prepare/names.cpp prepare/sample.cpp
     prepare/signature.cpp prepare/weight_links.cpp prepare/weights.cpp
     program/executor.cpp program/fusion.cpp program/lowering.cpp program/program.cpp
-  PUBLIC shardrun::models shardrun::onnx_file)
+  PUBLIC shardrun::models shardrun::onnx_file
+  PRIVATE shardrun::page)

@@ -1,7 +1,7 @@
 shardrun_library(ops
   SOURCES cpu_backend.cpp cross_entropy.cpp flat.cpp operands.cpp self_check.cpp
   PUBLIC shardrun::base shardrun::kernels shardrun::torch)
-target_sources(shardrun_ops PRIVATE product.cpp)
+target_sources(shardrun_ops PRIVATE product.cpp upload.cpp)
 if(SHARDRUN_CUDA)
   target_sources(shardrun_ops PRIVATE cuda_backend.cpp)
   target_link_libraries(shardrun_ops PRIVATE shardrun::cuda_kernels)

@@ -9,8 +9,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 
 #include "runtime/base/error.h"
+#include "runtime/zero/interceptor.h"
 #include "runtime/zero/parts.h"
 #include "runtime/zero/plain_mode.h"
 
@@ -64,9 +66,11 @@ void Engine::set_max_grad_norm(double norm) { parts_->config.max_grad_norm = nor
 
 void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph) {
   const Rounds::Backward pass(parts_->context.rounds.all(), parts_->scaler.scale());
-  for (GradientHook& hook : parts_->hooks) hook.renew();
+  for (auto& [parameter, hook] : parts_->hooks) hook.renew();
   parts_->gradients->begin_backward(last_of_step);
   if (loss.defined() && loss.requires_grad()) {
+    parts_->in_backward = true;
+    const auto done = c10::make_scope_exit([this] { parts_->in_backward = false; });
     const at::Tensor wide = loss.to(at::kFloat);
     wide.backward(at::full(wide.sizes(), weight * parts_->scaler.scale(), wide.options()), retain_graph);
   }
@@ -81,7 +85,7 @@ void Engine::meet(Meeting meeting) {
   for (int i = 0; meeting != Meeting::kDiscard && i < std::ssize(parameters()); ++i) {
     parts_->pages.reclaim(i, /*always=*/meeting != Meeting::kRead && meeting != Meeting::kSave);
   }
-  for (GradientHook& hook : parts_->hooks) hook.renew();
+  for (auto& [parameter, hook] : parts_->hooks) hook.renew();
   parts_->context.rounds.meet(meeting);
 }
 

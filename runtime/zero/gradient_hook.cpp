@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 namespace shardrun::zero {
@@ -26,6 +27,15 @@ void GradientHook::renew() {
         if (gradient.defined()) take_(gradient);
         return outputs;
       }));
+}
+
+bool GradientHook::is_only_reader() const {
+  namespace autograd = torch::autograd;
+  // A pass for some inputs alone, as autograd.grad() makes, has a list of them.
+  const auto* wanted = autograd::get_current_graph_task_exec_info();
+  return wanted != nullptr && wanted->empty() && !c10::GradMode::is_enabled() && parameter_.requires_grad() &&
+         accumulator_ && accumulator_->pre_hooks().empty() && accumulator_->post_hooks().size() == 1 &&
+         autograd::impl::hooks(parameter_).empty() && !autograd::impl::post_acc_grad_hooks(parameter_);
 }
 
 void GradientHook::remove() {

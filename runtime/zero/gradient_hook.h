@@ -18,6 +18,9 @@ class GradientHook {
 
   /// For before a backward pass: set_(), or a passing change of type, replaces the accumulator.
   void renew();
+  /// Whether the backward pass under way would show the parameter's gradient to this hook, and to nobody
+  /// else.
+  bool is_only_reader() const;
 
  private:
   void remove();

@@ -6,6 +6,9 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "runtime/base/profile.h"
+#include "runtime/zero/rows.h"
+
 namespace shardrun::zero {
 namespace {
 
@@ -27,6 +30,7 @@ void Gradients::begin_backward(bool last_of_step) {
 }
 
 void Gradients::add(int parameter, const at::Tensor& gradient) {
+  const profile::Span span(profile::Part::kReduction, "take gradient");
   const int unit = context_.layout.placements()[parameter].unit;
   store(parameter, (gradient.is_sparse() ? gradient.to_dense() : gradient).contiguous().view(-1));
   used_[parameter] = true;
@@ -38,6 +42,13 @@ void Gradients::add(int parameter, const at::Tensor& gradient) {
   if (!accumulates_locally() && open_.size() > kMaxOpen) context_.rounds.reduce(open_.front());
 }
 
+bool Gradients::add_rows(int parameter, std::span<const std::int64_t> indices, const at::Tensor& values) {
+  if (rows() == nullptr || !RowSelection::suits(context_, parameter, std::ssize(indices))) return false;
+  rows()->add(context_.layout.placements()[parameter].unit, {indices.begin(), indices.end()}, values);
+  used_[parameter] = true;
+  return true;
+}
+
 void Gradients::end_backward() {
   if (reducing()) flush();
   last_of_step_ = false;
@@ -45,16 +56,27 @@ void Gradients::end_backward() {
 
 void Gradients::flush() {
   while (!open_.empty()) context_.rounds.reduce(std::ranges::max(open_));
+  if (rows() == nullptr) return;
+  while (const std::optional<int> unit = rows()->waiting()) context_.rounds.reduce_rows(*unit);
 }
 
 void Gradients::reduce(int unit) {
+  const profile::Span span(profile::Part::kReduction, "reduce");
   wait(unit);
   start_reduction(unit, squares_.narrow(0, unit, 1).zero_());
   reduced_[unit] = true;
   std::erase(open_, unit);
 }
 
+void Gradients::reduce_rows(int unit) {
+  const profile::Span span(profile::Part::kReduction, "reduce rows");
+  wait(unit);
+  rows()->reduce(unit, reduced_[unit] ? ops::Onto::kContent : ops::Onto::kZeros, squares_.narrow(0, unit, 1));
+  reduced_[unit] = true;
+}
+
 double Gradients::finish() {
+  const profile::Span span(profile::Part::kReduction, "wait for reductions");
   TORCH_CHECK(open_.empty(), "the gradient was read before its last reduction");
   wait_all();
   const at::Tensor squares = squares_.cpu();

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "runtime/offload/state_array.h"
 #include "runtime/zero/context.h"
+#include "runtime/zero/row_gradients.h"
 
 namespace shardrun::zero {
 
@@ -18,11 +21,15 @@ class Gradients {
 
   void begin_backward(bool last_of_step);
   void add(int parameter, const at::Tensor& gradient);
+  /// As the Shortcuts, for the engine's own backward pass.
+  virtual at::Tensor place(int /*parameter*/) { return {}; }
+  bool add_rows(int parameter, std::span<const std::int64_t> indices, const at::Tensor& values);
   /// Asks for the reductions that the backward pass left open, or with flush() that any did.
   void end_backward();
   void flush();
-  /// Serves a round; see Note [Rounds].
+  /// They serve rounds; see Note [Rounds].
   void reduce(int unit);
+  void reduce_rows(int unit);
 
   /// Waits for the reductions. Returns the sum of squares over this rank's shard.
   double finish();
@@ -42,6 +49,8 @@ class Gradients {
   /// While these run, used() and reduced() still say what held before.
   virtual void store(int parameter, const at::Tensor& gradient) = 0;
   virtual void start_reduction(int unit, const at::Tensor& squares) = 0;
+  /// Null where gradients are only taken whole.
+  virtual RowGradients* rows() { return nullptr; }
   /// Waits for the reductions of one unit, or of all.
   virtual void wait(int unit) = 0;
   virtual void wait_all() = 0;

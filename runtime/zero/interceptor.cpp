@@ -10,7 +10,9 @@
 #include <torch/library.h>
 
 #include "runtime/zero/foreign.h"
+#include "runtime/zero/lookup.h"
 #include "runtime/zero/mixed_types.h"
+#include "runtime/zero/page.h"
 
 // Their header includes every operator's.
 namespace at::autocast {
@@ -28,9 +30,6 @@ constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
 
 /// Whether this thread's operators are only checked.
 thread_local bool bystander = false;
-
-/// A storage is paged if this is its deleter, and then its context is the page: no table, no lock.
-void page_marker(void* /*page*/) {}
 
 /// The pages that one operator holds.
 class Pins {
@@ -101,6 +100,24 @@ std::optional<at::Tensor> substitute(const std::string& name, Arguments argument
   return std::nullopt;
 }
 
+/// The result of an embedding that can do with some rows of its table. Keys on a GPU would cost a wait.
+std::optional<at::Tensor> embed_by_rows(c10::DispatchKeySet keys, Arguments arguments) {
+  const c10::DispatchKeySet plain =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::BackendSelect});
+  const at::Tensor& table = arguments[0].toTensor();
+  const at::Tensor& indices = arguments[1].toTensor();
+  const Shortcuts* shortcuts = Shortcuts::to(table);
+  const bool by_frequency = arguments[3].toBool();
+  if (shortcuts == nullptr || !shortcuts->has_rows() || by_frequency || !plain.has_all(keys) ||
+      !indices.is_cpu() || (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt)) {
+    return std::nullopt;
+  }
+  const at::Tensor flat = indices.to(at::kLong).contiguous();
+  const std::span rows(flat.const_data_ptr<std::int64_t>(), flat.numel());
+  return look_up(table, {.keys = rows, .shape = indices.sizes(), .padding_row = arguments[2].toInt()});
+}
+
 void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
                           Arguments arguments) {
   // Their schemas do not say what they write.
@@ -125,6 +142,14 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (!bystander && schema.name().starts_with("c10d::"))
     return intercept_collective(op, keys, stack, arguments);
 
+  const auto answer = [&](at::Tensor result) {
+    stack->resize(stack->size() - arguments.size());
+    stack->emplace_back(std::move(result));
+  };
+  if (!bystander && schema.name() == "aten::embedding" && schema.overload_name().empty()) {
+    if (std::optional<at::Tensor> found = embed_by_rows(keys, arguments)) return answer(std::move(*found));
+  }
+
   Pins pins;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     pins.add(arguments[i], [&] { return use_of(op, schema.arguments()[i]); });
@@ -133,11 +158,8 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (!autocast) match_types(schema, arguments, pins.dtype());
   if (pins.empty()) return op.redispatchBoxed(keys, stack);
 
-  if (std::optional<at::Tensor> result = substitute(schema.name(), arguments)) {
-    stack->resize(stack->size() - arguments.size());
-    stack->emplace_back(std::move(*result));
-    return;
-  }
+  if (std::optional<at::Tensor> result = substitute(schema.name(), arguments))
+    return answer(std::move(*result));
   // Autocast would keep a cast copy of every weight, and use it after the weight has changed.
   const bool cached = autocast && at::autocast::is_autocast_cache_enabled();
   if (cached) at::autocast::set_autocast_cache_enabled(false);
@@ -152,16 +174,6 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 
 }  // namespace
 
-Page* Page::behind(const at::Tensor& tensor) {
-  if (!tensor.has_storage()) return nullptr;
-  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  if (storage == nullptr) return nullptr;
-  const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
-  return data.get_deleter() == &page_marker ? static_cast<Page*>(data.get_context()) : nullptr;
-}
-
-c10::DataPtr Page::data_ptr(void* data, c10::Device device) { return {data, this, &page_marker, device}; }
-
 void intercept_this_thread() {
   bystander = false;
   c10::impl::tls_set_dispatch_key_included(kKey, true);
@@ -171,6 +183,8 @@ void check_this_thread() {
   bystander = true;
   c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
+
+bool intercepting() { return !bystander && c10::impl::tls_is_dispatch_key_included(kKey); }
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());

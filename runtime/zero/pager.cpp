@@ -1,9 +1,15 @@
 #include "runtime/zero/pager.h"
 
-#include <ATen/ops/empty.h>
+#include <utility>
 
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+
+#include "runtime/base/profile.h"
+#include "runtime/ops/upload.h"
 #include "runtime/zero/plain_mode.h"
 #include "runtime/zero/residency.h"
+#include "runtime/zero/rows.h"
 
 namespace shardrun::zero {
 namespace {
@@ -50,6 +56,39 @@ class Pager final : public Weights {
     return frame.buffer.defined() ? frame.buffer.narrow(0, placement.offset, placement.numel) : at::Tensor();
   }
 
+  at::Tensor fetch_rows(int parameter, std::span<const std::int64_t> rows) override {
+    const int unit = context_.layout.placements()[parameter].unit;
+    const bool at_hand = frames_[unit].buffer.defined() && residency_.claimed(unit);
+    if (at_hand || context_.rounds.all().backward() ||
+        !RowSelection::suits(context_, parameter, std::ssize(rows))) {
+      return {};
+    }
+    wanted_ = {.unit = unit, .rows = rows};
+    const auto forget = c10::make_scope_exit([this] { wanted_ = {}; });
+    context_.rounds.gather_rows(unit, context_.parameters[parameter].name);
+    return wanted_.values;
+  }
+
+  void gather_rows(int unit) override {
+    const profile::Span span(profile::Part::kGathers, "gather rows");
+    const bool mine = wanted_.unit == unit;
+    const RowSelection selection(context_, unit, mine ? wanted_.rows : std::span<const std::int64_t>());
+    offload::StateArray& array = source(unit);
+    const at::Tensor shard = context_.staging.fetch(array, context_.shard_range(unit), array.device());
+    at::Tensor slice =
+        selection.as_cells(shard).index_select(0, ops::upload(selection.owned(), array.device()));
+    slice = slice.to(context_.device).resize_({selection.slice_numel()});
+    const at::Tensor message =
+        at::empty({context_.shard.count * slice.numel()}, context_.options(context_.dtype));
+    context_.collectives.all_gather(slice, message)->wait();
+    if (!mine) return;
+    const std::int64_t width =
+        context_.parameters[context_.layout.units()[unit].parameters.front()].tensor.size(1);
+    wanted_.values = selection.as_cells(message)
+                         .index_select(0, ops::upload(selection.places(wanted_.rows), context_.device))
+                         .view({std::ssize(wanted_.rows), width});
+  }
+
   void gather(int unit) override { carry_out(residency_.claim(unit)); }
   void end_pass() override { carry_out(residency_.end_pass()); }
   void before_update() override { carry_out(residency_.release_all()); }
@@ -67,6 +106,13 @@ class Pager final : public Weights {
     bool release_when_unpinned = false;
   };
 
+  /// What this rank is waiting for in fetch_rows().
+  struct WantedRows {
+    std::optional<int> unit;
+    std::span<const std::int64_t> rows;
+    at::Tensor values;
+  };
+
   offload::StateArray& source(int unit) const {
     if (context_.layout.units()[unit].frozen) return *arrays_.frozen;
     return arrays_.compute != nullptr ? *arrays_.compute : *arrays_.master;
@@ -79,6 +125,7 @@ class Pager final : public Weights {
   }
 
   void start_gather(int unit) {
+    const profile::Span span(profile::Part::kGathers, "start gather");
     Frame& frame = frames_[unit];
     finish_gather(frame);
     frame.release_when_unpinned = false;
@@ -95,6 +142,7 @@ class Pager final : public Weights {
 
   static void finish_gather(Frame& frame) {
     if (!frame.gathering) return;
+    const profile::Span span(profile::Part::kGathers, "wait for gather");
     const PlainMode plain;
     frame.staged.block_current_stream();
     frame.gathering->wait();
@@ -133,6 +181,7 @@ class Pager final : public Weights {
   const StateArrays& arrays_;
   Residency residency_;
   std::vector<Frame> frames_;
+  WantedRows wanted_;
 };
 
 }  // namespace

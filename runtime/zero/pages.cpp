@@ -65,6 +65,13 @@ class Pages::ParameterPage final : public Page {
   bool fleeting() const override { return holds_ == 0 && weights().on_demand(); }
   void expose() override { exposed_ = exposed_ || holds_ > 0; }
 
+  Shortcuts* shortcuts(const at::Tensor& tensor) override {
+    const bool itself = tensor.is_same(parameter_.tensor) && tensor.sizes() == anchor_.sizes() &&
+                        tensor.dtype() == anchor_.dtype() && tensor.is_contiguous();
+    return itself && holds_ == 0 ? shortcuts_ : nullptr;
+  }
+  void offer(Shortcuts& shortcuts) { shortcuts_ = &shortcuts; }
+
   void point(void* data) noexcept {
     data_ = data;
     if (holds_ == 0 && !handed_over_) set_storage(data_ptr(data, anchor_.device()));
@@ -159,6 +166,7 @@ class Pages::ParameterPage final : public Page {
   const Parameter& parameter_;
   /// The parameter as it was given, whatever the user has since done to it.
   const at::Tensor anchor_;
+  Shortcuts* shortcuts_ = nullptr;
   void* data_ = nullptr;
   bool handed_over_ = false;
 
@@ -179,6 +187,8 @@ Pages::Pages(Context& context) : context_(context) {
 }
 
 Pages::~Pages() = default;
+
+void Pages::offer(int parameter, Shortcuts& shortcuts) { pages_[parameter]->offer(shortcuts); }
 
 void Pages::point(int parameter, void* data) noexcept { pages_[parameter]->point(data); }
 

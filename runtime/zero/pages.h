@@ -22,6 +22,7 @@ class Pages {
   ~Pages();
 
   void connect(Weights& weights) { weights_ = &weights; }
+  void offer(int parameter, Shortcuts& shortcuts);
 
   /// Says where the parameter's values are; null while it is released.
   void point(int parameter, void* data) noexcept;

@@ -7,6 +7,7 @@
 #include "runtime/zero/pager.h"
 #include "runtime/zero/plain_mode.h"
 #include "runtime/zero/replicated.h"
+#include "runtime/zero/rows.h"
 #include "runtime/zero/tiers.h"
 
 namespace shardrun::zero {
@@ -52,9 +53,10 @@ Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig eng
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
     const Parameter& parameter = context.parameters[i];
     index_of[parameter.name] = i;
+    pages.offer(i, shortcuts_.emplace_back(*this, i));
     if (!parameter.tensor.requires_grad()) continue;
-    hooks.emplace_back(parameter.tensor,
-                       [this, i](const at::Tensor& gradient) { take_gradient(i, gradient); });
+    hooks.try_emplace(i, parameter.tensor,
+                      [this, i](const at::Tensor& gradient) { take_gradient(i, gradient); });
   }
 }
 
@@ -77,7 +79,9 @@ Context Engine::Parts::make_context(std::vector<Parameter> parameters, Rounds& r
           .shard = shard,
           .owned = config.zero.stage == 0 ? Share{} : shard,
           .rounds = Rounds::Seat(rounds, {.gather = [this](int unit) { weights->gather(unit); },
+                                          .gather_rows = [this](int unit) { weights->gather_rows(unit); },
                                           .reduce = [this](int unit) { gradients->reduce(unit); },
+                                          .reduce_rows = [this](int unit) { gradients->reduce_rows(unit); },
                                           .end_pass = [this] { weights->end_pass(); },
                                           .write = [this](int parameter) { serve_write(parameter); }}),
           .staging = Staging(device)};
@@ -149,6 +153,31 @@ void Engine::Parts::apply(int parameter, const std::string& slot, const Change& 
     filled[parameter] = true;
   }
   arrays.write(parameter, slot, change);
+}
+
+bool Engine::Parts::ParameterShortcuts::has_rows() const {
+  return RowSelection::suits(parts_.context, parameter_, 0);
+}
+
+at::Tensor Engine::Parts::ParameterShortcuts::fetch_rows(std::span<const std::int64_t> rows) {
+  return parts_.weights->fetch_rows(parameter_, rows);
+}
+
+bool Engine::Parts::ParameterShortcuts::add_gradient_rows(std::span<const std::int64_t> rows,
+                                                          const at::Tensor& values) {
+  return takes_gradient() && parts_.gradients->add_rows(parameter_, rows, values);
+}
+
+at::Tensor Engine::Parts::ParameterShortcuts::gradient_place() {
+  if (!takes_gradient()) return {};
+  const PlainMode plain;
+  const at::Tensor flat = parts_.gradients->place(parameter_);
+  return flat.defined() ? flat.view(parts_.context.parameters[parameter_].tensor.sizes()) : flat;
+}
+
+bool Engine::Parts::ParameterShortcuts::takes_gradient() const {
+  return parts_.in_backward && !parts_.context.layout.frozen(parameter_) &&
+         parts_.hooks.at(parameter_).is_only_reader();
 }
 
 }  // namespace shardrun::zero

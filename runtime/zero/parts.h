@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -37,13 +38,34 @@ struct Engine::Parts {
   std::unique_ptr<Weights> weights;
   std::unique_ptr<Gradients> gradients;
   std::optional<ShardedOptimizer> optimizer;
-  std::deque<GradientHook> hooks;
+  /// By parameter, for those that need a gradient.
+  std::map<int, GradientHook> hooks;
+  /// Whether backward() is running.
+  bool in_backward = false;
 
  private:
+  class ParameterShortcuts final : public Shortcuts {
+   public:
+    ParameterShortcuts(Parts& parts, int parameter) : parts_(parts), parameter_(parameter) {}
+
+    bool has_rows() const override;
+    at::Tensor fetch_rows(std::span<const std::int64_t> rows) override;
+    bool add_gradient_rows(std::span<const std::int64_t> rows, const at::Tensor& values) override;
+    at::Tensor gradient_place() override;
+
+   private:
+    bool takes_gradient() const;
+
+    Parts& parts_;
+    int parameter_;
+  };
+
   Context make_context(std::vector<Parameter> parameters, Rounds& rounds, c10::Device device);
   void make_state();
   void take_gradient(int parameter, const at::Tensor& gradient);
   void serve_write(int parameter);
+
+  std::deque<ParameterShortcuts> shortcuts_;
 };
 
 }  // namespace shardrun::zero

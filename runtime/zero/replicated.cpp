@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/base/profile.h"
+
 namespace shardrun::zero {
 namespace {
 
@@ -38,6 +40,7 @@ class ReplicatedWeights final : public Weights {
 
  private:
   void publish(const FullArray& full) {
+    const profile::Span span(profile::Part::kGathers, "gather");
     Works works;
     for (const int unit : full.units()) {
       works.push_back(context_.collectives.all_gather(full.shard(unit), full.unit(unit)));

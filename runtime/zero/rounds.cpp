@@ -23,6 +23,8 @@ constexpr int kLastIndex = (1 << kIndexBits) - 1;
 constexpr int kWholeWorld = 0;
 constexpr int kPartOfWorld = 1;
 
+int forward_index(int unit, bool rows) { return 2 * unit + (rows ? 1 : 0); }
+
 /// The backward pass takes units from the last to the first, and gathers each before it reduces it.
 int backward_index(int unit, bool reduction) { return kLastIndex - 2 * unit - (reduction ? 0 : 1); }
 
@@ -42,13 +44,19 @@ Rounds::Seat::~Seat() { rounds_.services_.erase(number_); }
 
 void Rounds::Seat::gather(int unit, std::string_view name) {
   rounds_.serve_until(rounds_.backward() ? Need{Kind::kBackward, number_, backward_index(unit, false)}
-                                         : Need{Kind::kForward, number_, unit},
+                                         : Need{Kind::kForward, number_, forward_index(unit, false)},
                       name);
+}
+
+void Rounds::Seat::gather_rows(int unit, std::string_view name) {
+  rounds_.serve_until({Kind::kForward, number_, forward_index(unit, true)}, name);
 }
 
 void Rounds::Seat::reduce(int unit) {
   rounds_.serve_until({Kind::kBackward, number_, backward_index(unit, true)});
 }
+
+void Rounds::Seat::reduce_rows(int unit) { rounds_.serve_until({Kind::kRows, number_, unit}); }
 
 void Rounds::Seat::end_pass() { rounds_.serve_until({Kind::kEndOfPass, number_}); }
 
@@ -123,7 +131,9 @@ void Rounds::serve_until(const Need& need, std::string_view name, const ForeignC
 
 void Rounds::serve(const Need& need) {
   const Services& services = services_.at(need.seat);
-  if (need.kind == Kind::kForward) services.gather(need.index);
+  if (need.kind == Kind::kForward)
+    (need.index % 2 == 0 ? services.gather : services.gather_rows)(need.index / 2);
+  if (need.kind == Kind::kRows) services.reduce_rows(need.index);
   if (need.kind == Kind::kEndOfPass) services.end_pass();
   if (need.kind == Kind::kWrite) services.write(need.index);
   if (need.kind == Kind::kBackward) {

@@ -29,7 +29,8 @@ struct ForeignCall {
 // collectives in the same order. So a rank never starts one on its own. It posts its next need as a
 // position in one agreed order, and all ranks serve the earliest. A rank whose need was not served posts it
 // again. The order is:
-//   1. gathers in a forward pass, and then gathers and reductions in a backward pass;
+//   1. gathers in a forward pass, then gathers and reductions in a backward pass, and then
+//      the reductions of single rows;
 //   2. the end of a pass, which only keeps ranks abreast, since those further on pass it too;
 //   3. a write to a parameter, so late that ranks which make the same write are served together;
 //   4. a collective of the user's own, once all its members are there;
@@ -41,7 +42,9 @@ class Rounds {
   /// What every rank does when a need is served.
   struct Services {
     std::function<void(int unit)> gather;
+    std::function<void(int unit)> gather_rows;
     std::function<void(int unit)> reduce;
+    std::function<void(int unit)> reduce_rows;
     std::function<void()> end_pass;
     std::function<void(int parameter)> write;
   };
@@ -57,7 +60,10 @@ class Rounds {
     /// Each blocks until its need has been served, serving other ranks' meanwhile. `name` is of a
     /// parameter, for errors.
     void gather(int unit, std::string_view name);
+    /// Not in a backward pass.
+    void gather_rows(int unit, std::string_view name);
     void reduce(int unit);
+    void reduce_rows(int unit);
     void end_pass();
     void write(int parameter, std::string_view name);
     void meet(Meeting meeting);
@@ -93,7 +99,7 @@ class Rounds {
   void await_party(const ForeignCall& call);
 
  private:
-  enum class Kind { kForward, kBackward, kEndOfPass, kWrite, kForeign, kMeeting };
+  enum class Kind { kForward, kBackward, kRows, kEndOfPass, kWrite, kForeign, kMeeting };
   struct Need {
     Kind kind;
     int seat = 0;

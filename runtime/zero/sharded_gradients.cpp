@@ -2,8 +2,7 @@
 #include <deque>
 #include <utility>
 
-#include <ATen/ops/empty.h>
-
+#include "runtime/zero/buckets.h"
 #include "runtime/zero/gradients.h"
 
 namespace shardrun::zero {
@@ -15,12 +14,14 @@ constexpr std::size_t kMaxInFlight = 2;
 class ShardedGradients final : public Gradients {
  public:
   ShardedGradients(Context& context, std::unique_ptr<offload::StateArray> sums)
-      : Gradients(context),
-        sums_(std::move(sums)),
-        buckets_(context.layout.units().size()),
-        in_bucket_(context.parameters.size()) {}
+      : Gradients(context), sums_(std::move(sums)), buckets_(context), rows_(context, *sums_) {}
 
   offload::StateArray& sums() override { return *sums_; }
+
+  at::Tensor place(int parameter) override {
+    expect_gradient(parameter);
+    return buckets_.lend(parameter);
+  }
 
  private:
   struct Reduction {
@@ -34,36 +35,18 @@ class ShardedGradients final : public Gradients {
 
   bool accumulates_locally() const override { return false; }
 
-  void store(int parameter, const at::Tensor& gradient) override {
-    const Placement& placement = context_.layout.placements()[parameter];
-    const Unit& unit = context_.layout.units()[placement.unit];
-    // Adding to the first gradient here would round in 16 bits.
-    if (in_bucket_[parameter]) context_.rounds.reduce(placement.unit);
-    in_bucket_[parameter] = true;
+  RowGradients* rows() override { return &rows_; }
 
-    at::Tensor& bucket = buckets_[placement.unit];
-    if (!bucket.defined() && reduced(placement.unit)) sums_->prefetch(context_.shard_range(placement.unit));
-    if (unit.parameters.size() == 1) {
-      bucket = gradient;
-      return;
-    }
-    if (!bucket.defined()) bucket = at::empty({unit.numel}, context_.options(context_.dtype));
-    bucket.narrow(0, placement.offset, placement.numel).copy_(gradient);
+  void expect_gradient(int parameter) {
+    const int unit = context_.layout.placements()[parameter].unit;
+    if (!buckets_.started(unit) && reduced(unit)) sums_->prefetch(context_.shard_range(unit));
   }
 
-  /// Takes the bucket, with zeros wherever no gradient came.
-  at::Tensor close(int unit) {
-    const at::Tensor bucket = std::exchange(buckets_[unit], {});
-    if (!bucket.defined()) return at::empty({0}, context_.options(context_.dtype));
-    std::int64_t filled = 0;
-    for (const int parameter : context_.layout.units()[unit].parameters) {
-      if (!in_bucket_[parameter]) continue;
-      in_bucket_[parameter] = false;
-      const Placement& placement = context_.layout.placements()[parameter];
-      if (filled < placement.offset) bucket.slice(0, filled, placement.offset).zero_();
-      filled = placement.offset + placement.numel;
-    }
-    return bucket.narrow(0, 0, filled);
+  void store(int parameter, const at::Tensor& gradient) override {
+    // Adding to the first gradient here would round in 16 bits.
+    if (buckets_.filled(parameter)) context_.rounds.reduce(context_.layout.placements()[parameter].unit);
+    expect_gradient(parameter);
+    buckets_.fill(parameter, gradient);
   }
 
   void start_reduction(int unit, const at::Tensor& squares) override {
@@ -71,7 +54,8 @@ class ShardedGradients final : public Gradients {
     const offload::Range range = context_.shard_range(unit);
     const ops::Onto onto = reduced(unit) ? ops::Onto::kContent : ops::Onto::kZeros;
     Staging& staging = context_.staging;
-    Reduction reduction{.unit = unit, .bucket = close(unit)};
+    Reduction reduction{.unit = unit, .bucket = buckets_.close(unit)};
+    rows_.forget(unit);
     reduction.staged = staging.on_copy_stream([&] {
       reduction.shard = reduced(unit) ? staging.fetch(*sums_, range, context_.device)
                                       : staging.blank(*sums_, range, at::kFloat, context_.device);
@@ -99,8 +83,8 @@ class ShardedGradients final : public Gradients {
   }
 
   std::unique_ptr<offload::StateArray> sums_;
-  std::vector<at::Tensor> buckets_;
-  std::vector<bool> in_bucket_;
+  Buckets buckets_;
+  RowGradients rows_;
   std::deque<Reduction> in_flight_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/zero/interceptor.h"
+#include "runtime/zero/page.h"
 
 namespace shardrun::zero {
 
@@ -17,9 +17,12 @@ class Weights {
   virtual void unpin(int /*parameter*/) noexcept {}
   /// The parameter's flat values on this rank, once they have arrived; undefined if it has none.
   virtual at::Tensor local(int parameter) = 0;
+  /// See Shortcuts::fetch_rows().
+  virtual at::Tensor fetch_rows(int /*parameter*/, std::span<const std::int64_t> /*rows*/) { return {}; }
 
-  /// Every rank makes the calls below together. Two serve a round; see Note [Rounds].
+  /// Every rank makes the calls below together. Three serve a round; see Note [Rounds].
   virtual void gather(int /*unit*/) {}
+  virtual void gather_rows(int /*unit*/) {}
   virtual void end_pass() {}
   /// Around a change of the masters, and with `frozen_too` of the frozen weights.
   virtual void before_update() {}

@@ -70,6 +70,9 @@ void check_all_reduce(Collectives& group) {
     group.all_reduce(reals, reduction);
     EXPECT_THAT(reals, ElementsAre(first * 0.5, testing::IsNan()));
   }
+  std::int64_t bits = (std::int64_t{1} << (63 - group.rank())) | 1;
+  group.all_reduce({&bits, 1}, Reduction::kOr);
+  EXPECT_EQ(bits, (std::int64_t{-1} << (64 - world)) | 1);
   std::vector<double> many(5001);
   std::iota(many.begin(), many.end(), group.rank());
   group.all_reduce(many, Reduction::kMax);

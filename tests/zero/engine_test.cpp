@@ -1,5 +1,6 @@
 #include "runtime/zero/engine.h"
 
+#include <atomic>
 #include <cmath>
 #include <future>
 #include <map>
@@ -7,16 +8,21 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/gru.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <gmock/gmock.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include "runtime/base/error.h"
 #include "runtime/comm/connect.h"
 #include "runtime/comm/memory_store.h"
+#include "runtime/memory/cpu_allocator.h"
 #include "runtime/zero/interceptor.h"
+#include "runtime/zero/page.h"
+#include "runtime/zero/storage.h"
 
 namespace shardrun::zero {
 namespace {
@@ -192,6 +198,52 @@ TEST_P(EveryStage, AGradientMayArriveTwiceInOnePass) {
                      plain_sgd(config.optimizer, nested, 2, 3, 2));
 }
 
+/// input x weight, with the weight's gradient computed in the engine's place for it.
+struct PlacedProduct : torch::autograd::Function<PlacedProduct> {
+  static inline std::atomic<int> placed = 0;
+
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& weight) {
+    context->save_for_backward({input, weight});
+    return input.mm(weight);
+  }
+
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
+                                          const std::vector<at::Tensor>& gradients) {
+    const std::vector<at::Tensor> saved = context->get_saved_variables();
+    at::Tensor of_weight = saved[0].t().mm(gradients[0]);
+    Shortcuts* shortcuts = Shortcuts::to(saved[1]);
+    if (const at::Tensor place = shortcuts != nullptr ? shortcuts->gradient_place() : at::Tensor();
+        place.defined()) {
+      of_weight = place.copy_(of_weight);
+      ++placed;
+    }
+    return {gradients[0].mm(saved[1].t()), of_weight};
+  }
+};
+
+TEST_P(EveryStage, AGradientInItsPlaceSurvivesWhateverComesBeforeItArrives) {
+  // `in` is used first and last. Meanwhile rank 0 has its unit reduced, or a nested pass gives it a gradient.
+  const LossFunction loss = [](Tensors& w, int rank, int pass) {
+    at::Tensor x = pattern({2, 13}, rank + pass).requires_grad_();
+    if (rank == 1) x = x.add(w["in"].sum(0));
+    x = PlacedProduct::apply(x, w["expert0"]).mul(w["scalar"].add(1));
+    if (rank == 2) {
+      x.register_hook([&w](const at::Tensor& /*gradient*/) {
+        const c10::AutoGradMode enable(true);
+        pattern({13}, 0).matmul(w["in"]).matmul(w["out"]).backward();
+      });
+      x = x.add(w["in"].sum(1));
+    }
+    x = PlacedProduct::apply(PlacedProduct::apply(x, w["expert1"]), w["expert1"]);
+    return PlacedProduct::apply(PlacedProduct::apply(x, w["expert2"]), w["in"]).add(1).square().sum();
+  };
+  PlacedProduct::placed = 0;
+  expect_same_update(run_ranks(3, config, [&](Rank& rank) { train(rank, config, loss, 3, 2); }),
+                     plain_sgd(config.optimizer, loss, 3, 3, 2));
+  EXPECT_EQ(PlacedProduct::placed > 0, GetParam().stage >= 2 && GetParam().max_unit_numel > 0);
+}
+
 TEST_P(EveryStage, RanksMayMakeDifferentNumbersOfPasses) {
   const LossFunction fewer_on_low_ranks = [](Tensors& w, int rank, int pass) {
     return pass % 3 <= rank ? diverging_loss(w, rank, pass) : at::Tensor();
@@ -296,6 +348,22 @@ TEST(Engine, AtStage3ParametersKeepTheirShapeAndLoseTheirBytes) {
       EXPECT_EQ(rank.weights[name].storage().nbytes(), 0U);
     }
   });
+}
+
+TEST(Engine, AtStage3ALookupHoldsNeitherItsTableNorAWholeGradient) {
+  memory::install_cpu_allocator();
+  comm::MemoryStore store;
+  const auto collectives = comm::connect(store, {.rank = 0, .world_size = 1});
+  const at::Tensor table = placeholder({100'000, 64}, at::kFloat, c10::kCPU).requires_grad_();
+  const config::EngineConfig config{.zero = {.stage = 3}};
+  Engine engine({{"table", table}}, config, *collectives, c10::kCPU);
+  engine.load_state([](const StateRange& /*range*/, std::span<float> out) { std::ranges::fill(out, 1); },
+                    /*with_moments=*/false, ignore_progress);
+
+  const std::int64_t before = memory::cpu_usage().peak_live_bytes;
+  engine.backward(at::embedding(table, at::arange(0, 100'000, 4000)).sum(), 1, true);
+  EXPECT_EQ(engine.step(std::span(&config.optimizer, 1)).grad_norm, 40);
+  EXPECT_LT(memory::cpu_usage().peak_live_bytes - before, table.numel() / 10);
 }
 
 TEST(Engine, AtStage3APointerToAReleasedParameterIsAnError) {

@@ -1,10 +1,8 @@
-#include <ATen/ops/_unique.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/embedding_dense_backward.h>
 
-#include "runtime/models/autograd.h"
 #include "runtime/onnx/operators/call.h"
 #include "runtime/onnx/operators/fused.h"
+#include "runtime/zero/lookup.h"
 
 namespace shardrun::onnx {
 namespace {
@@ -13,18 +11,11 @@ at::Tensor positions(std::int64_t count, const at::Tensor& like) {
   return at::arange(count, like.options().dtype(c10::kLong));
 }
 
-/// A row's thousands of uses are summed in fp32, without an fp32 copy of the whole table.
 at::Tensor look_up(const at::Tensor& table, const at::Tensor& keys, std::int64_t padding_row) {
-  return models::differentiable({table}, [&] {
-    auto backward = [keys, padding_row, shape = table.sizes().vec()](const at::Tensor& gradient) {
-      const auto [rows, slots] = at::_unique(keys, /*sorted=*/true, /*return_inverse=*/true);
-      const at::Tensor sums = at::embedding_dense_backward(wide(gradient), slots, rows.numel(), -1, false);
-      const at::Tensor dense = gradient.new_zeros(shape).index_add_(0, rows, sums.to(gradient.scalar_type()));
-      if (padding_row >= 0) dense.select(0, padding_row).zero_();
-      return std::vector{dense};
-    };
-    return models::Step{table.index_select(0, keys), std::move(backward)};
-  });
+  const at::Tensor host = keys.to(c10::kCPU, c10::kLong).contiguous();
+  return zero::look_up(table, {.keys = std::span(host.const_data_ptr<std::int64_t>(), host.numel()),
+                               .shape = host.sizes(),
+                               .padding_row = padding_row});
 }
 
 at::Tensor gather(const Call& call) {
