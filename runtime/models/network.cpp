@@ -1,5 +1,7 @@
 // The one implementation of Model: an architecture's blocks, and a task's loss on their logits.
 
+#include <c10/core/GradMode.h>
+
 #include "runtime/models/architecture.h"
 #include "runtime/models/block.h"
 #include "runtime/models/loss.h"
@@ -28,12 +30,19 @@ class Network : public Model {
 
   Output forward(const data::Batch& batch, bool training) override {
     const LabelledTokens tokens = labelled_tokens(batch, options_.task);
-    const Pass pass = make_pass(parameters_, options_, batch, tokens.positions, training);
+    Pass pass = make_pass(parameters_, options_, batch, tokens.positions, training);
+    if (training && c10::GradMode::is_enabled() && !tokens.labels.empty()) {
+      pass.labels = upload(tokens.labels, options_.device);
+      pass.loss_weight = loss_weight_;
+    }
     const at::Tensor logits = blocks_->forward({}, pass);
+    if (logits.dim() == 0) return {.loss_sum = logits};
     if (options_.task == Task::kRegression) return regression_loss(logits, batch.targets, training);
     return classification_loss(logits, options_.task == Task::kClassification ? batch.labels : tokens.labels,
                                training);
   }
+
+  void expect_loss_weight(double weight) override { loss_weight_ = weight; }
 
   std::int64_t activation_bytes(std::int64_t rows, std::int64_t length, bool training) const override {
     Extent extent = {
@@ -54,6 +63,7 @@ class Network : public Model {
   BlockPtr blocks_;
   BuildOptions options_;
   std::vector<Parameter> parameters_;
+  double loss_weight_ = 1;
 };
 
 }  // namespace

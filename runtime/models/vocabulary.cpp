@@ -1,8 +1,68 @@
+// The projection onto the vocabulary, and the loss of a long batch, whose logits would dwarf all else.
+
+#include <utility>
+
+#include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
+#include "runtime/models/products.h"
 #include "runtime/models/projection.h"
+#include "runtime/ops/cross_entropy.h"
+#include "runtime/ops/product.h"
 
 namespace shardrun::models {
 namespace {
+
+/// Each chunk passes over the weight's fp32 gradient, which this many tokens' products hide.
+std::int64_t chunk_tokens(c10::Device device) { return device.is_cpu() ? 512 : 4096; }
+
+/// For each word, chunks keep its weights beside their fp32 gradient. A short batch's logits take less than
+/// that.
+std::int64_t chunked_bytes_per_word(c10::Device device, c10::ScalarType dtype, std::int64_t width) {
+  return 4 * width + chunk_tokens(device) * static_cast<std::int64_t>(c10::elementSize(dtype));
+}
+
+bool chunks_save_memory(c10::Device device, c10::ScalarType dtype, std::int64_t tokens, std::int64_t width) {
+  return tokens * static_cast<std::int64_t>(c10::elementSize(dtype)) >
+         chunked_bytes_per_word(device, dtype, width);
+}
+
+/// The summed cross-entropy. Each chunk's logits become its share of the gradients at once, for the weight
+/// that the loss is expected to get, so that none is computed twice. The backward pass corrects for the true
+/// weight.
+Step chunked_loss(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, const Pass& pass,
+                  const std::shared_ptr<at::Tensor>& handover) {
+  const at::TensorOptions fp32 = input.options().dtype(c10::kFloat);
+  const at::Tensor expected = input.new_full({}, pass.loss_weight, fp32);
+  const at::Tensor loss = input.new_zeros({}, fp32);
+  const at::Tensor of_input = input.new_empty(input.sizes());
+  at::Tensor of_weight = weight.requires_grad() ? input.new_empty(weight.sizes(), fp32) : at::Tensor();
+  const at::Tensor of_bias = bias.defined() ? input.new_zeros(bias.sizes(), fp32) : at::Tensor();
+
+  const std::int64_t chunk = chunk_tokens(input.device());
+  for (std::int64_t first = 0; first < input.size(0); first += chunk) {
+    const auto part = [&](const at::Tensor& tokens) { return tokens.slice(0, first, first + chunk); };
+    const at::Tensor logits = times_transposed(part(input), weight, bias);
+    const ops::CrossEntropyForward softmax = ops::cross_entropy_forward(logits, part(pass.labels));
+    loss.add_(softmax.loss);
+    ops::cross_entropy_backward(logits, part(pass.labels), softmax.normalizers, expected);
+    ops::product(logits, weight, {}, {}, part(of_input));
+    if (of_weight.defined()) {
+      ops::product(logits, part(input), {.left = true}, first == 0 ? at::Tensor() : of_weight, of_weight);
+    }
+    if (of_bias.defined()) of_bias.add_(logits.sum(0));
+  }
+
+  return {loss, [=, of_weight = std::move(of_weight)](const at::Tensor& gradient) mutable {
+            const at::Tensor correction = gradient.div(expected);
+            const auto corrected = [&](const at::Tensor& sums) {
+              return sums.defined() ? sums.to(c10::kFloat).mul_(correction).to(of_input.scalar_type()) : sums;
+            };
+            std::vector<at::Tensor> results = {corrected(of_input), at::Tensor()};
+            (handover ? *handover : results[1]) = corrected(std::exchange(of_weight, {}));
+            if (of_bias.defined()) results.push_back(corrected(of_bias));
+            return results;
+          }};
+}
 
 class Vocabulary : public Block {
  public:
@@ -15,11 +75,24 @@ class Vocabulary : public Block {
   Vocabulary(const Parameters& parameters, std::int64_t words) : parameters_(parameters), words_(words) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    return project_rows(input, pass[parameters_.weight], pass[parameters_.bias], /*transposed=*/false,
-                        parameters_.tied ? pass.tied_gradient : nullptr);
+    const at::Tensor& weight = pass[parameters_.weight];
+    const at::Tensor bias = pass[parameters_.bias];
+    const auto handover = parameters_.tied ? pass.tied_gradient : nullptr;
+    if (!pass.labels.defined() ||
+        !chunks_save_memory(input.device(), input.scalar_type(), input.size(0), input.size(1))) {
+      return project_rows(input, weight, bias, /*transposed=*/false, handover);
+    }
+    return differentiable(defined_among({input, weight, bias}),
+                          [&] { return chunked_loss(input, weight, bias, pass, handover); });
   }
 
-  Footprint footprint(Extent& extent) const override { return projection_footprint(extent, words_); }
+  Footprint footprint(Extent& extent) const override {
+    const Extent input = extent;
+    const Footprint whole = projection_footprint(extent, words_);
+    if (!chunks_save_memory(input.device, input.dtype, input.tokens, input.width)) return whole;
+    const std::int64_t chunked = words_ * chunked_bytes_per_word(input.device, input.dtype, input.width);
+    return {whole.kept, whole.peak - extent.bytes() + chunked};
+  }
 
  private:
   Parameters parameters_;
