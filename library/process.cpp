@@ -11,6 +11,7 @@
 #include "library/torch_store.h"
 #include "runtime/comm/connect.h"
 #include "runtime/comm/memory_store.h"
+#include "runtime/memory/cpu_allocator.h"
 #include "runtime/ops/self_check.h"
 #include "runtime/zero/foreign.h"
 #include "runtime/zero/plain_mode.h"
@@ -25,7 +26,10 @@ pid_t joined_process = 0;
 c10::Device open_device(std::optional<c10::Device> chosen, int local_rank) {
   const int gpus = at::globalContext().hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0;
   c10::Device device = chosen.value_or(gpus > 0 ? c10::kCUDA : c10::kCPU);
-  if (device.is_cpu()) return c10::kCPU;
+  if (device.is_cpu()) {
+    memory::install_cpu_allocator();
+    return c10::kCPU;
+  }
   if (!device.has_index()) device.set_index(static_cast<c10::DeviceIndex>(local_rank));
   if (!device.is_cuda() || device.index() >= gpus) {
     throw InputError("this rank's device is {}, but it sees {} NVIDIA GPUs; start one process for each GPU",
