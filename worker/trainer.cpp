@@ -110,9 +110,8 @@ class Trainer {
     if (best_->has_judged(step_) || !(at_end() || evaluation_is_due())) return true;
     step_results_ = run_evaluation();
     if (!step_results_) return false;
-    const bool saves_the_best = job_.best.load_at_end || job_.save.strategy == config::Interval::kBest;
-    const bool competes = saves_the_best || at_end() || save_is_due();
-    if (competes && best_->judge(step_, *step_results_)) save(/*temporary=*/false);
+    const bool lasting = job_.save.strategy == config::Interval::kBest || at_end() || save_is_due();
+    if ((lasting || job_.best.load_at_end) && best_->judge(step_, *step_results_)) save(!lasting);
     return true;
   }
 

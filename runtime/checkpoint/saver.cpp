@@ -174,7 +174,8 @@ void Saver::complete_and_publish() {
 void Saver::prune() {
   try {
     folder_.prune(manifest_.step, options_.keep, pruned_step_, best_);
-    pruned_step_ = manifest_.step;
+    // The best one may be temporary, and due to go once it is beaten.
+    pruned_step_ = std::min(manifest_.step, best_.value_or(manifest_.step));
   } catch (const Error& error) {
     options_.notify(fmt::format("an old checkpoint stays on disk: {}", error.what()));
   }

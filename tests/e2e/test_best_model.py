@@ -96,11 +96,11 @@ def test_crashes_before_and_after_the_best_step_change_nothing(
 ) -> None:
     kills = [f"step={best},phase=evaluating", "step=22,phase=backward", "phase=exporting"]
     faults = ";".join(f"kill:rank=1,generation={i},{where}" for i, where in enumerate(kills))
-    job = like(unbroken, tmp_path).train(env={"SHARDRUN_INJECT": faults})
+    job = like(unbroken, tmp_path, save_total_limit=None).train(env={"SHARDRUN_INJECT": faults})
     assert job.status()["restarts"] == 3
     assert evaluations(job) == evaluations(unbroken)
     assert job.model_bytes() == unbroken.model_bytes()
-    assert saved_steps(job) == {best, STEPS}
+    assert saved_steps(job) == {best, 20, STEPS}
 
 
 def test_a_stop_in_the_best_evaluation_and_another_world_size(
@@ -171,6 +171,13 @@ def test_save_strategy_best_saves_each_record_and_exports_the_last_step(
     }
     assert saved_steps(job) == records | {STEPS} != set(losses)
     assert job.results()["eval_loss"] == losses[STEPS]
+
+
+def test_a_record_between_two_saves_is_kept_only_until_it_is_beaten(
+    unbroken: Job, best: int, tmp_path: Path
+) -> None:
+    job = like(unbroken, tmp_path, nproc_per_node=1, save_total_limit=None, max_steps=best + 1).train()
+    assert saved_steps(job) <= {best, best + 1}
 
 
 def test_a_metric_alone_keeps_the_best_of_the_usual_checkpoints(unbroken: Job, tmp_path: Path) -> None:
