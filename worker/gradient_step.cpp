@@ -5,13 +5,16 @@
 #include <span>
 
 #include <ATen/ops/zeros.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "runtime/base/profile.h"
 #include "runtime/base/seeds.h"
 #include "worker/device.h"
 
 namespace shardrun::worker {
 
 std::vector<MicroBatch> micro_batches(Workload& workload, std::int64_t step, int first, int stride) {
+  const profile::Span span(profile::Part::kData, "batches");
   const std::vector<std::int64_t> rows = workload.sampler->rows_of(step);
   const std::int64_t size = workload.job.batch.micro;
   const std::uint64_t seed = workload.job.seed;
@@ -22,6 +25,20 @@ std::vector<MicroBatch> micro_batches(Workload& workload, std::int64_t step, int
                       .dropout_seed = derive_seed(seed, "dropout", step, j)});
   }
   return result;
+}
+
+PendingLoss::PendingLoss(const at::Tensor& sum, double weight)
+    : sum_(sum.to(at::kCPU, sum.scalar_type(), /*non_blocking=*/true)),
+      copied_(sum.device().type()),
+      weight_(weight) {
+  if (!sum.is_cpu()) copied_.record(c10::impl::VirtualGuardImpl(sum.device().type()).getStream(sum.device()));
+}
+
+double PendingLoss::mean(comm::Collectives& collectives) const {
+  if (copied_.was_marked_for_recording()) copied_.synchronize();
+  double loss = sum_.item<double>() * weight_;
+  collectives.all_reduce(std::span(&loss, 1), comm::Reduction::kSum);
+  return loss;
 }
 
 StepTotals compute_gradient(Rank& rank, std::int64_t step) {
@@ -36,23 +53,24 @@ StepTotals compute_gradient(Rank& rank, std::int64_t step) {
   }
   rank.collectives->all_reduce(std::span(sums), comm::Reduction::kSum);
   const double weight = 1.0 / static_cast<double>(std::max<std::int64_t>(loss_terms, 1));
+  rank.workload.model->expect_loss_weight(weight * rank.engine->counters().loss_scaler.scale);
 
   const at::Tensor loss_sum = at::zeros({}, at::TensorOptions(at::kDouble).device(rank.device));
   for (std::int64_t pass = 0; pass < passes; ++pass) {
     rank.control.enter(Phase::kForward, step);
     at::Tensor loss;
     if (pass < std::ssize(mine)) {
+      const profile::Span span(profile::Part::kCompute, "forward");
       seed_dropout(rank.device, mine[pass].dropout_seed);
       loss = rank.workload.model->forward(mine[pass].batch, /*training=*/true).loss_sum;
       loss_sum.add_(loss.detach());
     }
     rank.control.enter(Phase::kBackward, step);
+    const profile::Span span(profile::Part::kCompute, "backward");
     rank.engine->backward(loss, weight, /*last_of_step=*/pass == passes - 1);
   }
 
-  double loss = loss_sum.item<double>() * weight;
-  rank.collectives->all_reduce(std::span(&loss, 1), comm::Reduction::kSum);
-  return {.loss = loss, .loss_terms = loss_terms, .tokens = tokens};
+  return {.loss = PendingLoss(loss_sum, weight), .loss_terms = loss_terms, .tokens = tokens};
 }
 
 }  // namespace shardrun::worker

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include <c10/core/Event.h>
+
 #include "runtime/data/batch.h"
 #include "worker/rank.h"
 
@@ -19,10 +21,24 @@ struct MicroBatch {
 /// Micro-batches `first`, `first + stride`, ... of a step.
 std::vector<MicroBatch> micro_batches(Workload& workload, std::int64_t step, int first, int stride);
 
+/// This rank's share of a step's loss, on its way from the device to the host.
+class PendingLoss {
+ public:
+  PendingLoss(const at::Tensor& sum, double weight);
+
+  /// The mean over all ranks' loss terms. Every rank calls it. After Engine::step() the device has passed
+  /// the copy, so the step waits on it only once.
+  double mean(comm::Collectives& collectives) const;
+
+ private:
+  at::Tensor sum_;
+  c10::Event copied_;
+  double weight_;
+};
+
 /// Over all ranks.
 struct StepTotals {
-  /// The mean over the step's loss terms.
-  double loss = 0;
+  PendingLoss loss;
   std::int64_t loss_terms = 0;
   std::int64_t tokens = 0;
 };

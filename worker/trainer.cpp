@@ -11,6 +11,7 @@
 #include "runtime/memory/cpu_allocator.h"
 #include "worker/checkpoints/best_checkpoint.h"
 #include "worker/gradient_step.h"
+#include "worker/profiler.h"
 
 namespace shardrun::worker {
 namespace {
@@ -60,27 +61,35 @@ class Trainer {
     return results;
   }
 
+  const Profiler& profiler() const { return profiler_; }
+
  private:
   void take_step() {
     const Clock::time_point start = Clock::now();
+    profiler_.begin_step();
     const StepTotals step = compute_gradient(rank_, step_ + 1);
     rank_.control.enter(Phase::kOptimizer, step_ + 1);
     const std::vector<config::OptimizerConfig> groups = rank_.scheduled_groups();
     rank_.checkpoints->release_state();
-    const zero::StepResult result = rank_.engine->step(groups);
+    const zero::StepResult result = [&] {
+      const profile::Span span(profile::Part::kOptimizer, "optimizer");
+      return rank_.engine->step(groups);
+    }();
+    const double loss = step.loss.mean(*rank_.collectives);
+    profiler_.end_step();
     ++step_;
 
     const double seconds = seconds_since(start);
     totals_["seconds"] += seconds;
     totals_["samples"] += static_cast<double>(rank_.workload.sampler->rows_of(step_).size());
-    if (std::isfinite(step.loss)) {
-      totals_["loss_sum"] += step.loss;
+    if (std::isfinite(loss)) {
+      totals_["loss_sum"] += loss;
       totals_["loss_count"] += 1;
     }
     if (!rank_.leads()) return;
     rank_.control.report_step({.step = step_,
                                .epoch = epoch(),
-                               .loss = step.loss,
+                               .loss = loss,
                                .grad_norm = result.grad_norm,
                                .learning_rate = groups.front().learning_rate,
                                .loss_scale = result.loss_scale,
@@ -233,10 +242,16 @@ class Trainer {
   std::optional<Results> step_results_;
   std::int64_t saves_served_ = 0;
   Clock::time_point last_save_ = Clock::now();
+  Profiler profiler_{rank_};
 };
 
 }  // namespace
 
-std::optional<Results> train(Rank& rank) { return Trainer(rank).run(); }
+std::optional<Results> train(Rank& rank) {
+  Trainer trainer(rank);
+  std::optional<Results> results = trainer.run();
+  trainer.profiler().write();
+  return results;
+}
 
 }  // namespace shardrun::worker

@@ -79,6 +79,7 @@ std::vector<at::Tensor> plain_gradient(Rank& rank, models::Model& model, std::in
                                        std::int64_t loss_terms) {
   const double scale = rank.engine->counters().loss_scaler.scale;
   const double weight = 1.0 / static_cast<double>(std::max<std::int64_t>(loss_terms, 1));
+  model.expect_loss_weight(weight * scale);
   std::vector<at::Tensor> sums;
   for (const models::Parameter& parameter : model.parameters()) {
     sums.push_back(at::zeros(parameter.tensor.sizes(), parameter.tensor.options().dtype(at::kFloat)));
@@ -102,6 +103,7 @@ double norm(const at::Tensor& tensor) { return tensor.to(at::kDouble).norm().ite
 /// Compares the gradient in the engine with the plain one. Only rank 0 has a `reference`, and only it
 /// gets the plain gradient's norm back.
 double compare(Rank& rank, models::Model* reference, std::int64_t step, const StepTotals& totals) {
+  const double loss = totals.loss.mean(*rank.collectives);
   const Assembler assembler(rank);
   const std::vector<models::Parameter>& parameters = rank.workload.model->parameters();
   const StateReader read_state = std::bind_front(&zero::Engine::read_state, rank.engine.get());
@@ -137,7 +139,7 @@ double compare(Rank& rank, models::Model* reference, std::int64_t step, const St
   if (reference == nullptr || !std::isfinite(total)) return total;
   rank.control.note(
       fmt::format("step {}: loss {:.5g}, gradient norm {:.5g}; largest difference {:.2g} (limit {:.2g})",
-                  step, totals.loss, total, worst, limit));
+                  step, loss, total, worst, limit));
   return total;
 }
 
