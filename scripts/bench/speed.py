@@ -19,19 +19,20 @@ from pathlib import Path
 
 from compare_deepspeed import install_deepspeed
 from speed_launch import OURS, PEERS, Job, launch
-from speed_report import STAGE_3_PEERS, best, field_of, problems, report
+from speed_report import best, field_of, problems, report
 from speed_workloads import WORKLOADS, Json, Workload, banking_rows, random_rows, write_rows
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "shardrun"
 # Where PyTorch's products are this many times slower in bf16 than in fp32, a peer's bf16 is timed briefly.
 EMULATED = 2
+PRECISIONS = ("bf16", "fp32")
 
 Contender = tuple[str, str]
 
 
 def contender(text: str) -> Contender:
     trainer, _, precision = text.partition(":")
-    if trainer not in OURS + PEERS or precision not in ("", "bf16", "fp32"):
+    if trainer not in OURS + PEERS or precision not in ("", *PRECISIONS):
         raise argparse.ArgumentTypeError(
             f"{text} is not one of {', '.join(OURS + PEERS)}, with :bf16 or :fp32"
         )
@@ -61,7 +62,7 @@ def parse_options() -> argparse.Namespace:
     )
     add("--rounds", type=positive, default=3, help="launches of each contender; default: %(default)s")
     add("--steps", type=positive, default=5, help="timed steps of a launch; default: %(default)s")
-    add("--finalists", action="store_true", help="after one round, keep only the peers that set a ratio")
+    add("--finalists", action="store_true", help="after one round, keep only shardrun and the fastest peer")
     add("--ranks", type=positive, default=2, help="default: %(default)s")
     gpu = Path("/proc/driver/nvidia/version").exists() and os.environ.get("SHARDRUN_FLAVOR") != "cpu"
     add("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu", help="default: %(default)s")
@@ -135,8 +136,9 @@ def with_precisions(chosen: list[Contender], emulated: bool) -> list[Contender]:
 
 def finalists(launches: list[Json], workload: str) -> set[Contender | None]:
     field = field_of(launches, workload)
-    groups = [(peers, precision) for peers in (PEERS, STAGE_3_PEERS) for precision in ("bf16", "fp32")]
-    return {best(field, peers, precision, "step_seconds") for peers, precision in groups}
+    return {
+        best(field, names, mode, "step_seconds") for names in (PEERS, ["shardrun"]) for mode in PRECISIONS
+    }
 
 
 def race(options: argparse.Namespace, jobs: dict[str, Job], results: Json, scratch: Path) -> None:
@@ -151,7 +153,7 @@ def race(options: argparse.Namespace, jobs: dict[str, Job], results: Json, scrat
             # Every other round runs backwards, so that a drifting machine favours nobody.
             for trainer, precision in contenders[:: -1 if turn % 2 else 1]:
                 brief = emulated and trainer in PEERS and precision == "bf16"
-                if (brief and turn > 0) or (trainer in PEERS and (trainer, precision) not in kept):
+                if (brief and turn > 0) or (trainer, precision) not in kept:
                     continue
                 python = venv if trainer.startswith("deepspeed") else job.python
                 own = replace(job, trainer=trainer, precision=precision, python=python)

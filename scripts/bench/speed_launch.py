@@ -18,7 +18,7 @@ from compare_deepspeed import rank_environment
 from speed_workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Json, Workload
 
 OURS = ("shardrun", "module")
-PEERS = ("ddp", "fsdp2", "deepspeed-1", "deepspeed-2", "deepspeed-3")
+PEERS: tuple[str, ...] = ("ddp", "fsdp2", "deepspeed-1", "deepspeed-2", "deepspeed-3")
 # With these glibc keeps freed memory, which PyTorch would otherwise fault in again at every step.
 TUNED_ALLOCATOR = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 40))
 

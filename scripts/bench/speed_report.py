@@ -126,7 +126,9 @@ def problems(results: Json) -> list[str]:
         # A brief first step sets the weights apart, but by one small update only.
         start = int(run["brief"] or first["brief"])
         checks = [("losses", slice(start, None), LOSS_TOLERANCE)]
-        checks += [] if start else [("grad_norms", slice(1), NORM_TOLERANCE)]
+        # Without contiguous_gradients DeepSpeed's stage 2 reports another norm, even beside equal losses.
+        if not start and "deepspeed-2" not in (run["trainer"], first["trainer"]):
+            checks.append(("grad_norms", slice(1), NORM_TOLERANCE))
         for key, steps, tolerance in checks:
             pairs = zip(run[key][steps], first[key][steps], strict=False)
             if not all(a and b and math.isclose(a, b, rel_tol=tolerance) for a, b in pairs):

@@ -15,14 +15,15 @@ from speed_workloads import Json
 
 
 def best_rate(work: Callable[[], Any], amount: float, device: str) -> float:
-    rates = []
-    deadline = time.perf_counter() + 0.5
-    while len(rates) < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
+    clock = time.perf_counter if device == "cuda" else time.thread_time
+    rates: list[float] = []
+    deadline = clock() + 0.3
+    while len(rates) < 3 or clock() < deadline:
+        start = clock()
         work()
         if device == "cuda":
             torch.cuda.synchronize()
-        rates.append(amount / (time.perf_counter() - start))
+        rates.append(amount / (clock() - start))
     return max(rates)
 
 
@@ -58,6 +59,7 @@ def write_model(folder: Path, config: Json) -> int:
     """Returns the number of parameters."""
     import transformers
 
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     classifies = "num_labels" in config
     kind = (
