@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/attention.h"
 #include "kernels/passes.h"
 #include "kernels/product.h"
+#include "kernels/token_passes.h"
 
 namespace shardrun::kernels::cpu {
 
-/// Elements, or for cross-entropy rows.
+/// Elements, or in a pass over a matrix rows.
 struct Range {
   std::int64_t begin;
   std::int64_t end;
@@ -27,6 +29,18 @@ struct Kernels {
   /// Returns the sum of the losses. Labels must be valid.
   double (*cross_entropy_forward)(CrossEntropy, Range);
   void (*cross_entropy_backward)(CrossEntropy, Range, float upstream);
+
+  void (*norm_forward)(NormForward, Range);
+  /// The backward passes take one band; see Note [Sums by band].
+  void (*norm_backward)(NormBackward, Range band);
+  void (*activation_forward)(Activation, void* output, Range);
+  void (*activation_backward)(Activation, ActivationGradients, Range band);
+  void (*rotate)(Rotate, Range);
+  void (*add_bands)(AddBands, Range columns);
+
+  /// `workspace` is laid out by AttentionLayout. The positions' gradients are summed over the given rows.
+  void (*attention_forward)(const Attention&, Range, std::int64_t key_head, float* workspace);
+  void (*attention_backward)(const Attention&, Range, std::int64_t key_head, float* workspace);
 };
 
 /// All that this processor runs, narrowest first.

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/attention_loops.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/product_loops.h"
+#include "kernels/cpu/token_loops.h"
 #include "kernels/cpu/vectors.h"
 
 namespace shardrun::kernels::cpu {
@@ -21,7 +23,15 @@ class Loops {
             .update = update,
             .lamb_norms = lamb_norms,
             .cross_entropy_forward = cross_entropy_forward,
-            .cross_entropy_backward = cross_entropy_backward};
+            .cross_entropy_backward = cross_entropy_backward,
+            .norm_forward = TokenLoops<Isa>::norm_forward,
+            .norm_backward = TokenLoops<Isa>::norm_backward,
+            .activation_forward = TokenLoops<Isa>::activation_forward,
+            .activation_backward = TokenLoops<Isa>::activation_backward,
+            .rotate = TokenLoops<Isa>::rotate,
+            .add_bands = TokenLoops<Isa>::add_bands,
+            .attention_forward = AttentionLoops<Isa>::forward,
+            .attention_backward = AttentionLoops<Isa>::backward};
   }
 
  private:
@@ -106,9 +116,7 @@ class Loops {
       const Floats x = load_logits(logits + i, count);
       lanes = x > lanes ? x : lanes;
     });
-    float max = kLowestLogit;
-    for (int lane = 0; lane < V::kLanes; ++lane) max = lanes[lane] > max ? lanes[lane] : max;
-    return max;
+    return V::largest(lanes);
   }
 
   template <typename T>

@@ -28,6 +28,7 @@ struct Vectors : Isa {
   using Bits = typename Isa::Bits;
   using Shorts = typename Isa::Shorts;
   using Doubles = typename Isa::Doubles;
+  using Four [[gnu::vector_size(16)]] = float;
   static constexpr int kLanes = sizeof(Floats) / sizeof(float);
 
   /// Calls visit(index, count) for each vector's worth of the range.
@@ -56,6 +57,21 @@ struct Vectors : Isa {
   }
 
   static Floats broadcast(float x) { return x - Floats{}; }
+  static Floats abs(Floats x) { return __builtin_bit_cast(Floats, __builtin_bit_cast(Bits, x) & 0x7fffffff); }
+  static Floats reciprocal(Floats x) { return 1.0F / x; }
+
+  /// first, first + 1 and so on, modulo 2^32.
+  static Bits indices(std::int64_t first) {
+    constexpr std::uint32_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return read<Bits>(kSteps, kLanes) + static_cast<std::uint32_t>(first);
+  }
+
+  static float total(Floats x) {
+    return fold(x, [](auto a, auto b) { return a + b; });
+  }
+  static float largest(Floats x) {
+    return fold(x, [](auto a, auto b) { return a > b ? a : b; });
+  }
 
   /// Sets the lanes from `count` on to `filler`.
   static Floats fill_from(int count, Floats x, float filler) {
@@ -104,6 +120,14 @@ struct Vectors : Isa {
   };
 
  private:
+  template <typename Combine>
+  static float fold(Floats x, Combine combine) {
+    Four parts[kLanes / 4];
+    std::memcpy(parts, &x, sizeof(x));
+    for (int part = 1; part < kLanes / 4; ++part) parts[0] = combine(parts[0], parts[part]);
+    return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
+  }
+
   template <typename Vector, typename T>
   static Vector read(const T* from, int count) {
     Vector x{};

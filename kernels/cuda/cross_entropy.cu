@@ -8,11 +8,6 @@
 namespace shardrun::kernels::cuda {
 namespace {
 
-constexpr int kPackBytes = 16;
-
-template <typename T>
-constexpr int kRowPackNumel = kPackBytes / sizeof(T);
-
 /// This thread's packs of a row. With an odd vocabulary most rows start unaligned, so a short first
 /// pack brings the others onto boundaries.
 template <typename T, typename Visit>

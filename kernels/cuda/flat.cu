@@ -16,9 +16,7 @@ __global__ void accumulate_kernel(const __grid_constant__ Accumulate pass, doubl
   for_each_flat_pack(pass.numel, [&](std::int64_t i, int count) {
     Floats<kPackNumel> sum = pass.onto_content ? load(pass.sum + i, count) : Floats<kPackNumel>{};
     for (int part = 0; part < pass.part_count; ++part) {
-      const Floats<kPackNumel> x = load(static_cast<const Part*>(pass.parts[part]) + i, count);
-#pragma unroll
-      for (int lane = 0; lane < kPackNumel; ++lane) sum.lanes[lane] += x.lanes[lane];
+      sum += load(static_cast<const Part*>(pass.parts[part]) + i, count);
     }
     if (pass.changes_sum()) store(sum, pass.sum + i, count);
     if (partial_squares != nullptr) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "kernels/passes.h"
+#include "kernels/token_passes.h"
 
 struct CUstream_st;
 
@@ -30,5 +31,18 @@ void add_lamb_norms(const Update& pass, double* sums, double* scratch, Stream st
 void cross_entropy_forward(const CrossEntropy& pass, float* loss, double* scratch, Stream stream);
 
 void cross_entropy_backward(const CrossEntropy& pass, const float* upstream, Stream stream);
+
+void norm_forward(const NormForward& pass, Stream stream);
+
+/// With a norm, `scratch` has an element for each row.
+void norm_backward(const NormBackward& pass, Drift* scratch, Stream stream);
+
+void activation_forward(const Activation& pass, void* output, Stream stream);
+
+void activation_backward(const Activation& pass, const ActivationGradients& gradients, Stream stream);
+
+void rotate(const Rotate& pass, Stream stream);
+
+void add_bands(const AddBands& pass, Stream stream);
 
 }  // namespace shardrun::kernels::cuda

@@ -13,11 +13,26 @@ namespace shardrun::kernels::cuda {
 inline constexpr int kThreads = 256;
 /// In flat passes: 16 bytes of fp32.
 inline constexpr int kPackNumel = 4;
+/// In passes over a matrix's rows.
+inline constexpr int kPackBytes = 16;
+template <typename T>
+inline constexpr int kRowPackNumel = kPackBytes / sizeof(T);
 
 /// See Note [Shared formulas].
 struct Math {
   SHARDRUN_HD static float sqrt(float x) { return sqrtf(x); }
   SHARDRUN_HD static float exp(float x) { return expf(x); }
+  SHARDRUN_HD static float abs(float x) { return fabsf(x); }
+  SHARDRUN_HD static float broadcast(float x) { return x; }
+  SHARDRUN_HD static float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+  /// To two units in the last place. An exact division would make activations slower than memory.
+  SHARDRUN_HD static float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+    return __fdividef(1, x);
+#else
+    return 1 / x;
+#endif
+  }
 };
 
 __device__ inline float widen(float x) { return x; }
@@ -31,6 +46,11 @@ __device__ inline void narrow(float x, Fp16& to) { to.bits = __half_as_ushort(__
 template <int kNumel>
 struct Floats {
   float lanes[kNumel];
+
+  __device__ void operator+=(const Floats& other) {
+#pragma unroll
+    for (int lane = 0; lane < kNumel; ++lane) lanes[lane] += other.lanes[lane];
+  }
 };
 
 template <typename T, int kNumel>

@@ -11,6 +11,7 @@ shardrun_library(models
     ${families} architectures/bert_parts.cpp registry.cpp
     description.cpp initial_weights.cpp loss.cpp network.cpp origin.cpp rotation.cpp settings.cpp
     activation.cpp attention.cpp autograd.cpp block.cpp composition.cpp convolution.cpp
-    disentangled_attention.cpp dropout.cpp linear.cpp lookup_keys.cpp norms.cpp pass.cpp recurrent.cpp rotary.cpp
+    disentangled_attention.cpp dropout.cpp fusion.cpp linear.cpp lookup_keys.cpp norms.cpp pass.cpp
+    recurrent.cpp rotary.cpp
   PUBLIC shardrun::base shardrun::torch
   PRIVATE shardrun::checkpoint shardrun::ops shardrun::page)

@@ -1,14 +1,16 @@
 #include <map>
+#include <optional>
+#include <utility>
 
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/hardswish.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/mish.h>
 #include <ATen/ops/relu6.h>
-#include <ATen/ops/silu.h>
 #include <fmt/ranges.h>
 
-#include "runtime/models/block.h"
+#include "runtime/models/fusion.h"
+#include "runtime/models/operators.h"
 
 namespace shardrun::models {
 namespace {
@@ -16,18 +18,20 @@ namespace {
 using Tensor = at::Tensor;
 
 struct Formula {
-  Tensor (*apply)(const Tensor&);
+  Tensor (*apply)(const Tensor&) = nullptr;
   /// How many tensors autograd keeps for it, besides its output.
   std::int64_t kept = 1;
+  /// In place of `apply`, where there is a fused kernel.
+  std::optional<ops::Curve> curve;
 };
 
 const std::map<std::string, Formula>& formulas() {
-  constexpr Formula kGelu = {[](const Tensor& x) { return at::gelu(x); }};
-  constexpr Formula kTanhGelu = {[](const Tensor& x) { return at::gelu(x, "tanh"); }};
-  constexpr Formula kSilu = {[](const Tensor& x) { return at::silu(x); }};
+  constexpr Formula kGelu = {.curve = ops::Curve::kGelu};
+  constexpr Formula kTanhGelu = {.curve = ops::Curve::kTanhGelu};
+  constexpr Formula kSilu = {.curve = ops::Curve::kSilu};
   static const std::map<std::string, Formula> by_name = {
       {"gelu", kGelu},
-      {"gelu_10", {[](const Tensor& x) { return at::gelu(x).clamp(-10, 10); }, 2}},
+      {"gelu_10", {[](const Tensor& x) { return gelu(x, /*approximate=*/false).clamp(-10, 10); }, 2}},
       {"gelu_accurate", kTanhGelu},
       {"gelu_fast", kTanhGelu},
       {"gelu_new", kTanhGelu},
@@ -50,22 +54,61 @@ const std::map<std::string, Formula>& formulas() {
   return by_name;
 }
 
-class Activation : public Block {
+class Activation : public FusingBlock {
  public:
   explicit Activation(const Formula& formula) : formula_(formula) {}
 
-  Tensor forward(const Tensor& input, const Pass& /*pass*/) const override { return formula_.apply(input); }
+  std::optional<ops::Curve> curve() const { return formula_.curve; }
+
+  Deferred extend(Deferred input, const Pass& /*pass*/) const override {
+    if (formula_.curve) return {activated(std::move(input), *formula_.curve)};
+    return {formula_.apply(settled(std::move(input)))};
+  }
 
   Footprint footprint(Extent& extent) const override {
     // One that keeps nothing else still needs its output for the gradient.
-    return {formula_.kept * extent.bytes(), (std::max<std::int64_t>(formula_.kept, 1) + 2) * extent.bytes()};
+    return {formula_.kept * extent.bytes(), (std::max<std::int64_t>(formula_.kept, 1) + 2) * extent.bytes() +
+                                                (formula_.curve ? band_bytes(extent) : 0)};
   }
 
  private:
   Formula formula_;
 };
 
+class Gated : public Block {
+ public:
+  explicit Gated(GatedParts parts) : parts_(std::move(parts)) {
+    if (const auto* plain = dynamic_cast<const Activation*>(parts_.activation.get())) curve_ = plain->curve();
+  }
+
+  Tensor forward(const Tensor& input, const Pass& pass) const override {
+    Tensor gate = parts_.gate->forward(input, pass);
+    if (curve_) return activated({gate}, *curve_, parts_.value->forward(input, pass));
+    gate = parts_.activation->forward(gate, pass);
+    return gate.mul(parts_.value->forward(input, pass));
+  }
+
+  Footprint footprint(Extent& extent) const override {
+    const Footprint projection = parts_.gate->footprint(extent);
+    const Footprint activation = curve_ ? Footprint() : parts_.activation->footprint(extent);
+    extent.widest = std::max(extent.widest, projection.kept + 3 * extent.bytes());
+    // The product keeps both its factors, and makes a gradient for each.
+    return projection.then(activation).then({2 * extent.bytes(), 5 * extent.bytes()});
+  }
+
+ private:
+  GatedParts parts_;
+  std::optional<ops::Curve> curve_;
+};
+
 }  // namespace
+
+Tensor gelu(const Tensor& input, bool approximate) {
+  if (!has_kernels(input)) return at::gelu(input, approximate ? "tanh" : "none");
+  return activated({input}, approximate ? ops::Curve::kTanhGelu : ops::Curve::kGelu);
+}
+
+BlockPtr gated(GatedParts parts) { return std::make_shared<Gated>(std::move(parts)); }
 
 BlockPtr activation(const std::string& name) { return std::make_shared<Activation>(formulas().at(name)); }
 

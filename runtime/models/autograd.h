@@ -14,9 +14,9 @@ struct Step {
   std::function<std::vector<at::Tensor>(const at::Tensor& gradient)> backward;
 };
 
-/// For operands of which the last, a bias, may be undefined.
+/// For operands, or their gradients, of which some are optional.
 inline std::vector<at::Tensor> defined_among(std::vector<at::Tensor> operands) {
-  if (!operands.back().defined()) operands.pop_back();
+  std::erase_if(operands, [](const at::Tensor& operand) { return !operand.defined(); });
   return operands;
 }
 

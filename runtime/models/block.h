@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -18,6 +19,12 @@
 // Note [Parameters are paged]: at stage 3 a parameter has values only while a dispatched operator that
 // was given it runs. So a block never reads a parameter's memory itself, and gives a large one to as few
 // operators as it can: even a view of it may cost a gather.
+//
+// Note [Padding is left out]: where each row is some real tokens and then padding, and no padding predicts a
+// label, the pass is packed: its matrices have the real tokens only. Any other padding is odd, and stays in.
+//
+// Note [Deferred steps]: a linear layer, dropout and a residual sum only note what is to be done. A norm or
+// an activation that follows does those steps in its own kernel, and any other block has them settled first.
 
 namespace shardrun::models {
 
@@ -32,9 +39,12 @@ struct Pass {
   bool recompute = false;
   /// [rows, 1, 1, length]: minus infinity at padding, else 0. Undefined when there is no padding.
   at::Tensor key_mask;
-  /// Whether each row is some real tokens and then padding, and no padding predicts a label.
-  bool plain_padding = true;
-  /// Language models: the positions that predict a label.
+  /// On the host, [rows + 1]: each row's first token in the pass's matrices, and then the number of tokens.
+  at::Tensor starts;
+  /// When packed: the same in int32 on the device, and each token's position among the rows x length.
+  at::Tensor device_starts;
+  at::Tensor positions;
+  /// Language models: the tokens that predict a label.
   at::Tensor labelled;
   /// See Note [One gradient for a tied table].
   std::shared_ptr<at::Tensor> tied_gradient;
@@ -50,7 +60,31 @@ struct Pass {
   at::Tensor operator[](std::optional<ParameterId> id) const { return id ? (*this)[*id] : at::Tensor(); }
   c10::Device device() const { return parameters->front().tensor.device(); }
   c10::ScalarType dtype() const { return parameters->front().tensor.scalar_type(); }
+
+  /// See Note [Padding is left out].
+  bool is_packed() const { return positions.defined(); }
+  bool has_odd_padding() const { return key_mask.defined() && !is_packed(); }
+  std::int64_t start(std::int64_t row) const { return starts.const_data_ptr<std::int64_t>()[row]; }
+  /// From the pass's tokens to all rows x length, with zeros for padding, and back.
+  at::Tensor pad(const at::Tensor& tokens) const;
+  at::Tensor pack(const at::Tensor& padded) const;
 };
+
+/// dropout(values x weight + bias) + residual, not yet computed. Each step is optional, but a bias needs a
+/// weight.
+struct Deferred {
+  at::Tensor values;
+  at::Tensor weight;
+  /// As in LinearOptions.
+  bool transposed = false;
+  at::Tensor bias;
+  double dropout = 0;
+  at::Tensor residual;
+
+  bool blends() const { return dropout > 0 || residual.defined(); }
+};
+
+at::Tensor settled(Deferred steps);
 
 /// The size of the matrix between two blocks, in a training pass that is imagined and not run.
 struct Extent {
@@ -84,8 +118,23 @@ class Block {
   virtual ~Block() = default;
 
   virtual at::Tensor forward(const at::Tensor& input, const Pass& pass) const = 0;
+  /// The same within a sequence; see Note [Deferred steps].
+  virtual Deferred extend(Deferred input, const Pass& pass) const {
+    // A statement of its own, so that what was deferred is freed before forward() runs.
+    const at::Tensor values = settled(std::move(input));
+    return {forward(values, pass)};
+  }
   /// Also turns `extent` from the input's into the output's.
   virtual Footprint footprint(Extent& extent) const = 0;
+};
+
+/// A block that defers steps, or takes them over.
+class FusingBlock : public Block {
+ public:
+  at::Tensor forward(const at::Tensor& input, const Pass& pass) const final {
+    return settled(extend({input}, pass));
+  }
+  Deferred extend(Deferred input, const Pass& pass) const override = 0;
 };
 
 /// A Parameter's tensor.

@@ -56,13 +56,14 @@ class Blueprint {
   bool in_body_ = true;
 };
 
+/// Null blocks are left out, here and in the other lists.
 BlockPtr sequence(std::vector<BlockPtr> blocks);
 
-/// Adds the input to what the blocks make of it.
-BlockPtr residual(std::vector<BlockPtr> blocks);
+/// Adds the input to what the blocks make of it. If they hold a pick, it is the `shortcut` too.
+BlockPtr residual(std::vector<BlockPtr> blocks, BlockPtr shortcut = nullptr);
 
 /// A sequence that gradient checkpointing runs again in the backward pass, keeping only its input.
-/// It may hold neither a lookup nor a pick.
+/// It may hold neither a lookup nor pick_last(), which read the batch.
 BlockPtr layer(std::vector<BlockPtr> blocks);
 
 /// The sum of what two blocks make of the input.
@@ -168,8 +169,6 @@ struct AttentionOptions {
   double scale = 1;
   double dropout = 0;
   bool causal = false;
-  /// Keep the scores in fp32 whatever the model's type.
-  bool upcast = false;
   /// Not 0: a causal model's token sees only this many, itself included.
   std::int64_t window = 0;
 };
@@ -224,6 +223,9 @@ struct RecurrentOptions {
 /// The state after each token; padding leaves it unchanged. Declares OWNER.weight_ihSUFFIX and the like.
 BlockPtr recurrent(Blueprint& blueprint, const std::string& owner, const std::string& suffix,
                    const RecurrentOptions& options);
+
+// No token reads another after the last attention, so a pick may come right there and spare the rest of that
+// layer.
 
 /// Keeps the positions of a language model that have a label to predict.
 BlockPtr pick_labelled();

@@ -11,14 +11,15 @@
 namespace shardrun::models {
 namespace {
 
-class Sequence : public Block {
+class Sequence : public FusingBlock {
  public:
-  explicit Sequence(std::vector<BlockPtr> blocks) : blocks_(std::move(blocks)) {}
+  explicit Sequence(std::vector<BlockPtr> blocks) : blocks_(std::move(blocks)) {
+    std::erase(blocks_, nullptr);
+  }
 
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    at::Tensor hidden = input;
-    for (const BlockPtr& block : blocks_) hidden = block->forward(hidden, pass);
-    return hidden;
+  Deferred extend(Deferred input, const Pass& pass) const override {
+    for (const BlockPtr& block : blocks_) input = block->extend(std::move(input), pass);
+    return input;
   }
 
   Footprint footprint(Extent& extent) const override {
@@ -35,22 +36,29 @@ class Sequence : public Block {
   std::vector<BlockPtr> blocks_;
 };
 
-class Residual : public Block {
+class Residual : public FusingBlock {
  public:
-  explicit Residual(std::vector<BlockPtr> blocks) : branch_(std::move(blocks)) {}
+  Residual(std::vector<BlockPtr> blocks, BlockPtr shortcut)
+      : branch_(std::move(blocks)), shortcut_({std::move(shortcut)}) {}
 
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    return branch_.forward(input, pass).add(input);
+  Deferred extend(Deferred input, const Pass& pass) const override {
+    const at::Tensor values = settled(std::move(input));
+    Deferred sum = branch_.extend({values}, pass);
+    if (sum.residual.defined()) sum = {settled(std::move(sum))};
+    sum.residual = shortcut_.forward(values, pass);
+    return sum;
   }
 
   Footprint footprint(Extent& extent) const override {
+    const std::int64_t input = extent.bytes();
     const Footprint branch = branch_.footprint(extent);
-    // The sum's gradient waits for the branch's.
-    return {branch.kept, branch.peak + extent.bytes()};
+    // The shortcut's gradient waits for the branch's.
+    return {branch.kept, branch.peak + input};
   }
 
  private:
   Sequence branch_;
+  Sequence shortcut_;
 };
 
 class Fork : public Block {
@@ -87,27 +95,6 @@ class Fork : public Block {
   Join join_;
 };
 
-class Gated : public Block {
- public:
-  explicit Gated(GatedParts parts) : parts_(std::move(parts)) {}
-
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    const at::Tensor gate = parts_.activation->forward(parts_.gate->forward(input, pass), pass);
-    return gate.mul(parts_.value->forward(input, pass));
-  }
-
-  Footprint footprint(Extent& extent) const override {
-    const Footprint projection = parts_.gate->footprint(extent);
-    const Footprint activation = parts_.activation->footprint(extent);
-    extent.widest = std::max(extent.widest, projection.kept + 3 * extent.bytes());
-    // The product keeps both its factors, and makes a gradient for each.
-    return projection.then(activation).then({2 * extent.bytes(), 5 * extent.bytes()});
-  }
-
- private:
-  GatedParts parts_;
-};
-
 class WithSide : public Block {
  public:
   WithSide(BlockPtr side, std::vector<BlockPtr> blocks)
@@ -136,9 +123,9 @@ class Features : public Block {
   explicit Features(std::int64_t width) : width_(width) {}
 
   at::Tensor forward(const at::Tensor& /*input*/, const Pass& pass) const override {
-    return upload(pass.batch->features, pass.device())
-        .view({pass.rows * pass.length, width_})
-        .to(pass.dtype());
+    const at::Tensor padded =
+        upload(pass.batch->features, pass.device()).view({pass.rows * pass.length, width_});
+    return pass.pack(padded).to(pass.dtype());
   }
 
   Footprint footprint(Extent& extent) const override {
@@ -153,7 +140,7 @@ class Features : public Block {
 class ZeroPadding : public Block {
  public:
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    if (!pass.key_mask.defined()) return input;
+    if (!pass.has_odd_padding()) return input;
     return input.mul(pass.key_mask.view({-1, 1}).eq(0).to(input.scalar_type()));
   }
 
@@ -206,14 +193,14 @@ class PickLabelled : public Block {
 
 class PickOnePerRow : public Block {
  public:
-  using Column = std::function<std::int64_t(const data::Batch& batch, std::int64_t row)>;
+  using Column = std::function<std::int64_t(const Pass& pass, std::int64_t row)>;
 
   explicit PickOnePerRow(Column column) : column_(std::move(column)) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     std::vector<std::int64_t> positions(pass.rows);
     for (std::int64_t row = 0; row < pass.rows; ++row) {
-      positions[row] = row * pass.length + column_(*pass.batch, row);
+      positions[row] = pass.start(row) + column_(pass, row);
     }
     return input.index_select(0, upload(positions, input.device()));
   }
@@ -229,11 +216,11 @@ class PickFinalStates : public Block {
   explicit PickFinalStates(bool bidirectional) : directions_(bidirectional ? 2 : 1) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    // Each direction's state passes through the padding to the end of its walk.
+    // Each direction's state passes through any padding to the end of its walk.
     std::vector<std::int64_t> states;
     for (std::int64_t row = 0; row < pass.rows; ++row) {
-      states.push_back(((row + 1) * pass.length - 1) * directions_);
-      if (directions_ == 2) states.push_back(row * pass.length * directions_ + 1);
+      states.push_back((pass.start(row + 1) - 1) * directions_);
+      if (directions_ == 2) states.push_back(pass.start(row) * directions_ + 1);
     }
     const at::Tensor by_direction = input.view({input.size(0) * directions_, -1});
     return by_direction.index_select(0, upload(states, input.device())).view({pass.rows, -1});
@@ -249,7 +236,9 @@ class PickFinalStates : public Block {
 
 BlockPtr sequence(std::vector<BlockPtr> blocks) { return std::make_shared<Sequence>(std::move(blocks)); }
 
-BlockPtr residual(std::vector<BlockPtr> blocks) { return std::make_shared<Residual>(std::move(blocks)); }
+BlockPtr residual(std::vector<BlockPtr> blocks, BlockPtr shortcut) {
+  return std::make_shared<Residual>(std::move(blocks), std::move(shortcut));
+}
 
 BlockPtr layer(std::vector<BlockPtr> blocks) { return std::make_shared<Layer>(std::move(blocks)); }
 
@@ -260,8 +249,6 @@ BlockPtr added(BlockPtr first, BlockPtr second) {
 BlockPtr side_by_side(BlockPtr first, BlockPtr second) {
   return std::make_shared<Fork>(std::move(first), std::move(second), Fork::Join::kConcatenate);
 }
-
-BlockPtr gated(GatedParts parts) { return std::make_shared<Gated>(std::move(parts)); }
 
 BlockPtr with_side(BlockPtr side, std::vector<BlockPtr> blocks) {
   return std::make_shared<WithSide>(std::move(side), std::move(blocks));
@@ -276,11 +263,12 @@ BlockPtr pick_final_states(bool bidirectional) { return std::make_shared<PickFin
 BlockPtr pick_labelled() { return std::make_shared<PickLabelled>(); }
 
 BlockPtr pick_first() {
-  return std::make_shared<PickOnePerRow>([](const data::Batch&, std::int64_t) { return std::int64_t{0}; });
+  return std::make_shared<PickOnePerRow>([](const Pass&, std::int64_t) { return std::int64_t{0}; });
 }
 
 BlockPtr pick_last(std::optional<std::int64_t> skipped_id) {
-  return std::make_shared<PickOnePerRow>([skipped_id](const data::Batch& batch, std::int64_t row) {
+  return std::make_shared<PickOnePerRow>([skipped_id](const Pass& pass, std::int64_t row) {
+    const data::Batch& batch = *pass.batch;
     std::int64_t column = batch.length - 1;
     for (; column > 0; --column) {
       const std::int64_t position = row * batch.length + column;

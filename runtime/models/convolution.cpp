@@ -14,11 +14,11 @@ class Convolution : public Block {
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     const c10::ScalarType type = product_type(input.device(), input.scalar_type());
     const at::Tensor channels =
-        input.view({pass.rows, pass.length, -1}).transpose(1, 2).contiguous().to(type);
+        pass.pad(input).view({pass.rows, pass.length, -1}).transpose(1, 2).contiguous().to(type);
     const at::Tensor weight = pass[weight_].to(type);
     const at::Tensor output = at::conv1d(channels, weight, pass[bias_].to(type), /*stride=*/1,
                                          /*padding=*/options_.kernel / 2, /*dilation=*/1, options_.groups);
-    return output.transpose(1, 2).contiguous().view(input.sizes()).to(input.scalar_type());
+    return pass.pack(output.transpose(1, 2).contiguous().flatten(0, 1)).to(input.scalar_type());
   }
 
   Footprint footprint(Extent& extent) const override {

@@ -5,13 +5,14 @@
 // column earlier for each later token. Those windows are a strided view, so nothing is gathered, and the
 // gradient needs no scatter. One more column keeps the products' sizes even.
 
+#include <ranges>
 #include <utility>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include "runtime/models/block.h"
+#include "runtime/models/fusion.h"
 #include "runtime/models/operators.h"
 #include "runtime/models/products.h"
 
@@ -86,31 +87,32 @@ class DisentangledAttention : public Block {
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     const Operands operands = project(input, pass);
-    at::Tensor weights = masked(scores(operands, pass), pass).softmax(-1);
-    if (pass.training) weights = dropped(weights, options_.dropout);
-    const at::Tensor mixed = weights.matmul(operands.value);
-    return mixed.permute({1, 2, 0, 3}).reshape(input.sizes()).to(input.scalar_type());
+    const double dropout = pass.training ? options_.dropout : 0;
+    if (input.is_cpu() && !pass.has_odd_padding()) return on_cpu(operands, dropout, pass);
+    return step_by_step(operands, dropout, pass);
   }
 
   Footprint footprint(Extent& extent) const override {
-    Extent inner = extent;
-    inner.dtype = product_type(extent.device, extent.dtype);
-    Extent scores = inner;
-    scores.width = options_.heads * extent.length;
-    std::int64_t operands = extent.bytes() + 3 * inner.bytes();
-    if (const std::int64_t terms = position_terms(); terms > 0) {
-      Extent positions = extent;
-      positions.tokens = reach(options_.distances, extent.length).count;
-      operands += positions.bytes() + (is_shared() ? extent.bytes() : 0);
-      operands += terms * 2 * inner.bytes() / extent.rows;
+    const std::int64_t terms = position_terms();
+    Extent positions = extent;
+    positions.tokens = terms > 0 ? reach(options_.distances, extent.length).count : 0;
+    const std::int64_t inputs = (is_shared() ? 2 : 1) * extent.bytes() + positions.bytes();
+    const std::int64_t operands = 3 * extent.bytes() + terms * 2 * extent.bytes() / extent.rows;
+    const std::int64_t kept = inputs + operands;
+    if (extent.device.is_cpu()) {
+      extent.widest = std::max(extent.widest, kept + extent.bytes());
+      return {kept,
+              kept + operands + extent.bytes() +
+                  ops::attention_workspace_bytes(extent.length, extent.width / options_.heads, terms > 0)};
     }
-    extent.widest = std::max(extent.widest, operands + 3 * scores.bytes());
-    return {operands + (options_.dropout > 0 ? 2 : 1) * scores.bytes(),
-            operands + 3 * scores.bytes() + 2 * inner.bytes()};
+    Extent scores = extent;
+    scores.width = options_.heads * extent.length;
+    extent.widest = std::max(extent.widest, kept + 3 * scores.bytes());
+    return {kept + (options_.dropout > 0 ? 2 : 1) * scores.bytes(),
+            kept + 3 * scores.bytes() + 2 * extent.bytes()};
   }
 
  private:
-  /// Content is [heads, rows, length, head width], and positions are [heads, 2 length, head width].
   struct Operands {
     Projected query;
     Projected key;
@@ -135,55 +137,89 @@ class DisentangledAttention : public Block {
     const at::Tensor both = is_shared() ? at::cat({input, positions}) : at::Tensor();
     const auto apply = [&](const BlockPtr& of_content, const BlockPtr& of_positions) -> Projected {
       if (of_content != of_positions) {
-        return {by_head(of_content->forward(input, pass), pass),
+        return {of_content->forward(input, pass),
                 of_positions ? of_positions->forward(positions, pass) : at::Tensor()};
       }
       const std::vector<at::Tensor> parts =
           of_content->forward(both, pass).split_with_sizes({input.size(0), positions.size(0)});
-      return {by_head(parts[0], pass), parts[1]};
+      return {parts[0], parts[1]};
     };
-    // Scaling the queries first keeps fp16 scores in range.
-    Projected query = apply(projections_.query, projections_.position_query);
-    query = {query.content.mul(options_.scale), by_distance(query.positions, pass, /*for_keys=*/true)};
-    Projected key = apply(projections_.key, projections_.position_key);
-    key.positions = by_distance(key.positions, pass, /*for_keys=*/false);
-    return {query, key, by_head(projections_.value->forward(input, pass), pass)};
+    return {apply(projections_.query, projections_.position_query),
+            apply(projections_.key, projections_.position_key), projections_.value->forward(input, pass)};
   }
 
+  /// In fp32, since the gradient of a bucket is a sum over its distances.
+  static at::Tensor spread(const at::Tensor& positions, const std::vector<std::int64_t>& rows) {
+    return positions.to(c10::kFloat).index_select(0, upload(rows, positions.device()));
+  }
+
+  at::Tensor on_cpu(const Operands& operands, double dropout, const Pass& pass) const {
+    const auto heads = [&](const at::Tensor& matrix, std::int64_t rows) {
+      return matrix.view({rows, matrix.size(0) / rows, options_.heads, -1}).transpose(1, 2);
+    };
+    const auto each_distance = [&](const at::Tensor& positions) {
+      if (!positions.defined()) return positions;
+      const std::vector<std::int64_t> rows = reach(options_.distances, pass.length).rows;
+      const bool as_they_are = std::ranges::equal(rows, std::views::iota(std::int64_t{0}, positions.size(0)));
+      return heads(as_they_are ? positions : spread(positions, rows).to(positions.scalar_type()), 1);
+    };
+    const std::int64_t rows = pass.is_packed() ? 1 : pass.rows;
+    return joined(attended_on_cpu(
+        {heads(operands.query.content, rows), heads(operands.key.content, rows), heads(operands.value, rows),
+         each_distance(operands.query.positions), each_distance(operands.key.positions)},
+        {.scale = options_.scale,
+         .dropout = ops::Dropout::draw(dropout, c10::kCPU),
+         .starts = pass.is_packed() ? pass.starts : at::Tensor(),
+         .length = pass.length}));
+  }
+
+  at::Tensor step_by_step(const Operands& operands, double dropout, const Pass& pass) const {
+    // Scaling the queries first keeps fp16 scores in range.
+    const Projected query = {by_head(operands.query.content, pass).mul(options_.scale),
+                             by_distance(operands.query.positions, pass, /*for_keys=*/true)};
+    const Projected key = {by_head(operands.key.content, pass),
+                           by_distance(operands.key.positions, pass, /*for_keys=*/false)};
+    const at::Tensor weights = dropped(masked(scores(query, key, pass), pass).softmax(-1), dropout);
+    const at::Tensor mixed = weights.matmul(by_head(operands.value, pass));
+    return pass.pack(joined(mixed.transpose(0, 1))).to(operands.value.scalar_type());
+  }
+
+  /// [heads, rows, length, head width].
   at::Tensor by_head(const at::Tensor& tokens, const Pass& pass) const {
-    const at::Tensor heads = tokens.view({pass.rows, pass.length, options_.heads, -1}).permute({2, 0, 1, 3});
+    const at::Tensor heads =
+        pass.pad(tokens).view({pass.rows, pass.length, options_.heads, -1}).permute({2, 0, 1, 3});
     return heads.to(product_type(tokens.device(), tokens.scalar_type()), /*non_blocking=*/false,
                     /*copy=*/true, c10::MemoryFormat::Contiguous);
   }
 
-  /// See Note [Scores by distance]. From a key, the distance rises along its window; from a query it falls.
+  /// [heads, 2 length, head width]; see Note [Scores by distance]. From a key, the distance rises along its
+  /// window; from a query it falls.
   at::Tensor by_distance(const at::Tensor& positions, const Pass& pass, bool for_keys) const {
     if (!positions.defined()) return {};
     std::vector<std::int64_t> rows = reach(options_.distances, pass.length).rows;
     if (!for_keys) std::ranges::reverse(rows);
     rows.push_back(0);
-    // In fp32, since the gradient of a bucket is a sum over its distances.
-    at::Tensor spread = positions.to(c10::kFloat).index_select(0, upload(rows, positions.device()));
-    if (for_keys) spread.mul_(options_.scale);
-    return spread.view({2 * pass.length, options_.heads, -1})
+    at::Tensor wide = spread(positions, rows);
+    if (for_keys) wide.mul_(options_.scale);
+    return wide.view({2 * pass.length, options_.heads, -1})
         .transpose(0, 1)
         .to(product_type(positions.device(), positions.scalar_type()), /*non_blocking=*/false, /*copy=*/true,
             c10::MemoryFormat::Contiguous);
   }
 
   /// [heads, rows, length, length].
-  static at::Tensor scores(const Operands& operands, const Pass& pass) {
+  static at::Tensor scores(const Projected& query, const Projected& key, const Pass& pass) {
     const std::int64_t length = pass.length;
-    at::Tensor sum = operands.query.content.matmul(operands.key.content.transpose(2, 3));
+    at::Tensor sum = query.content.matmul(key.content.transpose(2, 3));
     const auto windows = [&](const at::Tensor& content, const at::Tensor& positions) {
       const std::int64_t matrix = 2 * length * length;
       return content.flatten(1, 2)
           .bmm(positions.transpose(1, 2))
           .as_strided(sum.sizes(), {pass.rows * matrix, matrix, 2 * length - 1, 1}, length - 1);
     };
-    if (operands.key.positions.defined()) sum.add_(windows(operands.query.content, operands.key.positions));
-    if (operands.query.positions.defined()) {
-      sum.add_(windows(operands.key.content, operands.query.positions).transpose(2, 3));
+    if (key.positions.defined()) sum.add_(windows(query.content, key.positions));
+    if (query.positions.defined()) {
+      sum.add_(windows(key.content, query.positions).transpose(2, 3));
     }
     return sum;
   }
@@ -193,7 +229,7 @@ class DisentangledAttention : public Block {
     const at::Tensor mask = pass.key_mask.transpose(0, 1);
     scores.add_(mask.to(scores.scalar_type()));
     // A query that is padding attends evenly to every position, which seldom matters.
-    if (!pass.plain_padding) scores.masked_fill_(mask.transpose(2, 3).ne(0), 0);
+    if (pass.has_odd_padding()) scores.masked_fill_(mask.transpose(2, 3).ne(0), 0);
     return scores;
   }
 

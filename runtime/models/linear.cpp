@@ -1,19 +1,18 @@
 #include <utility>
 
 #include "runtime/models/block.h"
-#include "runtime/models/operators.h"
 #include "runtime/models/projection.h"
 
 namespace shardrun::models {
 namespace {
 
-class Linear : public Block {
+class Linear : public FusingBlock {
  public:
   Linear(ParameterId weight, std::optional<ParameterId> bias, const LinearOptions& options)
       : weight_(weight), bias_(bias), options_(options) {}
 
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    return projected(input, pass[weight_], pass[bias_], options_.transposed);
+  Deferred extend(Deferred input, const Pass& pass) const override {
+    return {settled(std::move(input)), pass[weight_], options_.transposed, pass[bias_]};
   }
 
   Footprint footprint(Extent& extent) const override { return projection_footprint(extent, options_.out); }

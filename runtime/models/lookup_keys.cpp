@@ -4,18 +4,27 @@ namespace shardrun::models {
 
 std::vector<std::int64_t> lookup_keys(const Pass& pass, LookupKey key, const TableOptions& table) {
   const data::Batch& batch = *pass.batch;
-  if (key == LookupKey::kToken) return batch.input_ids;
-  if (key == LookupKey::kTokenType && !batch.token_type_ids.empty()) return batch.token_type_ids;
-  std::vector<std::int64_t> keys(batch.input_ids.size(), 0);
-  if (key == LookupKey::kPosition) {
-    for (std::int64_t i = 0; i < std::ssize(keys); ++i) keys[i] = i % batch.length;
-  }
-  if (key == LookupKey::kPositionAfterPadding) {
-    const std::int64_t padding = *table.padding_row;
-    std::int64_t position = padding;
-    for (std::int64_t i = 0; i < std::ssize(keys); ++i) {
-      if (i % batch.length == 0) position = padding;
-      keys[i] = batch.input_ids[i] == padding ? padding : ++position;
+  std::vector<std::int64_t> keys;
+  keys.reserve(pass.start(pass.rows));
+  for (std::int64_t row = 0; row < pass.rows; ++row) {
+    const std::int64_t length = pass.start(row + 1) - pass.start(row);
+    std::int64_t counted = 0;
+    for (std::int64_t column = 0; column < length; ++column) {
+      const std::int64_t i = row * batch.length + column;
+      switch (key) {
+        case LookupKey::kToken:
+          keys.push_back(batch.input_ids[i]);
+          break;
+        case LookupKey::kTokenType:
+          keys.push_back(batch.token_type_ids.empty() ? 0 : batch.token_type_ids[i]);
+          break;
+        case LookupKey::kPosition:
+          keys.push_back(column);
+          break;
+        case LookupKey::kPositionAfterPadding:
+          keys.push_back(*table.padding_row + (batch.input_ids[i] == *table.padding_row ? 0 : ++counted));
+          break;
+      }
     }
   }
   return keys;

@@ -18,6 +18,11 @@ at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at
 at::Tensor normalized(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                       double epsilon);
 
+at::Tensor rms_normalized(const at::Tensor& input, const at::Tensor& weight, double epsilon);
+
+/// GELU, or its `approximate` form with tanh.
+at::Tensor gelu(const at::Tensor& input, bool approximate);
+
 struct Mixing {
   /// Multiplies the scores.
   double scale = 1;

@@ -187,15 +187,15 @@ class Recurrent : public Block {
   }
 
   Tensor forward(const Tensor& input, const Pass& pass) const override {
-    const Tensor from_input = projected(input, pass[input_.weight], pass[input_.bias]);
+    const Tensor from_input = pass.pad(projected(input, pass[input_.weight], pass[input_.bias]));
     const Tensor& weight = pass[hidden_.weight];
     const Tensor bias = pass[hidden_.bias];
     const bool record = c10::GradMode::is_enabled();
-    return differentiable(defined_among({from_input, weight, bias}), [&] {
+    return pass.pack(differentiable(defined_among({from_input, weight, bias}), [&] {
       const auto scan = std::make_shared<Scan>(options_, pass);
       return Step{scan->forward(from_input, weight, bias, record),
                   [scan, weight](const Tensor& gradient) { return scan->backward(gradient, weight); }};
-    });
+    }));
   }
 
   Footprint footprint(Extent& extent) const override {

@@ -7,6 +7,7 @@
 
 #include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
+#include "runtime/ops/tokens.h"
 
 namespace shardrun::models {
 namespace {
@@ -15,16 +16,15 @@ class RotaryAngles : public Block {
  public:
   explicit RotaryAngles(Rotation rotation) : rotation_(std::move(rotation)) {}
 
-  /// The cosines and the sines: [2, length, 1, pairs].
+  /// The cosines and the sines: [2, tokens, pairs].
   at::Tensor forward(const at::Tensor& /*input*/, const Pass& pass) const override {
     const at::Tensor frequencies = upload(rotation_.frequencies(pass.length), pass.device());
-    const at::Tensor angles =
-        at::arange(pass.length, frequencies.options()).view({-1, 1, 1}).mul(frequencies);
+    const at::Tensor columns = pass.pack(at::arange(pass.length, frequencies.options()).repeat({pass.rows}));
+    const at::Tensor angles = columns.unsqueeze(1).mul(frequencies);
     return at::stack({angles.cos(), angles.sin()}).mul_(rotation_.amplitude).to(pass.dtype());
   }
 
   Footprint footprint(Extent& extent) const override {
-    extent.tokens = extent.length;
     extent.width = 2 * std::ssize(rotation_.frequencies(extent.length));
     return {};
   }
@@ -33,23 +33,13 @@ class RotaryAngles : public Block {
   Rotation rotation_;
 };
 
-/// `direction` is 1, or -1 to turn back.
-at::Tensor turned(const at::Tensor& input, const at::Tensor& angles, std::int64_t rows, int direction) {
-  const at::Tensor halves = input.reshape({rows, angles.size(1), -1, 2, angles.size(3)});
-  const at::Tensor sines = angles[1];
-  const at::Tensor output = halves.mul(angles[0].unsqueeze(2));
-  output.select(3, 0).addcmul_(halves.select(3, 1), sines, -direction);
-  output.select(3, 1).addcmul_(halves.select(3, 0), sines, direction);
-  return output.reshape(input.sizes());
-}
-
 class Rotary : public Block {
  public:
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     return differentiable({input}, [&] {
-      return Step{turned(input, pass.side, pass.rows, 1),
-                  [angles = pass.side, rows = pass.rows](const at::Tensor& gradient) {
-                    return std::vector{turned(gradient, angles, rows, -1)};
+      return Step{ops::rotate(input, pass.side, /*back=*/false),
+                  [angles = pass.side](const at::Tensor& gradient) {
+                    return std::vector{ops::rotate(gradient, angles, /*back=*/true)};
                   }};
     });
   }

@@ -1,5 +1,5 @@
 shardrun_library(ops
-  SOURCES cpu_backend.cpp cross_entropy.cpp flat.cpp operands.cpp self_check.cpp
+  SOURCES attention.cpp cpu_backend.cpp cross_entropy.cpp dropout.cpp flat.cpp operands.cpp self_check.cpp tokens.cpp
   PUBLIC shardrun::base shardrun::kernels shardrun::torch)
 target_sources(shardrun_ops PRIVATE product.cpp upload.cpp)
 if(SHARDRUN_CUDA)

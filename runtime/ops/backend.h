@@ -1,6 +1,8 @@
 #pragma once
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/passes.h"
+#include "kernels/token_passes.h"
 
 namespace shardrun::ops {
 
@@ -18,8 +20,18 @@ class Backend {
   virtual void add_lamb_norms(const kernels::Update& pass, double* sums) const = 0;
   virtual void cross_entropy_forward(const kernels::CrossEntropy& pass, float* loss) const = 0;
   virtual void cross_entropy_backward(const kernels::CrossEntropy& pass, const float* upstream) const = 0;
+
+  virtual void norm_forward(const kernels::NormForward& pass) const = 0;
+  virtual void norm_backward(const kernels::NormBackward& pass) const = 0;
+  virtual void activation_forward(const kernels::Activation& pass, void* output) const = 0;
+  virtual void activation_backward(const kernels::Activation& pass,
+                                   const kernels::ActivationGradients& gradients) const = 0;
+  virtual void rotate(const kernels::Rotate& pass) const = 0;
+  virtual void add_bands(const kernels::AddBands& pass) const = 0;
 };
 
+/// Both throw InputError if SHARDRUN_CPU_ISA names what this processor does not run.
+const kernels::cpu::Kernels& cpu_kernels();
 const Backend& cpu_backend();
 /// Throws InputError in the CPU flavour.
 const Backend& cuda_backend();

@@ -26,6 +26,13 @@ class Blocks {
     return Blocks(pass.rows, 1 + kBlockNumel / (pass.classes + 1));
   }
 
+  static Blocks of_rows(const kernels::Tokens& tokens) {
+    return Blocks(tokens.rows, 1 + kBlockNumel / (tokens.width + 1));
+  }
+
+  /// See Note [Sums by band].
+  static Blocks of_bands(const kernels::Tokens& tokens) { return Blocks(tokens.rows, tokens.band_rows()); }
+
   template <typename Run>
   void for_each(Run run) const {
     at::parallel_for(0, count(), 1, [&](std::int64_t first, std::int64_t last) {
@@ -109,19 +116,54 @@ class CpuBackend final : public Backend {
         [&](Range rows) { kernels_.cross_entropy_backward(pass, rows, *upstream); });
   }
 
+  void norm_forward(const kernels::NormForward& pass) const override {
+    Blocks::of_rows(pass.tokens).for_each([&](Range rows) { kernels_.norm_forward(pass, rows); });
+  }
+
+  void norm_backward(const kernels::NormBackward& pass) const override {
+    Blocks::of_bands(pass.tokens).for_each([&](Range band) { kernels_.norm_backward(pass, band); });
+  }
+
+  void activation_forward(const kernels::Activation& pass, void* output) const override {
+    Blocks::of_rows(pass.tokens).for_each([&](Range rows) {
+      kernels_.activation_forward(pass, output, rows);
+    });
+  }
+
+  void activation_backward(const kernels::Activation& pass,
+                           const kernels::ActivationGradients& gradients) const override {
+    Blocks::of_bands(pass.tokens).for_each([&](Range band) {
+      kernels_.activation_backward(pass, gradients, band);
+    });
+  }
+
+  void rotate(const kernels::Rotate& pass) const override {
+    Blocks::of_rows(pass.tokens).for_each([&](Range rows) { kernels_.rotate(pass, rows); });
+  }
+
+  void add_bands(const kernels::AddBands& pass) const override {
+    Blocks(pass.tokens.width, /*block_length=*/512).for_each([&](Range columns) {
+      kernels_.add_bands(pass, columns);
+    });
+  }
+
  private:
   const kernels::cpu::Kernels& kernels_;
 };
 
 }  // namespace
 
-const Backend& cpu_backend() {
+const kernels::cpu::Kernels& cpu_kernels() {
   try {
-    static const CpuBackend backend(kernels::cpu::kernels());
-    return backend;
+    return kernels::cpu::kernels();
   } catch (const std::invalid_argument& error) {
     throw InputError("{}", error.what());
   }
+}
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend(cpu_kernels());
+  return backend;
 }
 
 }  // namespace shardrun::ops

@@ -2,13 +2,12 @@
 
 #include <tuple>
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
 #include "runtime/base/error.h"
 #include "runtime/ops/operands.h"
+#include "runtime/ops/registration.h"
 
 namespace shardrun::ops {
 namespace {
@@ -63,10 +62,10 @@ void run_backward(const at::Tensor& logits, const at::Tensor& labels, const at::
   logits.unsafeGetTensorImpl()->bump_version();
 }
 
-template <typename Signature>
-c10::TypedOperatorHandle<Signature> find_operator(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
+const Operator<run_forward> kForward(
+    "cross_entropy_forward(Tensor logits, Tensor labels) -> (Tensor, Tensor)");
+const Operator<run_backward> kBackward(
+    "cross_entropy_backward(Tensor(a!) logits, Tensor labels, Tensor normalizers, Tensor upstream) -> ()");
 
 class CrossEntropySum : public torch::autograd::Function<CrossEntropySum> {
  public:
@@ -99,28 +98,14 @@ bool would_overwrite_leaf(const at::Tensor& logits) {
 
 }  // namespace
 
-// Operators, so that the stage-3 pager sees their arguments.
-TORCH_LIBRARY_FRAGMENT(shardrun, library) {
-  constexpr auto kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
-  library.def("cross_entropy_forward(Tensor logits, Tensor labels) -> (Tensor, Tensor)",
-              torch::dispatch(kAnyDevice, TORCH_FN(run_forward)));
-  library.def(
-      "cross_entropy_backward(Tensor(a!) logits, Tensor labels, Tensor normalizers, Tensor upstream) -> ()",
-      torch::dispatch(kAnyDevice, TORCH_FN(run_backward)));
-}
-
 CrossEntropyForward cross_entropy_forward(const at::Tensor& logits, const at::Tensor& labels) {
-  static const auto handle = find_operator<decltype(run_forward)>("shardrun::cross_entropy_forward");
-  const at::NoGradGuard no_grad;
-  auto [loss, normalizers] = handle.call(logits, labels);
+  auto [loss, normalizers] = kForward(logits, labels);
   return {.loss = std::move(loss), .normalizers = std::move(normalizers)};
 }
 
 void cross_entropy_backward(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& normalizers,
                             const at::Tensor& upstream) {
-  static const auto handle = find_operator<decltype(run_backward)>("shardrun::cross_entropy_backward");
-  const at::NoGradGuard no_grad;
-  handle.call(logits, labels, normalizers, upstream);
+  kBackward(logits, labels, normalizers, upstream);
 }
 
 at::Tensor cross_entropy_sum(const at::Tensor& logits, const at::Tensor& labels) {

@@ -50,6 +50,34 @@ class CudaBackend final : public Backend {
   void cross_entropy_backward(const kernels::CrossEntropy& pass, const float* upstream) const override {
     run(0, [&](double*, cuda::Stream stream) { cuda::cross_entropy_backward(pass, upstream, stream); });
   }
+
+  void norm_forward(const kernels::NormForward& pass) const override {
+    run(0, [&](double*, cuda::Stream stream) { cuda::norm_forward(pass, stream); });
+  }
+
+  void norm_backward(const kernels::NormBackward& pass) const override {
+    static_assert(sizeof(kernels::Drift) == sizeof(double));
+    run(pass.weight == nullptr ? 0 : pass.tokens.rows, [&](void* scratch, cuda::Stream stream) {
+      cuda::norm_backward(pass, static_cast<kernels::Drift*>(scratch), stream);
+    });
+  }
+
+  void activation_forward(const kernels::Activation& pass, void* output) const override {
+    run(0, [&](double*, cuda::Stream stream) { cuda::activation_forward(pass, output, stream); });
+  }
+
+  void activation_backward(const kernels::Activation& pass,
+                           const kernels::ActivationGradients& gradients) const override {
+    run(0, [&](double*, cuda::Stream stream) { cuda::activation_backward(pass, gradients, stream); });
+  }
+
+  void rotate(const kernels::Rotate& pass) const override {
+    run(0, [&](double*, cuda::Stream stream) { cuda::rotate(pass, stream); });
+  }
+
+  void add_bands(const kernels::AddBands& pass) const override {
+    run(0, [&](double*, cuda::Stream stream) { cuda::add_bands(pass, stream); });
+  }
 };
 
 }  // namespace

@@ -2,18 +2,28 @@
 
 #include <cmath>
 #include <functional>
+#include <tuple>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/native_layer_norm.h>
+#include <ATen/ops/native_layer_norm_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/accumulate.h>
 
 #include "runtime/base/error.h"
+#include "runtime/ops/attention.h"
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/ops/flat.h"
 #include "runtime/ops/operands.h"
+#include "runtime/ops/tokens.h"
 
 // The references run on the CPU, so that a GPU loads none of ATen's kernels just for this.
 namespace shardrun::ops {
@@ -86,6 +96,139 @@ void check_cross_entropy(c10::Device device, at::ScalarType type) {
   expect_close("the loss", forward.loss, at::cross_entropy_loss(exact, labels, {}, at::Reduction::Sum),
                kRounding);
   expect_close("the gradient", ours, gradient.mul(kUpstream), type == at::kFloat ? kRounding : 0x1p-8);
+}
+
+/// Three bands of rows, of which some start on a pack's boundary and most do not.
+constexpr std::int64_t kTokens = 37;
+constexpr std::int64_t kWidth = 81;
+
+/// One operand, as the kernel gets it and as the reference does.
+struct Sample {
+  Sample(c10::Device device, at::ScalarType type, double frequency,
+         c10::IntArrayRef shape = {kTokens, kWidth})
+      : exact(wave(frequency, type).narrow(0, 0, c10::multiply_integers(shape)).view(shape).to(at::kDouble)),
+        given(copy_to(device, exact.to(type))) {}
+
+  at::Tensor exact;
+  at::Tensor given;
+};
+
+/// One rounding to the type, after a sum over the tokens in fp32.
+double tolerance_of(at::ScalarType type) { return type == at::kFloat ? 10 * kRounding : 0x1p-8; }
+
+/// What each element is multiplied by.
+at::Tensor mask_of(const Dropout& dropout) {
+  const kernels::Dropout formula = dropout.for_kernel();
+  at::Tensor mask = at::zeros({kTokens, kWidth}, at::kDouble);
+  auto* const factors = mask.data_ptr<double>();
+  for (std::int64_t i = 0; i < mask.numel(); ++i) {
+    factors[i] = formula.row(i / kWidth).apply(1.0F, static_cast<std::uint32_t>(i % kWidth));
+  }
+  return mask;
+}
+
+void check_layer_norm(c10::Device device, at::ScalarType type) {
+  const Sample input(device, type, 0.7);
+  const Sample residual(device, type, 1.1);
+  const Sample gradient(device, type, 1.3);
+  const Sample bias(device, type, 0.3, {kWidth});
+  const Sample weight(device, type, 1.7, {kWidth});
+  const Sample shift(device, type, 1.9, {kWidth});
+  const Blend blend = {
+      input.given, bias.given, {.probability = 0.25, .seed = -123456789012345}, residual.given};
+  const at::Tensor mask = mask_of(blend.dropout);
+  const double tolerance = tolerance_of(type);
+
+  const at::Tensor exact_sum = input.exact.add(bias.exact).mul(mask).add(residual.exact);
+  expect_close("the sum alone", norm_forward(blend, {}).output, exact_sum, tolerance);
+  const NormForward ours = norm_forward(blend, {weight.given, shift.given, 0.01});
+  expect_close("the sum", ours.record.sum, exact_sum, tolerance);
+  const at::Tensor sum = ours.record.sum.cpu().to(at::kDouble);
+  const auto [output, mean, inverse] = at::native_layer_norm(sum, {kWidth}, weight.exact, shift.exact, 0.01);
+  expect_close("the output", ours.output, output, tolerance);
+
+  const NormGradients of = norm_backward(ours.record, gradient.given);
+  const auto [of_sum, of_weight, of_shift] = at::native_layer_norm_backward(
+      gradient.exact, sum, {kWidth}, mean, inverse, weight.exact, shift.exact, {true, true, true});
+  expect_close("the residual's gradient", of.residual, of_sum, tolerance);
+  expect_close("the input's gradient", of.input, of_sum.mul(mask), tolerance);
+  expect_close("the bias's gradient", of.bias, of_sum.mul(mask).sum(0), tolerance);
+  expect_close("the weight's gradient", of.weight, of_weight, tolerance);
+  expect_close("the shift's gradient", of.shift, of_shift, tolerance);
+}
+
+void check_rms_norm(c10::Device device, at::ScalarType type) {
+  const Sample input(device, type, 0.07);
+  const Sample gradient(device, type, 1.3);
+  const Sample weight(device, type, 1.7, {kWidth});
+  const NormForward ours =
+      norm_forward({input.given}, {.weight = weight.given, .epsilon = 0.01, .centred = false});
+  const NormGradients of = norm_backward(ours.record, gradient.given);
+
+  const at::Tensor inverse = input.exact.square().mean(1, /*keepdim=*/true).add(0.01).rsqrt();
+  const at::Tensor unit = input.exact.mul(inverse);
+  const at::Tensor of_unit = gradient.exact.mul(weight.exact);
+  const at::Tensor along_unit = of_unit.mul(unit).mean(1, /*keepdim=*/true);
+  expect_close("the output", ours.output, unit.mul(weight.exact), tolerance_of(type));
+  expect_close("the input's gradient", of.input, of_unit.sub(unit.mul(along_unit)).mul(inverse),
+               tolerance_of(type));
+  expect_close("the weight's gradient", of.weight, gradient.exact.mul(unit).sum(0), tolerance_of(type));
+}
+
+void check_activations(c10::Device device, at::ScalarType type) {
+  const Sample input(device, type, 0.7);
+  const Sample factor(device, type, 1.1);
+  const Sample gradient(device, type, 1.3);
+  const Sample bias(device, type, 0.3, {kWidth});
+  const at::Tensor x = input.exact.add(bias.exact);
+  const at::Tensor of_curve = gradient.exact.mul(factor.exact);
+  const std::tuple<Curve, at::Tensor, at::Tensor> references[] = {
+      {Curve::kGelu, at::gelu(x), at::gelu_backward(of_curve, x)},
+      {Curve::kTanhGelu, at::gelu(x, "tanh"), at::gelu_backward(of_curve, x, "tanh")},
+      {Curve::kSilu, at::silu(x), at::silu_backward(of_curve, x)}};
+  for (const auto& [curve, value, of_x] : references) {
+    const Activation activation = {curve, input.given, bias.given, factor.given};
+    const ActivationGradients of = activation_backward(activation, gradient.given);
+    expect_close("the output", activation_forward(activation), value.mul(factor.exact), tolerance_of(type));
+    expect_close("the input's gradient", of.input, of_x, tolerance_of(type));
+    expect_close("the bias's gradient", of.bias, of_x.sum(0), tolerance_of(type));
+    expect_close("the factor's gradient", of.factor, value.mul(gradient.exact), tolerance_of(type));
+  }
+}
+
+void check_rotation(c10::Device device, at::ScalarType type) {
+  constexpr std::int64_t kPairs = 20;
+  const Sample input(device, type, 0.7, {kTokens, 4 * kPairs});
+  const Sample angles(device, type, 1.1, {2, kTokens, kPairs});
+  const at::Tensor heads = input.exact.view({kTokens, 2, 2, kPairs});
+  const at::Tensor across = heads.flip(2).mul(angles.exact[1].view({kTokens, 1, 1, kPairs}));
+  across.select(2, 0).neg_();
+  const at::Tensor along = heads.mul(angles.exact[0].view({kTokens, 1, 1, kPairs}));
+  expect_close("the output", rotate(input.given, angles.given, false), along.add(across), tolerance_of(type));
+  expect_close("the gradient", rotate(input.given, angles.given, true), along.sub(across),
+               tolerance_of(type));
+}
+
+void check_attention(at::ScalarType type) {
+  // Two blocks of queries, and tiles of every size.
+  const std::vector<std::int64_t> shape = {1, 1, 55, 53};
+  const Sample query(c10::kCPU, type, 0.7, shape);
+  const Sample key(c10::kCPU, type, 1.1, shape);
+  const Sample value(c10::kCPU, type, 1.3, shape);
+  const Sample gradient(c10::kCPU, type, 1.7, shape);
+  const AttentionOperands operands = {query.given, key.given, value.given};
+  const at::Tensor output = at::empty_like(query.given);
+  const AttentionOperands of = {at::empty_like(output), at::empty_like(output), at::empty_like(output)};
+  attention_forward(operands, {}, output);
+  attention_backward(operands, {}, gradient.given, of);
+
+  const at::Tensor weights = query.exact.matmul(key.exact.mT()).softmax(3);
+  const at::Tensor terms = weights.mul(gradient.exact.matmul(value.exact.mT()));
+  const at::Tensor of_scores = terms.sub(weights.mul(terms.sum(3, /*keepdim=*/true)));
+  expect_close("the output", output, weights.matmul(value.exact), tolerance_of(type));
+  expect_close("the queries' gradient", of.query, of_scores.matmul(key.exact), tolerance_of(type));
+  expect_close("the keys' gradient", of.key, of_scores.mT().matmul(query.exact), tolerance_of(type));
+  expect_close("the values' gradient", of.value, weights.mT().matmul(gradient.exact), tolerance_of(type));
 }
 
 constexpr kernels::Coefficients kStep{.gradient_scale = 0.5F,
@@ -172,14 +315,23 @@ std::vector<KernelCheck> check_kernels(c10::Device device) {
   constexpr std::pair<const char*, Rule> kRules[] = {
       {"Adam", Rule::kAdam},       {"Lamb", Rule::kLamb}, {"Lion", Rule::kLion},
       {"Adagrad", Rule::kAdagrad}, {"SGD", Rule::kSgd},   {"SGD with momentum", Rule::kMomentumSgd}};
+  constexpr std::pair<const char*, void (*)(c10::Device, at::ScalarType)> kKernels[] = {
+      {"convert", check_convert},
+      {"accumulate", check_accumulate},
+      {"cross-entropy", check_cross_entropy},
+      {"layer norm", check_layer_norm},
+      {"RMS norm", check_rms_norm},
+      {"activation", check_activations},
+      {"rotation", check_rotation}};
   const c10::NoGradGuard no_grad;
   std::vector<KernelCheck> checks;
   for (const auto& [name, type] : kTypes) {
-    checks.push_back(run(fmt::format("convert {}", name), std::bind_front(check_convert, device, type)));
-    checks.push_back(
-        run(fmt::format("accumulate {}", name), std::bind_front(check_accumulate, device, type)));
-    checks.push_back(
-        run(fmt::format("cross-entropy {}", name), std::bind_front(check_cross_entropy, device, type)));
+    for (const auto& [kernel, check] : kKernels) {
+      checks.push_back(run(fmt::format("{} {}", kernel, name), std::bind_front(check, device, type)));
+    }
+    if (device.is_cpu()) {
+      checks.push_back(run(fmt::format("attention {}", name), std::bind_front(check_attention, type)));
+    }
   }
   for (const auto& [name, rule] : kRules)
     checks.push_back(run(name, std::bind_front(check_update, device, rule)));

@@ -5,6 +5,7 @@ import json
 
 import pytest
 from support.jobs import Job, shardrun, write_config
+from support.models import DROPOUTS
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +44,18 @@ def test_matches_the_cpu(tmp_path, ranks, stage, optimizer, param):
     cpu, gpu = (job(tmp_path / device, device=device, **keys).train() for device in ("cpu", "cuda"))
     assert gpu.metrics("loss") == pytest.approx(cpu.metrics("loss"), rel=1e-4)
     assert gpu.metrics("grad_norm") == pytest.approx(cpu.metrics("grad_norm"), rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "task"), [("gpt2", "causal_lm"), ("bert", "masked_lm")])
+def test_flash_attention_over_ragged_rows_matches_the_cpu(tmp_path, ranks, kind, task):
+    # Flash attention needs heads whose width is a multiple of 8.
+    fields = {"n_embd" if kind == "gpt2" else "hidden_size": 32} | dict.fromkeys(DROPOUTS[kind], 0)
+    model = write_config(tmp_path / "model", kind, initializer_range=0.2, **fields)
+    keys = {"task": task, "model_name_or_path": model, "nproc_per_node": ranks, "optim": "sgd", "bf16": True}
+    cpu, gpu = (Job(tmp_path / device, device=device, **keys).train() for device in ("cpu", "cuda"))
+    # A few roundings to bf16.
+    assert gpu.metrics("loss") == pytest.approx(cpu.metrics("loss"), rel=2**-7)
+    assert gpu.metrics("grad_norm") == pytest.approx(cpu.metrics("grad_norm"), rel=2**-5)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

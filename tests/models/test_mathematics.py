@@ -10,6 +10,7 @@ from support.models import (
     EVERY_HEAD,
     HARDLY,
     LANGUAGE_MODELS,
+    RELATIVES,
     ROOMY,
     Refused,
     assert_matches,
@@ -47,6 +48,7 @@ DEBERTA_SWITCHES = [
     {"position_biased_input": True, "type_vocab_size": 2, "embedding_size": 9},
     {"conv_kernel_size": 3},
     {"conv_kernel_size": 5, "conv_groups": 2, "conv_act": "gelu", "layer_norm_eps": 0.1},
+    {"conv_kernel_size": 3, "num_hidden_layers": 1},
     {"max_position_embeddings": 4},
 ]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -94,6 +96,7 @@ VARIATIONS = [
     ("deberta-v2", "classification", {"conv_kernel_size": 3, "conv_act": "gelu", "attention_head_size": 11}),
     ("llama", "causal_lm", {"tie_word_embeddings": True, "num_key_value_heads": None, "rms_norm_eps": 0.1}),
     ("llama", "causal_lm", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    ("llama", "causal_lm", {"hidden_act": "relu"}),
     ("llama", "causal_lm", {"head_dim": 10, "num_key_value_heads": 1, "pad_token_id": None}),
     *[("llama", "causal_lm", {"head_dim": 16} | fields) for fields in ROTATIONS],
     ("mistral", "causal_lm", {"sliding_window": 4, "head_dim": 8}),
@@ -185,6 +188,44 @@ def test_labels_on_padding_are_predicted_as_transformers_does(probe, tmp_path, k
     assert_matches(probe, tmp_path, pretrained(tmp_path, kind, task, **fields), task, batch)
 
 
+@pytest.mark.parametrize(
+    ("kind", "task", "fields"),
+    [
+        ("bert", "masked_lm", {}),
+        ("gpt2", "causal_lm", {}),
+        ("mistral", "causal_lm", {"sliding_window": 70}),
+    ],
+)
+@pytest.mark.parametrize("dropout", [0, HARDLY])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_long_rows(probe, tmp_path, kind, task, fields, dropout, side):
+    """Without dropout they go to LibTorch's attention, as on a GPU."""
+    dropouts = dict.fromkeys(DROPOUTS[RELATIVES.get(kind, kind)], dropout)
+    model = pretrained(tmp_path, kind, task, max_position_embeddings=520, **fields, **dropouts)
+    batch = make_batch(kind, task, (520, 3, 130))
+    if side == "left":
+        batch = {key: value.flip(-1) for key, value in batch.items()}
+    assert_matches(probe, tmp_path, model, task, batch)
+
+
+@pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS)
+def test_padding_takes_no_memory(probe, tmp_path, kind, task):
+    write_config(tmp_path, kind, **ROOMY[kind])
+    full, ragged = (
+        probe(tmp_path, task, make_batch(kind, task, lengths), measure=True, piece=10**6).peak_bytes
+        for lengths in ([128] * 16, [128] + [8] * 15)
+    )
+    assert ragged < full / 4
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert"])
+@pytest.mark.parametrize("task", ["classification", "masked_lm"])
+@pytest.mark.parametrize("layers", [0, 1])
+def test_an_encoder_of_hardly_any_layers_picks_its_tokens(probe, tmp_path, kind, task, layers):
+    model = pretrained(tmp_path, kind, task, num_hidden_layers=layers)
+    assert_matches(probe, tmp_path, model, task, make_batch(kind, task))
+
+
 @pytest.mark.parametrize("pad_token_id", [None, 7])
 def test_gpt2_classifies_each_row_as_if_it_were_alone(probe, tmp_path, pad_token_id):
     model = pretrained(tmp_path, "gpt2", "classification", pad_token_id=pad_token_id)
@@ -263,19 +304,20 @@ def test_dropout_keeps_its_share_and_scales_it_up(probe, tmp_path):
     assert {round(ratio, 3) for ratio in (inputs[1] / inputs[0]).flatten().tolist()} == {0, 1.333}
 
 
-def test_gradients_under_dropout_are_those_of_the_loss(probe, tmp_path):
-    pretrained(tmp_path, "gpt2", "causal_lm", **dict.fromkeys(DROPOUTS["gpt2"], 0.3))
-    batch = make_batch("gpt2", "causal_lm")
-    middle = probe(tmp_path, "causal_lm", batch)
+@pytest.mark.parametrize(("kind", "task"), [LANGUAGE_MODELS[i] for i in (1, 2, 4, 5)])
+def test_gradients_under_dropout_are_those_of_the_loss(probe, tmp_path, kind, task):
+    pretrained(tmp_path, kind, task, **dict.fromkeys(DROPOUTS[kind], 0.3))
+    batch = make_batch(kind, task)
+    middle = probe(tmp_path, task, batch)
     slope = math.hypot(*(gradient.norm() for gradient in middle.gradients.values()))
     losses = []
-    for step in (-0.01, 0.01):
+    for step in (-0.002, 0.002):
         moved = {
             name: value + step / slope * middle.gradients[name] for name, value in middle.weights.items()
         }
         save_file(moved, tmp_path / "model.safetensors")
-        losses.append(probe(tmp_path, "causal_lm", batch).loss)
-    assert (losses[1] - losses[0]) / 0.02 == pytest.approx(slope, rel=2e-3)
+        losses.append(probe(tmp_path, task, batch).loss)
+    assert (losses[1] - losses[0]) / 0.004 == pytest.approx(slope, rel=2e-3)
 
 
 @pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS)

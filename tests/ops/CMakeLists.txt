@@ -1,7 +1,7 @@
 # One program, run once for each instruction set and again for the GPU. Loading LibTorch takes longer than
 # most of these tests, so they do not get a process each.
-add_executable(ops_test cross_entropy_test.cpp flat_test.cpp update_test.cpp)
-target_sources(ops_test PRIVATE product_test.cpp)
+add_executable(ops_test attention_test.cpp cross_entropy_test.cpp flat_test.cpp product_test.cpp tokens_test.cpp
+  update_test.cpp)
 target_link_libraries(ops_test PRIVATE shardrun::ops shardrun::update GTest::gmock_main)
 target_compile_options(ops_test PRIVATE -O0)
 set_target_properties(ops_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
@@ -16,7 +16,7 @@ endfunction()
 foreach(isa portable avx2 avx512)
   add_ops_run(Ops.${isa} "*/cpu" LABELS unit ENVIRONMENT "SHARDRUN_CPU_ISA=${isa}")
 endforeach()
-foreach(suite Convert Accumulate Update CrossEntropy SelfCheck)
+foreach(suite Convert Accumulate Update CrossEntropy Tokens SelfCheck)
   add_ops_run(${suite}.cuda "${suite}.*/cuda" LABELS gpu)
 endforeach()
 add_ops_run(Product.library "Product.*/cpu" LABELS unit ENVIRONMENT SHARDRUN_CPU_PRODUCTS=library)

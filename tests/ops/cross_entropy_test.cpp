@@ -31,9 +31,7 @@ Outcome atens(const at::Tensor& logits, const at::Tensor& labels, double upstrea
 }
 
 /// Half a unit in the last place, and the error of an fp32 exponent as low as -30.
-double tolerance(at::ScalarType type) {
-  return 4e-6 + (type == at::kFloat ? 0 : type == at::kHalf ? 0x1p-11 : 0x1p-8);
-}
+double tolerance(at::ScalarType type) { return 4e-6 + test::rounding(type); }
 
 class CrossEntropy : public test::DeviceTest {
  protected:

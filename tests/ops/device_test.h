@@ -82,6 +82,16 @@ inline testing::AssertionResult equal(const at::Tensor& found, const at::Tensor&
   return close(found, expected, 0);
 }
 
+/// Half a unit in the type's last place; nothing for fp32, whose errors a test accounts for itself.
+inline double rounding(at::ScalarType type) {
+  return type == at::kFloat ? 0 : type == at::kHalf ? 0x1p-11 : 0x1p-8;
+}
+
+/// A leaf in double precision for a reference, or undefined like the tensor.
+inline at::Tensor exact(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.cpu().to(at::kDouble).requires_grad_() : tensor;
+}
+
 inline auto fails_with(const std::string& words) {
   return testing::ThrowsMessage<Error>(testing::HasSubstr(words));
 }

@@ -7,12 +7,11 @@ BlockPtr assemble_bert(const Settings& settings, const Head& head, Blueprint& bl
   const BertParts parts(settings, blueprint, "bert");
   const std::int64_t width = settings.size("hidden_size");
   const Table words = parts.embedding("word", {settings.size("vocab_size"), width, settings.padding_row()});
-  const BlockPtr encoder = parts.encoder(words);
+  const BlockPtr encoder = parts.encoder(words, head);
   blueprint.begin_head();
   if (head.predicts_tokens()) return sequence({encoder, parts.predictions(words)});
   return sequence({
       encoder,
-      pick_first(),
       parts.square("bert.pooler.dense"),
       activation("tanh"),
       parts.head_dropout("classifier_dropout"),

@@ -5,6 +5,8 @@
 
 namespace shardrun::models {
 
+BlockPtr pick_for(const Head& head) { return head.predicts_tokens() ? pick_labelled() : pick_first(); }
+
 BertParts::BertParts(const Settings& settings, Blueprint& blueprint, std::string body)
     : settings_(settings),
       blueprint_(blueprint),
@@ -44,11 +46,12 @@ std::string BertParts::layer_name(std::int64_t index) const {
   return body_ + ".encoder.layer." + std::to_string(index);
 }
 
-std::vector<BlockPtr> BertParts::layer_around(const BlockPtr& self_attention, std::int64_t index) const {
+std::vector<BlockPtr> BertParts::layer_around(const BlockPtr& self_attention, std::int64_t index,
+                                              const BlockPtr& pick) const {
   const std::string name = layer_name(index);
   const std::int64_t inner = settings_.size("intermediate_size");
   return {
-      residual({self_attention, square(name + ".attention.output.dense"), hidden_dropout()}),
+      residual({self_attention, pick, square(name + ".attention.output.dense"), hidden_dropout()}, pick),
       norm(name + ".attention.output"),
       residual({
           linear(blueprint_, name + ".intermediate.dense", {width_, inner}),
@@ -71,7 +74,8 @@ BlockPtr BertParts::self_attention(std::int64_t index) const {
                     .causal = settings_.flag("is_decoder")});
 }
 
-BlockPtr BertParts::encoder(const Table& words, std::optional<std::int64_t> position_padding) const {
+BlockPtr BertParts::encoder(const Table& words, const Head& head,
+                            std::optional<std::int64_t> position_padding) const {
   std::vector<BlockPtr> blocks = {
       lookup(words, LookupKey::kToken),
       lookup(embedding("token_type", {settings_.size("type_vocab_size"), width_}), LookupKey::kTokenType),
@@ -80,9 +84,11 @@ BlockPtr BertParts::encoder(const Table& words, std::optional<std::int64_t> posi
       norm(body_ + ".embeddings"),
       hidden_dropout(),
   };
-  for (std::int64_t i = 0; i < settings_.layer_count("num_hidden_layers"); ++i) {
-    blocks.push_back(layer(layer_around(self_attention(i), i)));
+  const std::int64_t layers = settings_.layer_count("num_hidden_layers");
+  for (std::int64_t i = 0; i < layers; ++i) {
+    blocks.push_back(layer(layer_around(self_attention(i), i, i == layers - 1 ? pick_for(head) : nullptr)));
   }
+  if (layers == 0) blocks.push_back(pick_for(head));
   return sequence(blocks);
 }
 
@@ -102,7 +108,6 @@ BlockPtr BertParts::decoder(const std::string& owner, const Table& words) const 
 
 BlockPtr BertParts::predictions(const Table& words) const {
   return sequence({
-      pick_labelled(),
       linear(blueprint_, "cls.predictions.transform.dense", {width_, words.options.width}),
       activation(settings_, "hidden_act"),
       norm("cls.predictions.transform", words.options.width),

@@ -9,6 +9,9 @@
 
 namespace shardrun::models {
 
+/// Keeps the tokens that an encoder's head reads.
+BlockPtr pick_for(const Head& head);
+
 /// What BERT's descendants have kept of it, in their fields and in their parameters' names.
 class BertParts {
  public:
@@ -28,10 +31,13 @@ class BertParts {
   BlockPtr head_dropout(const std::string& key) const;
 
   std::string layer_name(std::int64_t index) const;
-  /// The blocks of a layer, which begins with `self_attention`.
-  std::vector<BlockPtr> layer_around(const BlockPtr& self_attention, std::int64_t index) const;
-  /// BERT's own, from tokens to the last layer. The position table has a padding row if one is given.
-  BlockPtr encoder(const Table& words, std::optional<std::int64_t> position_padding = {}) const;
+  /// The blocks of a layer, which begins with `self_attention`. `pick` may be null.
+  std::vector<BlockPtr> layer_around(const BlockPtr& self_attention, std::int64_t index,
+                                     const BlockPtr& pick) const;
+  /// BERT's own, from tokens to the last layer's states that the head reads. The position table has a padding
+  /// row if one is given.
+  BlockPtr encoder(const Table& words, const Head& head,
+                   std::optional<std::int64_t> position_padding = {}) const;
 
   /// The projection onto the vocabulary: OWNER.decoder and OWNER.bias.
   BlockPtr decoder(const std::string& owner, const Table& words) const;

@@ -68,7 +68,7 @@ class Deberta {
         settings_.has("embedding_size") ? settings_.size("embedding_size") : width_;
     const Table words =
         parts_.embedding("word", {settings_.size("vocab_size"), word_width, settings_.padding_row()});
-    const BlockPtr body = sequence({embeddings(words), encoder()});
+    const BlockPtr body = sequence({embeddings(words), encoder(pick_for(head))});
     blueprint_.begin_head();
     if (!head.predicts_tokens()) return sequence({body, classifier(head.outputs)});
     return sequence({body, settings_.flag("legacy") ? parts_.predictions(words) : token_head(words)});
@@ -95,7 +95,7 @@ class Deberta {
     return sequence(blocks);
   }
 
-  BlockPtr encoder() const {
+  BlockPtr encoder(const BlockPtr& pick) const {
     // transformers has these parameters even where no layer uses them.
     std::vector<BlockPtr> positions;
     if (relative_) {
@@ -106,10 +106,16 @@ class Deberta {
       positions.push_back(parts_.norm("deberta.encoder"));
     }
     std::vector<BlockPtr> layers;
-    for (std::int64_t i = 0; i < settings_.integer("num_hidden_layers", 1, 10'000); ++i) {
-      const std::vector<BlockPtr> blocks = parts_.layer_around(self_attention(i), i);
-      const bool convolved = i == 0 && optional_size(settings_, "conv_kernel_size") > 0;
-      layers.push_back(layer(convolved ? beside_convolution(blocks) : blocks));
+    const std::int64_t count = settings_.integer("num_hidden_layers", 1, 10'000);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const BlockPtr if_last = i == count - 1 ? pick : nullptr;
+      if (i == 0 && optional_size(settings_, "conv_kernel_size") > 0) {
+        layers.insert(
+            layers.end(),
+            {layer(beside_convolution(parts_.layer_around(self_attention(i), i, nullptr))), if_last});
+      } else {
+        layers.push_back(layer(parts_.layer_around(self_attention(i), i, if_last)));
+      }
     }
     const bool used = relative_ && (content_to_position_ || position_to_content_);
     return used ? with_side(sequence(positions), layers) : sequence(layers);
@@ -153,7 +159,6 @@ class Deberta {
   BlockPtr classifier(std::int64_t outputs) const {
     require(settings_, "pooler_hidden_size", width_, "hidden_size");
     return sequence({
-        pick_first(),
         dropout(settings_.probability("pooler_dropout")),
         parts_.square("pooler.dense"),
         activation(settings_, "pooler_hidden_act"),
@@ -167,7 +172,6 @@ class Deberta {
     require(settings_, "embedding_size", width_, "hidden_size unless legacy is true");
     const std::string name = "lm_predictions.lm_head";
     return sequence({
-        pick_labelled(),
         parts_.square(name + ".dense"),
         activation(settings_, "hidden_act"),
         parts_.norm(name),

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "runtime/models/architecture.h"
+#include "runtime/models/architectures/bert_parts.h"
 
 namespace shardrun::models {
 namespace {
@@ -12,7 +12,9 @@ Traits traits(const Settings& settings) {
   return {.hidden_size = settings.size("dim"), .max_positions = settings.size("max_position_embeddings")};
 }
 
-BlockPtr transformer_layer(const Settings& settings, Blueprint& blueprint, const std::string& name) {
+/// `pick` may be null.
+BlockPtr transformer_layer(const Settings& settings, Blueprint& blueprint, const std::string& name,
+                           const BlockPtr& pick) {
   const std::int64_t width = settings.size("dim");
   const std::int64_t inner = settings.size("hidden_dim");
   const std::int64_t heads = settings.divisor("n_heads", "dim");
@@ -20,14 +22,12 @@ BlockPtr transformer_layer(const Settings& settings, Blueprint& blueprint, const
   const auto projection = [&](const std::string& which) {
     return linear(blueprint, name + ".attention." + which + "_lin", {width, width});
   };
+  const BlockPtr self_attention = attention({projection("q"), projection("k"), projection("v")},
+                                            {.heads = heads,
+                                             .scale = 1 / std::sqrt(head_width),
+                                             .dropout = settings.probability("attention_dropout")});
   return layer({
-      residual({
-          attention({projection("q"), projection("k"), projection("v")},
-                    {.heads = heads,
-                     .scale = 1 / std::sqrt(head_width),
-                     .dropout = settings.probability("attention_dropout")}),
-          projection("out"),
-      }),
+      residual({self_attention, pick, projection("out")}, pick),
       layer_norm(blueprint, name + ".sa_layer_norm", width, kEpsilon),
       residual({
           linear(blueprint, name + ".ffn.lin1", {width, inner}),
@@ -42,7 +42,6 @@ BlockPtr transformer_layer(const Settings& settings, Blueprint& blueprint, const
 BlockPtr classifier(const Settings& settings, Blueprint& blueprint, std::int64_t outputs) {
   const std::int64_t width = settings.size("dim");
   return sequence({
-      pick_first(),
       linear(blueprint, "pre_classifier", {width, width}),
       activation("relu"),
       dropout(settings.probability("seq_classif_dropout")),
@@ -53,7 +52,6 @@ BlockPtr classifier(const Settings& settings, Blueprint& blueprint, std::int64_t
 BlockPtr token_head(const Settings& settings, Blueprint& blueprint, const Table& words) {
   const std::int64_t width = words.options.width;
   return sequence({
-      pick_labelled(),
       linear(blueprint, "vocab_transform", {width, width}),
       activation(settings, "activation"),
       layer_norm(blueprint, "vocab_layer_norm", width, kEpsilon),
@@ -79,10 +77,13 @@ BlockPtr assemble_distilbert(const Settings& settings, const Head& head, Bluepri
       layer_norm(blueprint, "distilbert.embeddings.LayerNorm", width, kEpsilon),
       dropout(settings.probability("dropout")),
   };
-  for (std::int64_t i = 0; i < settings.layer_count("n_layers"); ++i) {
-    blocks.push_back(
-        transformer_layer(settings, blueprint, "distilbert.transformer.layer." + std::to_string(i)));
+  const std::int64_t layers = settings.layer_count("n_layers");
+  for (std::int64_t i = 0; i < layers; ++i) {
+    blocks.push_back(transformer_layer(settings, blueprint,
+                                       "distilbert.transformer.layer." + std::to_string(i),
+                                       i == layers - 1 ? pick_for(head) : nullptr));
   }
+  if (layers == 0) blocks.push_back(pick_for(head));
   blueprint.begin_head();
   blocks.push_back(head.predicts_tokens() ? token_head(settings, blueprint, words)
                                           : classifier(settings, blueprint, head.outputs));

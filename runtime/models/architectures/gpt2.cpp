@@ -17,8 +17,7 @@ BlockPtr norm(const Settings& settings, Blueprint& blueprint, const std::string&
 AttentionOptions attention_options(const Settings& settings, std::int64_t index) {
   AttentionOptions options = {.heads = settings.divisor("n_head", "n_embd"),
                               .dropout = settings.probability("attn_pdrop"),
-                              .causal = true,
-                              .upcast = settings.flag("reorder_and_upcast_attn")};
+                              .causal = true};
   const std::int64_t head_width = settings.size("n_embd") / options.heads;
   if (settings.flag("scale_attn_weights")) options.scale /= std::sqrt(head_width);
   if (settings.flag("scale_attn_by_inverse_layer_idx")) options.scale /= static_cast<double>(index + 1);

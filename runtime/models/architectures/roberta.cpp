@@ -21,12 +21,11 @@ BlockPtr assemble_roberta(const Settings& settings, const Head& head, Blueprint&
   const BertParts parts(settings, blueprint, "roberta");
   const std::int64_t width = settings.size("hidden_size");
   const Table words = parts.embedding("word", {settings.size("vocab_size"), width, settings.padding_row()});
-  const BlockPtr encoder = parts.encoder(words, position_padding(settings));
+  const BlockPtr encoder = parts.encoder(words, head, position_padding(settings));
   blueprint.begin_head();
   if (head.predicts_tokens()) {
     return sequence({
         encoder,
-        pick_labelled(),
         parts.square("lm_head.dense"),
         activation("gelu"),
         layer_norm(blueprint, "lm_head.layer_norm", width, settings.number("layer_norm_eps")),
@@ -35,7 +34,6 @@ BlockPtr assemble_roberta(const Settings& settings, const Head& head, Blueprint&
   }
   return sequence({
       encoder,
-      pick_first(),
       parts.head_dropout("classifier_dropout"),
       parts.square("classifier.dense"),
       activation("tanh"),

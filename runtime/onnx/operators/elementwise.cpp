@@ -2,7 +2,6 @@
 
 #include <ATen/ops/celu.h>
 #include <ATen/ops/elu.h>
-#include <ATen/ops/gelu.h>
 #include <ATen/ops/hardswish.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/mish.h>
@@ -130,6 +129,12 @@ at::Tensor swish(const Call& call) {
   return alpha == 1 ? at::silu(call[0]) : call[0].mul(call[0].mul(alpha).sigmoid());
 }
 
+at::Tensor gelu(const Call& call) {
+  const std::string form = call.text("approximate", "none");
+  if (form != "none" && form != "tanh") throw NodeError("its approximation is '{}', not none or tanh", form);
+  return models::gelu(call[0], form == "tanh");
+}
+
 at::Tensor shrink(const Call& call) {
   const at::Tensor& input = call[0];
   return input.sub(input.sign(), call.number("bias", 0)).where(input.abs().gt(call.number("lambd", 0.5)), 0);
@@ -143,9 +148,7 @@ Tensors dropout(const Call& call) {
   if (!call.mode.training || ratio == 0 || !call.has(2) || !call[2].item<bool>()) {
     return {input, input.new_ones({}, c10::kBool).expand(input.sizes())};
   }
-  // dropped() reads memory itself, which a paged parameter may not have.
-  const bool may_be_paged = input.is_leaf() || (input.is_view() && input._base().is_leaf());
-  if (!call.wants(1)) return {models::dropped(may_be_paged ? input.clone() : input, ratio)};
+  if (!call.wants(1)) return {models::dropped(input, ratio)};
   const at::Tensor factors = models::dropped(input.new_ones(input.sizes()), ratio);
   return {input.mul(factors), factors.ne(0)};
 }
@@ -181,7 +184,7 @@ constexpr Operator kOperators[] = {
     {"Erf", unary<&T::erf>, kKeepsInputs},
     {"Exp", wide_unary<&T::exp>, kKeepsOutput},
     {"Floor", unary<&T::floor>},
-    {"Gelu", [](const Call& c) { return at::gelu(c[0], c.text("approximate", "none")); }, kKeepsInputs},
+    {"Gelu", gelu, kKeepsInputs},
     {"Greater", comparison<&T::gt>, kDiscrete},
     {"GreaterOrEqual", comparison<&T::ge>, kDiscrete},
     {"HardSigmoid",

@@ -1,7 +1,6 @@
 // Products and normalisations.
 
 #include <ATen/ops/einsum.h>
-#include <ATen/ops/rms_norm.h>
 
 #include "runtime/models/operators.h"
 #include "runtime/onnx/operators/call.h"
@@ -64,7 +63,7 @@ at::Tensor normalize(const Call& call, const Shape& axes, bool centred) {
   }
   const Tensors all = alike({input, scale, bias});
   const at::Tensor result = centred ? models::normalized(all[0], all[1], all[2], epsilon)
-                                    : at::rms_norm(all[0], {input.size(-1)}, all[1], epsilon);
+                                    : models::rms_normalized(all[0], all[1], epsilon);
   return result.to(scale.scalar_type());
 }
 

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/cpu/vectors.h"
+
+namespace shardrun::kernels::cpu {
+
+/// fp32 matrices that fit in a cache, whose rows have room for a whole number of vectors.
+template <typename Isa>
+class SmallMatrices {
+ public:
+  struct Matrix {
+    float* data;
+    std::int64_t stride;
+
+    float* operator[](std::int64_t row) const { return data + row * stride; }
+    Matrix from(std::int64_t row, std::int64_t column = 0) const { return {(*this)[row] + column, stride}; }
+  };
+
+  /// A product's left factor is read an element at a time, so it may have any strides.
+  struct Left {
+    const float* data;
+    std::int64_t row_stride;
+    std::int64_t column_stride;
+  };
+
+  static Left plain(Matrix matrix) { return {matrix.data, matrix.stride, 1}; }
+  static Left transposed(Matrix matrix) { return {matrix.data, 1, matrix.stride}; }
+
+  /// [rows, depth] x [depth, columns].
+  struct Shape {
+    std::int64_t rows;
+    std::int64_t depth;
+    std::int64_t columns;
+  };
+
+  /// Both also write the columns up to the end of the last vector, from those of `right`.
+  static void multiply(Left left, Matrix right, Matrix result, Shape shape) {
+    panels<kTileVectors>({left, right, result, shape, false}, 0);
+  }
+  static void multiply_onto(Left left, Matrix right, Matrix result, Shape shape) {
+    panels<kTileVectors>({left, right, result, shape, true}, 0);
+  }
+
+  /// Of whole squares of four.
+  static void transpose(Matrix from, Matrix to, std::int64_t rows, std::int64_t columns) {
+    using Four = typename V::Four;
+    for (std::int64_t row = 0; row < rows; row += 4) {
+      for (std::int64_t column = 0; column < columns; column += 4) {
+        Four x[4];
+        for (int i = 0; i < 4; ++i) std::memcpy(&x[i], from[row + i] + column, sizeof(Four));
+        const Four low[] = {__builtin_shufflevector(x[0], x[1], 0, 4, 1, 5),
+                            __builtin_shufflevector(x[2], x[3], 0, 4, 1, 5)};
+        const Four high[] = {__builtin_shufflevector(x[0], x[1], 2, 6, 3, 7),
+                             __builtin_shufflevector(x[2], x[3], 2, 6, 3, 7)};
+        x[0] = __builtin_shufflevector(low[0], low[1], 0, 1, 4, 5);
+        x[1] = __builtin_shufflevector(low[0], low[1], 2, 3, 6, 7);
+        x[2] = __builtin_shufflevector(high[0], high[1], 0, 1, 4, 5);
+        x[3] = __builtin_shufflevector(high[0], high[1], 2, 3, 6, 7);
+        for (int i = 0; i < 4; ++i) std::memcpy(to[column + i] + row, &x[i], sizeof(Four));
+      }
+    }
+  }
+
+  static void clear(Matrix matrix, std::int64_t rows) {
+    std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
+  }
+
+ private:
+  using V = Vectors<Isa>;
+  using Floats = typename V::Floats;
+  static constexpr int kLanes = V::kLanes;
+
+  /// A tile's sums take 24 of AVX-512's 32 registers, and 12 of the others' 16.
+  static constexpr int kTileRows = 6;
+  static constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+
+  struct Product {
+    Left left;
+    Matrix right;
+    Matrix result;
+    Shape shape;
+    bool onto_content;
+  };
+
+  template <int kVectors>
+  static void panels(const Product& product, std::int64_t column) {
+    for (; column + (kVectors - 1) * kLanes < product.shape.columns; column += kVectors * kLanes) {
+      tiles<kTileRows, kVectors>(product, 0, column);
+    }
+    if constexpr (kVectors > 1) panels<kVectors / 2>(product, column);
+  }
+
+  template <int kRows, int kVectors>
+  static void tiles(const Product& product, std::int64_t row, std::int64_t column) {
+    for (; row + kRows <= product.shape.rows; row += kRows) tile<kRows, kVectors>(product, row, column);
+    if constexpr (kRows > 1) tiles<kRows == kTileRows ? 4 : kRows / 2, kVectors>(product, row, column);
+  }
+
+  template <int kRows, int kVectors>
+  [[gnu::noinline]] static void tile(const Product& product, std::int64_t row, std::int64_t column) {
+    const Left left = product.left;
+    const Matrix result = product.result.from(row, column);
+    const float* factors = left.data + row * left.row_stride;
+    const float* right = product.right.data + column;
+    Floats sums[kRows][kVectors] = {};
+    for (std::int64_t step = product.shape.depth; step > 0; --step) {
+      Floats terms[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) terms[v] = V::load(right + v * kLanes, kLanes);
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) {
+        const Floats factor = V::broadcast(factors[r * left.row_stride]);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = V::multiply_add(factor, terms[v], sums[r][v]);
+      }
+      factors += left.column_stride;
+      right += product.right.stride;
+    }
+    const bool onto_content = product.onto_content;
+#pragma GCC unroll 6
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        float* to = result[r] + v * kLanes;
+        V::store(onto_content ? sums[r][v] + V::load(to, kLanes) : sums[r][v], to, kLanes);
+      }
+    }
+  }
+};
+
+}  // namespace shardrun::kernels::cpu

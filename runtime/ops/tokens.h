@@ -1,0 +1,84 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "kernels/math/activations.h"
+#include "runtime/ops/dropout.h"
+
+// The kernels between a model's matrix products, outside autograd. They work along the last dimension, in
+// fp32, on tensors of any rank and one type: fp32, bf16 or fp16. An undefined tensor leaves its step out.
+
+namespace shardrun::ops {
+
+/// dropout(input + bias) + residual.
+struct Blend {
+  at::Tensor input;
+  at::Tensor bias;
+  Dropout dropout;
+  at::Tensor residual;
+};
+
+/// A layer norm, or unless `centred` an RMS norm.
+struct Norm {
+  at::Tensor weight;
+  at::Tensor shift;
+  double epsilon = 0;
+  bool centred = true;
+};
+
+/// What norm_backward() needs of the forward pass.
+struct NormRecord {
+  Dropout dropout;
+  bool biased = false;
+  bool shifted = false;
+  bool centred = true;
+  /// All three are undefined where there was no norm.
+  at::Tensor weight;
+  at::Tensor sum;
+  at::Tensor moments;
+};
+
+struct NormForward {
+  at::Tensor output;
+  NormRecord record;
+};
+
+/// The blend, rounded to its type, and then the norm if that has a weight.
+NormForward norm_forward(const Blend& blend, const Norm& norm);
+
+/// The input's and the residual's are one tensor unless something was dropped.
+struct NormGradients {
+  at::Tensor input;
+  at::Tensor bias;
+  at::Tensor residual;
+  at::Tensor weight;
+  at::Tensor shift;
+};
+
+NormGradients norm_backward(const NormRecord& record, const at::Tensor& gradient);
+
+using kernels::Curve;
+
+/// curve(input + bias) x factor.
+struct Activation {
+  Curve curve = Curve::kGelu;
+  at::Tensor input;
+  at::Tensor bias;
+  at::Tensor factor;
+};
+
+at::Tensor activation_forward(const Activation& activation);
+
+struct ActivationGradients {
+  at::Tensor input;
+  at::Tensor bias;
+  at::Tensor factor;
+};
+
+ActivationGradients activation_backward(const Activation& activation, const at::Tensor& gradient);
+
+/// Turns each head by its token's angles, or `back`, which gives the gradient. `angles` are the cosines and
+/// the sines, [2, tokens, pairs]. A head has 2 x pairs columns, and its first half pairs with its second.
+at::Tensor rotate(const at::Tensor& input, const at::Tensor& angles, bool back);
+
+}  // namespace shardrun::ops

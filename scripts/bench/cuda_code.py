@@ -1,0 +1,112 @@
+"""Compiles the CUDA kernels, which needs no GPU, and prints their registers, spills and widest memory accesses.
+
+scripts/env python scripts/bench/cuda_code.py [kernels/cuda/norms.cu ...]
+
+It exits 1 if a kernel spills or uses local memory, or moves arrays without wide loads and stores.
+"""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+ARCHITECTURES = ("sm_80", "sm_90")
+# As in kernels/CMakeLists.txt.
+FLAGS = ("-std=c++20", "--fmad=false", f"-I{ROOT}")
+# The bytes that the widest load and store must have, where that is not 16. A pack of four 16-bit numbers has 8,
+# and some kernels write only a sum or two.
+NARROWER = {
+    "add_bands": (16, 8),
+    "convert": (8, 8),
+    "drift": (16, 4),
+    "forward": (16, 8),
+    "lamb_norms": (16, 8),
+    "sum": (8, 4),
+}
+
+
+@dataclass
+class Variant:
+    architecture: str
+    registers: int
+    local_bytes: int
+    load_bytes: int
+    store_bytes: int
+
+
+def widest(instruction: str, code: str) -> int:
+    accesses = re.findall(rf"\b{instruction}\.global(?:\.nc)?(?:\.v(\d))?\.[a-z](\d+)", code)
+    return max(int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses)
+
+
+def variants(source: Path, architecture: str) -> list[tuple[str, Variant]]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            "nvcc",
+            *FLAGS,
+            f"-arch={architecture}",
+            "-cubin",
+            "--keep",
+            "-Xptxas=-v",
+            str(source.resolve()),
+        ]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode != 0:
+            sys.exit(done.stderr)
+        ptx = Path(folder, source.stem + ".ptx").read_text()
+    bodies = {entry.partition("(")[0]: entry for entry in ptx.split(".entry ")[1:]}
+    found = []
+    usage = (
+        r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
+    )
+    for symbol, stack, spills, registers in re.findall(usage, done.stderr, re.DOTALL):
+        # CUB brings an empty kernel of its own.
+        if names := re.findall(r"\d([a-z_]+)_kernel", symbol):
+            widths = widest("ld", bodies[symbol]), widest("st", bodies[symbol])
+            found.append(
+                (names[-1], Variant(architecture, int(registers), int(stack) + int(spills), *widths))
+            )
+    return found
+
+
+def span(values: list[int]) -> str:
+    return str(values[0]) if min(values) == max(values) else f"{min(values)}-{max(values)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sources", nargs="*", type=Path, default=sorted(ROOT.glob("kernels/cuda/*.cu")))
+    sources = parser.parse_args().sources
+    if not shutil.which("nvcc"):
+        sys.exit("nvcc is not on PATH; run this with SHARDRUN_FLAVOR=cuda")
+    kernels: dict[str, list[Variant]] = defaultdict(list)
+    for source in sources:
+        for architecture in ARCHITECTURES:
+            for name, variant in variants(source, architecture):
+                kernels[name].append(variant)
+
+    print("| Kernel | Registers, sm_80 | Registers, sm_90 | Local bytes | Widest load | Widest store |")
+    print("|---" * 6 + "|")
+    failed = []
+    for name, all_variants in kernels.items():
+        registers = [[v.registers for v in all_variants if v.architecture == one] for one in ARCHITECTURES]
+        local = [v.local_bytes for v in all_variants]
+        loads, stores = [v.load_bytes for v in all_variants], [v.store_bytes for v in all_variants]
+        print(f"| `{name}` |", " | ".join(map(span, [*registers, local, loads, stores])), "|")
+        load, store = NARROWER.get(name, (16, 16))
+        if max(local) > 0 or min(loads) < load or min(stores) < store:
+            failed.append(name)
+    if failed:
+        sys.exit(f"these use local memory or narrow accesses: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
