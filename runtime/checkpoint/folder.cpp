@@ -117,11 +117,11 @@ void OutputFolder::prune(std::int64_t step, std::int64_t keep, std::int64_t prun
     if (entry.step > step || entry.owner != Owner::kShardrun) continue;
     const Standing standing = standing_of(entry.path);
     const std::int64_t room = best && *best < entry.step ? std::max<std::int64_t>(keep - 1, 1) : keep;
-    if (entry.step == best) {
-      ++kept;
-    } else if ((keep > 0 && kept >= room) || (standing == Standing::kTemporary && entry.step < step)) {
+    const bool is_best = entry.step == best;
+    const bool outlived = standing == Standing::kTemporary && entry.step < step;
+    if (!is_best && (outlived || (keep > 0 && kept >= room))) {
       remove(entry);
-    } else if (standing == Standing::kLasting) {
+    } else if (is_best || standing == Standing::kLasting) {
       ++kept;
     }
   }

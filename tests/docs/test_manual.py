@@ -1,7 +1,8 @@
 """The manual's commands run, and its links lead somewhere.
 
 Each `sh` block runs in a scratch copy of the checkout, after the blocks above it on its page. A comment on
-the line before a block changes that: `<!-- not run: WHY -->`, or `<!-- exit code: N -->`. Benchmarks need none.
+the line before a block changes that: `<!-- not run: WHY -->`, or `<!-- exit code: N -->`.
+Benchmarks are never run.
 """
 
 import json
