@@ -18,6 +18,7 @@ namespace shardrun::launcher {
 namespace {
 
 constexpr int kMaxSlots = 4096;
+constexpr std::size_t kMaxSlotsInAll = 1 << 20;
 
 /// A name that begins with a dash would be an option to ssh.
 bool is_host_name(std::string_view name) {
@@ -127,6 +128,7 @@ std::vector<Host> read_hostfile(const std::filesystem::path& path) {
   std::map<std::string, int> first_lines;
   std::istringstream lines(config::read_settings_file(path));
   int number = 0;
+  std::size_t slots = 0;
   for (std::string line; std::getline(lines, line);) {
     ++number;
     try {
@@ -136,6 +138,8 @@ std::vector<Host> read_hostfile(const std::filesystem::path& path) {
         throw InputError("{} is already on line {}", host->name, first->second);
       }
       if (hosts.size() == kMaxHosts) throw InputError("a job takes at most {} hosts", kMaxHosts);
+      slots += host->slots.size();
+      if (slots > kMaxSlotsInAll) throw InputError("a job takes at most {} slots", kMaxSlotsInAll);
       hosts.push_back(std::move(*host));
     } catch (const InputError& error) {
       throw InputError("{}, line {}: {}", path.string(), number, error.what());

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include <fnmatch.h>
 #include <nlohmann/json.hpp>
 
-#include "runtime/base/files.h"
+#include "runtime/base/input_limits.h"
 #include "runtime/checkpoint/checksum.h"
+#include "runtime/checkpoint/limits.h"
 
 namespace shardrun::checkpoint {
 namespace {
@@ -32,6 +34,26 @@ double to_double(const json& value) {
   return value.is_string() ? std::strtod(value.get<std::string>().c_str(), nullptr) : value.get<double>();
 }
 
+/// The library would cast a negative number, a fraction or 1e300 without a word.
+template <typename Integer = std::int64_t>
+Integer to_count(const json& value) {
+  constexpr auto kMost = std::min<std::uint64_t>(kMaxNumel, std::numeric_limits<Integer>::max());
+  if (value.is_number_unsigned() && value.get<std::uint64_t>() <= kMost) return value.get<Integer>();
+  throw Error("{} is malformed (it has {:.40} where a count belongs)", kManifestFile, dump(value));
+}
+
+ParameterShape to_parameter(const json& tensor) {
+  ParameterShape parameter{.name = tensor.at("name")};
+  std::int64_t numel = 1;
+  for (const json& size : tensor.at("shape")) {
+    if (__builtin_mul_overflow(numel, parameter.shape.emplace_back(to_count(size)), &numel) ||
+        numel > kMaxNumel) {
+      throw Error("{} gives {} an impossible shape", kManifestFile, parameter.name);
+    }
+  }
+  return parameter;
+}
+
 json from_file(const FileRecord& file) {
   json ranges = json::array();
   for (const StateRange& range : file.ranges)
@@ -41,13 +63,17 @@ json from_file(const FileRecord& file) {
 }
 
 FileRecord to_file(const json& entry) {
-  FileRecord file{.name = entry.at("name"), .bytes = entry.at("bytes"), .checksum = entry.at("checksum")};
-  if (file.name.empty() || file.name.starts_with('.') || file.name.find('/') != std::string::npos) {
+  FileRecord file{
+      .name = entry.at("name"), .bytes = to_count(entry.at("bytes")), .checksum = entry.at("checksum")};
+  if (file.name.empty() || file.name.starts_with('.') ||
+      file.name.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
     throw Error("{} lists '{}', which is not the name of a file beside it", kManifestFile, file.name);
   }
   for (const json& range : entry.at("ranges")) {
-    file.ranges.push_back(
-        {.parameter = range.at(0), .slot = range.at(1), .begin = range.at(2), .numel = range.at(3)});
+    file.ranges.push_back({.parameter = range.at(0),
+                           .slot = range.at(1),
+                           .begin = to_count(range.at(2)),
+                           .numel = to_count(range.at(3))});
   }
   return file;
 }
@@ -82,23 +108,23 @@ json from_manifest(const Manifest& manifest) {
 }
 
 Manifest to_manifest(const json& document) {
-  Manifest manifest{.step = document.at("step"),
+  Manifest manifest{.step = to_count(document.at("step")),
                     .temporary = document.at("temporary"),
-                    .global_batch = document.at("global_batch"),
-                    .applied_steps = document.at("applied_steps"),
-                    .skipped_steps = document.at("skipped_steps"),
-                    .skipped_in_a_row = document.at("skipped_in_a_row"),
+                    .global_batch = to_count(document.at("global_batch")),
+                    .applied_steps = to_count(document.at("applied_steps")),
+                    .skipped_steps = to_count(document.at("skipped_steps")),
+                    .skipped_in_a_row = to_count(document.at("skipped_in_a_row")),
                     .run = document.at("run")};
   if (const json& scale = document.at("loss_scale"); !scale.is_null()) {
     manifest.loss_scale = {.scale = to_double(scale.at("scale")),
-                           .credit = scale.at("credit"),
-                           .clean_steps = scale.at("clean_steps")};
+                           .credit = to_count<int>(scale.at("credit")),
+                           .clean_steps = to_count(scale.at("clean_steps"))};
   }
   for (const auto& [name, value] : document.at("values").items()) manifest.values[name] = to_double(value);
   for (const json& tensor : document.at("tensors")) {
-    manifest.tensors.push_back({.parameter = {.name = tensor.at("name"), .shape = tensor.at("shape")},
+    manifest.tensors.push_back({.parameter = to_parameter(tensor),
                                 .slots = tensor.at("slots"),
-                                .updates = tensor.at("updates")});
+                                .updates = to_count(tensor.at("updates"))});
   }
   for (const json& file : document.at("files")) manifest.files.push_back(to_file(file));
   return manifest;
@@ -164,21 +190,24 @@ void check_coverage(const Manifest& manifest) {
 
 std::string to_text(const Manifest& manifest) {
   const std::string rest = lay_out(from_manifest(manifest));
-  return first_line(rest) + rest;
+  std::string text = first_line(rest) + rest;
+  if (text.size() > kMaxWholeFileBytes) throw Error("{} would be too large to read again", kManifestFile);
+  return text;
 }
 
 Manifest read_manifest(const std::filesystem::path& checkpoint) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(checkpoint / kManifestFile, ignored))
     throw Error("{} is missing", kManifestFile);
-  const std::string text = read_file(checkpoint / kManifestFile);
+  const std::string text = read_file_within(checkpoint / kManifestFile, kMaxWholeFileBytes);
   if (!text.starts_with(first_line(std::string_view(text).substr(text.find('\n') + 1)))) {
     throw Error("{} does not match its checksum", kManifestFile);
   }
+  check_json_limits(text, kManifestFile, /*max_values=*/kMaxWholeFileBytes / 8);
   try {
     const json document = json::parse(text);
     if (document.at("format") != kFormatName) throw Error("{} is not a checkpoint's", kManifestFile);
-    if (const int version = document.at("version"); version > kFormatVersion) {
+    if (const int version = to_count<int>(document.at("version")); version > kFormatVersion) {
       throw NewerFormatError(
           "{} is in checkpoint format version {}, and this shardrun reads up to version {}; "
           "use the shardrun that wrote it, or a later one",

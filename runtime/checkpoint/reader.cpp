@@ -4,7 +4,9 @@
 
 #include <fcntl.h>
 
+#include "runtime/base/input_limits.h"
 #include "runtime/checkpoint/checksum.h"
+#include "runtime/checkpoint/limits.h"
 
 namespace shardrun::checkpoint {
 namespace {
@@ -92,7 +94,8 @@ void Reader::read(const StateRange& range, std::span<float> out) const {
 Attachments Reader::attachments() const {
   Attachments attachments;
   for (const FileRecord& file : manifest_.files) {
-    if (!is_shard_name(file.name)) attachments[file.name] = read_file(folder_ / file.name);
+    if (!is_shard_name(file.name))
+      attachments[file.name] = read_file_within(folder_ / file.name, kMaxWholeFileBytes);
   }
   return attachments;
 }

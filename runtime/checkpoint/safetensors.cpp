@@ -9,6 +9,8 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
+#include "runtime/base/input_limits.h"
+#include "runtime/checkpoint/limits.h"
 #include "runtime/weights/strided.h"
 #include "runtime/weights/torch_file.h"
 
@@ -21,8 +23,6 @@ using nlohmann::json;
 constexpr std::int64_t kLengthBytes = 8;
 /// The limit of the format's own implementation.
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
-/// Keeps products with an element's size from overflowing.
-constexpr std::int64_t kMaxNumel = std::int64_t{1} << 56;
 constexpr std::size_t kConversionNumel = 1 << 18;
 
 File open_input(const fs::path& path) {
@@ -65,8 +65,10 @@ std::string read_header(const File& file) {
   const std::string start = first_bytes(file);
   std::uint64_t length = 0;
   if (size > kLengthBytes) std::memcpy(&length, start.data(), kLengthBytes);
-  if (length == 0 || length > kMaxHeaderBytes || start[kLengthBytes] != '{') {
-    refuse_format(file, "safetensors");
+  if (length == 0 || start[kLengthBytes] != '{') refuse_format(file, "safetensors");
+  if (length > kMaxHeaderBytes) {
+    throw InputError("{} does not begin with a safetensors header of at most {} bytes, the format's limit",
+                     file.path().string(), kMaxHeaderBytes);
   }
   if (std::cmp_greater(length, size - kLengthBytes)) {
     throw InputError(
@@ -75,6 +77,7 @@ std::string read_header(const File& file) {
   }
   std::string header(length, '\0');
   file.read_at(kLengthBytes, std::as_writable_bytes(std::span(header)));
+  check_json_limits(header, "the header of " + file.path().string());
   return header;
 }
 
@@ -149,7 +152,7 @@ fs::path find_weights(const fs::path& folder) {
 
 std::map<std::string, std::string> read_weight_map(const fs::path& index) {
   try {
-    std::map<std::string, std::string> files = json::parse(read_file(index)).at("weight_map");
+    std::map<std::string, std::string> files = json::parse(read_json_file(index)).at("weight_map");
     if (files.empty()) throw InputError("{} lists no tensors in its weight_map", index.string());
     return files;
   } catch (const json::exception& error) {

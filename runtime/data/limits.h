@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-/// Input past these is refused. docs/data.md states them.
+/// Input past these is refused. docs/data.md and docs/tokenizers.md state them.
 namespace shardrun::data {
 
 /// Of a line, a table's row or a JSON object, once it is unpacked and UTF-8.
@@ -12,8 +12,6 @@ inline constexpr std::size_t kMaxColumns = 1 << 16;
 inline constexpr std::size_t kMaxRowNumbers = 1 << 24;
 /// Distinct labels, but for the numbers of a regression.
 inline constexpr std::size_t kMaxClasses = 1'000'000;
-/// Of JSON, in a row or a tokenizer's file.
-inline constexpr int kMaxNesting = 100;
 
 inline constexpr std::size_t kMaxTokenizerBytes = 128 << 20;
 inline constexpr std::size_t kMaxSentencePieceBytes = 16 << 20;

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
+#include "runtime/base/input_limits.h"
 #include "runtime/hub/cache.h"
 #include "runtime/hub/remote.h"
 
@@ -28,7 +29,7 @@ bool is_hub_id(std::string_view id) {
 }
 
 std::set<std::string> shard_names(const fs::path& index_file) {
-  const nlohmann::json index = nlohmann::json::parse(read_file(index_file), nullptr, false);
+  const nlohmann::json index = nlohmann::json::parse(read_json_file(index_file), nullptr, false);
   if (!index.is_object() || !index.contains("weight_map") || index["weight_map"].empty()) {
     throw InputError("{} is not a JSON object with a weight_map", index_file.string());
   }

@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
-#include "runtime/base/files.h"
+#include "runtime/base/input_limits.h"
 #include "runtime/base/text.h"
 #include "runtime/models/architecture.h"
 
@@ -243,7 +243,7 @@ void set_labels(json& fields, const char* problem, const std::vector<std::string
 }  // namespace
 
 Description describe(const std::filesystem::path& config_file, const std::string& overrides) {
-  Document document = parse(read_file(config_file), config_file.string());
+  Document document = parse(read_json_file(config_file), config_file.string());
   if (!overrides.empty()) document.source += " with config_overrides";
   std::istringstream items(overrides);
   for (std::string item; std::getline(items, item, ',');) apply_override(document, item);

@@ -1,6 +1,6 @@
 # The file format alone, without LibTorch.
 shardrun_library(onnx_file
-  SOURCES file/document.cpp file/graph_export.cpp file/reader.cpp file/wire.cpp file/writer.cpp
+  SOURCES file/document.cpp file/graph_export.cpp file/limits.cpp file/reader.cpp file/wire.cpp file/writer.cpp
   PUBLIC shardrun::base shardrun::checkpoint)
 
 shardrun_library(onnx

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
-#include "runtime/base/files.h"
+#include "runtime/base/input_limits.h"
 
 namespace shardrun::onnx {
 
@@ -25,7 +25,7 @@ std::string GraphConfig::for_task(Task task, const std::vector<std::string>& lab
 
 GraphConfig read_graph_config(const std::filesystem::path& file) {
   if (file.empty()) return {};
-  GraphConfig config{.text = read_file(file)};
+  GraphConfig config{.text = read_json_file(file)};
   json fields = json::parse(config.text, nullptr, /*allow_exceptions=*/false);
   if (!fields.is_object()) throw InputError("{} is not a JSON object; mend it, or remove it", file.string());
   if (fields["pad_token_id"].is_number_unsigned())

@@ -8,9 +8,10 @@ namespace {
 
 using Kind = Object::Kind;
 
-// A tensor takes about 200 bytes and 40 operations, so these allow some hundred thousand of them.
+// A tensor takes about 200 bytes and 40 operations, and is 12 objects, so these allow tens of thousands.
 constexpr std::int64_t kMostBytes = std::int64_t{1} << 26;
 constexpr std::int64_t kMostOperations = std::int64_t{1} << 22;
+constexpr std::size_t kMostObjects = std::size_t{1} << 20;
 constexpr std::size_t kDeepest = 64;
 constexpr std::size_t kLongestName = 256;
 
@@ -170,6 +171,7 @@ class Machine {
         const std::uint64_t key =
             opcode == kMemoize ? memo_.size() : cursor_.number(opcode == kBinPut ? 1 : 4);
         memo_[key] = top();
+        if (memo_.size() > kMostObjects) refuse_size();
         return true;
       }
       case kBinGet:
@@ -185,6 +187,7 @@ class Machine {
   }
 
   bool push(Object object) {
+    if (objects_.size() == kMostObjects) refuse_size();
     stack_.push_back(&objects_.emplace_back(std::move(object)));
     return true;
   }
@@ -263,8 +266,9 @@ class Machine {
 
   [[noreturn]] void refuse_size() const {
     throw InputError(
-        "{} is damaged, or is more than plain weights: its pickle is longer than {} bytes or {} operations",
-        cursor_.file().path().string(), kMostBytes, kMostOperations);
+        "{} is damaged, or is more than plain weights: its pickle is longer than {} bytes, {} operations or "
+        "{} objects",
+        cursor_.file().path().string(), kMostBytes, kMostOperations, kMostObjects);
   }
 
   Cursor& cursor_;

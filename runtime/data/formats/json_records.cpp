@@ -2,7 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "runtime/data/formats/json_extent.h"
+#include "runtime/base/json_extent.h"
+#include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {

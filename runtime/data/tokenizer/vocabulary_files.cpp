@@ -1,12 +1,14 @@
 #include "runtime/data/tokenizer/vocabulary_files.h"
 
+#include <algorithm>
 #include <array>
 #include <sstream>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
-#include "runtime/data/formats/json_extent.h"
+#include "runtime/base/input_limits.h"
 #include "runtime/data/formats/text_stream.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/tokenizer/sentencepiece.h"
@@ -34,6 +36,9 @@ std::string read_text(const fs::path& file) {
 
 std::vector<std::string> read_lines(const fs::path& file) {
   std::istringstream text(read_text(file));
+  if (std::cmp_greater(std::ranges::count(text.view(), '\n'), kMaxJsonValues)) {
+    throw InputError("{} has more than {} lines, the limit", file.string(), kMaxJsonValues);
+  }
   std::vector<std::string> lines;
   for (std::string line; std::getline(text, line);) lines.emplace_back(trim_end(line));
   return lines;
@@ -136,15 +141,14 @@ Json sentencepiece_spec(const fs::path& file, Family family, Json& settings) {
 Json read_object(const fs::path& file) {
   if (!fs::exists(file)) return Json::object();
   const std::string text = read_text(file);
-  if (json_extent(text).too_deep)
-    throw InputError("{} is nested more than {} deep", file.string(), kMaxNesting);
+  check_json_limits(text, file.string());
   try {
     Json object = Json::parse(text);
     if (!object.is_object()) {
       throw InputError("{} holds a JSON {}, not an object", file.string(), object.type_name());
     }
     return object;
-  } catch (const Json::parse_error& error) {
+  } catch (const Json::exception& error) {
     throw InputError("{} is not valid JSON: {}", file.string(), excerpt(error.what(), 200));
   }
 }

@@ -1,9 +1,9 @@
 #include "runtime/onnx/file/graph_export.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 
+#include "runtime/onnx/file/limits.h"
 #include "runtime/onnx/file/reader.h"
 #include "runtime/onnx/file/writer.h"
 
@@ -11,9 +11,6 @@ namespace shardrun::onnx {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// Protocol Buffers read no larger message.
-constexpr std::int64_t kMaxFileBytes = std::numeric_limits<std::int32_t>::max();
 
 void write_run(const File& file, const Slot& slot, std::int64_t begin, std::span<const float> values) {
   const std::int64_t width = element_bytes(slot.tensor->type);

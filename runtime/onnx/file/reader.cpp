@@ -13,6 +13,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
+#include "runtime/onnx/file/limits.h"
 #include "runtime/onnx/file/schema.h"
 #include "runtime/onnx/file/wire.h"
 
@@ -24,7 +25,6 @@ using Entries = std::map<std::string, std::string>;
 
 /// Smaller tensors are quicker to copy than to read again.
 constexpr std::size_t kMaxHeldBytes = 4096;
-constexpr int kMaxDepth = 32;
 constexpr std::int64_t kMaxNumel = std::int64_t{1} << 48;
 
 /// Only the pages around the graph's structure are ever touched.
@@ -54,7 +54,7 @@ class Mapping {
 /// The last field of that number, or an empty one.
 Field field_of(std::string_view message, int number) {
   Field found;
-  for (const Field& field : fields_of(message)) {
+  for (const Field& field : Fields(message)) {
     if (field.number == number) found = field;
   }
   return found;
@@ -97,7 +97,7 @@ std::map<std::string, bool> declared_tensors(std::string_view signature) {
 
 std::vector<Dimension> dimensions_of(std::string_view shape) {
   std::vector<Dimension> dimensions;
-  for (const Field& field : fields_of(shape)) {
+  for (const Field& field : Fields(shape)) {
     const Field size = field_of(field.bytes, schema::dimension::kSize);
     dimensions.push_back({size.integer > 0 ? std::optional(size.integer) : std::nullopt,
                           field_of(field.bytes, schema::dimension::kName).text()});
@@ -159,11 +159,12 @@ class Reader {
 
   Document document() {
     using namespace schema::model;
+    check_encoding(bytes_);
     Document result;
     bool has_graph = false;
-    for (const Field& field : fields_of(bytes_)) {
+    for (const Field& field : Fields(bytes_)) {
       if (field.number == kGraph) {
-        result.graph = graph(field.bytes, 0);
+        result.graph = graph(field.bytes);
         has_graph = true;
       } else if (field.number == kFunction) {
         result.functions.push_back(function(field.bytes));
@@ -177,6 +178,7 @@ class Reader {
     }
     if (!has_graph || result.graph.outputs.empty()) throw InputError("it holds no graph with an output");
     if (result.opset <= 0) throw InputError("it names no version of ONNX's operators");
+    check_expansion(result);
     return result;
   }
 
@@ -184,15 +186,15 @@ class Reader {
     using namespace schema::tensor;
     auto result = std::make_shared<Tensor>();
     std::vector<std::string_view> pieces;
-    std::vector<std::int64_t> integers;
+    std::vector<Field> integers;
     Entries entries;
-    for (const Field& field : fields_of(message)) {
+    for (const Field& field : Fields(message)) {
       if (field.number == kShape) field.add_to(result->shape);
       if (field.number == kType) result->type = static_cast<DataType>(field.integer);
       if (field.number == kName) result->name = field.text();
       if (field.number == kRaw || field.number == kFloats || field.number == kDoubles)
         pieces.push_back(field.bytes);
-      if (field.number == kInt32s || field.number == kInt64s) field.add_to(integers);
+      if (field.number == kInt32s || field.number == kInt64s) integers.push_back(field);
       if (field.number == kExternal) entries.emplace(key_of(field), value_of(field));
       if (field.number == kLocation) result->external = field.integer != 0;
     }
@@ -211,17 +213,23 @@ class Reader {
 
  private:
   void store(Tensor& tensor, const std::vector<std::string_view>& pieces,
-             const std::vector<std::int64_t>& integers) const {
+             const std::vector<Field>& integers) const {
     if (pieces.size() == 1 && pieces[0].size() > kMaxHeldBytes && mode_ != Mode::kSkeleton) {
       tensor.file = file_;
       tensor.offset = pieces[0].data() - bytes_.data();
       return check_size(tensor, std::ssize(pieces[0]));
     }
+    std::int64_t bytes = 0;
+    for (const std::string_view piece : pieces) bytes += std::ssize(piece);
+    for (const Field& field : integers) bytes += field.integer_count() * element_bytes(tensor.type);
+    check_size(tensor, bytes);
+
     for (const std::string_view piece : pieces) tensor.held += piece;
-    for (const std::int64_t& value : integers) {
+    std::vector<std::int64_t> values;
+    for (const Field& field : integers) field.add_to(values);
+    for (const std::int64_t& value : values) {
       tensor.held.append(reinterpret_cast<const char*>(&value), element_bytes(tensor.type));
     }
-    check_size(tensor, std::ssize(tensor.held));
   }
 
   void locate(Tensor& tensor, Entries& entries) {
@@ -260,16 +268,16 @@ class Reader {
                      location);
   }
 
-  Attribute attribute(std::string_view message, int depth) {
+  Attribute attribute(std::string_view message) {
     using namespace schema::attribute;
     Attribute result;
-    for (const Field& field : fields_of(message)) {
+    for (const Field& field : Fields(message)) {
       if (field.number == kName) {
         result.name = field.text();
       } else if (field.number == kTensor) {
         result.tensor = tensor(field.bytes);
       } else if (field.number == kGraph) {
-        result.graph = std::make_shared<Graph>(graph(field.bytes, depth + 1));
+        result.graph = std::make_shared<Graph>(graph(field.bytes));
       } else {
         result.encoded += field.whole;
       }
@@ -281,15 +289,15 @@ class Reader {
     return result;
   }
 
-  Node node(std::string_view message, int depth) {
+  Node node(std::string_view message) {
     using namespace schema::node;
     Node result;
-    for (const Field& field : fields_of(message)) {
+    for (const Field& field : Fields(message)) {
       if (field.number == kInput) result.inputs.push_back(field.text());
       if (field.number == kOutput) result.outputs.push_back(field.text());
       if (field.number == kName) result.name = field.text();
       if (field.number == kOperator) result.op = field.text();
-      if (field.number == kAttribute) result.attributes.push_back(attribute(field.bytes, depth));
+      if (field.number == kAttribute) result.attributes.push_back(attribute(field.bytes));
       if (field.number > kAttribute) result.rest += field.whole;
       if (field.number == kDomain) result.domain = own_domain_as_empty(field);
       if (field.number == kOverload) result.overload = field.text();
@@ -300,13 +308,12 @@ class Reader {
     return result;
   }
 
-  Graph graph(std::string_view message, int depth) {
+  Graph graph(std::string_view message) {
     using namespace schema::graph;
-    if (depth > kMaxDepth) throw InputError("its graphs are nested more than {} deep", kMaxDepth);
     Graph result;
-    for (const Field& field : fields_of(message)) {
+    for (const Field& field : Fields(message)) {
       if (field.number == kNode) {
-        result.nodes.push_back(node(field.bytes, depth));
+        result.nodes.push_back(node(field.bytes));
       } else if (field.number == kInitializer) {
         result.initializers.push_back(tensor(field.bytes));
       } else if (field.number == kInput) {
@@ -329,15 +336,15 @@ class Reader {
   Function function(std::string_view message) {
     using namespace schema::function;
     Function result;
-    for (const Field& field : fields_of(message)) {
+    for (const Field& field : Fields(message)) {
       if (field.number == kName) result.name = field.text();
       if (field.number == kDomain) result.domain = own_domain_as_empty(field);
       if (field.number == kOverload) result.overload = field.text();
       if (field.number == kInput) result.inputs.push_back(field.text());
       if (field.number == kOutput) result.outputs.push_back(field.text());
-      if (field.number == kDefault) result.defaults.push_back(attribute(field.bytes, 0));
+      if (field.number == kDefault) result.defaults.push_back(attribute(field.bytes));
       if (field.number == kNode) {
-        result.nodes.push_back(node(field.bytes, 0));
+        result.nodes.push_back(node(field.bytes));
       } else {
         result.rest += field.whole;
       }

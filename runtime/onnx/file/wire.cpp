@@ -1,6 +1,8 @@
 #include "runtime/onnx/file/wire.h"
 
+#include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "runtime/base/error.h"
 
@@ -37,6 +39,11 @@ std::string tag(int number, WireType type) { return varint(number * 8 + static_c
 
 }  // namespace
 
+std::int64_t Field::integer_count() const {
+  if (type == WireType::kVarint) return 1;
+  return std::ranges::count_if(bytes, [](std::uint8_t byte) { return byte < 0x80; });
+}
+
 void Field::add_to(std::vector<std::int64_t>& values) const {
   if (type == WireType::kVarint) values.push_back(integer);
   for (std::string_view rest = bytes; !rest.empty();) values.push_back(take_varint(rest));
@@ -48,25 +55,24 @@ void Field::add_to(std::vector<float>& values) const {
   }
 }
 
-std::vector<Field> fields_of(std::string_view message) {
-  std::vector<Field> fields;
-  while (!message.empty()) {
-    const std::string_view start = message;
-    const std::uint64_t key = take_varint(message);
-    Field field{.number = static_cast<int>(key / 8), .type = static_cast<WireType>(key % 8)};
-    if (field.type == WireType::kVarint && key >= 8) {
-      field.integer = take_varint(message);
-    } else if (field.type == WireType::kBytes && key >= 8) {
-      field.bytes = take(message, take_varint(message));
-    } else if (field.type == WireType::kFixed32 || field.type == WireType::kFixed64) {
-      field.bytes = take(message, field.type == WireType::kFixed32 ? 4 : 8);
-    } else {
-      throw InputError("it is damaged, or is no ONNX file: {} is the tag of no field", key);
-    }
-    field.whole = start.substr(0, start.size() - message.size());
-    fields.push_back(field);
+Fields& Fields::operator++() {
+  field_ = {};
+  if (rest_.empty()) return *this;
+  const std::string_view start = rest_;
+  const std::uint64_t key = take_varint(rest_);
+  const bool numbered = key >= 8 && key <= std::numeric_limits<std::uint32_t>::max();
+  field_ = {.number = static_cast<int>(key / 8), .type = static_cast<WireType>(key % 8)};
+  if (numbered && field_.type == WireType::kVarint) {
+    field_.integer = take_varint(rest_);
+  } else if (numbered && field_.type == WireType::kBytes) {
+    field_.bytes = take(rest_, take_varint(rest_));
+  } else if (numbered && (field_.type == WireType::kFixed32 || field_.type == WireType::kFixed64)) {
+    field_.bytes = take(rest_, field_.type == WireType::kFixed32 ? 4 : 8);
+  } else {
+    throw InputError("it is damaged, or is no ONNX file: {} is the tag of no field", key);
   }
-  return fields;
+  field_.whole = start.substr(0, start.size() - rest_.size());
+  return *this;
 }
 
 std::string integer_field(int number, std::int64_t value) {

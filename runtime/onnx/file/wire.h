@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,13 +24,28 @@ struct Field {
   std::string_view whole;
 
   std::string text() const { return std::string(bytes); }
+  /// Of a repeated field, packed or not.
+  std::int64_t integer_count() const;
   /// Appends a repeated field's values, packed or not.
   void add_to(std::vector<std::int64_t>& values) const;
   void add_to(std::vector<float>& values) const;
 };
 
-/// Views into `message`. Throws InputError.
-std::vector<Field> fields_of(std::string_view message);
+/// For a range-based loop over a message, which gives views into it. Each step may throw InputError.
+class Fields {
+ public:
+  explicit Fields(std::string_view message) : rest_(message) { ++*this; }
+
+  Fields begin() const { return *this; }
+  static std::default_sentinel_t end() { return {}; }
+  bool operator==(std::default_sentinel_t /*end*/) const { return field_.whole.empty(); }
+  const Field& operator*() const { return field_; }
+  Fields& operator++();
+
+ private:
+  std::string_view rest_;
+  Field field_;
+};
 
 std::string integer_field(int number, std::int64_t value);
 std::string bytes_field(int number, std::string_view bytes);

@@ -17,15 +17,12 @@ namespace {
 using Names = std::unordered_set<std::string>;
 
 constexpr std::int64_t kOldestOpset = 7;
-constexpr int kMaxDepth = 64;
-constexpr std::int64_t kMaxNodes = 2'000'000;
 
 /// The names and attributes in reach within one graph, branch or call of a function.
 struct Scope {
   const Scope* outer = nullptr;
   /// What a reference to an attribute finds.
   std::vector<Attribute> attributes;
-  int depth = 0;
   std::unordered_map<std::string, std::string> names;
 
   const std::string* find(const std::string& name) const {
@@ -48,6 +45,7 @@ TensorPtr tensor_of_constant(const Node& node) {
   return std::make_shared<Tensor>(Tensor{.type = DataType::kUndefined});
 }
 
+/// The reader has checked that the calls of functions end.
 class Flattener {
  public:
   explicit Flattener(const Document& document) : document_(document) {}
@@ -88,10 +86,6 @@ class Flattener {
   }
 
   void add_nodes(const std::vector<Node>& nodes, Scope& scope, std::vector<Node>& into) {
-    count_ += std::ssize(nodes) + 1;
-    if (scope.depth > kMaxDepth || count_ > kMaxNodes) {
-      throw InputError("its functions call each other without end");
-    }
     for (const Node& original : nodes) {
       Node node = bound(original, scope);
       const bool single = node.domain.empty() && node.outputs.size() == 1;
@@ -130,7 +124,7 @@ class Flattener {
   }
 
   std::shared_ptr<Graph> branch(const Graph& graph, const Scope& outer) {
-    Scope scope{&outer, outer.attributes, outer.depth + 1};
+    Scope scope{&outer, outer.attributes};
     auto result = std::make_shared<Graph>();
     store_initializers(graph, scope);
     for (const ValueInfo& input : graph.inputs) define(input.name, scope);
@@ -151,7 +145,7 @@ class Flattener {
     if (call.inputs.size() > function.inputs.size() || call.outputs.size() > function.outputs.size()) {
       throw InputError("{} has more inputs or outputs than its function", call.title());
     }
-    Scope scope{nullptr, call.attributes, outer.depth + 1};
+    Scope scope{nullptr, call.attributes};
     scope.attributes.insert(scope.attributes.end(), function.defaults.begin(), function.defaults.end());
     for (std::size_t i = 0; i < function.inputs.size(); ++i) {
       scope.names[function.inputs[i]] = i < call.inputs.size() ? call.inputs[i] : "";
@@ -181,7 +175,6 @@ class Flattener {
   FlatGraph flat_;
   Names taken_;
   std::unordered_map<std::string, Node> splits_;
-  std::int64_t count_ = 0;
 };
 
 /// Drops the nodes that nothing in `needed` depends on, and adds the others' inputs to it.
