@@ -1,4 +1,8 @@
+#include <sstream>
+#include <utility>
+
 #include <nlohmann/json.hpp>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include "runtime/base/error.h"
@@ -47,16 +51,50 @@ class Converter {
   std::size_t bytes_ = 0;
 };
 
+/// Counts the documents that are not empty.
+class Documents final : public YAML::EventHandler {
+ public:
+  /// Not LoadAll, which after a stray comma finds empty documents until memory runs out.
+  static int count(const std::string& text) {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    Documents documents;
+    for (int before = -1; parser.HandleNextDocument(documents); before = documents.start_.pos) {
+      if (documents.start_.pos == before)
+        throw YAML::ParserException(documents.start_, "unexpected character");
+    }
+    return documents.count_;
+  }
+
+ private:
+  using Mark = const YAML::Mark&;
+  using Text = const std::string&;
+  using Style = YAML::EmitterStyle::value;
+
+  void OnDocumentStart(Mark mark) override { start_ = mark; }
+  void OnDocumentEnd() override { count_ += std::exchange(filled_, false) ? 1 : 0; }
+  void OnNull(Mark, YAML::anchor_t) override {}
+  void OnAlias(Mark, YAML::anchor_t) override {}
+  void OnScalar(Mark, Text, YAML::anchor_t, Text) override { filled_ = true; }
+  void OnSequenceStart(Mark, Text, YAML::anchor_t, Style) override { filled_ = true; }
+  void OnSequenceEnd() override {}
+  void OnMapStart(Mark, Text, YAML::anchor_t, Style) override { filled_ = true; }
+  void OnMapEnd() override {}
+
+  YAML::Mark start_;
+  bool filled_ = false;
+  int count_ = 0;
+};
+
 }  // namespace
 
 Json parse_yaml(const std::string& text, const std::string& name) {
   try {
-    std::vector<YAML::Node> documents = YAML::LoadAll(text);
-    while (!documents.empty() && documents.back().IsNull()) documents.pop_back();
-    if (documents.size() != 1 || !documents[0].IsMap()) {
+    const YAML::Node document = Documents::count(text) == 1 ? YAML::Load(text) : YAML::Node();
+    if (!document.IsMap()) {
       throw InputError("{} should hold one YAML mapping, as `accelerate config` writes", name);
     }
-    return Converter(name).convert(documents[0], 0);
+    return Converter(name).convert(document, 0);
   } catch (const YAML::Exception& error) {
     throw InputError("{}, line {}: this is not valid YAML: {}", name, error.mark.line + 1, error.msg);
   }
