@@ -121,7 +121,7 @@ def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, Job],
             "required": workload.required,
             "ragged": not workload.length,
             "parameters": int((folders[name] / "parameters").read_text()),
-            "flops": statistics.mean(workload.flops(rows[start : start + size]) for start in timed),
+            "flops": statistics.mean(workload.needed_flops(rows[start : start + size]) for start in timed),
         }
     results = {"machine": machine, "ranks": options.ranks, "peak_flops": 1e12 * options.peak_tflops}
     return jobs, results | {"workloads": facts, "launches": []}

@@ -72,6 +72,11 @@ class Workload:
         head = width * self.words * sum(lengths) if causal else width * (width + CLASSES) * len(rows)
         return 6.0 * (self.layers * layer + head)
 
+    def needed_flops(self, rows: list[Json]) -> float:
+        """A classifier reads one token of a row, so what follows the last attention can skip the others."""
+        unread = sum(len(row["input_ids"]) - 1 for row in rows) if self.task == "classification" else 0
+        return self.flops(rows) - 6.0 * 9 * self.width**2 * unread
+
 
 WORKLOADS = {
     "distilbert": Workload("DistilBERT, 8 x 128", "distilbert", 30522, 8, 128, required=1.5),
