@@ -12,6 +12,7 @@
 #include "launcher/commands/remote.h"
 #include "launcher/commands/train.h"
 #include "launcher/run/program_job.h"
+#include "launcher/sites/site.h"
 #include "launcher/sites/step_alarm.h"
 #include "launcher/sites/this_host.h"
 #include "runtime/base/error.h"

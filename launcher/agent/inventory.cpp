@@ -18,7 +18,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "launcher/agent/descriptor.h"
+#include "launcher/system/descriptor.h"
+#include "launcher/system/host_name.h"
 #include "runtime/base/error.h"
 #include "runtime/config/keys.h"
 
@@ -124,11 +125,6 @@ std::optional<int> threads_chosen_by_user() {
 }
 
 }  // namespace
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
-}
 
 std::string version() { return SHARDRUN_VERSION; }
 

@@ -11,8 +11,6 @@
 
 namespace shardrun::launcher {
 
-std::string host_name();
-
 /// Of this program.
 std::string version();
 

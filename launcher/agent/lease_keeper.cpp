@@ -5,7 +5,7 @@
 #include <csignal>
 #include <mutex>
 
-#include "launcher/agent/descriptor.h"
+#include "launcher/system/descriptor.h"
 
 namespace shardrun::launcher {
 namespace {

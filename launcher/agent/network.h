@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-#include "launcher/agent/descriptor.h"
+#include "launcher/system/descriptor.h"
 
 namespace shardrun::launcher {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <thread>
 
-#include "launcher/agent/descriptor.h"
+#include "launcher/system/descriptor.h"
 
 namespace shardrun::launcher {
 

@@ -12,9 +12,9 @@
 
 #include <sys/types.h>
 
-#include "launcher/agent/descriptor.h"
 #include "launcher/agent/output_pump.h"
 #include "launcher/core/events.h"
+#include "launcher/system/descriptor.h"
 
 namespace shardrun::launcher {
 

@@ -10,7 +10,7 @@
 
 #include "launcher/core/faults.h"
 #include "launcher/output/console.h"
-#include "launcher/output/reports.h"
+#include "launcher/output/status_text.h"
 #include "proto/names.h"
 #include "runtime/base/text.h"
 

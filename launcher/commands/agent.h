@@ -7,8 +7,6 @@
 
 namespace shardrun::launcher {
 
-inline constexpr int kDaemonPort = 29600;
-
 struct AgentArguments {
   /// Serve the one job whose invitation is on standard input.
   bool from_stdin = false;

@@ -13,9 +13,10 @@
 
 #include "launcher/commands/target.h"
 #include "launcher/core/faults.h"
+#include "launcher/output/console.h"
 #include "launcher/output/folder_claim.h"
 #include "launcher/output/records.h"
-#include "launcher/output/reports.h"
+#include "launcher/output/status_text.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
@@ -30,10 +31,7 @@ using protocol::JobStatus;
 constexpr auto kWatchInterval = 1s;
 constexpr auto kPollInterval = 100ms;
 
-void print(std::string_view text) {
-  std::fwrite(text.data(), 1, text.size(), stdout);
-  std::fflush(stdout);
-}
+void print(std::string_view text) { print_now(stdout, text); }
 
 JobStatus await(Target& job, JobStatus status, const auto& is_done) {
   while (!is_done(status) && !has_ended(status.state)) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "launcher/agent/program.h"
-#include "launcher/coordinator/site.h"
+#include "launcher/sites/site.h"
 #include "runtime/config/launch_config.h"
 
 namespace shardrun::launcher {

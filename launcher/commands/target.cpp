@@ -6,8 +6,8 @@
 
 #include <shardrun/v1/job.grpc.pb.h>
 
-#include "launcher/agent/inventory.h"
 #include "launcher/output/output_folder.h"
+#include "launcher/system/host_name.h"
 #include "proto/job_convert.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"

@@ -4,6 +4,7 @@
 
 #include "launcher/agent/meeting.h"
 #include "launcher/agent/network.h"
+#include "launcher/system/host_name.h"
 
 namespace shardrun::launcher {
 namespace {

@@ -18,7 +18,7 @@
 #include "launcher/output/console.h"
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
-#include "launcher/output/reports.h"
+#include "launcher/output/status_text.h"
 #include "launcher/report/run_reports.h"
 #include "proto/names.h"
 

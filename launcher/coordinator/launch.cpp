@@ -8,9 +8,9 @@
 #include "launcher/agent/meeting.h"
 #include "launcher/agent/network.h"
 #include "launcher/agent/worker_process.h"
-#include "launcher/commands/agent.h"
 #include "launcher/coordinator/job_runner.h"
 #include "launcher/sites/forwarding.h"
+#include "launcher/system/host_name.h"
 #include "proto/worker_process.h"
 
 namespace shardrun::launcher {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "launcher/coordinator/site.h"
 #include "launcher/core/coordinator.h"
+#include "launcher/sites/site.h"
 
 namespace shardrun::launcher {
 

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "launcher/agent/descriptor.h"
+#include "launcher/system/descriptor.h"
 
 namespace shardrun::launcher {
 

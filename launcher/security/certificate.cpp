@@ -1,6 +1,5 @@
 #include "launcher/security/certificate.h"
 
-#include <climits>
 #include <memory>
 
 #include <arpa/inet.h>
@@ -9,8 +8,8 @@
 #include <openssl/param_build.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
-#include <unistd.h>
 
+#include "launcher/system/host_name.h"
 #include "proto/channel.h"
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
@@ -63,10 +62,8 @@ Key key_from(const KeySeed& seed) {
 }
 
 std::string alternative_names(const std::string& host) {
-  std::array<char, HOST_NAME_MAX + 1> own{};
-  ::gethostname(own.data(), own.size() - 1);
   std::string names = fmt::format("DNS:{},DNS:localhost,IP:127.0.0.1,IP:::1", kName);
-  for (const std::string& name : {std::string(own.data()), host}) {
+  for (const std::string& name : {host_name(), host}) {
     if (!protocol::Address::parse(name)) continue;
     in6_addr ignored{};
     const bool literal = ::inet_pton(AF_INET, name.c_str(), &ignored) == 1 ||

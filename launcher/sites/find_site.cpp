@@ -1,7 +1,7 @@
 #include <cstdlib>
 
-#include "launcher/coordinator/site.h"
 #include "launcher/sites/scontrol.h"
+#include "launcher/sites/site.h"
 #include "launcher/sites/slurm.h"
 #include "launcher/sites/ssh.h"
 #include "launcher/sites/step_alarm.h"

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "launcher/coordinator/site.h"
+#include "launcher/sites/site.h"
 #include "launcher/sites/this_host.h"
 
 namespace shardrun::launcher {

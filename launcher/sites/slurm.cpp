@@ -11,6 +11,7 @@
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/scontrol.h"
+#include "launcher/system/host_name.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/coordinator/site.h"
+#include "launcher/sites/site.h"
 #include "launcher/sites/this_host.h"
 
 /// Jobs under Slurm. `workers` is the user's nproc_per_node, or 0. Every function throws InputError.

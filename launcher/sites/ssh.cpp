@@ -8,6 +8,7 @@
 #include "launcher/agent/network.h"
 #include "launcher/sites/forwarding.h"
 #include "launcher/sites/hostfile.h"
+#include "launcher/system/host_name.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
 

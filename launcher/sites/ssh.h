@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/coordinator/site.h"
+#include "launcher/sites/site.h"
 #include "launcher/sites/this_host.h"
 #include "runtime/config/launch_config.h"
 

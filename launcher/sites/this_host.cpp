@@ -8,8 +8,8 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
-#include "launcher/agent/descriptor.h"
 #include "launcher/agent/worker_process.h"
+#include "launcher/system/descriptor.h"
 
 namespace shardrun::launcher {
 namespace {

@@ -54,7 +54,6 @@ inline constexpr Type kAnything{};
 inline constexpr Type kBoolean{Shape::kBoolean};
 inline constexpr Type kNumber{Shape::kNumber};
 inline constexpr Type kNonNegative{Shape::kNumber, 0};
-inline constexpr Type kPositive{.shape = Shape::kNumber, .min = 0, .excludes_min = true};
 inline constexpr Type kFraction{Shape::kNumber, 0, 1};
 inline constexpr Type kBeta{.shape = Shape::kNumber, .min = 0, .max = 1, .excludes_max = true};
 inline constexpr Type kCount{Shape::kInteger, 0, kMaxCount};

@@ -8,7 +8,7 @@
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
 #include "launcher/output/records.h"
-#include "launcher/output/reports.h"
+#include "launcher/output/status_text.h"
 #include "proto/memory_table.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"

@@ -1,4 +1,4 @@
-#include "launcher/output/reports.h"
+#include "launcher/output/status_text.h"
 
 #include <algorithm>
 #include <fstream>

@@ -13,6 +13,9 @@
 
 namespace shardrun::launcher {
 
+/// Where a standing agent listens by default.
+inline constexpr int kDaemonPort = 29600;
+
 /// A host on which the coordinator has an agent started.
 struct ListedHost {
   Share share;
