@@ -1,11 +1,11 @@
 #pragma once
 
-#include <charconv>
 #include <cstdlib>
 #include <optional>
 #include <string>
 
 #include "runtime/base/error.h"
+#include "runtime/base/numbers.h"
 
 namespace shardrun::library {
 
@@ -18,11 +18,8 @@ inline std::string variable(const char* name) {
 inline std::optional<int> integer_variable(const char* name) {
   const std::string text = variable(name);
   if (text.empty()) return std::nullopt;
-  int value = -1;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (failure != std::errc() || end != text.data() + text.size() || value < 0) {
-    throw InputError("{} is '{}', but it must be an integer from 0", name, text);
-  }
+  const auto value = to_number<int>(text);
+  if (!value || *value < 0) throw InputError("{} is '{}', but it must be an integer from 0", name, text);
   return value;
 }
 

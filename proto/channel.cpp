@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <utility>
 
 #include <arpa/inet.h>
@@ -13,6 +12,7 @@
 #include <openssl/pem.h>
 
 #include "runtime/base/error.h"
+#include "runtime/base/numbers.h"
 
 namespace shardrun::protocol {
 namespace {
@@ -117,9 +117,8 @@ std::optional<Address> Address::parse(std::string_view text) {
   Address address{.host = std::string(text)};
   if (is_literal(AF_INET6, address.host)) return address;
   if (const std::size_t colon = text.rfind(':'); colon != std::string_view::npos && !text.ends_with(']')) {
-    const char* end = text.data() + text.size();
-    const auto [stop, error] = std::from_chars(text.data() + colon + 1, end, address.port);
-    if (error != std::errc() || stop != end || address.port < 0 || address.port > 65535) return std::nullopt;
+    address.port = to_number<int>(text.substr(colon + 1)).value_or(-1);
+    if (address.port < 0 || address.port > 65535) return std::nullopt;
     address.host.resize(colon);
   }
   if (address.host.starts_with('[') && address.host.ends_with(']')) {

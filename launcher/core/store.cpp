@@ -1,9 +1,10 @@
 #include "launcher/core/store.h"
 
-#include <charconv>
 #include <utility>
 
 #include <fmt/format.h>
+
+#include "runtime/base/numbers.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -75,10 +76,9 @@ StoreReply Store::set(const std::string& key, const std::string& value) {
 }
 
 StoreReply Store::add(const std::string& key, std::int64_t amount) {
-  const std::string text = find(key).value_or("0");
+  const auto counter = to_number<std::int64_t>(find(key).value_or("0"));
   std::int64_t sum = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), sum);
-  if (error != std::errc() || end != text.data() + text.size() || __builtin_add_overflow(sum, amount, &sum)) {
+  if (!counter || __builtin_add_overflow(*counter, amount, &sum)) {
     return {.code = Code::kInvalid, .problem = "its value is not a counter that can take the amount"};
   }
   const StoreReply stored = set(key, std::to_string(sum));

@@ -1,7 +1,7 @@
-#include <charconv>
 #include <cmath>
 
 #include "runtime/base/error.h"
+#include "runtime/base/numbers.h"
 #include "runtime/config/cluster_config.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/parts.h"
@@ -64,10 +64,8 @@ void add_cluster_keys(KeyTable& t) {
 }
 
 std::optional<int> integer_up_to(int most, std::string_view text) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end() || number < 0 || number > most) return std::nullopt;
-  return number;
+  const auto number = to_number<int>(text);
+  return number && *number >= 0 && *number <= most ? number : std::nullopt;
 }
 
 Endpoint endpoint_at(Settings& settings, const std::string& key) {

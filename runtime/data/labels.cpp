@@ -1,7 +1,6 @@
 #include "runtime/data/labels.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <map>
@@ -9,6 +8,7 @@
 
 #include <fmt/ranges.h>
 
+#include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/limits.h"
@@ -30,11 +30,8 @@ std::optional<double> parse_number(std::string text) {
   if (text.starts_with(kMinus)) text.replace(0, kMinus.size(), "-");
   if (text.starts_with("+-")) return std::nullopt;
   std::ranges::replace(text, ',', '.');
-  const char* end = text.data() + text.size();
-  double number = 0;
-  const auto result = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), end, number);
-  const bool fits = std::abs(number) <= std::numeric_limits<float>::max();
-  return result.ec == std::errc{} && result.ptr == end && fits ? std::optional(number) : std::nullopt;
+  const auto number = to_number<double>(std::string_view(text).substr(text.starts_with('+') ? 1 : 0));
+  return number && std::abs(*number) <= std::numeric_limits<float>::max() ? number : std::nullopt;
 }
 
 /// What spreadsheets and data frames write for a gap.

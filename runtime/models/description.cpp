@@ -1,7 +1,6 @@
 #include "runtime/models/description.h"
 
 #include <algorithm>
-#include <charconv>
 #include <sstream>
 #include <utility>
 
@@ -10,6 +9,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/input_limits.h"
+#include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
 #include "runtime/models/architecture.h"
 
@@ -129,11 +129,8 @@ void refuse_unsupported(const Document& document, const Settings& settings, cons
 
 /// Files have ids as numbers and as strings.
 std::optional<std::int64_t> label_id(const json& value) {
-  const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
-  std::int64_t id = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), id);
-  return error == std::errc() && end == text.data() + text.size() && id >= 0 ? std::optional(id)
-                                                                             : std::nullopt;
+  const auto id = to_number<std::int64_t>(value.is_string() ? value.get<std::string>() : value.dump());
+  return id && *id >= 0 ? id : std::nullopt;
 }
 
 void read_labels(const json& fields, const Settings& settings, data::ModelFacts& facts) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
@@ -13,6 +12,7 @@
 
 #include "proto/names.h"
 #include "runtime/base/error.h"
+#include "runtime/base/numbers.h"
 
 namespace shardrun::worker {
 namespace {
@@ -29,12 +29,8 @@ std::string_view take_until(char separator, std::string_view& text) {
 
 template <typename Number>
 Number parse_number(std::string_view key, std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end()) {
-    throw InputError("{} has {}='{}'; use a number", kInjectVariable, key, text);
-  }
-  return number;
+  if (const auto number = to_number<Number>(text)) return *number;
+  throw InputError("{} has {}='{}'; use a number", kInjectVariable, key, text);
 }
 
 void set(Injection& injection, std::string_view key, std::string_view value) {

@@ -1,7 +1,6 @@
 #include "worker/plan/plan_command.h"
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -9,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
+#include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
 #include "worker/doctor/gpus.h"
 #include "worker/plan/memory_plan.h"
@@ -28,10 +28,8 @@ struct Arguments {
 };
 
 double positive_number(const std::string& flag, const std::string& text, bool whole) {
-  double value = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (failure != std::errc() || end != text.data() + text.size() || !(value > 0 && value <= 1e6) ||
-      (whole && value != std::floor(value))) {
+  const double value = to_number<double>(text).value_or(0);
+  if (!(value > 0 && value <= 1e6) || (whole && value != std::floor(value))) {
     throw InputError("{} is '{}'; give a {}number above 0, up to a million", flag, text,
                      whole ? "whole " : "");
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <cstring>
 #include <set>
 #include <utility>
@@ -13,6 +12,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
+#include "runtime/base/numbers.h"
 #include "runtime/onnx/file/limits.h"
 #include "runtime/onnx/file/schema.h"
 #include "runtime/onnx/file/wire.h"
@@ -137,9 +137,7 @@ std::int64_t count_in(const Entries& entries, const std::string& key, std::int64
   const auto found = entries.find(key);
   if (found == entries.end()) return fallback;
   const std::string& text = found->second;
-  std::int64_t count = -1;
-  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (parsed.ptr == text.data() + text.size() && count >= 0) return count;
+  if (const auto count = to_number<std::int64_t>(text); count && *count >= 0) return *count;
   throw InputError("the external data of the tensor {} has the {} {:?}", tensor.name, key, text);
 }
 
