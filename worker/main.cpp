@@ -11,7 +11,7 @@
 #include "worker/checkpoints/export_command.h"
 #include "worker/doctor/doctor.h"
 #include "worker/job_command.h"
-#include "worker/plan/plan_command.h"
+#include "worker/plan_command.h"
 
 namespace {
 

@@ -15,7 +15,7 @@
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/optim/schedule.h"
 #include "worker/device.h"
-#include "worker/plan/memory_plan.h"
+#include "worker/memory_plan.h"
 
 namespace shardrun::worker {
 namespace {

@@ -1,4 +1,4 @@
-#include "worker/plan/plan_command.h"
+#include "worker/plan_command.h"
 
 #include <algorithm>
 #include <chrono>
@@ -11,7 +11,7 @@
 #include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
 #include "worker/doctor/gpus.h"
-#include "worker/plan/memory_plan.h"
+#include "worker/memory_plan.h"
 #include "worker/workload.h"
 
 namespace shardrun::worker {

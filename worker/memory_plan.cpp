@@ -1,4 +1,4 @@
-#include "worker/plan/memory_plan.h"
+#include "worker/memory_plan.h"
 
 #include <algorithm>
 #include <array>
