@@ -11,6 +11,7 @@ import torch
 from support import graphs, reference
 from support.graphs import Recurrent, Transformer
 from support.jobs import Job, random_rows, shardrun, write_rows
+from support.parity import tight_zero
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -69,21 +70,13 @@ class Case:
         return model, losses, norms
 
     def job(self, folder, stage=3, precision="fp32", **keys):
-        # Buckets and a budget this small give a dozen units, and force eviction and prefetch.
-        zero = {"stage": stage, "reduce_bucket_size": 1200}
-        if stage == 3:
-            zero |= {
-                "max_live_parameters": 4000,
-                "prefetch_bucket_size": 1000,
-                "param_persistence_threshold": 0,
-            }
         options = {"bf16": {"enabled": precision == "bf16"}}
         options |= {"fp16": {"enabled": precision == "fp16", "initial_scale_power": 10}}
         defaults = {
             "task": self.task,
             "model_name_or_path": self.graph,
             "train_file": self.train_file,
-            "deepspeed": {"zero_optimization": zero} | options,
+            "deepspeed": {"zero_optimization": tight_zero(stage)} | options,
             "train_sampling_strategy": "sequential",
             "per_device_train_batch_size": MICRO,
             "optim": "sgd",

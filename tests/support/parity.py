@@ -17,6 +17,14 @@ FP32_TOLERANCE = 1e-4
 TOLERANCE = {"bf16": 16 * 2**-8, "fp16": 16 * 2**-11}
 
 
+def tight_zero(stage):
+    """Buckets and a budget this small give a dozen units, and force eviction and prefetch."""
+    zero = {"stage": stage, "reduce_bucket_size": 1200}
+    if stage == 3:
+        zero |= {"max_live_parameters": 4000, "prefetch_bucket_size": 1000, "param_persistence_threshold": 0}
+    return zero
+
+
 class Case:
     def __init__(self, folder, model_type, task):
         self.task = task
@@ -32,19 +40,11 @@ class Case:
         return reference.train(self.model, self.task, self.rows, batch, STEPS, sgd, clip)
 
     def job(self, folder, stage, zero=None, **keys):
-        # Buckets and a budget this small give a dozen units, and force eviction and prefetch.
-        small = {"stage": stage, "reduce_bucket_size": 1200}
-        if stage == 3:
-            small |= {
-                "max_live_parameters": 4000,
-                "prefetch_bucket_size": 1000,
-                "param_persistence_threshold": 0,
-            }
         defaults = {
             "task": self.task,
             "model_name_or_path": self.model,
             "train_file": self.train_file,
-            "deepspeed": {"zero_optimization": small | (zero or {})},
+            "deepspeed": {"zero_optimization": tight_zero(stage) | (zero or {})},
             "train_sampling_strategy": "sequential",
             "optim": "sgd",
             "learning_rate": RATE,
