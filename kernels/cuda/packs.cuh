@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -85,7 +87,12 @@ __device__ void store(const Floats<kNumel>& x, T* to, int count) {
 #pragma unroll
   for (int lane = 0; lane < kNumel; ++lane) narrow(x.lanes[lane], pack.lanes[lane]);
   if (is_wide<kNumel>(to, count)) {
-    *reinterpret_cast<Pack<T, kNumel>*>(to) = pack;
+    // A plain assignment is often split up again, to share its code with the other branch.
+    using Word = std::conditional_t<sizeof(pack) == sizeof(uint2), uint2, uint4>;
+    Word words[sizeof(pack) / sizeof(Word)];
+    memcpy(words, &pack, sizeof(pack));
+#pragma unroll
+    for (int i = 0; i < sizeof(pack) / sizeof(Word); ++i) __stwb(reinterpret_cast<Word*>(to) + i, words[i]);
   } else {
 #pragma unroll
     for (int lane = 0; lane < kNumel; ++lane) {

@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels, which needs no GPU, and prints their registers, spills and widest memory accesses.
+"""Prints the CUDA kernels' registers, spills and widest memory accesses. It needs nvcc, and no GPU.
 
 scripts/env python scripts/bench/cuda_code.py [kernels/cuda/norms.cu ...]
 
@@ -19,8 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 ARCHITECTURES = ("sm_80", "sm_90")
 # As in kernels/CMakeLists.txt.
 FLAGS = ("-std=c++20", "--fmad=false", f"-I{ROOT}")
-# The bytes that the widest load and store must have, where that is not 16. A pack of four 16-bit numbers has 8,
-# and some kernels write only a sum or two.
+# The bytes that the widest load and store must have, where that is not 16. A pack of four 16-bit numbers
+# has 8, and some kernels write only a sum or two.
 NARROWER = {
     "add_bands": (16, 8),
     "convert": (8, 8),
@@ -41,7 +41,7 @@ class Variant:
 
 
 def widest(instruction: str, code: str) -> int:
-    accesses = re.findall(rf"\b{instruction}\.global(?:\.nc)?(?:\.v(\d))?\.[a-z](\d+)", code)
+    accesses = re.findall(rf"\b{instruction}\.global(?:\.nc|\.wb)?(?:\.v(\d))?\.[a-z](\d+)", code)
     return max(int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses)
 
 
