@@ -1,5 +1,6 @@
 #include "runtime/ops/self_check.h"
 
+#include <array>
 #include <cmath>
 #include <functional>
 #include <tuple>
@@ -23,6 +24,7 @@
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/ops/flat.h"
 #include "runtime/ops/operands.h"
+#include "runtime/ops/product.h"
 #include "runtime/ops/tokens.h"
 
 // The references run on the CPU, so that a GPU loads none of ATen's kernels just for this.
@@ -96,6 +98,27 @@ void check_cross_entropy(c10::Device device, at::ScalarType type) {
   expect_close("the loss", forward.loss, at::cross_entropy_loss(exact, labels, {}, at::Reduction::Sum),
                kRounding);
   expect_close("the gradient", ours, gradient.mul(kUpstream), type == at::kFloat ? kRounding : 0x1p-8);
+}
+
+void check_product(at::ScalarType type) {
+  // Sums of products of small whole numbers are exact.
+  const auto matrix = [&](double frequency, std::int64_t rows, std::int64_t columns) {
+    return wave(frequency).mul(8).round().to(type).narrow(0, 0, rows * columns).view({rows, columns});
+  };
+  const auto by_columns = [](const at::Tensor& x) { return x.t().contiguous().t(); };
+  // Two blocks of depth; then several tiles, with tails.
+  for (const auto& [rows, depth, columns] : {std::array{11, 261, 9}, std::array{29, 53, 55}}) {
+    const at::Tensor left = matrix(0.7, rows, depth);
+    const at::Tensor right = matrix(1.1, depth, columns);
+    const at::Tensor expected = left.to(at::kDouble).mm(right.to(at::kDouble));
+    for (const at::Tensor& first : {left, by_columns(left)}) {
+      for (const at::Tensor& second : {right, by_columns(right)}) {
+        const at::Tensor result = at::empty_like(expected, at::kFloat);
+        cpu_product(first, second, 1, {}, result);
+        expect_close("the product", result, expected, 0);
+      }
+    }
+  }
 }
 
 /// Three bands of rows, of which some start on a pack's boundary and most do not.
@@ -330,6 +353,7 @@ std::vector<KernelCheck> check_kernels(c10::Device device) {
       checks.push_back(run(fmt::format("{} {}", kernel, name), std::bind_front(check, device, type)));
     }
     if (device.is_cpu()) {
+      checks.push_back(run(fmt::format("product {}", name), std::bind_front(check_product, type)));
       checks.push_back(run(fmt::format("attention {}", name), std::bind_front(check_attention, type)));
     }
   }
