@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <limits>
 #include <mutex>
 #include <unordered_map>
@@ -26,6 +28,13 @@ constexpr std::size_t kMostBytes = std::numeric_limits<std::int64_t>::max();
 
 /// Small blocks have a heap of their own, where one that lives long cannot pin a granule of large ones.
 enum class Source { kSmallHeap, kLargeHeap, kOwnMapping };
+
+/// AddressSanitizer guards only the blocks that come from malloc.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kUseMalloc = true;
+#else
+constexpr bool kUseMalloc = false;
+#endif
 
 class Pool {
  public:
@@ -57,6 +66,7 @@ class Pool {
     if (entry.empty()) return c10::free_cpu(data);
     const auto [bytes, source] = entry.mapped();
     live_bytes_ -= bytes;
+    if (kUseMalloc) return std::free(data);
     if (source == Source::kOwnMapping) {
       ::munmap(data, bytes);
       mapped_bytes_ -= bytes;
@@ -90,6 +100,12 @@ class Pool {
   }
 
   std::span<std::byte> obtain(std::size_t bytes, Source source) {
+    if (kUseMalloc) {
+      void* data = ::memalign(source == Source::kOwnMapping ? kPageBytes : kLineBytes, bytes);
+      if (data == nullptr) return {};
+      if (source == Source::kOwnMapping) std::memset(data, 0, bytes);
+      return {static_cast<std::byte*>(data), bytes};
+    }
     if (source == Source::kSmallHeap) return small_.allocate(bytes, large_);
     if (source == Source::kLargeHeap) return large_.allocate(bytes, small_);
     // Cached pages are not zero, so they cannot serve here; they must not lie idle beside new ones.

@@ -3,6 +3,8 @@
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../.." && pwd)
 cache=${SHARDRUN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardrun}
+# shellcheck disable=SC2034 # For the scripts that build and install the package.
+channel=${SHARDRUN_BUILD_DIR:-$root/build}/channel
 
 say() { printf 'shardrun: %s\n' "$*" >&2; }
 
@@ -20,26 +22,31 @@ choose_flavor() {
     flavor=cpu
   fi
   [[ $flavor == cpu || $flavor == cuda ]] || die "SHARDRUN_FLAVOR is '$flavor'; use cpu or cuda"
-  build=${SHARDRUN_BUILD_DIR:-$root/build}/$flavor
+  build=${SHARDRUN_BUILD_DIR:-$root/build}/$flavor${SHARDRUN_SANITIZER:+-$SHARDRUN_SANITIZER}
+}
+
+# conda_create PREFIX ARGUMENT...
+conda_create() {
+  local tool
+  tool=$(type -P micromamba mamba conda | head -n 1) || true
+  tool=${tool:-${MAMBA_EXE:-${CONDA_EXE:-}}}
+  [[ -n $tool ]] || die "found no micromamba, mamba or conda on PATH; install one of them and run this again"
+  # The override lets the CUDA flavour install on a host without a driver.
+  CONDA_OVERRIDE_CUDA=12.9 "$tool" create --yes --prefix "$1" --override-channels "${@:2}" >&2 </dev/null ||
+    die "$tool could not create the environment; its message is above"
 }
 
 # create_environment PREFIX FILE...
 create_environment() {
-  local target=$1 file tool specs=()
+  local target=$1 file specs=()
   shift
-  tool=$(type -P micromamba mamba conda | head -n 1) || true
-  tool=${tool:-${MAMBA_EXE:-${CONDA_EXE:-}}}
-  [[ -n $tool ]] || die "found no micromamba, mamba or conda on PATH; install one of them and run this again"
   # The three tools merge several YAML files differently, but all take specs as arguments.
   for file in "$@"; do
     mapfile -t -O "${#specs[@]}" specs < <(sed -n 's/^  - //p' "$file")
   done
   say "creating the environment in $target (once; it takes a few minutes)"
   rm -rf "$target"
-  # The override lets the CUDA flavour install on a host without a driver.
-  CONDA_OVERRIDE_CUDA=12.9 "$tool" create --yes --prefix "$target" \
-    --override-channels --channel conda-forge "${specs[@]}" >&2 </dev/null ||
-    die "$tool could not create the environment; its message is above"
+  conda_create "$target" --channel conda-forge "${specs[@]}"
   touch "$target/.complete"
 }
 
@@ -75,7 +82,8 @@ configure() {
   [[ $flavor == cuda ]] && cuda=ON
   say "configuring the $flavor build in $build"
   rm -rf "$build/CMakeCache.txt" "$build/CMakeFiles"
-  cmake -S "$root" -B "$build" -G Ninja -DSHARDRUN_CUDA=$cuda >"$build/configure.log" 2>&1 || {
+  cmake -S "$root" -B "$build" -G Ninja -DSHARDRUN_CUDA=$cuda "-DSHARDRUN_SANITIZER=${SHARDRUN_SANITIZER:-}" \
+    >"$build/configure.log" 2>&1 || {
     cat "$build/configure.log" >&2
     die "CMake failed"
   }

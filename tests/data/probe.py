@@ -1,6 +1,7 @@
 """Calls runtime/data through the data_probe program."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -22,7 +23,10 @@ class Refused(Exception):
 
 
 def probe(memory_limit=None, **request):
-    limit = ["prlimit", f"--as={memory_limit}"] if memory_limit else []
+    # A sanitizer reserves terabytes of addresses.
+    limit = (
+        ["prlimit", f"--as={memory_limit}"] if memory_limit and "SHARDRUN_SANITIZER" not in os.environ else []
+    )
     done = subprocess.run(
         [*limit, "data_probe"],
         input=json.dumps(request, default=str),

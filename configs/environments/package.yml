@@ -1,0 +1,4 @@
+channels: [conda-forge, nodefaults]
+dependencies:
+  - rattler-build=0.63
+  - patchelf
