@@ -11,6 +11,13 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 # Otherwise CMake pads the path with empty entries, which make the loader search the current folder.
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 
+# Most of a source's time goes into the headers of LibTorch, gRPC and nlohmann/json, so a target's sources are
+# compiled in batches. Their private names must differ. clang-tidy still takes each source alone.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile a target's sources in batches")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 13 CACHE STRING "")
+# Without the checkout's path in a batch, ccache serves every checkout.
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
+
 find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})

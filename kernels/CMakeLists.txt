@@ -6,6 +6,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS -march=x86-64-v4)
 endif()
 add_library(shardrun_cpu_loops OBJECT ${instruction_sets})
+set_target_properties(shardrun_cpu_loops PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(shardrun_cpu_loops PRIVATE shardrun_options)
 target_compile_options(shardrun_cpu_loops PRIVATE -O3 -ffp-contract=off -fno-math-errno)
 
@@ -14,6 +15,7 @@ shardrun_library(kernels SOURCES cpu/kernels.cpp $<TARGET_OBJECTS:shardrun_cpu_l
 if(SHARDRUN_CUDA)
   shardrun_library(cuda_kernels SOURCES cuda/activations.cu cuda/bands.cu cuda/cross_entropy.cu cuda/flat.cu
     cuda/norms.cu cuda/rotate.cu cuda/sums.cu cuda/update.cu)
+  set_target_properties(shardrun_cuda_kernels PROPERTIES UNITY_BUILD OFF)
   # Assertions stay on: they are how a kernel reports a bad label.
   target_compile_options(shardrun_cuda_kernels PRIVATE --fmad=false -UNDEBUG
     --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage)

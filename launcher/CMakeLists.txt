@@ -21,27 +21,22 @@ shardrun_library(api
   SOURCES api/follower.cpp api/journal.cpp api/logs.cpp api/narrator.cpp api/status_screen.cpp
   PUBLIC shardrun::launcher shardrun::job_rpc shardrun::security)
 
-add_executable(shardrun
-  coordinator/job_runner.cpp coordinator/switchboard.cpp coordinator/server.cpp
-  main.cpp agent/agent.cpp agent/agent_link.cpp agent/meeting.cpp agent/rank_process.cpp
-  commands/agent.cpp commands/remote.cpp commands/supervise.cpp commands/target.cpp commands/train.cpp
-  coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp)
-# Little time is spent in these, and optimising gRPC's and Asio's templates takes long. They come after the two
-# that serve heartbeats, since the linker keeps a template's first copy.
-set_source_files_properties(
-  agent/agent.cpp agent/agent_link.cpp agent/meeting.cpp commands/agent.cpp commands/supervise.cpp
-  commands/train.cpp coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp
-  PROPERTIES COMPILE_OPTIONS -O0)
-target_link_libraries(shardrun
-  PRIVATE shardrun::launcher shardrun::agent_rpc shardrun::config CLI11::CLI11 shardrun::api shardrun::report)
-set_source_files_properties(main.cpp PROPERTIES
-  COMPILE_DEFINITIONS SHARDRUN_VERSION="${PROJECT_VERSION}"
-  # CLI11 runs once, and takes far longer to optimise than that saves.
-  COMPILE_OPTIONS -O0)
-add_dependencies(programs shardrun)
-
-# These add their sources to the two targets above, or link libraries of their own to them.
-foreach(folder security sites run)
+foreach(folder report run security sites)
   add_subdirectory(${folder})
 endforeach()
-add_subdirectory(report)
+
+# Little time is spent in these, and optimising gRPC's and Asio's templates takes long.
+add_library(shardrun_unoptimised OBJECT
+  agent/agent.cpp agent/agent_link.cpp agent/meeting.cpp agent/rank_process.cpp
+  commands/agent.cpp commands/completion.cpp commands/remote.cpp commands/supervise.cpp commands/target.cpp
+  commands/train.cpp coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp main.cpp)
+target_compile_options(shardrun_unoptimised PRIVATE -O0)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS SHARDRUN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardrun_unoptimised PUBLIC
+  shardrun::launcher shardrun::agent_rpc shardrun::config CLI11::CLI11 shardrun::api shardrun::report
+  shardrun::sites shardrun::run)
+
+# These serve heartbeats. They are linked first, and the linker keeps a template's first copy.
+add_executable(shardrun coordinator/job_runner.cpp coordinator/server.cpp coordinator/switchboard.cpp)
+target_link_libraries(shardrun PRIVATE shardrun_unoptimised)
+add_dependencies(programs shardrun)

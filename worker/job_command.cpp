@@ -13,7 +13,7 @@
 namespace shardrun::worker {
 namespace {
 
-void run(Rank& rank) {
+void run_job(Rank& rank) {
   start_up(rank);
   std::optional<Results> results = Results{};
   if (rank.control.assignment().command == Command::kVerify) {
@@ -36,7 +36,7 @@ std::string out_of_memory(const Rank& rank, std::string_view detail) {
 int run_and_report(Rank& rank) {
   Control& control = rank.control;
   try {
-    run(rank);
+    run_job(rank);
     return 0;
   } catch (const InputError& error) {
     control.fail(Failure::kBadInput, error.what());

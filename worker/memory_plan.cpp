@@ -72,8 +72,8 @@ std::int64_t activation_bytes(const Workload& workload) {
                            peak(workload.data.test, batch.eval, false)));
 }
 
-Choice predict(const Workload& workload, const config::ZeroConfig& zero, int world_size,
-               const Capacity& capacity, std::int64_t resident) {
+Choice predict_choice(const Workload& workload, const config::ZeroConfig& zero, int world_size,
+                      const Capacity& capacity, std::int64_t resident) {
   std::vector<std::int64_t> numels;
   std::vector<bool> frozen;
   for (const models::Parameter& parameter : workload.model->parameters()) {
@@ -137,7 +137,8 @@ MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity&
   MemoryPlan plan{.capacity = capacity};
   for (const config::ZeroConfig& zero : alternatives(own)) {
     const std::size_t index = plan.choices.size();
-    const Choice& choice = plan.choices.emplace_back(predict(workload, zero, world_size, capacity, resident));
+    const Choice& choice =
+        plan.choices.emplace_back(predict_choice(workload, zero, world_size, capacity, resident));
     if (same_choice(zero, own)) plan.of_job = index;
     if (choice.fits &&
         (!plan.fastest || cost(zero, accumulates) < cost(plan.choices[*plan.fastest].zero, accumulates))) {

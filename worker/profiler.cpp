@@ -61,7 +61,7 @@ Json describe(const profile::Track& track, std::int64_t steps) {
   return result;
 }
 
-std::string table(const Json& thread) {
+std::string parts_table(const Json& thread) {
   std::string text;
   for (const auto& [part, value] : thread["parts_ms"].items()) {
     const auto milliseconds = value.get<double>();
@@ -112,7 +112,7 @@ void Profiler::write() const {
   const Json& training = breakdown["threads"][0];
   rank_.control.note(
       fmt::format("a step of rank 0 takes {:.1f} ms, as the mean of {}; all ranks' traces are in {}{}{}",
-                  training["ms"].get<double>(), steps, folder.string(), table(training),
+                  training["ms"].get<double>(), steps, folder.string(), parts_table(training),
                   rank_.device.is_cpu()
                       ? ""
                       : "\n  These are the host's times: a GPU's work counts where the host waits for it."));

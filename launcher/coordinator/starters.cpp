@@ -17,9 +17,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kPollInterval = 50ms;
+constexpr auto kExitPollInterval = 50ms;
 constexpr auto kLeavingPatience = 1s;
-constexpr auto kConnectPatience = 5s;
+constexpr auto kAgentPatience = 5s;
 /// Only frees the call for the next invitation; it is the lease that decides when a node is lost.
 constexpr auto kDaemonSilence = 60s;
 constexpr auto kFirstPause = 2s;
@@ -51,7 +51,7 @@ std::string call_daemon(const config::Endpoint& daemon, const std::string& token
   std::string address;
   try {
     address =
-        protocol::Address{connect_to(daemon.host, daemon.port, kConnectPatience).remote_address, daemon.port}
+        protocol::Address{connect_to(daemon.host, daemon.port, kAgentPatience).remote_address, daemon.port}
             .text();
   } catch (const Error& error) {
     return fmt::format("{} does not answer ({}); is `shardrun agent` running there?", daemon.text(),
@@ -116,7 +116,7 @@ void Starters::start(std::function<void(const std::stop_token&)> invite, bool pe
 Starters::~Starters() {
   const auto deadline = std::chrono::steady_clock::now() + kLeavingPatience;
   while (running_ > 0 && std::chrono::steady_clock::now() < deadline)
-    std::this_thread::sleep_for(kPollInterval / 5);
+    std::this_thread::sleep_for(kExitPollInterval / 5);
   for (std::jthread& thread : threads_) thread.request_stop();
 }
 
@@ -125,7 +125,7 @@ std::string run_agent_command(const std::vector<std::string>& command, const std
   try {
     WorkerProcess process(
         {.command = command, .on_output = [](int, std::string_view) {}, .input = invitation});
-    for (;; std::this_thread::sleep_for(kPollInterval)) {
+    for (;; std::this_thread::sleep_for(kExitPollInterval)) {
       if (const int signal = next_signal()) process.kill(signal);
       const auto change = process.poll();
       const auto* exit = change ? std::get_if<protocol::Exit>(&*change) : nullptr;

@@ -3,5 +3,3 @@ shardrun_library(run
   PUBLIC shardrun::sites)
 # This code runs once, so its time to compile matters more than its speed.
 target_compile_options(shardrun_run PRIVATE -O0)
-target_link_libraries(shardrun PRIVATE shardrun::run)
-target_sources(shardrun PRIVATE ../commands/completion.cpp)

@@ -5,4 +5,3 @@ shardrun_library(sites
   PUBLIC shardrun::launcher shardrun::config)
 # This code runs once, so its time to compile matters more than its speed.
 target_compile_options(shardrun_sites PRIVATE -O0)
-target_link_libraries(shardrun PRIVATE shardrun::sites)

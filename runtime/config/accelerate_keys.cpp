@@ -3,7 +3,7 @@
 namespace shardrun::config {
 namespace {
 
-void add_top_level_keys(KeyTable& t) {
+void add_accelerate_config_keys(KeyTable& t) {
   t.enter("accelerate_config");
   t.honoured("distributed_type",
              one_of("no MULTI_GPU MULTI_CPU DEEPSPEED FSDP",
@@ -83,7 +83,7 @@ void add_fsdp_keys(KeyTable& table, std::string_view block) {
 }
 
 void add_accelerate_keys(KeyTable& table) {
-  add_top_level_keys(table);
+  add_accelerate_config_keys(table);
   add_deepspeed_block(table);
   add_fsdp_keys(table, "accelerate_config.fsdp_config");
 }

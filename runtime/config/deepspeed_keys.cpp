@@ -129,7 +129,7 @@ void add_zero_keys(KeyTable& t) {
   t.harmless("classes names name_suffixes", kAnything, "Stage 3 follows operators, not modules");
 }
 
-void add_optimizer_keys(KeyTable& t) {
+void add_optimizer_section_keys(KeyTable& t) {
   t.enter("deepspeed.optimizer");
   t.honoured(
       "type",
@@ -241,7 +241,7 @@ void add_deepspeed_keys(KeyTable& table) {
   add_top_level_keys(table);
   add_precision_keys(table);
   add_zero_keys(table);
-  add_optimizer_keys(table);
+  add_optimizer_section_keys(table);
   add_scheduler_keys(table);
   add_ignored_blocks(table);
   table.enter("");

@@ -5,7 +5,7 @@
 namespace shardrun::config {
 namespace {
 
-const std::string kParams = "deepspeed.optimizer.params.";
+const std::string kOptimizerParams = "deepspeed.optimizer.params.";
 
 /// From a name of the Trainer's or of DeepSpeed's that the key table has let through.
 OptimizerKind kind_of(const std::string& name) {
@@ -39,12 +39,12 @@ void read_sgd(Settings& settings, const std::string& block, OptimizerConfig& opt
 }
 
 void read_lamb(Settings& settings, OptimizerConfig& optimizer) {
-  optimizer.min_trust_ratio = settings.number(kParams + "min_coeff");
-  optimizer.max_trust_ratio = settings.number(kParams + "max_coeff");
-  optimizer.epsilon_inside_sqrt = settings.boolean(kParams + "eps_inside_sqrt");
+  optimizer.min_trust_ratio = settings.number(kOptimizerParams + "min_coeff");
+  optimizer.max_trust_ratio = settings.number(kOptimizerParams + "max_coeff");
+  optimizer.epsilon_inside_sqrt = settings.boolean(kOptimizerParams + "eps_inside_sqrt");
   if (optimizer.min_trust_ratio > optimizer.max_trust_ratio) {
-    throw InputError("{}, but {}, which is less", settings.quote(kParams + "min_coeff"),
-                     settings.quote(kParams + "max_coeff"));
+    throw InputError("{}, but {}, which is less", settings.quote(kOptimizerParams + "min_coeff"),
+                     settings.quote(kOptimizerParams + "max_coeff"));
   }
 }
 
@@ -72,24 +72,25 @@ OptimizerConfig deepspeed_optimizer(Settings& settings) {
   }
   bool decays_by_default = false;
   if (kind == OptimizerKind::kAdam) {
-    optimizer.decoupled_decay = settings.boolean(kParams + "adam_w_mode") || type == "AdamW";
-    decays_by_default = settings.boolean(kParams + "torch_adam") && optimizer.decoupled_decay;
+    optimizer.decoupled_decay = settings.boolean(kOptimizerParams + "adam_w_mode") || type == "AdamW";
+    decays_by_default = settings.boolean(kOptimizerParams + "torch_adam") && optimizer.decoupled_decay;
   }
   if (kind == OptimizerKind::kAdam || kind == OptimizerKind::kLamb) {
-    optimizer.bias_correction = settings.boolean(kParams + "bias_correction");
-    settings.adopt(kParams + "eps", "adam_epsilon", "1e-08");
+    optimizer.bias_correction = settings.boolean(kOptimizerParams + "bias_correction");
+    settings.adopt(kOptimizerParams + "eps", "adam_epsilon", "1e-08");
   }
-  settings.adopt(kParams + "lr", "learning_rate", kind == OptimizerKind::kAdagrad ? "0.01" : "0.001");
-  settings.adopt(kParams + "weight_decay", "weight_decay", decays_by_default ? "0.01" : "0");
+  settings.adopt(kOptimizerParams + "lr", "learning_rate",
+                 kind == OptimizerKind::kAdagrad ? "0.01" : "0.001");
+  settings.adopt(kOptimizerParams + "weight_decay", "weight_decay", decays_by_default ? "0.01" : "0");
   if (has_betas(kind)) {
-    settings.adopt(kParams + "betas[0]", "adam_beta1", "0.9");
-    settings.adopt(kParams + "betas[1]", "adam_beta2", "0.999");
+    settings.adopt(kOptimizerParams + "betas[0]", "adam_beta1", "0.9");
+    settings.adopt(kOptimizerParams + "betas[1]", "adam_beta2", "0.999");
   }
   read_job_keys(settings, optimizer);
   if (kind == OptimizerKind::kLamb) read_lamb(settings, optimizer);
-  if (kind == OptimizerKind::kSgd) read_sgd(settings, kParams, optimizer);
+  if (kind == OptimizerKind::kSgd) read_sgd(settings, kOptimizerParams, optimizer);
   if (kind == OptimizerKind::kAdagrad) {
-    settings.adopt(kParams + "eps", "adam_epsilon", "1e-10");
+    settings.adopt(kOptimizerParams + "eps", "adam_epsilon", "1e-10");
     optimizer.epsilon = settings.number("adam_epsilon");
   }
   settings.refuse_unread("deepspeed.optimizer.params", type);

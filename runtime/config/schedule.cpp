@@ -8,7 +8,7 @@ namespace shardrun::config {
 namespace {
 
 const std::string kKwargs = "lr_scheduler_kwargs.";
-const std::string kParams = "deepspeed.scheduler.params.";
+const std::string kSchedulerParams = "deepspeed.scheduler.params.";
 
 /// The key that states the job's warm-up.
 std::string warmup_key(const Settings& settings) {
@@ -76,9 +76,9 @@ TrainerSchedule trainer_schedule(Settings& settings, std::int64_t total_steps) {
 }
 
 Warmup deepspeed_warmup(Settings& settings, std::int64_t total_steps) {
-  const std::string key = kParams + "warmup_num_steps";
+  const std::string key = kSchedulerParams + "warmup_num_steps";
   const std::string job_key = warmup_key(settings);
-  Warmup warmup{.logarithmic = settings.text(kParams + "warmup_type") == "log"};
+  Warmup warmup{.logarithmic = settings.text(kSchedulerParams + "warmup_type") == "log"};
   if (!settings.has(key) && (settings.is_auto(key) || settings.has(job_key))) {
     warmup.steps = job_warmup_steps(settings, total_steps);
     settings.derive(key, std::to_string(warmup.steps), "the job's " + job_key,
@@ -95,7 +95,7 @@ Warmup deepspeed_warmup(Settings& settings, std::int64_t total_steps) {
 }
 
 std::int64_t schedule_length(Settings& settings, std::int64_t total_steps) {
-  const std::string key = kParams + "total_num_steps";
+  const std::string key = kSchedulerParams + "total_num_steps";
   if (!settings.has(key)) {
     if (total_steps > 0) {
       settings.derive(key, std::to_string(total_steps), "the job's steps",
@@ -111,7 +111,7 @@ std::int64_t schedule_length(Settings& settings, std::int64_t total_steps) {
 }
 
 double peak_rate(Settings& settings, bool decays) {
-  const std::string key = kParams + "warmup_max_lr";
+  const std::string key = kSchedulerParams + "warmup_max_lr";
   if (settings.has(key)) {
     if (settings.given("learning_rate")) settings.check_agreement("learning_rate", settings.text(key), key);
     return settings.number(key);
@@ -135,44 +135,46 @@ double peak_rate(Settings& settings, bool decays) {
 
 OneCycleSchedule one_cycle(Settings& settings) {
   for (const std::string name : {"cycle_min_lr", "cycle_max_lr"}) {
-    if (!settings.has(kParams + name)) {
+    if (!settings.has(kSchedulerParams + name)) {
       throw InputError("{}, which needs a number for {} in its params",
                        settings.quote("deepspeed.scheduler.type"), name);
     }
   }
-  const std::int64_t steps = settings.integer(kParams + "cycle_first_step_size");
-  const std::int64_t stairs = settings.integer(kParams + "cycle_first_stair_count");
-  return {.min_rate = settings.number(kParams + "cycle_min_lr"),
-          .max_rate = settings.number(kParams + "cycle_max_lr"),
-          .rising_steps = steps,
-          .falling_steps = settings.optional_integer(kParams + "cycle_second_step_size").value_or(steps),
-          .rising_stairs = stairs,
-          .falling_stairs = settings.optional_integer(kParams + "cycle_second_stair_count").value_or(stairs),
-          .decay_step_size = settings.integer(kParams + "decay_step_size"),
-          .rate_decay = settings.number(kParams + "decay_lr_rate"),
-          .cycle_momentum = settings.boolean(kParams + "cycle_momentum"),
-          .min_momentum = settings.number(kParams + "cycle_min_mom"),
-          .max_momentum = settings.number(kParams + "cycle_max_mom"),
-          .momentum_decay = settings.number(kParams + "decay_mom_rate")};
+  const std::int64_t steps = settings.integer(kSchedulerParams + "cycle_first_step_size");
+  const std::int64_t stairs = settings.integer(kSchedulerParams + "cycle_first_stair_count");
+  return {
+      .min_rate = settings.number(kSchedulerParams + "cycle_min_lr"),
+      .max_rate = settings.number(kSchedulerParams + "cycle_max_lr"),
+      .rising_steps = steps,
+      .falling_steps = settings.optional_integer(kSchedulerParams + "cycle_second_step_size").value_or(steps),
+      .rising_stairs = stairs,
+      .falling_stairs =
+          settings.optional_integer(kSchedulerParams + "cycle_second_stair_count").value_or(stairs),
+      .decay_step_size = settings.integer(kSchedulerParams + "decay_step_size"),
+      .rate_decay = settings.number(kSchedulerParams + "decay_lr_rate"),
+      .cycle_momentum = settings.boolean(kSchedulerParams + "cycle_momentum"),
+      .min_momentum = settings.number(kSchedulerParams + "cycle_min_mom"),
+      .max_momentum = settings.number(kSchedulerParams + "cycle_max_mom"),
+      .momentum_decay = settings.number(kSchedulerParams + "decay_mom_rate")};
 }
 
 ScheduleConfig deepspeed_schedule(Settings& settings, const std::string& type, std::int64_t total_steps) {
   if (type == "OneCycle") return one_cycle(settings);
   if (type == "LRRangeTest") {
-    return RangeTestSchedule{.min_rate = settings.number(kParams + "lr_range_test_min_lr"),
-                             .step_size = settings.integer(kParams + "lr_range_test_step_size"),
-                             .step_rate = settings.number(kParams + "lr_range_test_step_rate"),
-                             .staircase = settings.boolean(kParams + "lr_range_test_staircase")};
+    return RangeTestSchedule{.min_rate = settings.number(kSchedulerParams + "lr_range_test_min_lr"),
+                             .step_size = settings.integer(kSchedulerParams + "lr_range_test_step_size"),
+                             .step_rate = settings.number(kSchedulerParams + "lr_range_test_step_rate"),
+                             .staircase = settings.boolean(kSchedulerParams + "lr_range_test_staircase")};
   }
   if (type == "WarmupCosineLR") {
     return WarmupCosineSchedule{.warmup = deepspeed_warmup(settings, total_steps),
-                                .initial_ratio = settings.number(kParams + "warmup_min_ratio"),
-                                .final_ratio = settings.number(kParams + "cos_min_ratio"),
+                                .initial_ratio = settings.number(kSchedulerParams + "warmup_min_ratio"),
+                                .final_ratio = settings.number(kSchedulerParams + "cos_min_ratio"),
                                 .total_steps = schedule_length(settings, total_steps)};
   }
   const bool decays = type == "WarmupDecayLR";
   return WarmupSchedule{.warmup = deepspeed_warmup(settings, total_steps),
-                        .min_rate = settings.number(kParams + "warmup_min_lr"),
+                        .min_rate = settings.number(kSchedulerParams + "warmup_min_lr"),
                         .max_rate = peak_rate(settings, decays),
                         .decays = decays,
                         .total_steps = decays ? schedule_length(settings, total_steps) : 0};

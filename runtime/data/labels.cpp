@@ -43,8 +43,10 @@ bool is_gap(const Label& label) {
 }
 
 bool has_comma(const Label& label) { return label.text.find(',') != std::string::npos; }
-bool is_whole(const Label& label) { return label.number && *label.number == std::trunc(*label.number); }
-bool is_fraction(const Label& label) { return label.number && !is_whole(label); }
+bool is_whole_number(const Label& label) {
+  return label.number && *label.number == std::trunc(*label.number);
+}
+bool is_fraction(const Label& label) { return label.number && !is_whole_number(label); }
 
 /// "1,250" is 1250 in some countries and 1.25 in others, and so is "1.250".
 bool groups_digits(const Label& label, char mark) {
@@ -54,7 +56,7 @@ bool groups_digits(const Label& label, char mark) {
          label.text.size() == at + 4 && label.text.find_first_of("eE") == std::string::npos;
 }
 
-std::string shown(const Names& names) { return excerpt(fmt::format("{}", fmt::join(names, ", ")), 100); }
+std::string listed(const Names& names) { return excerpt(fmt::format("{}", fmt::join(names, ", ")), 100); }
 
 /// The classes of the model's config.json.
 struct Head {
@@ -93,7 +95,7 @@ Classes by_name(const std::vector<Label>& labels, const Names& names) {
 Classes by_value(const std::vector<Label>& labels, Names names) {
   Classes classes{.names = std::move(names)};
   for (const Label& label : labels) {
-    if (!is_whole(label) || *label.number < 0 || *label.number >= std::ssize(classes.names)) {
+    if (!is_whole_number(label) || *label.number < 0 || *label.number >= std::ssize(classes.names)) {
       label.first_seen.fail(
           "the label is {}, but the model's {} classes are 0 to {}; correct it, or set "
           "ignore_mismatched_sizes to train a new head",
@@ -170,7 +172,7 @@ void refuse_strays(const std::vector<Label>& labels, const Head& head, const Cla
     stray.first_seen.fail(
         "the label is {:?}, but the model's classes are {}; correct it, or set ignore_mismatched_sizes to "
         "train on other classes",
-        excerpt(stray.text), shown(head.names));
+        excerpt(stray.text), listed(head.names));
   }
   const auto numbers =
       std::ranges::count_if(labels, [](const Label& label) { return label.number.has_value(); });
@@ -183,7 +185,7 @@ void describe_new_classes(const std::vector<Label>& labels, const Classes& class
     labels[0].first_seen.fail("this row and all others have the label {:?}; check label_column_name",
                               excerpt(labels[0].text));
   }
-  notify(fmt::format("{} classes, in this order: {}", classes.names.size(), shown(classes.names)));
+  notify(fmt::format("{} classes, in this order: {}", classes.names.size(), listed(classes.names)));
   if (trained == 0 || trained == labels.size()) return;
   notify(fmt::format("{}: no training row has the label {:?} ({} such labels in all)",
                      labels[trained].first_seen.text(), excerpt(labels[trained].text),
@@ -271,8 +273,8 @@ Classes Labels::classes(const ModelFacts& model, bool integers_are_ids, const No
   if (unkept_rows_ > 0) {
     throw InputError("over {} different labels are fractions; set task to regression", kKeptQuantities);
   }
-  const bool integers =
-      std::ranges::all_of(labels_, [](const Label& label) { return is_whole(label) && !has_comma(label); });
+  const bool integers = std::ranges::all_of(
+      labels_, [](const Label& label) { return is_whole_number(label) && !has_comma(label); });
   Classes known = by_name(labels_, head.names);
   if (std::ranges::count(known.ids, -1) == 0 && !(integers && integers_are_ids)) return known;
   if (const auto fraction = std::ranges::find_if(labels_, is_fraction);

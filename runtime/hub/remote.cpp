@@ -14,7 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kAttempts = 5;
-constexpr int kMaxRedirects = 10;
+constexpr int kMaxHops = 10;
 
 /// "https://host:port/", given any URL there.
 std::string origin_of(const std::string& url) {
@@ -61,7 +61,7 @@ FileInfo Remote::describe(const std::string& revision, const std::string& name, 
 /// The hub redirects to itself for a renamed repository, and to a file server for a large file. The first
 /// is followed; the second describes the file in its own headers.
 Http::Outcome Remote::head_within_hub(std::string url) {
-  for (int hops = 0; hops < kMaxRedirects; ++hops) {
+  for (int hops = 0; hops < kMaxHops; ++hops) {
     Http::Outcome outcome = http_.head(url);
     url = http_.redirect();
     const bool described = !http_.header("X-Linked-Etag").empty() && !http_.header("X-Linked-Size").empty();

@@ -15,7 +15,7 @@
 namespace shardrun::models {
 namespace {
 
-using Tensor = at::Tensor;
+using at::Tensor;
 
 struct Formula {
   Tensor (*apply)(const Tensor&) = nullptr;

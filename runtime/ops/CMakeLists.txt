@@ -1,7 +1,8 @@
 shardrun_library(ops
-  SOURCES attention.cpp cpu_backend.cpp cross_entropy.cpp dropout.cpp flat.cpp operands.cpp self_check.cpp tokens.cpp
+  SOURCES
+    attention.cpp cpu_backend.cpp cross_entropy.cpp dropout.cpp flat.cpp operands.cpp product.cpp self_check.cpp
+    tokens.cpp upload.cpp
   PUBLIC shardrun::base shardrun::kernels shardrun::torch)
-target_sources(shardrun_ops PRIVATE product.cpp upload.cpp)
 if(SHARDRUN_CUDA)
   target_sources(shardrun_ops PRIVATE cuda_backend.cpp)
   target_link_libraries(shardrun_ops PRIVATE shardrun::cuda_kernels)

@@ -20,8 +20,8 @@ bool has_separate_contiguous_rows(const at::Tensor& logits) {
          (logits.is_contiguous() || (logits.stride(1) == 1 && logits.stride(0) >= logits.size(1)));
 }
 
-kernels::CrossEntropy describe(const Operands& operands, const at::Tensor& logits, const at::Tensor& labels,
-                               const at::Tensor& normalizers) {
+kernels::CrossEntropy pass_over(const Operands& operands, const at::Tensor& logits, const at::Tensor& labels,
+                                const at::Tensor& normalizers) {
   if (!has_separate_contiguous_rows(logits)) {
     throw Error(
         "cross-entropy: the logits must be a matrix with contiguous rows, but have sizes {} and strides {}",
@@ -48,7 +48,7 @@ std::tuple<at::Tensor, at::Tensor> run_forward(const at::Tensor& logits, const a
   if (logits.dim() == 2 && labels.numel() != logits.size(0)) {
     throw Error("cross-entropy: there are {} rows of logits, but {} labels", logits.size(0), labels.numel());
   }
-  operands.backend().cross_entropy_forward(describe(operands, logits, labels, normalizers),
+  operands.backend().cross_entropy_forward(pass_over(operands, logits, labels, normalizers),
                                            loss.data_ptr<float>());
   return {loss, normalizers};
 }
@@ -56,7 +56,7 @@ std::tuple<at::Tensor, at::Tensor> run_forward(const at::Tensor& logits, const a
 void run_backward(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& normalizers,
                   const at::Tensor& upstream) {
   const Operands operands("cross-entropy", logits.device());
-  operands.backend().cross_entropy_backward(describe(operands, logits, labels, normalizers),
+  operands.backend().cross_entropy_backward(pass_over(operands, logits, labels, normalizers),
                                             operands.flat<float>("the upstream gradient", upstream, 1));
   // Any other node that saved the logits now fails, where it would have used their gradient.
   logits.unsafeGetTensorImpl()->bump_version();

@@ -8,7 +8,7 @@ namespace shardrun::ops {
 namespace {
 
 template <typename T>
-at::Tensor copy_to(std::span<const T> values, c10::Device device) {
+at::Tensor upload_values(std::span<const T> values, c10::Device device) {
   const at::Tensor host =
       at::empty({std::ssize(values)},
                 at::TensorOptions(c10::CppTypeToScalarType<T>::value).pinned_memory(device.is_cuda()));
@@ -19,9 +19,9 @@ at::Tensor copy_to(std::span<const T> values, c10::Device device) {
 }  // namespace
 
 at::Tensor upload(std::span<const std::int64_t> values, c10::Device device) {
-  return copy_to(values, device);
+  return upload_values(values, device);
 }
 
-at::Tensor upload(std::span<const float> values, c10::Device device) { return copy_to(values, device); }
+at::Tensor upload(std::span<const float> values, c10::Device device) { return upload_values(values, device); }
 
 }  // namespace shardrun::ops

@@ -13,7 +13,7 @@ constexpr std::int64_t kMostBytes = std::int64_t{1} << 26;
 constexpr std::int64_t kMostOperations = std::int64_t{1} << 22;
 constexpr std::size_t kMostObjects = std::size_t{1} << 20;
 constexpr std::size_t kDeepest = 64;
-constexpr std::size_t kLongestName = 256;
+constexpr std::size_t kLongestGlobal = 256;
 
 /// By their names in Python's pickletools.
 enum Opcode : unsigned char {
@@ -209,7 +209,7 @@ class Machine {
   }
 
   bool push_global(const std::string& module, const std::string& name) {
-    if (module.size() + name.size() > kLongestName) fail("has a name that is too long");
+    if (module.size() + name.size() > kLongestGlobal) fail("has a name that is too long");
     const std::string whole = module + "." + name;
     if (!allowed_(whole)) {
       throw InputError(
@@ -224,7 +224,7 @@ class Machine {
   std::string line() {
     std::string text;
     while (!text.ends_with('\n')) {
-      if (text.size() > kLongestName) fail("has a name that is too long");
+      if (text.size() > kLongestGlobal) fail("has a name that is too long");
       text += cursor_.text(1);
     }
     text.pop_back();

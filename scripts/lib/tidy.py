@@ -33,7 +33,7 @@ HEAVY_HEADERS = {
 }
 # The flags that those headers depend on, and those that only keep sources from sharing them.
 HEADER_FLAGS = re.compile(r"-std=|-pthread|-fopenmp|-DNDEBUG|-DFMT_|-DAT_PER_OPERATOR_HEADERS")
-CODE_FLAGS = re.compile(r"-c$|-O\d|-fPI[CE]")
+CODE_FLAGS = re.compile(r"-O\d|-fPI[CE]")
 
 
 @cache
@@ -119,19 +119,22 @@ class Source:
 
 
 def read_sources(builds: list[Path]) -> dict[Path, Source]:
-    """Each of the project's C++ sources, as the first build that has it compiles it."""
+    """Each of the project's C++ sources, with the flags of its batch in the first build that has it."""
     sources: dict[Path, Source] = {}
     for build in builds:
         for entry in json.loads((build / "compile_commands.json").read_text()):
-            path = Path(entry["file"]).resolve()
-            if path.suffix == ".cpp" and not path.is_relative_to(build):
-                sources.setdefault(path, Source(path, build, tuple(shlex.split(entry["command"]))))
+            file = Path(entry["file"])
+            *command, _, _, _, _ = shlex.split(entry["command"])  # Less "-o OBJECT -c FILE".
+            batched = QUOTED_INCLUDE.findall(file.read_bytes()) if file.parent.name == "Unity" else []
+            for path in [(ROOT / name.decode()).resolve() for name in batched] or [file.resolve()]:
+                if path.suffix == ".cpp" and not path.is_relative_to(build):
+                    sources.setdefault(path, Source(path, build, tuple(command)))
     return sources
 
 
 def passes_check(source: Source, tool: str, mark: Path) -> bool:
     compiler, *flags = source.command
-    flags = [flag for flag in flags if flag != str(source.path) and not CODE_FLAGS.match(flag)]
+    flags = [flag for flag in flags if not CODE_FLAGS.match(flag)]
     command = [tool, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source.path), "--"]
     command += flags + toolchain_flags(compiler)
 

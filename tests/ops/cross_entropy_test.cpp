@@ -18,12 +18,12 @@ using test::close;
 using test::equal;
 using test::fails_with;
 
-struct Outcome {
+struct LossAndGradient {
   at::Tensor loss;
   at::Tensor gradient;
 };
 
-Outcome atens(const at::Tensor& logits, const at::Tensor& labels, double upstream) {
+LossAndGradient atens(const at::Tensor& logits, const at::Tensor& labels, double upstream) {
   const at::Tensor leaf = logits.to(at::kDouble).requires_grad_();
   const at::Tensor loss = at::cross_entropy_loss(leaf, labels, {}, at::Reduction::Sum);
   loss.mul(upstream).backward();
@@ -38,7 +38,7 @@ class CrossEntropy : public test::DeviceTest {
   at::Tensor leaf_of(const at::Tensor& logits) const { return logits.to(device()).clone().requires_grad_(); }
 
   void expect_like_aten(const at::Tensor& logits, const at::Tensor& labels, double upstream = 1) {
-    const Outcome expected = atens(logits, labels, upstream);
+    const LossAndGradient expected = atens(logits, labels, upstream);
     const at::Tensor leaf = leaf_of(logits);
     const at::Tensor loss = cross_entropy_sum(leaf.clone(), place(labels));
     loss.mul(upstream).backward();
@@ -119,7 +119,7 @@ TEST_P(CrossEntropy, WorksInPlaceOnAPaddedVocabularyAtAnyOffset) {
       const CrossEntropyForward forward = cross_entropy_forward(logits, labels);
       cross_entropy_backward(logits, labels, forward.normalizers, place(at::full({}, 2, at::kFloat)));
 
-      const Outcome expected = atens(values.slice(1, 0, 41), some_labels_, 2);
+      const LossAndGradient expected = atens(values.slice(1, 0, 41), some_labels_, 2);
       EXPECT_TRUE(close(forward.loss, expected.loss, 1e-6));
       EXPECT_TRUE(close(logits, expected.gradient, tolerance(type), 4e-7));
       EXPECT_TRUE(equal(padded.slice(1, 41), values.slice(1, 41)));

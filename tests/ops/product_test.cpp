@@ -25,7 +25,7 @@ at::Tensor integers(at::IntArrayRef shape, at::ScalarType dtype) {
   return at::randint(-4, 5, shape).to(dtype);
 }
 
-at::Tensor exact(const at::Tensor& left, const at::Tensor& right) {
+at::Tensor exact_product(const at::Tensor& left, const at::Tensor& right) {
   return left.cpu().to(at::kDouble).matmul(right.cpu().to(at::kDouble));
 }
 
@@ -48,7 +48,7 @@ TEST_P(CpuProduct, IsExactAroundEveryBlockSizeInEveryLayout) {
       const at::Tensor left = integers({rows, depth}, dtype);
       const at::Tensor right = integers({depth, columns}, dtype);
       const at::Tensor bias = integers({columns}, dtype);
-      const at::Tensor expected = exact(left, right).mul(0.5).add(bias).to(at::kFloat).to(dtype);
+      const at::Tensor expected = exact_product(left, right).mul(0.5).add(bias).to(at::kFloat).to(dtype);
       for (int layout = 0; layout < 4; ++layout) {
         const at::Tensor result = place(at::empty({rows, columns}, dtype), layout);
         cpu_product(layout % 2 == 0 ? left : by_columns(left), layout < 2 ? right : by_columns(right), 0.5,
@@ -66,7 +66,7 @@ TEST_P(CpuProduct, TakesBatchesOddStridesAndMixedTypes) {
   const at::Tensor addend = integers({9, 1}, at::kHalf);
   const at::Tensor wide = place(at::full({3, 9, 15}, 7.0F));
   cpu_product(left, right, 1, addend, wide.narrow(2, 2, 11));
-  EXPECT_TRUE(equal(wide.narrow(2, 2, 11), exact(left, right).add(addend)));
+  EXPECT_TRUE(equal(wide.narrow(2, 2, 11), exact_product(left, right).add(addend)));
   EXPECT_EQ(wide.narrow(2, 13, 2).ne(7).sum().item<int>() + wide.narrow(2, 0, 2).ne(7).sum().item<int>(), 0);
 }
 
@@ -75,7 +75,7 @@ TEST_P(CpuProduct, GivesTheSameBitsOnAnyNumberOfThreads) {
   const at::Tensor right = at::randn({290, 210});
   const at::Tensor alone = at::empty({301, 210});
   cpu_product(left, right, 1, {}, alone);
-  EXPECT_TRUE(test::close(alone, exact(left, right), 0, 1e-4));
+  EXPECT_TRUE(test::close(alone, exact_product(left, right), 0, 1e-4));
   for (const int threads : {2, 3, 8}) {
     at::set_num_threads(threads);
     const at::Tensor shared = place(at::full({301, 210}, NAN));
@@ -91,7 +91,7 @@ TEST_P(CpuProduct, AnInfinityStaysInItsRowAndColumn) {
   right[0][18] = NAN;
   const at::Tensor result = at::empty({7, 19});
   cpu_product(by_columns(left), by_columns(right), 1, {}, result);
-  EXPECT_TRUE(equal(result.isfinite(), exact(left, right).isfinite()));
+  EXPECT_TRUE(equal(result.isfinite(), exact_product(left, right).isfinite()));
 }
 
 TEST_P(CpuProduct, RefusesShapesThatDoNotFit) {
@@ -106,7 +106,7 @@ TEST_P(Product, TransposesAndAddsABias) {
     const at::Tensor bias = integers({21}, dtype);
     const at::Tensor result = place(at::empty({14, 21}, dtype));
     product(left, right, {.left = true, .right = true}, bias.to(device()), result);
-    EXPECT_TRUE(equal(result, exact(left.t(), right.t()).add(bias))) << dtype;
+    EXPECT_TRUE(equal(result, exact_product(left.t(), right.t()).add(bias))) << dtype;
   }
 }
 
@@ -118,7 +118,7 @@ TEST_P(Product, AddsOntoFp32Sums) {
     product(left, right, {}, {}, sums);
     sums.add_(4096.25);
     product(left, right, {}, sums, sums);
-    EXPECT_TRUE(equal(sums, exact(left, right).mul(2).add(4096.25))) << dtype;
+    EXPECT_TRUE(equal(sums, exact_product(left, right).mul(2).add(4096.25))) << dtype;
   }
 }
 

@@ -27,7 +27,7 @@ constexpr std::array<std::int64_t, 2> kShapes[] = {{0, 5},   {1, 3},    {17, 16}
                                                    {5, 768}, {3, 1031}, {8200, 8}};
 constexpr Curve kCurves[] = {Curve::kGelu, Curve::kTanhGelu, Curve::kSilu};
 
-Tensor atens(Curve curve, const Tensor& x) {
+Tensor atens_curve(Curve curve, const Tensor& x) {
   return curve == Curve::kSilu ? at::silu(x) : at::gelu(x, curve == Curve::kGelu ? "none" : "tanh");
 }
 
@@ -156,7 +156,8 @@ TEST_P(Tokens, ActivationsMatchAten) {
                                   random(shape, type, (choice & 2) != 0)};
         const Tensor gradient = random(shape, type);
         const Activation leaves = {given.curve, exact(given.input), exact(given.bias), exact(given.factor)};
-        Tensor x = atens(given.curve, leaves.bias.defined() ? leaves.input.add(leaves.bias) : leaves.input);
+        Tensor x =
+            atens_curve(given.curve, leaves.bias.defined() ? leaves.input.add(leaves.bias) : leaves.input);
         if (leaves.factor.defined()) x = x.mul(leaves.factor);
         x.backward(exact(gradient));
 
@@ -174,7 +175,7 @@ TEST_P(Tokens, CurvesHaveSinglePrecisionFarOut) {
   const Tensor input = place(at::cat({at::linspace(-12, 12, 4001), at::linspace(-6e4, 6e4, 101)}));
   for (const Curve curve : kCurves) {
     const Tensor leaf = exact(input);
-    const Tensor expected = atens(curve, leaf);
+    const Tensor expected = atens_curve(curve, leaf);
     expected.sum().backward();
     EXPECT_TRUE(close(activation_forward({curve, input}), expected, 4e-7, 4e-7));
     EXPECT_TRUE(close(activation_backward({curve, input}, input.new_ones(input.sizes())).input, leaf.grad(),

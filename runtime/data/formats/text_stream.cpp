@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::size_t kBlockBytes = 1 << 18;
+constexpr std::size_t kTextBlockBytes = 1 << 18;
 
 void refuse_binary_formats(const std::filesystem::path& file, std::string_view bytes) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kSignatures{{
@@ -63,7 +63,7 @@ void TextStream::advance(std::size_t count) {
 }
 
 void TextStream::read_block() {
-  ended_ = !bytes_.read(kBlockBytes, undecoded_);
+  ended_ = !bytes_.read(kTextBlockBytes, undecoded_);
   if (!std::exchange(started_, true)) refuse_binary_formats(*place_.file, undecoded_);
   const std::size_t before = text_.size();
   const bool guessed = decoder_.is_windows_1252();

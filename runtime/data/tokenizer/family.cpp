@@ -15,7 +15,7 @@ constexpr const char* kQwen2Words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+)"
     R"(|\s+(?!\S)|\s+)";
 
-std::string text_of(const Json& object, const char* key) {
+std::string text_field(const Json& object, const char* key) {
   return object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
 }
 
@@ -56,7 +56,7 @@ Json in_turn(const Json& first, const Json& second) {
   return stage("Sequence", {{"pretokenizers", Json::array({first, second})}});
 }
 
-Json metaspace(const char* prepend_scheme, bool split = true) {
+Json metaspace_spec(const char* prepend_scheme, bool split = true) {
   return stage("Metaspace", {{"replacement", "▁"}, {"prepend_scheme", prepend_scheme}, {"split", split}});
 }
 
@@ -85,7 +85,7 @@ void llama_rules(const Json& settings, Json& spec) {
   set_bpe_options(spec["model"], true);
   const char* scheme = flag(settings, "legacy", false) ? "always" : "first";
   spec["normalizer"] = nullptr;
-  spec["pre_tokenizer"] = metaspace(flag(settings, "add_prefix_space", true) ? scheme : "never", false);
+  spec["pre_tokenizer"] = metaspace_spec(flag(settings, "add_prefix_space", true) ? scheme : "never", false);
 }
 
 void deberta_rules(const Json& settings, Json& spec) {
@@ -103,7 +103,7 @@ void deberta_rules(const Json& settings, Json& spec) {
   steps.push_back(stage("NFC"));
   steps.push_back(stage("Strip", {{"strip_left", false}, {"strip_right", true}}));
   spec["normalizer"] = stage("Sequence", {{"normalizers", steps}});
-  const Json words = metaspace(flag(settings, "add_prefix_space", true) ? "always" : "first");
+  const Json words = metaspace_spec(flag(settings, "add_prefix_space", true) ? "always" : "first");
   spec["pre_tokenizer"] =
       flag(settings, "split_by_punct", false) ? in_turn(stage("Punctuation"), words) : words;
 }
@@ -114,15 +114,16 @@ void unigram_rules(int unknown_id, bool prefix_space, Json& spec) {
   spec["model"]["byte_fallback"] = false;
   const Json given = std::exchange(spec["normalizer"], nullptr);
   for (const Json& step : given.contains("normalizers") ? given["normalizers"] : Json::array({given})) {
-    if (text_of(step, "type") == "Precompiled") spec["normalizer"] = step;
+    if (text_field(step, "type") == "Precompiled") spec["normalizer"] = step;
   }
-  spec["pre_tokenizer"] = in_turn(stage("WhitespaceSplit"), metaspace(prefix_space ? "always" : "never"));
+  spec["pre_tokenizer"] =
+      in_turn(stage("WhitespaceSplit"), metaspace_spec(prefix_space ? "always" : "never"));
 }
 
 /// For a class whose stages are those of the file.
 void apply_settings(const Json& settings, Json& spec) {
   const auto apply = [&](const char* part, const char* type, const char* setting, const char* key) {
-    if (!settings.contains(setting) || text_of(spec[part], "type") != type) return;
+    if (!settings.contains(setting) || text_field(spec[part], "type") != type) return;
     const bool null_counts = std::string_view(setting) == "strip_accents";
     if (null_counts || !settings[setting].is_null()) spec[part][key] = settings[setting];
   };
@@ -135,12 +136,12 @@ void apply_settings(const Json& settings, Json& spec) {
 }  // namespace
 
 Family choose_family(const Json& settings, const Json& model_config) {
-  const std::string model_type = text_of(model_config, "model_type");
+  const std::string model_type = text_field(model_config, "model_type");
   // For these two the class that the files name does not count.
   if (model_type == "mistral") return Family::kGeneric;
   if (model_type == "qwen2") return Family::kQwen2;
-  std::string name = text_of(settings, "tokenizer_class");
-  if (name.empty()) name = text_of(model_config, "tokenizer_class");
+  std::string name = text_field(settings, "tokenizer_class");
+  if (name.empty()) name = text_field(model_config, "tokenizer_class");
   if (name.ends_with("Fast")) name.resize(name.size() - 4);
   const std::map<std::string, Family> by_model{{"roberta", Family::kRoberta},
                                                {"deberta-v2", Family::kDebertaV2},
@@ -176,7 +177,7 @@ bool fits(Family family, const Json& spec) {
     case Family::kT5:
       return model.at("vocab").is_array();
     case Family::kBert:
-      return text_of(spec.value("pre_tokenizer", Json()), "type") == "BertPreTokenizer";
+      return text_field(spec.value("pre_tokenizer", Json()), "type") == "BertPreTokenizer";
     default:
       return true;
   }

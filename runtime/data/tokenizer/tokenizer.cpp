@@ -58,6 +58,8 @@ bool may_cut_at_marks(const Json& model) {
   });
 }
 
+}  // namespace
+
 /// What the copies of a tokenizer share.
 struct Definition {
   explicit Definition(Json whole) : model(make_word_model(whole.at("model"))), spec(std::move(whole)) {
@@ -85,8 +87,6 @@ struct Definition {
   /// One more than the model's highest id.
   std::int64_t size = 0;
 };
-
-}  // namespace
 
 class Tokenizer::Pipeline {
  public:

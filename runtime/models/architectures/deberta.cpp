@@ -43,7 +43,7 @@ void require(const Settings& settings, const std::string& key, std::int64_t valu
   }
 }
 
-Traits traits(const Settings& settings) {
+Traits deberta_traits(const Settings& settings) {
   // Relative positions alone set no limit.
   const bool absolute = settings.flag("position_biased_input");
   return {.hidden_size = settings.size("hidden_size"),
@@ -76,7 +76,7 @@ class Deberta {
 
  private:
   BlockPtr embeddings(const Table& words) const {
-    const Traits sizes = traits(settings_);
+    const Traits sizes = deberta_traits(settings_);
     const std::int64_t word_width = words.options.width;
     std::vector<BlockPtr> blocks = {lookup(words, LookupKey::kToken)};
     if (sizes.max_positions > 0) {
@@ -206,7 +206,7 @@ std::vector<Architecture> deberta() {
         "pooler_hidden_size": null, "cls_dropout": null, "legacy": true})",
       .classifier_class = "DebertaV2ForSequenceClassification",
       .masked_lm_class = "DebertaV2ForMaskedLM",
-      .traits = traits,
+      .traits = deberta_traits,
       .assemble = [](const Settings& settings, const Head& head,
                      Blueprint& blueprint) { return Deberta(settings, blueprint).assemble(head); },
   }};

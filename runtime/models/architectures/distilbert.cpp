@@ -8,7 +8,7 @@ namespace {
 /// DistilBERT has no field for it.
 constexpr double kEpsilon = 1e-12;
 
-Traits traits(const Settings& settings) {
+Traits distilbert_traits(const Settings& settings) {
   return {.hidden_size = settings.size("dim"), .max_positions = settings.size("max_position_embeddings")};
 }
 
@@ -49,7 +49,7 @@ BlockPtr classifier(const Settings& settings, Blueprint& blueprint, std::int64_t
   });
 }
 
-BlockPtr token_head(const Settings& settings, Blueprint& blueprint, const Table& words) {
+BlockPtr distilbert_token_head(const Settings& settings, Blueprint& blueprint, const Table& words) {
   const std::int64_t width = words.options.width;
   return sequence({
       linear(blueprint, "vocab_transform", {width, width}),
@@ -85,7 +85,7 @@ BlockPtr assemble_distilbert(const Settings& settings, const Head& head, Bluepri
   }
   if (layers == 0) blocks.push_back(pick_for(head));
   blueprint.begin_head();
-  blocks.push_back(head.predicts_tokens() ? token_head(settings, blueprint, words)
+  blocks.push_back(head.predicts_tokens() ? distilbert_token_head(settings, blueprint, words)
                                           : classifier(settings, blueprint, head.outputs));
   return sequence(blocks);
 }
@@ -105,7 +105,7 @@ std::vector<Architecture> distilbert() {
                   {"num_hidden_layers", "n_layers"}},
       .classifier_class = "DistilBertForSequenceClassification",
       .masked_lm_class = "DistilBertForMaskedLM",
-      .traits = traits,
+      .traits = distilbert_traits,
       .assemble = assemble_distilbert,
   }};
 }

@@ -5,7 +5,7 @@
 namespace shardrun::models {
 namespace {
 
-Traits traits(const Settings& settings) {
+Traits gpt2_traits(const Settings& settings) {
   return {
       .hidden_size = settings.size("n_embd"), .max_positions = settings.size("n_positions"), .causal = true};
 }
@@ -96,7 +96,7 @@ std::vector<Architecture> gpt2() {
                   {"num_hidden_layers", "n_layer"}},
       .classifier_class = "GPT2ForSequenceClassification",
       .causal_lm_class = "GPT2LMHeadModel",
-      .traits = traits,
+      .traits = gpt2_traits,
       .assemble = assemble_gpt2,
   }};
 }

@@ -64,7 +64,7 @@ std::int64_t head_width(const Settings& settings) {
   return width;
 }
 
-Traits traits(const Settings& settings) {
+Traits llama_traits(const Settings& settings) {
   return {.hidden_size = settings.size("hidden_size"),
           .max_positions = read_rotation(settings, head_width(settings)).max_positions,
           .causal = true};
@@ -149,8 +149,8 @@ class Llama {
 };
 
 template <Variation (*vary)(const Settings&)>
-Architecture variant(const std::string& model_type, const std::string& class_prefix,
-                     const std::string& defaults) {
+Architecture llama_variant(const std::string& model_type, const std::string& class_prefix,
+                           const std::string& defaults) {
   return {
       .model_type = model_type,
       .base_prefix = "model.",
@@ -161,7 +161,7 @@ Architecture variant(const std::string& model_type, const std::string& class_pre
                   defaults + "}",
       .classifier_class = class_prefix + "ForSequenceClassification",
       .causal_lm_class = class_prefix + "ForCausalLM",
-      .traits = traits,
+      .traits = llama_traits,
       .assemble = [](const Settings& settings, const Head& head,
                      Blueprint& blueprint) { return Llama(settings, blueprint, vary).assemble(head); },
   };
@@ -171,14 +171,14 @@ Architecture variant(const std::string& model_type, const std::string& class_pre
 
 std::vector<Architecture> llama() {
   return {
-      variant<of_llama>("llama", "Llama", R"(
+      llama_variant<of_llama>("llama", "Llama", R"(
         "vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": null,
         "max_position_embeddings": 2048, "bos_token_id": 1, "eos_token_id": 2, "attention_bias": false,
         "mlp_bias": false)"),
-      variant<of_mistral>("mistral", "Mistral", R"(
+      llama_variant<of_mistral>("mistral", "Mistral", R"(
         "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
         "max_position_embeddings": 131072, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": 4096)"),
-      variant<of_qwen2>("qwen2", "Qwen2", R"(
+      llama_variant<of_qwen2>("qwen2", "Qwen2", R"(
         "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
         "max_position_embeddings": 32768, "use_sliding_window": false, "sliding_window": 4096,
         "max_window_layers": 28, "layer_types": null)"),

@@ -18,7 +18,7 @@ std::int64_t input_width(const Settings& settings) {
   return settings.size("hidden_size");
 }
 
-Traits traits(const Settings& settings) {
+Traits rnn_traits(const Settings& settings) {
   if (settings.has("proj_size") && settings.number("proj_size") != 0) {
     settings.reject("proj_size", "a projected LSTM is not supported, so remove it");
   }
@@ -56,7 +56,7 @@ BlockPtr new_head(const Settings& settings, Blueprint& blueprint, std::int64_t o
                 {.in = in, .out = outputs, .deviation = 1 / std::sqrt(in), .uniform = true});
 }
 
-BlockPtr token_head(const Settings& settings, Blueprint& blueprint, const Table& words) {
+BlockPtr rnn_token_head(const Settings& settings, Blueprint& blueprint, const Table& words) {
   if (!settings.flag("tie_word_embeddings")) return new_head(settings, blueprint, words.options.rows);
   if (words.options.width != output_width(settings)) {
     settings.reject(
@@ -77,13 +77,13 @@ BlockPtr assemble_rnn(const Settings& settings, const Head& head, Blueprint& blu
                                   recurrent_layers(settings, blueprint, cell)});
   blueprint.begin_head();
   if (head.predicts_tokens())
-    return sequence({body, pick_labelled(), token_head(settings, blueprint, *words)});
+    return sequence({body, pick_labelled(), rnn_token_head(settings, blueprint, *words)});
   return sequence(
       {body, pick_final_states(settings.flag("bidirectional")), new_head(settings, blueprint, head.outputs)});
 }
 
 template <Cell cell>
-Architecture variant(const std::string& model_type, const std::string& class_prefix) {
+Architecture rnn_variant(const std::string& model_type, const std::string& class_prefix) {
   return {
       .model_type = model_type,
       .defaults = R"({
@@ -94,7 +94,7 @@ Architecture variant(const std::string& model_type, const std::string& class_pre
       .masked_lm_class = class_prefix + "ForMaskedLM",
       .causal_lm_class = class_prefix + "ForCausalLM",
       .causal_switch = "bidirectional",
-      .traits = traits,
+      .traits = rnn_traits,
       .assemble = assemble_rnn<cell>,
   };
 }
@@ -102,7 +102,7 @@ Architecture variant(const std::string& model_type, const std::string& class_pre
 }  // namespace
 
 std::vector<Architecture> rnn() {
-  return {variant<Cell::kGru>("gru", "Gru"), variant<Cell::kLstm>("lstm", "Lstm")};
+  return {rnn_variant<Cell::kGru>("gru", "Gru"), rnn_variant<Cell::kLstm>("lstm", "Lstm")};
 }
 
 }  // namespace shardrun::models

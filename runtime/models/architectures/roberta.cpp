@@ -11,7 +11,7 @@ std::int64_t position_padding(const Settings& settings) {
   return settings.integer("pad_token_id", 0, settings.size("max_position_embeddings") - 2);
 }
 
-Traits traits(const Settings& settings) {
+Traits roberta_traits(const Settings& settings) {
   Traits found = BertParts::traits(settings);
   found.max_positions -= position_padding(settings) + 1;
   return found;
@@ -42,7 +42,7 @@ BlockPtr assemble_roberta(const Settings& settings, const Head& head, Blueprint&
   });
 }
 
-Architecture variant(const std::string& model_type, const std::string& class_prefix, int words) {
+Architecture roberta_variant(const std::string& model_type, const std::string& class_prefix, int words) {
   return {
       .model_type = model_type,
       .base_prefix = "roberta.",
@@ -57,7 +57,7 @@ Architecture variant(const std::string& model_type, const std::string& class_pre
       .masked_lm_class = class_prefix + "ForMaskedLM",
       .causal_lm_class = class_prefix + "ForCausalLM",
       .causal_switch = "is_decoder",
-      .traits = traits,
+      .traits = roberta_traits,
       .assemble = assemble_roberta,
   };
 }
@@ -65,7 +65,7 @@ Architecture variant(const std::string& model_type, const std::string& class_pre
 }  // namespace
 
 std::vector<Architecture> roberta() {
-  return {variant("roberta", "Roberta", 50265), variant("xlm-roberta", "XLMRoberta", 30522)};
+  return {roberta_variant("roberta", "Roberta", 50265), roberta_variant("xlm-roberta", "XLMRoberta", 30522)};
 }
 
 }  // namespace shardrun::models

@@ -184,7 +184,7 @@ at::Tensor rotate(const Call& call) {
                          call[0]);
 }
 
-constexpr Operator kOperators[] = {
+constexpr Operator kAttentionOperators[] = {
     {"Attention", attention, kKeepsInputs},
     {"RotaryEmbedding", rotate},
     {kAttend, attend, kRandom | kKeepsInputs | kTakesScalars},
@@ -193,6 +193,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> attention_operators() { return kOperators; }
+std::span<const Operator> attention_operators() { return kAttentionOperators; }
 
 }  // namespace shardrun::onnx

@@ -56,7 +56,7 @@ at::Tensor comparison(const Call& call) {
 }
 
 template <Binary kFunction>
-at::Tensor extreme(const Call& call) {
+at::Tensor extreme_of_inputs(const Call& call) {
   at::Tensor result = call[0];
   for (std::size_t i = 1; i < call.inputs.size(); ++i) {
     const Tensors both = alike({result, call[i]});
@@ -65,7 +65,7 @@ at::Tensor extreme(const Call& call) {
   return result;
 }
 
-at::Tensor sum(const Call& call) {
+at::Tensor sum_of_inputs(const Call& call) {
   at::Tensor result = call[0];
   for (std::size_t i = 1; i < call.inputs.size(); ++i) {
     const Tensors both = operands(result, call[i]);
@@ -155,11 +155,11 @@ Tensors dropout(const Call& call) {
 
 using T = at::Tensor;
 
-constexpr Operator kOperators[] = {
+constexpr Operator kElementwiseOperators[] = {
     {"Abs", unary<&T::abs>, kKeepsInputs},
     {"Acos", wide_unary<&T::acos>, kKeepsInputs},
     {"Acosh", wide_unary<&T::acosh>, kKeepsInputs},
-    {"Add", sum, kTakesScalars},
+    {"Add", sum_of_inputs, kTakesScalars},
     {"And", binary<&T::logical_and>, kDiscrete},
     {"Asin", wide_unary<&T::asin>, kKeepsInputs},
     {"Asinh", wide_unary<&T::asinh>, kKeepsInputs},
@@ -197,9 +197,9 @@ constexpr Operator kOperators[] = {
     {"Less", comparison<&T::lt>, kDiscrete},
     {"LessOrEqual", comparison<&T::le>, kDiscrete},
     {"Log", wide_unary<&T::log>, kKeepsInputs},
-    {"Max", extreme<&T::maximum>, kKeepsInputs},
-    {"Mean", [](const Call& c) { return sum(c).div(std::ssize(c.inputs)); }},
-    {"Min", extreme<&T::minimum>, kKeepsInputs},
+    {"Max", extreme_of_inputs<&T::maximum>, kKeepsInputs},
+    {"Mean", [](const Call& c) { return sum_of_inputs(c).div(std::ssize(c.inputs)); }},
+    {"Min", extreme_of_inputs<&T::minimum>, kKeepsInputs},
     {"Mish", [](const Call& c) { return at::mish(c[0]); }, kKeepsInputs},
     {"Mod", modulo},
     {"Mul", binary<&T::mul>, kTakesScalars | kKeepsInputs},
@@ -225,7 +225,7 @@ constexpr Operator kOperators[] = {
     {"Softsign", [](const Call& c) { return c[0].div(c[0].abs().add(1)); }, kKeepsInputs},
     {"Sqrt", wide_unary<&T::sqrt>, kKeepsOutput},
     {"Sub", subtract, kTakesScalars},
-    {"Sum", sum, kTakesScalars},
+    {"Sum", sum_of_inputs, kTakesScalars},
     {"Swish", swish, kKeepsInputs},
     {"Tan", wide_unary<&T::tan>, kKeepsOutput},
     {"Tanh", unary<&T::tanh>, kKeepsOutput},
@@ -236,6 +236,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> elementwise_operators() { return kOperators; }
+std::span<const Operator> elementwise_operators() { return kElementwiseOperators; }
 
 }  // namespace shardrun::onnx

@@ -34,9 +34,11 @@ at::Tensor gather(const Call& call) {
   // A lookup would first make a trial's table whole.
   if (call.mode.trial && data.is_floating_point() && data.dim() == 2 && data.stride(0) == 0)
     return data.new_zeros(shape);
-  const bool is_table = axis == 0 && data.dim() == 2 && data.requires_grad();
-  return (is_table ? look_up(data, keys, call.integer("padding_row", -1)) : data.index_select(axis, keys))
-      .reshape(shape);
+  const std::int64_t padding_row = call.integer("padding_row", -1);
+  // A lookup reads its keys on the host. That wait for a GPU pays only for a parameter.
+  const bool is_table = axis == 0 && data.dim() == 2 && data.requires_grad() &&
+                        (data.is_leaf() || keys.is_cpu() || padding_row >= 0);
+  return (is_table ? look_up(data, keys, padding_row) : data.index_select(axis, keys)).reshape(shape);
 }
 
 at::Tensor gather_elements(const Call& call) {
@@ -131,7 +133,7 @@ at::Tensor pick(const Call& call) {
   return (call[0].dim() == 1 ? call[0].unsqueeze(1) : call[0].flatten(0, -2)).index_select(0, call[1]);
 }
 
-constexpr Operator kOperators[] = {
+constexpr Operator kIndexingOperators[] = {
     {"Compress", compress},
     {"Gather", gather},
     {"GatherElements", gather_elements, kKeepsInputs},
@@ -147,6 +149,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> indexing_operators() { return kOperators; }
+std::span<const Operator> indexing_operators() { return kIndexingOperators; }
 
 }  // namespace shardrun::onnx

@@ -106,7 +106,7 @@ at::Tensor group_norm(const Call& call, std::int64_t groups) {
   return affine(values.reshape(call[0].sizes()), by_channel(call, 1), by_channel(call, 2));
 }
 
-constexpr Operator kOperators[] = {
+constexpr Operator kLayerOperators[] = {
     {"BatchNormalization", batch_norm, kKeepsInputs},
     {"Einsum", einsum, kKeepsInputs},
     {"Gemm", gemm, kKeepsInputs},
@@ -124,6 +124,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> layer_operators() { return kOperators; }
+std::span<const Operator> layer_operators() { return kLayerOperators; }
 
 }  // namespace shardrun::onnx

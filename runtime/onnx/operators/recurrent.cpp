@@ -9,7 +9,7 @@
 namespace shardrun::onnx {
 namespace {
 
-enum Input : std::size_t {
+enum CellInput : std::size_t {
   kValues,
   kWeights,
   kRecurrence,
@@ -69,7 +69,7 @@ class Direction {
   }
 
  private:
-  at::Tensor own(Input input) const { return wide(call_[input]).select(0, index_); }
+  at::Tensor own(CellInput input) const { return wide(call_[input]).select(0, index_); }
 
   at::Tensor recur(const at::Tensor& hidden) const {
     return biases_.empty() ? hidden.mm(recurrence_) : biases_[1].addmm(hidden, recurrence_);
@@ -144,7 +144,7 @@ Tensors recurrent(const Call& call, Cell cell, const std::vector<std::string>& a
 
 constexpr unsigned kKeepsBoth = kKeepsInputs | kKeepsOutput;
 
-constexpr Operator kOperators[] = {
+constexpr Operator kRecurrentOperators[] = {
     {"GRU", [](const Call& c) { return recurrent(c, &Direction::gru, {"Sigmoid", "Tanh"}); }, kKeepsBoth},
     {"LSTM", [](const Call& c) { return recurrent(c, &Direction::lstm, {"Sigmoid", "Tanh", "Tanh"}); },
      kKeepsBoth},
@@ -153,6 +153,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> recurrent_operators() { return kOperators; }
+std::span<const Operator> recurrent_operators() { return kRecurrentOperators; }
 
 }  // namespace shardrun::onnx

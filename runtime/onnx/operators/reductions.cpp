@@ -87,7 +87,7 @@ at::Tensor unit_length(const Call& call) {
 
 constexpr unsigned kCurved = kHostArguments | kKeepsInputs;
 
-constexpr Operator kOperators[] = {
+constexpr Operator kReductionOperators[] = {
     {"ArgMax", position_of_extreme<true>, kDiscrete},
     {"ArgMin", position_of_extreme<false>, kDiscrete},
     {"CumSum", cumulative_sum, kHostArguments},
@@ -110,6 +110,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> reduction_operators() { return kOperators; }
+std::span<const Operator> reduction_operators() { return kReductionOperators; }
 
 }  // namespace shardrun::onnx

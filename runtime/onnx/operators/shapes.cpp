@@ -34,7 +34,7 @@ at::Tensor reshape(const Call& call) {
   return call[0].reshape(sizes);
 }
 
-at::Tensor flatten(const Call& call) {
+at::Tensor to_matrix(const Call& call) {
   const c10::IntArrayRef sizes = call[0].sizes();
   const std::int64_t axis = clamp_position(call.integer("axis", 1), call[0].dim(), 0, call[0].dim());
   return call[0].reshape(
@@ -176,13 +176,13 @@ at::Tensor triangle(const Call& call) {
 
 constexpr unsigned kRearranges = kMoves | kHostArguments;
 
-constexpr Operator kOperators[] = {
+constexpr Operator kShapeOperators[] = {
     {"Concat", [](const Call& c) { return at::cat(alike(c.inputs), c.integer("axis", 0)); }, kMoves},
     {"ConstantOfShape", constant_of_shape, kDiscrete},
     {"Expand", [](const Call& c) { return c[0].expand(at::infer_size(c[0].sizes(), integers_of(c[1]))); },
      kRearranges},
     {"EyeLike", eye_like, kDiscrete},
-    {"Flatten", flatten, kRearranges},
+    {"Flatten", to_matrix, kRearranges},
     {"Pad", pad, kRearranges},
     {"Range", range, kDiscrete | kHostArguments},
     {"Reshape", reshape, kRearranges},
@@ -200,6 +200,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> shape_operators() { return kOperators; }
+std::span<const Operator> shape_operators() { return kShapeOperators; }
 
 }  // namespace shardrun::onnx

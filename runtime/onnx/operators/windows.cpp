@@ -110,7 +110,7 @@ Tensors max_pool(const Call& call) {
           windows_of(call, places, -1, -1).gather(-1, winners.unsqueeze(-1)).squeeze(-1)};
 }
 
-constexpr Operator kOperators[] = {
+constexpr Operator kWindowOperators[] = {
     {"AveragePool", average_pool},
     {"Conv", convolve, kKeepsInputs},
     {"MaxPool", max_pool, kKeepsOutput},
@@ -118,6 +118,6 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-std::span<const Operator> window_operators() { return kOperators; }
+std::span<const Operator> window_operators() { return kWindowOperators; }
 
 }  // namespace shardrun::onnx

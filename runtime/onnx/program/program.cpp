@@ -42,7 +42,7 @@ std::set<ValueId> schedule_block(Block& block, bool frees_outer_values) {
 }
 
 /// Equal for two instructions that compute the same.
-std::string signature_of(const Instruction& step) {
+std::string identity_of(const Instruction& step) {
   std::string text = fmt::format("{}{}", step.op->name, step.inputs);
   for (const ValueId output : step.outputs) text += output == kAbsent ? '-' : '+';
   for (const Attribute& attribute : step.node->attributes) {
@@ -65,7 +65,7 @@ void share_in(Block& block, const Program& program, std::vector<ValueId>& stand_
     for (Block& branch : step.branches) share_in(branch, program, stand_ins);
     // Sharing an activation would keep it alive for longer.
     if (step.op == nullptr || step.op->is(kRandom) || std::ranges::any_of(step.outputs, is_learned)) continue;
-    const Instruction* first = seen.emplace(signature_of(step), &step).first->second;
+    const Instruction* first = seen.emplace(identity_of(step), &step).first->second;
     for (std::size_t i = 0; i < step.outputs.size(); ++i) {
       if (step.outputs[i] != kAbsent) stand_ins[step.outputs[i]] = first->outputs[i];
     }
