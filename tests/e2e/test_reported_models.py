@@ -158,6 +158,11 @@ def test_deberta_in_fp16_with_a_new_head(paraphrases, tmp_path, ranks, name, tig
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_distilbert_in_bf16(tmp_path, ranks, stage):
     case = Case(tmp_path, "distilbert", "classification")
+    # A ReLU within a rounding of zero passes all of its gradient or none, so keep the head's away from it.
+    model = reference.load(case.model, "classification")
+    model.pre_classifier.bias.data[::2] = 2.5
+    model.pre_classifier.bias.data[1::2] = -2.5
+    model.save_pretrained(case.model)
     job = case.job(
         tmp_path, stage, nproc_per_node=ranks, per_device_train_batch_size=BATCH // ranks, bf16=True
     )
