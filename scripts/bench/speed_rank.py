@@ -135,6 +135,8 @@ def train(job: Json, folder: Path) -> None:
         if rank == 0:
             with (folder / "metrics.jsonl").open("a") as file:
                 print(json.dumps(line), file=file)
+    # A thread of Gloo's that frees a tensor while Python exits aborts the process.
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
