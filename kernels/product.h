@@ -41,7 +41,9 @@ struct Product {
     constexpr std::int64_t kSlack = 32;
     const std::int64_t height = (rows < kRowSpan ? rows : kRowSpan) + kSlack;
     const std::int64_t width = (columns < kColumnSpan ? columns : kColumnSpan) + kSlack;
-    return (kDepthBlock + kSlack) * (kColumnBlock + height) + (depth > kDepthBlock ? height * width : 0);
+    const std::int64_t block = depth < kDepthBlock ? depth : kDepthBlock;
+    const std::int64_t panels = height * ((left.column_stride == 1 ? kDepthBlock : block) + kSlack);
+    return block * kColumnBlock + panels + (depth > kDepthBlock ? height * width : 0);
   }
 };
 

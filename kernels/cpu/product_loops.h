@@ -37,22 +37,22 @@ class ProductLoops {
   static constexpr std::int64_t kDepth = Product::kDepthBlock;
   /// A cache line more than the depth, so that a panel's rows fall in different cache sets.
   static constexpr std::int64_t kPitch = kDepth + 16;
-  static constexpr std::int64_t kPanel = kHeight * kPitch;
 
   static std::int64_t least(std::int64_t a, std::int64_t b) { return a < b ? a : b; }
   static std::int64_t length(Range range) { return range.end - range.begin; }
 
   static void multiply_span(const Product& pass, Range rows, Range columns, float* scratch) {
     const std::int64_t panels = (length(rows) + kHeight - 1) / kHeight;
-    float* const right = scratch;
-    float* const left = right + kDepth * Product::kColumnBlock;
-    float* const sums = left + panels * kPanel;
     const bool by_rows = pass.left.column_stride == 1;
+    const std::int64_t pitch = by_rows ? kPitch : least(pass.depth, kDepth) + kPitch - kDepth;
+    float* const right = scratch;
+    float* const left = right + least(pass.depth, kDepth) * Product::kColumnBlock;
+    float* const sums = left + panels * kHeight * pitch;
 
     for (std::int64_t k = 0; k == 0 || k < pass.depth; k += kDepth) {
       const Range depth{k, least(pass.depth, k + kDepth)};
       const bool last = depth.end == pass.depth;
-      pack_left(pass.left, rows, depth, left);
+      pack_left(pass.left, rows, depth, left, pitch);
       float* tiles = sums;
       for (std::int64_t column = columns.begin; column < columns.end; column += Product::kColumnBlock) {
         const Range block{column, least(columns.end, column + Product::kColumnBlock)};
@@ -62,12 +62,14 @@ class ProductLoops {
           const std::int64_t row = rows.begin + panel * kHeight;
           const Range band{row, least(rows.end, row + kHeight)};
           alignas(64) float finished[kHeight * Product::kColumnBlock];
-          const Strip strip{.left = left + panel * kPanel,
+          const Strip strip{.left = left + panel * kHeight * pitch,
+                            .panel = kHeight * pitch,
                             .right = right,
                             .depth = length(depth),
                             .tiles = count,
                             .before = k == 0 ? nullptr : tiles,
                             .after = last ? finished : tiles};
+          if (last) prefetch_result(pass, band, block);
           by_rows ? multiply_strip<kPitch, 1>(strip, length(band))
                   : multiply_strip<1, kHeight>(strip, length(band));
           if (last) finish(pass, finished, band, block);
@@ -80,6 +82,8 @@ class ProductLoops {
   /// One panel of the left operand times a block of the right: a row of tiles, each contiguous.
   struct Strip {
     const float* left;
+    /// From `left` to the next panel.
+    std::int64_t panel;
     const float* right;
     std::int64_t depth;
     std::int64_t tiles;
@@ -102,8 +106,8 @@ class ProductLoops {
       const float* before = strip.before == nullptr ? nullptr : strip.before + tile * kTile;
       for (int line = 0; before != nullptr && line < kTile; line += 16) __builtin_prefetch(before + line);
       // The next panel comes from the third-level cache.
-      for (std::int64_t line = tile * 128; line < least(kPanel, (tile + 1) * 128); line += 16) {
-        __builtin_prefetch(strip.left + kPanel + line, 0, 2);
+      for (std::int64_t line = tile * 128; line < least(strip.panel, (tile + 1) * 128); line += 16) {
+        __builtin_prefetch(strip.left + strip.panel + line, 0, 2);
       }
       Floats sums[kRows][2] = {};
       const float* left = strip.left;
@@ -124,6 +128,16 @@ class ProductLoops {
         V::store(before == nullptr ? sum : sum + V::load(before + i * kLanes, kLanes),
                  strip.after + tile * kTile + i * kLanes, kLanes);
       }
+    }
+  }
+
+  static void prefetch_result(const Product& pass, Range rows, Range columns) {
+    const std::int64_t size = pass.result_type == Type::kFp32 ? 4 : 2;
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      const char* first =
+          static_cast<const char*>(pass.result) + (row * pass.result_stride + columns.begin) * size;
+      for (std::int64_t byte = 0; byte < length(columns) * size; byte += 64)
+        __builtin_prefetch(first + byte, 1, 2);
     }
   }
 
@@ -155,13 +169,14 @@ class ProductLoops {
   }
 
   /// A panel keeps the operand's orientation, so that packing it needs no shuffles.
-  [[gnu::noinline, gnu::flatten]] static void pack_left(Matrix matrix, Range rows, Range depth, float* to) {
+  [[gnu::noinline, gnu::flatten]] static void pack_left(Matrix matrix, Range rows, Range depth, float* to,
+                                                        std::int64_t pitch) {
     with_type(matrix.type, [&]<typename T>(T) {
       const T* const from = static_cast<const T*>(matrix.data) + rows.begin * matrix.row_stride +
                             depth.begin * matrix.column_stride;
       matrix.column_stride == 1
           ? pack_left_rows(from, matrix.row_stride, length(rows), length(depth), to)
-          : pack_left_columns(from, matrix.column_stride, length(rows), length(depth), to);
+          : pack_left_columns(from, matrix.column_stride, length(rows), length(depth), to, pitch);
     });
   }
 
@@ -180,7 +195,7 @@ class ProductLoops {
   /// Each store runs over into the place of the next depth, which then overwrites it.
   template <typename T>
   static void pack_left_columns(const T* from, std::int64_t stride, std::int64_t rows, std::int64_t depth,
-                                float* to) {
+                                float* to, std::int64_t pitch) {
     constexpr std::int64_t kTogether = 16;
     for (std::int64_t first = 0; first < depth; first += kTogether) {
       const std::int64_t end = least(depth, first + kTogether);
@@ -188,7 +203,7 @@ class ProductLoops {
         const auto copy = [&](int offset, int count) {
           for (std::int64_t k = first; k < end; ++k) {
             V::store(V::load(from + k * stride + row + offset, count),
-                     to + row * kPitch + k * kHeight + offset, kLanes);
+                     to + row * pitch + k * kHeight + offset, kLanes);
           }
         };
         // Where a vector is narrower than a panel, the second overlaps the first.

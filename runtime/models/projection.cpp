@@ -1,5 +1,7 @@
 #include "runtime/models/projection.h"
 
+#include <algorithm>
+
 #include "runtime/models/autograd.h"
 #include "runtime/models/operators.h"
 #include "runtime/models/products.h"
@@ -41,9 +43,13 @@ at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at
 Footprint projection_footprint(Extent& extent, std::int64_t out) {
   const Extent input = extent;
   extent.width = out;
-  const std::int64_t scratch =
-      ops::product_scratch_bytes(extent.device, extent.dtype, extent.tokens, out, input.width);
-  return {input.bytes(), 2 * input.bytes() + extent.bytes() + scratch};
+  const auto scratch = [&](std::int64_t rows, std::int64_t columns, std::int64_t depth) {
+    return ops::product_scratch_bytes(input.device, input.dtype, rows, columns, depth);
+  };
+  const std::int64_t most =
+      std::max({scratch(input.tokens, out, input.width), scratch(input.tokens, input.width, out),
+                scratch(out, input.width, input.tokens)});
+  return {input.bytes(), 2 * input.bytes() + extent.bytes() + most};
 }
 
 }  // namespace shardrun::models

@@ -184,7 +184,8 @@ void cpu_product(const at::Tensor& left, const at::Tensor& right, float scale, c
   const Grid grid(rows, columns, (threads + batch - 1) / batch);
   const std::int64_t tasks = batch * grid.count;
   const std::int64_t scratch_numel =
-      Product{.rows = grid.height, .columns = grid.width, .depth = depth}.scratch_numel();
+      Product{.rows = grid.height, .columns = grid.width, .depth = depth, .left = lefts.first}
+          .scratch_numel();
 
   at::parallel_for(0, tasks, (tasks + threads - 1) / threads, [&](std::int64_t begin, std::int64_t end) {
     const at::TensorBase scratch = at::detail::empty_cpu({scratch_numel}, c10::kFloat);

@@ -13,7 +13,7 @@ namespace shardrun::ops {
 /// overrides.
 bool has_own_product(c10::Device device, c10::ScalarType dtype);
 
-/// The host memory that one product takes while it runs.
+/// The most host memory that one product takes while it runs.
 std::int64_t product_scratch_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
                                    std::int64_t columns, std::int64_t depth);
 
