@@ -129,7 +129,7 @@ def test_a_csv_file_may_hold_lists_of_ids(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", 'text,label\n"a\nb",x\nc,d,y\n', "a.csv, line 4: the row has 3 fields"),
-        ("a.csv", "text,label\na,x\nb\n", "line 3: the row has 1 fields"),
+        ("a.csv", "text,label\na,x\nb\n", "line 3: the row has 1 field,"),
         ("a.csv", 'text,label\na,x\n"b,y\nc,x\n', "line 3: .*never closed"),
         ("a.csv", 'text,label\n"a" b,x\n', "line 2: .*after its closing quote"),
         ("a.csv", "text,label\na,x\ntext,label\n", "line 3: the header is repeated"),

@@ -90,11 +90,10 @@ class DelimitedReader final : public RecordReader {
   void check_against_header(const SplitRow& row, const Place& start) const {
     if (!row.fits(columns_.size())) {
       start.fail(
-          "the row has {} fields, but the header on line {} has {}: {}; a field with {:?} in it needs "
-          "quotes, "
-          "and a header under a title is found by label_column_name or text_column_names",
-          row.fields.size(), header_place_.line, columns_.size(), excerpt(fmt::format("{}", columns_), 200),
-          dialect_.delimiter);
+          "the row has {} field{}, but the header on line {} has {}: {}; a field with {:?} in it needs "
+          "quotes, and a header under a title is found by label_column_name or text_column_names",
+          row.fields.size(), row.fields.size() == 1 ? "" : "s", header_place_.line, columns_.size(),
+          excerpt(fmt::format("{}", columns_), 200), dialect_.delimiter);
     }
     // A file that was joined to another keeps its byte order mark.
     const bool marked = row.fields[0].starts_with("\xef\xbb\xbf");
