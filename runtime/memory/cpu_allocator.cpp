@@ -24,7 +24,7 @@ namespace {
 constexpr std::size_t kLineBytes = 64;
 constexpr std::size_t kPageBytes = 4096;
 constexpr std::size_t kLargeBytes = std::size_t{128} << 10;
-constexpr std::size_t kMostBytes = std::numeric_limits<std::int64_t>::max();
+constexpr std::size_t kMaxBytes = std::numeric_limits<std::int64_t>::max();
 
 /// Small blocks have a heap of their own, where one that lives long cannot pin a granule of large ones.
 enum class Source { kSmallHeap, kLargeHeap, kOwnMapping };
@@ -46,7 +46,7 @@ class Pool {
 
   void* allocate(std::size_t bytes, Source source) {
     const std::lock_guard lock(mutex_);
-    if (bytes > kMostBytes) refuse(kMostBytes);
+    if (bytes > kMaxBytes) refuse(kMaxBytes);
     std::span<std::byte> block = obtain(bytes, source);
     if (block.empty()) {
       trim_heaps();

@@ -9,9 +9,9 @@ namespace {
 using Kind = Object::Kind;
 
 // A tensor takes about 200 bytes and 40 operations, and is 12 objects, so these allow tens of thousands.
-constexpr std::int64_t kMostBytes = std::int64_t{1} << 26;
-constexpr std::int64_t kMostOperations = std::int64_t{1} << 22;
-constexpr std::size_t kMostObjects = std::size_t{1} << 20;
+constexpr std::int64_t kMaxBytes = std::int64_t{1} << 26;
+constexpr std::int64_t kMaxOperations = std::int64_t{1} << 22;
+constexpr std::size_t kMaxObjects = std::size_t{1} << 20;
 constexpr std::size_t kDeepest = 64;
 constexpr std::size_t kLongestGlobal = 256;
 
@@ -64,10 +64,10 @@ enum Opcode : unsigned char {
 class Machine {
  public:
   Machine(Cursor& cursor, bool (*allowed)(const std::string&), std::deque<Object>& objects)
-      : cursor_(cursor), allowed_(allowed), objects_(objects), limit_(cursor.position() + kMostBytes) {}
+      : cursor_(cursor), allowed_(allowed), objects_(objects), limit_(cursor.position() + kMaxBytes) {}
 
   const Object* run() {
-    for (std::int64_t done = 0; done < kMostOperations && cursor_.position() < limit_; ++done) {
+    for (std::int64_t done = 0; done < kMaxOperations && cursor_.position() < limit_; ++done) {
       const auto opcode = static_cast<Opcode>(cursor_.number(1));
       if (opcode == kStop) return pop();
       if (!push_constant(opcode) && !combine(opcode) && !keep_books(opcode)) {
@@ -171,7 +171,7 @@ class Machine {
         const std::uint64_t key =
             opcode == kMemoize ? memo_.size() : cursor_.number(opcode == kBinPut ? 1 : 4);
         memo_[key] = top();
-        if (memo_.size() > kMostObjects) refuse_size();
+        if (memo_.size() > kMaxObjects) refuse_size();
         return true;
       }
       case kBinGet:
@@ -187,7 +187,7 @@ class Machine {
   }
 
   bool push(Object object) {
-    if (objects_.size() == kMostObjects) refuse_size();
+    if (objects_.size() == kMaxObjects) refuse_size();
     stack_.push_back(&objects_.emplace_back(std::move(object)));
     return true;
   }
@@ -268,7 +268,7 @@ class Machine {
     throw InputError(
         "{} is damaged, or is more than plain weights: its pickle is longer than {} bytes, {} operations or "
         "{} objects",
-        cursor_.file().path().string(), kMostBytes, kMostOperations, kMostObjects);
+        cursor_.file().path().string(), kMaxBytes, kMaxOperations, kMaxObjects);
   }
 
   Cursor& cursor_;

@@ -17,10 +17,10 @@ namespace {
 using Kind = Object::Kind;
 using Objects = std::vector<const Object*>;
 
-constexpr std::size_t kMostDimensions = 16;
+constexpr std::size_t kMaxDimensions = 16;
 constexpr std::size_t kLongestName = 1024;
 /// Keeps products with an element's size from overflowing.
-constexpr std::int64_t kMostElements = std::int64_t{1} << 56;
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 56;
 
 struct ElementType {
   std::string_view storage;
@@ -152,7 +152,7 @@ class TensorReader {
   }
 
   std::int64_t size(const Object& object) const {
-    if (object.kind != Kind::kInteger || object.integer < 0 || object.integer > kMostElements) {
+    if (object.kind != Kind::kInteger || object.integer < 0 || object.integer > kMaxElements) {
       fail("has an impossible size, stride or offset");
     }
     return object.integer;
@@ -161,7 +161,7 @@ class TensorReader {
   std::vector<std::int64_t> sizes(const Object& object) const {
     const Objects& items =
         sequence(object.kind == Kind::kCall ? *sequence(*object.arguments, 1)[0] : object, 0);
-    if (items.size() > kMostDimensions) fail(fmt::format("has more than {} dimensions", kMostDimensions));
+    if (items.size() > kMaxDimensions) fail(fmt::format("has more than {} dimensions", kMaxDimensions));
     std::vector<std::int64_t> result;
     result.reserve(items.size());
     for (const Object* item : items) result.push_back(size(*item));
@@ -169,7 +169,7 @@ class TensorReader {
   }
 
   std::int64_t product(std::int64_t left, std::int64_t right) const {
-    if (right != 0 && left > kMostElements / right) fail("has an impossible shape");
+    if (right != 0 && left > kMaxElements / right) fail("has an impossible shape");
     return left * right;
   }
 

@@ -8,8 +8,8 @@
 namespace shardrun::weights {
 namespace {
 
-constexpr std::uint64_t kMostEntries = 1'000'000;
-constexpr std::int64_t kMostDirectoryBytes = std::int64_t{1} << 27;
+constexpr std::uint64_t kMaxEntries = 1'000'000;
+constexpr std::int64_t kMaxDirectoryBytes = std::int64_t{1} << 27;
 /// A 32-bit field with this value has its real one among the zip64 fields.
 constexpr std::uint64_t kElsewhere = 0xffffffff;
 
@@ -112,12 +112,12 @@ Stretch content_of(const File& file, const Entry& entry) {
 
 std::map<std::string, Stretch> list_zip(const File& file) {
   const Directory directory = find_directory(file);
-  if (directory.entries > kMostEntries || std::cmp_greater(directory.offset, file.size())) {
+  if (directory.entries > kMaxEntries || std::cmp_greater(directory.offset, file.size())) {
     fail_damaged(file, fmt::format("its zip directory claims {} files at byte {}", directory.entries,
                                    directory.offset));
   }
   const auto begin = static_cast<std::int64_t>(directory.offset);
-  Cursor cursor(file, begin, begin + kMostDirectoryBytes);
+  Cursor cursor(file, begin, begin + kMaxDirectoryBytes);
   std::map<std::string, Stretch> contents;
   for (std::uint64_t i = 0; i < directory.entries; ++i) {
     const Entry entry = read_entry(cursor);
