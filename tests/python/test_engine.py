@@ -62,6 +62,21 @@ def test_accumulation_and_clipping(world, stage, precision):
     reference.assert_matches(engine)
     assert reference.norm > 0.05 and engine.get_global_grad_norm() == pytest.approx(reference.norm, rel=1e-2)
     assert (engine.global_steps, engine.micro_steps, engine.train_batch_size()) == (3, 9, 12 * world)
+    assert (engine.fp16_enabled(), engine.bfloat16_enabled()) == (precision == "fp16", precision == "bf16")
+
+
+@every_stage
+def test_the_batch_size_can_grow_and_no_sync_loses_no_gradient(world, stage):
+    model = mlp()
+    reference = Unsharded(model).train(steps=[0])
+    engine = train(start(model, stage), steps=[0])
+    with pytest.raises(shardrun.InputError, match=f"is {4 * world + 1}, which is no multiple"):
+        engine.set_train_batch_size(4 * world + 1)
+    engine.set_train_batch_size(12 * world)
+    reference.accumulation = 3
+    with engine.no_sync():
+        train(engine, steps=[1, 2])
+    reference.train(steps=[1, 2]).assert_matches(engine)
 
 
 @pytest.mark.parametrize("as_function", [False, True])
@@ -184,6 +199,19 @@ def test_full_gradients_and_optimizer_state_can_be_read_and_set(world, stage):
     engine.step()
     reference.optimizer.step()
     reference.assert_matches(engine)
+
+
+@every_stage
+@every_precision
+def test_training_goes_on_from_a_weight_that_was_set(world, stage, precision):
+    model = mlp()
+    reference = Unsharded(model, precision).train(steps=[0])
+    engine = train(start(model, stage, precision), steps=[0])
+    value = torch.eye(16)
+    utils.safe_set_full_fp32_param(model[2].weight, value)
+    reference.masters[2].weight.data.copy_(value)
+    reference.initial["2.weight"] = value
+    reference.train(steps=[1, 2]).assert_matches(train(engine, steps=[1, 2]))
 
 
 @every_stage
