@@ -96,6 +96,14 @@ void sleep_on(Barrier& barrier, std::uint32_t turns) {
   --barrier.sleepers;
 }
 
+/// How long a rank waits before it sleeps. A virtual machine wakes an idle core so late that the peer would
+/// fall asleep at the next barrier, and so on in turns.
+struct Patience {
+  Clock::duration spinning = 1us;
+  /// Offering its core to any other thread.
+  Clock::duration awake = 0us;
+};
+
 class ShmLink final : public Link {
  public:
   ShmLink(std::shared_ptr<SharedSegment> segment, Lane lane, const GroupOptions& options)
@@ -153,13 +161,14 @@ class ShmLink final : public Link {
     } else {
       await(barrier, call);
     }
-    if (turns_ == 1 && ranks_have_own_cores()) spin_ = 50us;
+    if (turns_ == 1 && ranks_have_own_cores()) patience_ = {.spinning = 50us, .awake = 5ms};
   }
 
   void await(Barrier& barrier, const Call& call) {
     const auto before = static_cast<std::uint32_t>(turns_ - 1);
     const Clock::time_point start = Clock::now();
-    while (barrier.turns == before && Clock::now() - start < spin_) relax();
+    while (barrier.turns == before && Clock::now() - start < patience_.spinning) relax();
+    while (barrier.turns == before && Clock::now() - start < patience_.awake) ::sched_yield();
     while (barrier.turns == before) {
       if (header_.departed == 0) sleep_on(barrier, before);
       if (barrier.turns != before) return;
@@ -214,7 +223,7 @@ class ShmLink final : public Link {
   std::int64_t slot_bytes_ = 0;
   std::int64_t piece_bytes_ = 0;
   std::int64_t turns_ = 0;
-  Clock::duration spin_ = 1us;
+  Patience patience_;
 };
 
 }  // namespace
