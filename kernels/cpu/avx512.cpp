@@ -19,10 +19,23 @@ struct Avx512 {
   static Shorts to_fp16(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
   static Doubles low_half(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
   static Doubles high_half(Floats x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
+
+  /// In assembly, so that the compiler is never told that it may use AVX512-BF16.
+  static Floats multiply_add_pairs(Bits a, Floats b, Floats c) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+  }
 };
+
+void multiply_in_pairs(Product pass, float* scratch) {
+  const bool pairs = pass.left.type == Type::kBf16 && pass.right.type == Type::kBf16;
+  (pairs ? ProductLoops<Avx512, PairedWords<Avx512>>::multiply : ProductLoops<Avx512>::multiply)(pass,
+                                                                                                 scratch);
+}
 
 }  // namespace
 
 constinit const Kernels kAvx512 = Loops<Avx512>::table("avx512");
+constinit const Kernels kAvx512Bf16 = Loops<Avx512>::table("avx512bf16", multiply_in_pairs);
 
 }  // namespace shardrun::kernels::cpu

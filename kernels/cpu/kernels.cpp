@@ -29,7 +29,10 @@ std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> found{&kPortable};
 #ifdef __x86_64__
   if (__builtin_cpu_supports("x86-64-v3")) found.push_back(&kAvx2);
-  if (__builtin_cpu_supports("x86-64-v4")) found.push_back(&kAvx512);
+  if (__builtin_cpu_supports("x86-64-v4")) {
+    found.push_back(&kAvx512);
+    if (__builtin_cpu_supports("avx512bf16")) found.push_back(&kAvx512Bf16);
+  }
 #endif
   return found;
 }

@@ -46,12 +46,14 @@ struct Kernels {
 /// All that this processor runs, narrowest first.
 std::vector<const Kernels*> runnable();
 
-/// Those named by SHARDRUN_CPU_ISA (avx512, avx2 or portable), or else the widest that this processor
-/// runs. Throws std::invalid_argument if it cannot run the ones named.
+/// Those named by SHARDRUN_CPU_ISA (avx512bf16, avx512, avx2 or portable), or else the widest that this
+/// processor runs. Throws std::invalid_argument if it cannot run the ones named.
 const Kernels& kernels();
 
 extern const Kernels kPortable;
 extern const Kernels kAvx2;
 extern const Kernels kAvx512;
+/// kAvx512, but for the product of two bf16 operands.
+extern const Kernels kAvx512Bf16;
 
 }  // namespace shardrun::kernels::cpu

@@ -15,9 +15,10 @@ namespace shardrun::kernels::cpu {
 template <typename Isa>
 class Loops {
  public:
-  static constexpr Kernels table(const char* instruction_set) {
+  static constexpr Kernels table(const char* instruction_set,
+                                 decltype(Kernels::product) product = ProductLoops<Isa>::multiply) {
     return {.instruction_set = instruction_set,
-            .product = ProductLoops<Isa>::multiply,
+            .product = product,
             .convert = convert,
             .accumulate = accumulate,
             .update = update,

@@ -4,17 +4,18 @@
 #include <cstring>
 #include <utility>
 
+#include "kernels/cpu/product_words.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/product.h"
 
 namespace shardrun::kernels::cpu {
 
-/// A blocked matrix product that widens its operands as it packs them, which no BLAS does on a processor
-/// without 16-bit instructions. See Note [One instruction set per object].
+/// A blocked matrix product that turns its operands into Words as it packs them, and sums in fp32 up to the
+/// result. See Note [One instruction set per object].
 ///
 /// A tile of the result stays in registers, a panel of the left operand in the first-level cache, and a
 /// block of the right one in the second. Packed operands are padded with zeros to whole tiles.
-template <typename Isa>
+template <typename Isa, typename Words = WideWords<Isa>>
 class ProductLoops {
  public:
   static void multiply(Product pass, float* scratch) {
@@ -34,23 +35,36 @@ class ProductLoops {
   static constexpr int kWidth = 2 * kLanes;
   static constexpr int kHeight = kLanes == 16 ? 12 : 6;
   static constexpr int kTile = kHeight * kWidth;
+  static constexpr int kDepths = Words::kDepths;
+  /// In words.
   static constexpr std::int64_t kDepth = Product::kDepthBlock;
   /// A cache line more than the depth, so that a panel's rows fall in different cache sets.
   static constexpr std::int64_t kPitch = kDepth + 16;
 
   static std::int64_t least(std::int64_t a, std::int64_t b) { return a < b ? a : b; }
   static std::int64_t length(Range range) { return range.end - range.begin; }
+  static std::int64_t words(std::int64_t depth) { return (depth + kDepths - 1) / kDepths; }
+
+  /// Calls visit(first, count) for the depths of each vector of words.
+  template <typename Visit>
+  static void for_each_along(std::int64_t depth, Visit visit) {
+    constexpr int kStep = kLanes * kDepths;
+    std::int64_t k = 0;
+    for (; k + kStep <= depth; k += kStep) visit(k, kStep);
+    if (k < depth) visit(k, static_cast<int>(depth - k));
+  }
 
   static void multiply_span(const Product& pass, Range rows, Range columns, float* scratch) {
     const std::int64_t panels = (length(rows) + kHeight - 1) / kHeight;
     const bool by_rows = pass.left.column_stride == 1;
-    const std::int64_t pitch = by_rows ? kPitch : least(pass.depth, kDepth) + kPitch - kDepth;
+    const std::int64_t deepest = least(words(pass.depth), kDepth);
+    const std::int64_t pitch = by_rows ? kPitch : deepest + kPitch - kDepth;
     float* const right = scratch;
-    float* const left = right + least(pass.depth, kDepth) * Product::kColumnBlock;
+    float* const left = right + deepest * Product::kColumnBlock;
     float* const sums = left + panels * kHeight * pitch;
 
-    for (std::int64_t k = 0; k == 0 || k < pass.depth; k += kDepth) {
-      const Range depth{k, least(pass.depth, k + kDepth)};
+    for (std::int64_t k = 0; k == 0 || k < pass.depth; k += kDepth * kDepths) {
+      const Range depth{k, least(pass.depth, k + kDepth * kDepths)};
       const bool last = depth.end == pass.depth;
       pack_left(pass.left, rows, depth, left, pitch);
       float* tiles = sums;
@@ -65,7 +79,7 @@ class ProductLoops {
           const Strip strip{.left = left + panel * kHeight * pitch,
                             .panel = kHeight * pitch,
                             .right = right,
-                            .depth = length(depth),
+                            .depth = words(length(depth)),
                             .tiles = count,
                             .before = k == 0 ? nullptr : tiles,
                             .after = last ? finished : tiles};
@@ -73,7 +87,7 @@ class ProductLoops {
           by_rows ? multiply_strip<kPitch, 1>(strip, length(band))
                   : multiply_strip<1, kHeight>(strip, length(band));
           if (last) finish(pass, finished, band, block);
-          if (pass.depth > kDepth) tiles += count * kTile;
+          if (pass.depth > kDepth * kDepths) tiles += count * kTile;
         }
       }
     }
@@ -85,6 +99,7 @@ class ProductLoops {
     /// From `left` to the next panel.
     std::int64_t panel;
     const float* right;
+    /// In words.
     std::int64_t depth;
     std::int64_t tiles;
     /// The sums over the earlier depths, or null.
@@ -117,9 +132,8 @@ class ProductLoops {
         const Floats high = V::load(right + kLanes, kLanes);
 #pragma GCC unroll 12
         for (int row = 0; row < kRows; ++row) {
-          const Floats factor = V::broadcast(left[row * kRowStep]);
-          sums[row][0] = Isa::multiply_add(factor, low, sums[row][0]);
-          sums[row][1] = Isa::multiply_add(factor, high, sums[row][1]);
+          sums[row][0] = Words::multiply_add(left + row * kRowStep, low, sums[row][0]);
+          sums[row][1] = Words::multiply_add(left + row * kRowStep, high, sums[row][1]);
         }
       }
 #pragma GCC unroll 24
@@ -171,7 +185,7 @@ class ProductLoops {
   /// A panel keeps the operand's orientation, so that packing it needs no shuffles.
   [[gnu::noinline, gnu::flatten]] static void pack_left(Matrix matrix, Range rows, Range depth, float* to,
                                                         std::int64_t pitch) {
-    with_type(matrix.type, [&]<typename T>(T) {
+    Words::with_element(matrix.type, [&]<typename T>(T) {
       const T* const from = static_cast<const T*>(matrix.data) + rows.begin * matrix.row_stride +
                             depth.begin * matrix.column_stride;
       matrix.column_stride == 1
@@ -184,12 +198,12 @@ class ProductLoops {
   static void pack_left_rows(const T* from, std::int64_t stride, std::int64_t rows, std::int64_t depth,
                              float* to) {
     for (std::int64_t row = 0; row < rows; ++row, from += stride, to += kPitch) {
-      V::for_each({0, depth}, [&](std::int64_t k, int count) {
+      for_each_along(depth, [&](std::int64_t k, int count) {
         if (k % (64 / sizeof(T)) == 0) __builtin_prefetch(from + 2 * stride + k);
-        V::store(V::load(from + k, count), to + k, kLanes);
+        V::store(Words::along(from + k, count), to + k / kDepths, kLanes);
       });
     }
-    for (; rows % kHeight != 0; ++rows, to += kPitch) std::memset(to, 0, depth * sizeof(float));
+    for (; rows % kHeight != 0; ++rows, to += kPitch) std::memset(to, 0, words(depth) * sizeof(float));
   }
 
   /// Each store runs over into the place of the next depth, which then overwrites it.
@@ -201,9 +215,9 @@ class ProductLoops {
       const std::int64_t end = least(depth, first + kTogether);
       for (std::int64_t row = 0; row < rows; row += kHeight) {
         const auto copy = [&](int offset, int count) {
-          for (std::int64_t k = first; k < end; ++k) {
-            V::store(V::load(from + k * stride + row + offset, count),
-                     to + row * pitch + k * kHeight + offset, kLanes);
+          for (std::int64_t k = first; k < end; k += kDepths) {
+            V::store(Words::across(from + k * stride + row + offset, count, stride, end - k),
+                     to + row * pitch + k / kDepths * kHeight + offset, kLanes);
           }
         };
         // Where a vector is narrower than a panel, the second overlaps the first.
@@ -219,14 +233,14 @@ class ProductLoops {
   /// Into panels of one tile's width, each depth after depth.
   [[gnu::noinline, gnu::flatten]] static void pack_right(Matrix matrix, Range depth, Range columns,
                                                          float* to) {
-    const std::int64_t panel = length(depth) * kWidth;
+    const std::int64_t panel = words(length(depth)) * kWidth;
     if (length(columns) % kWidth != 0) {
       std::memset(to + length(columns) / kWidth * panel, 0, panel * sizeof(float));
     }
     const auto place = [&](std::uint64_t k, std::uint64_t column) {
-      return to + column / kWidth * panel + k * kWidth + column % kWidth;
+      return to + column / kWidth * panel + k / kDepths * kWidth + column % kWidth;
     };
-    with_type(matrix.type, [&]<typename T>(T) {
+    Words::with_element(matrix.type, [&]<typename T>(T) {
       const T* const from = static_cast<const T*>(matrix.data) + depth.begin * matrix.row_stride +
                             columns.begin * matrix.column_stride;
       if (matrix.column_stride == 1) {
@@ -246,9 +260,12 @@ class ProductLoops {
       const std::int64_t end = least(depth, first + kTogether);
       V::for_each({0, columns}, [&](std::int64_t column, int count) {
         const bool new_line = column % (64 / sizeof(T)) == 0;
-        for (std::int64_t k = first; k < end; ++k) {
-          if (new_line) __builtin_prefetch(from + (k + kTogether) * stride + column, 0, 2);
-          V::store(V::load(from + k * stride + column, count), place(k, column), kLanes);
+        for (std::int64_t k = first; k < end; k += kDepths) {
+          for (int i = 0; new_line && i < kDepths; ++i) {
+            __builtin_prefetch(from + (k + i + kTogether) * stride + column, 0, 2);
+          }
+          V::store(Words::across(from + k * stride + column, count, stride, end - k), place(k, column),
+                   kLanes);
         }
       });
     }
@@ -258,18 +275,18 @@ class ProductLoops {
   static void pack_right_columns(const T* from, std::int64_t stride, std::int64_t depth, std::int64_t columns,
                                  Place place) {
     V::for_each({0, columns}, [&](std::int64_t column, int width) {
-      V::for_each({0, depth}, [&](std::int64_t k, int count) {
+      for_each_along(depth, [&](std::int64_t k, int count) {
         const bool new_line = k % (64 / sizeof(T)) == 0;
         Floats square[kLanes];
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {
           if (new_line) __builtin_prefetch(from + (column + kLanes + i) * stride + k, 0, 2);
-          square[i] = i < width ? V::load(from + (column + i) * stride + k, count) : Floats{};
+          square[i] = i < width ? Words::along(from + (column + i) * stride + k, count) : Floats{};
         }
         transpose(square, std::make_integer_sequence<int, kLanes>());
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {
-          if (i < count) V::store(square[i], place(k + i, column), kLanes);
+          if (i * kDepths < count) V::store(square[i], place(k + i * kDepths, column), kLanes);
         }
       });
     });

@@ -9,7 +9,7 @@
 // avx512.cpp, avx2.cpp and portable.cpp compile the same loops with different flags. The linker keeps any
 // one copy of an inline function, so a copy with AVX-512 in it could end up on the portable path. Hence
 // all that they compile is either a template over a class in their unnamed namespace, or always inlined.
-// A test checks that their objects export nothing but their table.
+// A test checks that their objects export nothing but their tables.
 //
 // That class, Isa, has:
 //   Floats, Bits, Shorts    vectors of float, uint32_t and uint16_t, with one number of lanes

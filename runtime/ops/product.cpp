@@ -32,8 +32,8 @@ std::optional<bool> own_product_by_choice() {
 bool own_product_is_faster([[maybe_unused]] c10::ScalarType dtype) {
 #ifdef __x86_64__
   if (dtype == c10::kHalf) return !__builtin_cpu_supports("avx512fp16");
-  if (dtype == c10::kBFloat16) return !__builtin_cpu_supports("avx512bf16");
-  // MKL keeps its best kernels for Intel's processors.
+  if (dtype == c10::kBFloat16 && !__builtin_cpu_supports("avx512bf16")) return true;
+  // MKL and oneDNN keep their best kernels for Intel's processors, and those may have AMX.
   return __builtin_cpu_is("amd") && __builtin_cpu_supports("x86-64-v3");
 #else
   return false;

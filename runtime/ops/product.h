@@ -9,8 +9,8 @@
 namespace shardrun::ops {
 
 /// Whether our kernel multiplies this type on this device, and not LibTorch's libraries. It does on a CPU
-/// that has no instructions for a 16-bit type, and for fp32 on AMD's. SHARDRUN_CPU_PRODUCTS (own or library)
-/// overrides.
+/// that has no instructions for a 16-bit type, and for fp32 and bf16 on AMD's. SHARDRUN_CPU_PRODUCTS (own or
+/// library) overrides.
 bool has_own_product(c10::Device device, c10::ScalarType dtype);
 
 /// The most host memory that one product takes while it runs.

@@ -13,7 +13,7 @@ function(add_ops_run name filter)
     FAIL_REGULAR_EXPRESSION "Running 0 tests|This program contains tests" ${ARGN})
 endfunction()
 
-foreach(isa portable avx2 avx512)
+foreach(isa portable avx2 avx512 avx512bf16)
   add_ops_run(Ops.${isa} "*/cpu" LABELS unit ENVIRONMENT "SHARDRUN_CPU_ISA=${isa}")
 endforeach()
 foreach(suite Convert Accumulate Update CrossEntropy Tokens SelfCheck)

@@ -32,7 +32,7 @@ at::Tensor exact_product(const at::Tensor& left, const at::Tensor& right) {
 at::Tensor by_columns(const at::Tensor& matrix) { return matrix.mT().contiguous().mT(); }
 
 TEST_P(CpuProduct, IsExactAroundEveryBlockSizeInEveryLayout) {
-  constexpr std::array<std::array<std::int64_t, 3>, 11> kShapes{{{1, 1, 1},
+  constexpr std::array<std::array<std::int64_t, 3>, 14> kShapes{{{1, 1, 1},
                                                                  {3, 5, 0},
                                                                  {2, 7, 3},
                                                                  {5, 16, 17},
@@ -41,6 +41,9 @@ TEST_P(CpuProduct, IsExactAroundEveryBlockSizeInEveryLayout) {
                                                                  {25, 257, 257},
                                                                  {8, 1, 600},
                                                                  {1, 70, 513},
+                                                                 {14, 35, 511},
+                                                                 {7, 40, 512},
+                                                                 {26, 300, 1025},
                                                                  {1063, 19, 260},
                                                                  {10, 1030, 259}}};
   for (const at::ScalarType dtype : test::kFloatTypes) {
@@ -71,27 +74,46 @@ TEST_P(CpuProduct, TakesBatchesOddStridesAndMixedTypes) {
 }
 
 TEST_P(CpuProduct, GivesTheSameBitsOnAnyNumberOfThreads) {
-  const at::Tensor left = at::randn({301, 290});
-  const at::Tensor right = at::randn({290, 210});
-  const at::Tensor alone = at::empty({301, 210});
-  cpu_product(left, right, 1, {}, alone);
-  EXPECT_TRUE(test::close(alone, exact_product(left, right), 0, 1e-4));
-  for (const int threads : {2, 3, 8}) {
-    at::set_num_threads(threads);
-    const at::Tensor shared = place(at::full({301, 210}, NAN));
-    cpu_product(left, right, 1, {}, shared);
-    EXPECT_TRUE(equal(shared, alone)) << threads;
+  for (const at::ScalarType dtype : test::kFloatTypes) {
+    const at::Tensor left = at::randn({301, 291}).to(dtype);
+    const at::Tensor right = at::randn({291, 210}).to(dtype);
+    const at::Tensor alone = at::empty({301, 210});
+    at::set_num_threads(1);
+    cpu_product(left, right, 1, {}, alone);
+    EXPECT_TRUE(test::close(alone, exact_product(left, right), 0, 1e-4)) << dtype;
+    for (const int threads : {2, 3, 8}) {
+      at::set_num_threads(threads);
+      const at::Tensor shared = place(at::full({301, 210}, NAN));
+      cpu_product(by_columns(left), by_columns(right), 1, {}, shared);
+      EXPECT_TRUE(equal(shared, alone)) << dtype << threads;
+    }
+  }
+}
+
+TEST_P(CpuProduct, ReadsNothingPastAnOddDepth) {
+  for (const at::ScalarType dtype : test::kFloatTypes) {
+    at::Tensor left = integers({20, 36}, dtype);
+    at::Tensor right = integers({36, 40}, dtype);
+    left.select(1, 35).fill_(NAN);
+    right.select(0, 35).fill_(NAN);
+    for (int layout = 0; layout < 2; ++layout, left = by_columns(left), right = by_columns(right)) {
+      const at::Tensor result = at::empty({20, 40});
+      cpu_product(left.narrow(1, 0, 35), right.narrow(0, 0, 35), 1, {}, result);
+      EXPECT_TRUE(equal(result, exact_product(left.narrow(1, 0, 35), right.narrow(0, 0, 35)))) << dtype;
+    }
   }
 }
 
 TEST_P(CpuProduct, AnInfinityStaysInItsRowAndColumn) {
-  const at::Tensor left = integers({7, 9}, at::kFloat);
-  const at::Tensor right = integers({9, 19}, at::kFloat);
-  left[6][8] = INFINITY;
-  right[0][18] = NAN;
-  const at::Tensor result = at::empty({7, 19});
-  cpu_product(by_columns(left), by_columns(right), 1, {}, result);
-  EXPECT_TRUE(equal(result.isfinite(), exact_product(left, right).isfinite()));
+  for (const at::ScalarType dtype : test::kFloatTypes) {
+    const at::Tensor left = integers({7, 9}, dtype);
+    const at::Tensor right = integers({9, 19}, dtype);
+    left[6][8] = INFINITY;
+    right[0][18] = NAN;
+    const at::Tensor result = at::empty({7, 19});
+    cpu_product(by_columns(left), by_columns(right), 1, {}, result);
+    EXPECT_TRUE(equal(result.isfinite(), exact_product(left, right).isfinite())) << dtype;
+  }
 }
 
 TEST_P(CpuProduct, RefusesShapesThatDoNotFit) {
