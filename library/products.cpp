@@ -31,7 +31,7 @@ std::optional<at::Tensor> own_product(c10::DispatchKeySet keys, std::int64_t ran
       (rank == 3 && left.size(0) != right.size(0)) || left.has_names() || right.has_names() || scale == 0) {
     return std::nullopt;
   }
-  // Packing does not pay for a few rows or columns, unless the alternative is a scalar loop.
+  // Packing does not pay for a few rows or columns, but in 16 bits LibTorch packs too, or runs a scalar loop.
   constexpr std::int64_t kLeast = 8;
   if (dtype == c10::kFloat && std::min(left.size(-2), right.size(-1)) < kLeast) return std::nullopt;
   c10::DimVector shape(left.sizes());

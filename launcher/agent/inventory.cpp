@@ -4,16 +4,13 @@
 #include <array>
 #include <cerrno>
 #include <climits>
-#include <cmath>
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
-#include <thread>
 
 #include <dlfcn.h>
 #include <fmt/ranges.h>
 #include <poll.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -21,6 +18,7 @@
 #include "launcher/system/descriptor.h"
 #include "launcher/system/host_name.h"
 #include "runtime/base/error.h"
+#include "runtime/base/host_cores.h"
 #include "runtime/config/keys.h"
 
 namespace shardrun::launcher {
@@ -96,22 +94,6 @@ std::vector<std::string> ids_in(const DriverAnswer& answer) {
   return ids;
 }
 
-/// Empty if the kernel does not tell.
-std::vector<int> allowed_cpus() {
-  cpu_set_t allowed;
-  std::vector<int> cpus;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cpus;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
-  }
-  return cpus;
-}
-
-int usable_cores(const std::vector<int>& cpus) {
-  const auto cores = static_cast<int>(cpus.empty() ? std::thread::hardware_concurrency() : cpus.size());
-  return std::max(1, std::min(cores, cpu_quota("/sys/fs/cgroup").value_or(cores)));
-}
-
 /// The same in all of a host's containers.
 std::string kernel_id() {
   std::string id;
@@ -140,17 +122,6 @@ GpuCount count_gpus(const std::string& library, std::chrono::milliseconds patien
     refuse_driver(fmt::format("failed to start{} (CUDA error {})", context, answer.error));
   }
   return {.reason = "the driver shows none" + context};
-}
-
-std::optional<int> cpu_quota(const std::filesystem::path& root) {
-  double quota = 0;
-  double period = 0;
-  if (!(std::ifstream(root / "cpu.max") >> quota >> period)) {
-    std::ifstream(root / "cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream(root / "cpu/cpu.cfs_period_us") >> period;
-  }
-  if (quota <= 0 || period <= 0) return std::nullopt;
-  return static_cast<int>(std::ceil(quota / period));
 }
 
 std::string select_devices(const char* visible, const std::vector<int>& devices) {
@@ -184,7 +155,7 @@ Node take_inventory(config::DeviceChoice device, const Share& share) {
   }
   const std::vector<int> cpus = allowed_cpus();
   return {.host = share.name.empty() ? host_name() : share.name,
-          .cores = usable_cores(cpus),
+          .cores = usable_cores(),
           .gpus = found.gpus,
           .no_gpu_reason = found.reason,
           .threads_per_worker = threads_chosen_by_user(),

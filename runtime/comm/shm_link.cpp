@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "runtime/base/error.h"
+#include "runtime/base/host_cores.h"
 #include "runtime/comm/shared_segment.h"
 
 // Each rank has two slots on each link, and writes them in turn. An exchange is then a single barrier:
@@ -207,11 +208,11 @@ class ShmLink final : public Link {
     return ranks;
   }
 
-  /// If not, the peer that a rank spins for may be waiting for that rank's core.
+  /// If not, the peer that a rank spins for may be waiting for that rank's core, or its quota.
   bool ranks_have_own_cores() const {
     cpu_set_t all{};
     for (int peer = 0; peer < world_size(); ++peer) CPU_OR(&all, &all, &members_[peer].cores);
-    return CPU_COUNT(&all) >= world_size();
+    return std::min(CPU_COUNT(&all), cpu_quota().value_or(INT_MAX)) >= world_size();
   }
 
   std::shared_ptr<SharedSegment> segment_;

@@ -5,6 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
+#include "runtime/base/host_cores.h"
 #include "runtime/base/host_memory.h"
 #include "runtime/base/seeds.h"
 #include "runtime/base/text.h"
@@ -71,6 +72,22 @@ TEST(Seeds, MixIsSplitMix64) { EXPECT_EQ(mix(0), 0xe220a8397b1dcdafU); }
 TEST(Seeds, PurposeAndOrderOfCountersMatter) {
   EXPECT_NE(derive_seed(1, "a", 1, 2), derive_seed(1, "a", 2, 1));
   EXPECT_NE(derive_seed(1, "a", 1, 2), derive_seed(1, "b", 1, 2));
+}
+
+TEST(HostCores, ReadsAContainersCpuQuota) {
+  const test::TempFolder root;
+  EXPECT_EQ(cpu_quota(root.path()), std::nullopt);
+  root.write("cpu/cpu.cfs_period_us", "100000\n");
+  root.write("cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(cpu_quota(root.path()), std::nullopt);
+  root.write("cpu/cpu.cfs_quota_us", "400000\n");
+  EXPECT_EQ(cpu_quota(root.path()), 4);
+
+  const test::TempFolder unified;
+  unified.write("cpu.max", "max 100000\n");
+  EXPECT_EQ(cpu_quota(unified.path()), std::nullopt);
+  unified.write("cpu.max", "150000 100000\n");
+  EXPECT_EQ(cpu_quota(unified.path()), 2);
 }
 
 }  // namespace

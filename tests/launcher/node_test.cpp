@@ -53,22 +53,6 @@ TEST(Inventory, SlotsAreIndicesAmongTheVisibleGpus) {
   EXPECT_THAT([] { select_devices("4,5", {2}); }, ThrowsMessage<InputError>(HasSubstr("'4,5'")));
 }
 
-TEST(Inventory, ReadsAContainersCpuQuota) {
-  const test::TempFolder root;
-  EXPECT_EQ(cpu_quota(root.path()), std::nullopt);
-  root.write("cpu/cpu.cfs_period_us", "100000\n");
-  root.write("cpu/cpu.cfs_quota_us", "-1\n");
-  EXPECT_EQ(cpu_quota(root.path()), std::nullopt);
-  root.write("cpu/cpu.cfs_quota_us", "400000\n");
-  EXPECT_EQ(cpu_quota(root.path()), 4);
-
-  const test::TempFolder unified;
-  unified.write("cpu.max", "max 100000\n");
-  EXPECT_EQ(cpu_quota(unified.path()), std::nullopt);
-  unified.write("cpu.max", "150000 100000\n");
-  EXPECT_EQ(cpu_quota(unified.path()), 2);
-}
-
 TEST(OomWatch, RemembersAKillForOneAgeing) {
   const test::TempFolder proc;
   OomWatch watch(proc.write("vmstat", "pgfault 9\noom_kill 4\n"));

@@ -44,8 +44,8 @@ TEST_P(CpuProduct, IsExactAroundEveryBlockSizeInEveryLayout) {
                                                                  {14, 35, 511},
                                                                  {7, 40, 512},
                                                                  {26, 300, 1025},
-                                                                 {1063, 19, 260},
-                                                                 {10, 1030, 259}}};
+                                                                 {1063, 19, 516},
+                                                                 {10, 1030, 515}}};
   for (const at::ScalarType dtype : test::kFloatTypes) {
     for (const auto& [rows, columns, depth] : kShapes) {
       const at::Tensor left = integers({rows, depth}, dtype);

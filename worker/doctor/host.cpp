@@ -11,9 +11,10 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
-#include <sched.h>
 #include <sys/utsname.h>
 #include <unistd.h>
+
+#include "runtime/base/host_cores.h"
 
 namespace shardrun::worker {
 namespace {
@@ -30,12 +31,6 @@ std::string proc_field(const char* path, std::string_view name) {
 
 std::int64_t meminfo_bytes(std::string_view name) {
   return 1024 * std::strtoll(proc_field("/proc/meminfo", name).c_str(), nullptr, 10);
-}
-
-int usable_cores() {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(::sysconf(_SC_NPROCESSORS_ONLN));
 }
 
 /// Empty for anything but IP.
