@@ -90,7 +90,8 @@ class Vocabulary : public Block {
     const Extent input = extent;
     const Footprint whole = projection_footprint(extent, words_);
     if (!chunks_save_memory(input.device, input.dtype, input.tokens, input.width)) return whole;
-    const std::int64_t chunked = words_ * chunked_bytes_per_word(input.device, input.dtype, input.width);
+    const std::int64_t chunked = words_ * chunked_bytes_per_word(input.device, input.dtype, input.width) +
+                                 ops::fp32_result_bytes(input.device, input.dtype, words_, input.width);
     return {whole.kept, whole.peak - extent.bytes() + chunked};
   }
 

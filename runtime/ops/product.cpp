@@ -14,6 +14,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "runtime/base/error.h"
+#include "runtime/ops/flat.h"
 #include "runtime/ops/operands.h"
 
 namespace shardrun::ops {
@@ -31,7 +32,7 @@ std::optional<bool> own_product_by_choice() {
 
 bool own_product_is_faster([[maybe_unused]] c10::ScalarType dtype) {
 #ifdef __x86_64__
-  if (dtype == c10::kHalf) return !__builtin_cpu_supports("avx512fp16");
+  if (dtype == c10::kHalf) return !__builtin_cpu_supports("amx-fp16");
   if (dtype == c10::kBFloat16 && !__builtin_cpu_supports("avx512bf16")) return true;
   // MKL and oneDNN keep their best kernels for Intel's processors, and those may have AMX.
   return __builtin_cpu_is("amd") && __builtin_cpu_supports("x86-64-v3");
@@ -96,17 +97,28 @@ struct Grid {
   std::int64_t count = 1;
 };
 
+/// The libraries round to the operands' type, so an fp32 result is summed this many rows at a time.
+std::int64_t band_rows(c10::Device device, std::int64_t columns) {
+  return std::max<std::int64_t>((device.is_cpu() ? 1 << 20 : 1 << 25) / columns, 64);
+}
+
 void library_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend,
                      at::Tensor result) {
   if (result.scalar_type() == left.scalar_type()) {
     addend.defined() ? at::addmm_out(result, addend, left, right) : at::mm_out(result, left, right);
     return;
   }
-  // The libraries round to the operands' type. A band at a time, that takes little room.
   if (!addend.is_same(result)) addend.defined() ? result.copy_(addend) : result.zero_();
-  const std::int64_t band = std::max<std::int64_t>((left.is_cpu() ? 1 << 20 : 1 << 25) / result.size(1), 64);
+  const std::int64_t band = band_rows(left.device(), result.size(1));
   for (std::int64_t row = 0; row < result.size(0); row += band) {
-    result.slice(0, row, row + band).add_(left.slice(0, row, row + band).mm(right));
+    const at::Tensor sums = result.slice(0, row, row + band);
+    const at::Tensor terms = left.slice(0, row, row + band).mm(right);
+    // On a CPU, add_ would first widen the terms into a copy.
+    if (sums.is_cpu() && sums.is_contiguous() && terms.is_contiguous()) {
+      accumulate({terms}, sums, Onto::kContent);
+    } else {
+      sums.add_(terms);
+    }
   }
 }
 
@@ -140,8 +152,17 @@ bool has_own_product(c10::Device device, c10::ScalarType dtype) {
 
 std::int64_t product_scratch_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
                                    std::int64_t columns, std::int64_t depth) {
-  if (!has_own_product(device, dtype)) return 0;
-  return 4 * Product{.rows = rows, .columns = columns, .depth = depth}.scratch_numel();
+  if (has_own_product(device, dtype))
+    return 4 * Product{.rows = rows, .columns = columns, .depth = depth}.scratch_numel();
+  if (!device.is_cpu() || c10::elementSize(dtype) != 2) return 0;
+  // As measured with AMX, oneDNN packs a block of each operand.
+  return 2 * (std::min<std::int64_t>(rows, 256) + 64) * std::min<std::int64_t>(depth, 1024);
+}
+
+std::int64_t fp32_result_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
+                               std::int64_t columns) {
+  if (dtype == c10::kFloat || has_own_product(device, dtype)) return 0;
+  return 2 * std::min(rows, band_rows(device, columns)) * columns;
 }
 
 void product(const at::Tensor& left, const at::Tensor& right, Transposed transposed, const at::Tensor& addend,

@@ -9,13 +9,17 @@
 namespace shardrun::ops {
 
 /// Whether our kernel multiplies this type on this device, and not LibTorch's libraries. It does on a CPU
-/// that has no instructions for a 16-bit type, and for fp32 and bf16 on AMD's. SHARDRUN_CPU_PRODUCTS (own or
-/// library) overrides.
+/// that multiplies a 16-bit type no faster than fp32, and for fp32 and bf16 on AMD's. SHARDRUN_CPU_PRODUCTS
+/// (own or library) overrides.
 bool has_own_product(c10::Device device, c10::ScalarType dtype);
 
 /// The most host memory that one product takes while it runs.
 std::int64_t product_scratch_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
                                    std::int64_t columns, std::int64_t depth);
+
+/// What a product takes beyond that if its result is fp32 and its operands are not.
+std::int64_t fp32_result_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
+                               std::int64_t columns);
 
 struct Transposed {
   bool left = false;
