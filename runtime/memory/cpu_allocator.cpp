@@ -101,7 +101,7 @@ class Pool {
 
   std::span<std::byte> obtain(std::size_t bytes, Source source) {
     if (kUseMalloc) {
-      void* data = ::memalign(source == Source::kOwnMapping ? kPageBytes : kLineBytes, bytes);
+      void* data = ::memalign(source == Source::kSmallHeap ? kLineBytes : kPageBytes, bytes);
       if (data == nullptr) return {};
       if (source == Source::kOwnMapping) std::memset(data, 0, bytes);
       return {static_cast<std::byte*>(data), bytes};

@@ -105,7 +105,13 @@ class CpuAllocator : public testing::Test {
   }
 };
 
-TEST_F(CpuAllocator, RaggedStepsMakeNoFaultsAndHoldLittleMoreThanTheyUse) {
+class CpuAllocatorPages : public CpuAllocator {
+#ifdef __SANITIZE_ADDRESS__
+  void SetUp() override { GTEST_SKIP() << "under AddressSanitizer, blocks come from its malloc"; }
+#endif
+};
+
+TEST_F(CpuAllocatorPages, RaggedStepsMakeNoFaultsAndHoldLittleMoreThanTheyUse) {
   // Huge pages would hide 511 faults in 512.
   for (const int without_huge_pages : {1, 0}) {
     ::prctl(PR_SET_THP_DISABLE, without_huge_pages, 0, 0, 0);
@@ -154,7 +160,7 @@ TEST_F(CpuAllocator, BlocksKeepTheirContentWhileOtherThreadsAllocateAndTrim) {
   EXPECT_EQ(cpu_usage().live_bytes, 0);
 }
 
-TEST_F(CpuAllocator, ALimitIsAnOutOfMemoryErrorAndWhatFitsStillWorks) {
+TEST_F(CpuAllocatorPages, ALimitIsAnOutOfMemoryErrorAndWhatFitsStillWorks) {
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
     release_cached_memory();
     const ProcessBytes now = process_bytes();
@@ -174,7 +180,7 @@ TEST_F(CpuAllocator, ALimitIsAnOutOfMemoryErrorAndWhatFitsStillWorks) {
   EXPECT_THROW(c10::GetCPUAllocator()->allocate(-1), c10::OutOfMemoryError);
 }
 
-TEST_F(CpuAllocator, StateIsZeroCountedAndTakesNoMemoryUntilWritten) {
+TEST_F(CpuAllocatorPages, StateIsZeroCountedAndTakesNoMemoryUntilWritten) {
   {
     const Block dirty(8 * kMiB);
   }
