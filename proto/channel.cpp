@@ -9,6 +9,7 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
+#include <openssl/crypto.h>
 #include <openssl/pem.h>
 
 #include "runtime/base/error.h"
@@ -20,6 +21,11 @@ namespace {
 namespace tls = grpc::experimental;
 
 constexpr std::size_t kMaxTokenBytes = 512;
+
+/// gRPC's threads outlive main, so OpenSSL must not free its state at exit. It heeds this only before its
+/// first use.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a C function
+[[maybe_unused]] const int kOpenSslStays = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 bool is_literal(int family, const std::string& host) {
   in6_addr ignored{};

@@ -110,6 +110,7 @@ def test_a_folder_that_cannot_be_written_is_only_noted(tmp_path):
     assert "set data_cache_dir" in data["notes"][0]
 
 
+@pytest.mark.no_asan("it holds on to freed memory")
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     """Both the writer's and a reader's, with a different label in each row."""
     chance = random.Random(0)

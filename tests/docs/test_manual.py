@@ -116,8 +116,15 @@ def name_of(page: Path) -> str:
     return page.name
 
 
+def pages_with_commands():
+    no_asan = pytest.mark.no_asan("plain Python cannot load the module")
+    for page in PAGES:
+        if commands := "".join(block.text for block in blocks(page) if block.runs):
+            yield pytest.param(page, marks=[no_asan] if "train.py" in commands else [])
+
+
 @pytest.mark.xdist_group("manual")
-@pytest.mark.parametrize("page", [page for page in PAGES if any(b.runs for b in blocks(page))], ids=name_of)
+@pytest.mark.parametrize("page", list(pages_with_commands()), ids=name_of)
 def test_commands_run(page: Path, checkout: Path, tmp_path: Path) -> None:
     folder = shutil.copytree(checkout, tmp_path / "checkout")
     for block in blocks(page)[1 if page == README else 0 :]:

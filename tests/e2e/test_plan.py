@@ -86,6 +86,7 @@ def test_train_refuses_what_plainly_cannot_fit_with_the_same_table(tmp_path):
     assert job.metrics() == []
 
 
+@pytest.mark.no_asan("it cannot start under a limit on data")
 def test_running_out_of_memory_prints_the_table(tmp_path):
     """The limit leaves room to start, and none for the 1.2 GB of logits."""
     model = write_config(tmp_path / "wide", vocab_size=2_000_000)

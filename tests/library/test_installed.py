@@ -52,6 +52,7 @@ def unsharded_norms(steps):
         optimizer.step()
 
 
+@pytest.mark.no_asan("a program built without it cannot load the library")
 def test_the_example_follows_pytorch_and_continues_on_other_numbers_of_ranks(prefix, example, tmp_path):
     launch = [prefix / "bin" / "shardrun", "run", "--nproc_per_node"]
     output = run(*launch, "2", example, "out", "4", cwd=tmp_path)
@@ -68,6 +69,7 @@ def test_the_command_trains(prefix, tmp_path):
     assert job.metrics("step") == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.no_asan("a program built without it cannot load the library")
 def test_the_python_module_loads_the_installed_library(prefix):
     (packages,) = prefix.glob("lib/python*/site-packages")
     script = "import shardrun; print(open('/proc/self/maps').read())"

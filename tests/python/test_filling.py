@@ -163,6 +163,7 @@ def resident_bytes(field):
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
 
+@pytest.mark.no_asan("it holds on to freed memory")
 @pytest.mark.parametrize("world", [3])
 @pytest.mark.parametrize("context", [on_meta, zero.Init])
 def test_no_rank_holds_the_whole_model(world, context):
