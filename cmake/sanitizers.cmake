@@ -5,8 +5,8 @@ if(SHARDRUN_SANITIZER STREQUAL "address")
   set(flags -fsanitize=address,undefined,float-cast-overflow -fsanitize-trap=all -fno-sanitize=vptr)
   # Abseil's tables must keep the layout that its library was built with.
   add_compile_definitions(NDEBUG_SANITIZER _GLIBCXX_ASSERTIONS)
-  # Tests raise SIGSEGV on purpose, and Protobuf's library fills containers without telling ASan.
-  set(options "handle_sigill=1 handle_segv=0 detect_container_overflow=0 allocator_may_return_null=1")
+  # Protobuf's library fills containers without telling ASan.
+  set(options "handle_sigill=1 detect_container_overflow=0 allocator_may_return_null=1")
 elseif(SHARDRUN_SANITIZER STREQUAL "thread")
   set(flags -fsanitize=thread)
   set(options "suppressions='${suppressions}/races.txt'")
@@ -18,6 +18,8 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags};-O0;-g1>")
 add_link_options(${flags})
 
+# Tests raise SIGSEGV on purpose, and expect it to end the process.
+string(APPEND options " handle_segv=0")
 # The options are built in, as an agent that ssh starts has none of the tests' environment.
 file(CONFIGURE OUTPUT sanitizer.txt CONTENT "${options} log_path='${PROJECT_BINARY_DIR}/reports/report'\n")
 file(CONFIGURE OUTPUT sanitizer.cpp CONTENT [[
