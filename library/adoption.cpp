@@ -8,10 +8,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
-#include "runtime/zero/changes.h"
-#include "runtime/zero/interceptor.h"
-#include "runtime/zero/plain_mode.h"
-#include "runtime/zero/storage.h"
+#include "runtime/zero/dispatch/interceptor.h"
+#include "runtime/zero/dispatch/pointer_guard.h"
+#include "runtime/zero/rounds/plain_mode.h"
+#include "runtime/zero/state/changes.h"
 
 namespace shardrun::library {
 namespace {

@@ -12,7 +12,7 @@
 #include "runtime/checkpoint/saver.h"
 #include "runtime/checkpoint/start.h"
 #include "runtime/zero/checkpointing.h"
-#include "runtime/zero/plain_mode.h"
+#include "runtime/zero/rounds/plain_mode.h"
 
 namespace shardrun::library {
 namespace {

@@ -12,9 +12,9 @@
 #include "runtime/ops/product.h"
 #include "runtime/optim/schedule.h"
 #include "runtime/optim/update.h"
-#include "runtime/zero/interceptor.h"
-#include "runtime/zero/page.h"
-#include "runtime/zero/storage.h"
+#include "runtime/zero/dispatch/interceptor.h"
+#include "runtime/zero/dispatch/managed_storage.h"
+#include "runtime/zero/dispatch/pointer_guard.h"
 
 namespace shardrun {
 namespace {

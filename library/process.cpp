@@ -15,8 +15,8 @@
 #include "runtime/comm/memory_store.h"
 #include "runtime/memory/cpu_allocator.h"
 #include "runtime/ops/self_check.h"
-#include "runtime/zero/foreign.h"
-#include "runtime/zero/plain_mode.h"
+#include "runtime/zero/rounds/plain_mode.h"
+#include "runtime/zero/rounds/user_collectives.h"
 
 namespace shardrun {
 namespace library {

@@ -13,7 +13,7 @@
 
 #include "runtime/compat/torch.h"
 #include "runtime/ops/product.h"
-#include "runtime/zero/interceptor.h"
+#include "runtime/zero/dispatch/interceptor.h"
 
 namespace shardrun::library {
 namespace {

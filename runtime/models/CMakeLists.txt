@@ -14,4 +14,4 @@ shardrun_library(models
     disentangled_attention.cpp dropout.cpp fusion.cpp linear.cpp lookup.cpp lookup_keys.cpp norms.cpp pass.cpp
     products.cpp projection.cpp recurrent.cpp rotary.cpp vocabulary.cpp
   PUBLIC shardrun::base shardrun::torch
-  PRIVATE shardrun::checkpoint shardrun::ops shardrun::page)
+  PRIVATE shardrun::checkpoint shardrun::ops shardrun::zero_access)

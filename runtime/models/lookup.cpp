@@ -1,7 +1,6 @@
-#include "runtime/zero/lookup.h"
-
 #include "runtime/models/block.h"
 #include "runtime/models/lookup_keys.h"
+#include "runtime/zero/dispatch/embedding.h"
 
 namespace shardrun::models {
 namespace {

@@ -6,7 +6,7 @@
 #include "runtime/models/operators.h"
 #include "runtime/models/products.h"
 #include "runtime/ops/product.h"
-#include "runtime/zero/page.h"
+#include "runtime/zero/dispatch/managed_storage.h"
 
 namespace shardrun::models {
 namespace {

@@ -13,4 +13,4 @@ shardrun_library(onnx
     prepare/signature.cpp prepare/weight_links.cpp prepare/weights.cpp
     program/executor.cpp program/fusion.cpp program/lowering.cpp program/program.cpp
   PUBLIC shardrun::models shardrun::onnx_file
-  PRIVATE shardrun::page)
+  PRIVATE shardrun::zero_access)

@@ -1,12 +1,18 @@
 # All that a model needs to know of an engine.
-shardrun_library(page SOURCES lookup.cpp page.cpp PUBLIC shardrun::torch PRIVATE shardrun::ops)
+shardrun_library(zero_access SOURCES dispatch/embedding.cpp dispatch/managed_storage.cpp
+  PUBLIC shardrun::torch PRIVATE shardrun::ops)
 
 shardrun_library(zero
-  SOURCES buckets.cpp changes.cpp engine.cpp footprint.cpp foreign.cpp gradient_hook.cpp gradients.cpp
-          interceptor.cpp layout.cpp mixed_types.cpp pager.cpp pages.cpp parts.cpp replicated.cpp residency.cpp
-          rounds.cpp row_gradients.cpp rows.cpp sharded_gradients.cpp sharded_optimizer.cpp staging.cpp
-          state_arrays.cpp storage.cpp tiers.cpp
-  PUBLIC shardrun::base shardrun::optim shardrun::page shardrun::torch
+  SOURCES engine.cpp engine_parts.cpp footprint.cpp
+          dispatch/interceptor.cpp dispatch/mixed_types.cpp dispatch/pointer_guard.cpp
+          gradients/buckets.cpp gradients/gradient_hook.cpp gradients/gradients.cpp
+          gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp
+          rounds/rounds.cpp rounds/user_collectives.cpp
+          state/changes.cpp state/full_array.cpp state/layout.cpp state/row_selection.cpp
+          state/sharded_optimizer.cpp state/staging.cpp state/state_arrays.cpp state/tiers.cpp
+          weights/parameter_storages.cpp weights/replicated_weights.cpp weights/residency.cpp
+          weights/sharded_weights.cpp
+  PUBLIC shardrun::base shardrun::optim shardrun::torch shardrun::zero_access
   PRIVATE shardrun::comm shardrun::offload shardrun::ops shardrun::update)
 
 shardrun_library(zero_checkpointing SOURCES checkpointing.cpp PUBLIC shardrun::checkpoint shardrun::zero)

@@ -12,10 +12,10 @@
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/base/error.h"
+#include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/divergence_error.h"
-#include "runtime/zero/interceptor.h"
-#include "runtime/zero/parts.h"
-#include "runtime/zero/plain_mode.h"
+#include "runtime/zero/engine_parts.h"
+#include "runtime/zero/rounds/plain_mode.h"
 
 namespace shardrun::zero {
 namespace {

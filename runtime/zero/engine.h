@@ -14,8 +14,8 @@
 #include "runtime/base/state.h"
 #include "runtime/config/engine_config.h"
 #include "runtime/optim/loss_scaler.h"
-#include "runtime/zero/parameter.h"
-#include "runtime/zero/rounds.h"
+#include "runtime/zero/rounds/rounds.h"
+#include "runtime/zero/state/parameter.h"
 
 namespace shardrun::zero {
 

@@ -5,9 +5,9 @@
 
 #include "runtime/comm/group_options.h"
 #include "runtime/optim/update.h"
-#include "runtime/zero/residency.h"
-#include "runtime/zero/state_arrays.h"
-#include "runtime/zero/tiers.h"
+#include "runtime/zero/state/state_arrays.h"
+#include "runtime/zero/state/tiers.h"
+#include "runtime/zero/weights/residency.h"
 
 namespace shardrun::zero {
 namespace {

@@ -23,7 +23,7 @@ NEVER = {
     "runtime/zero": ("runtime/models", "runtime/onnx"),
     "kernels": LIBTORCH,
 }
-SEEN_BY_MODELS = {"runtime/zero/page.h", "runtime/zero/lookup.h"}
+SEEN_BY_MODELS = {"runtime/zero/dispatch/managed_storage.h", "runtime/zero/dispatch/embedding.h"}
 
 
 def includes(file: Path) -> list[str]:

@@ -20,9 +20,9 @@
 #include "runtime/comm/connect.h"
 #include "runtime/comm/memory_store.h"
 #include "runtime/memory/cpu_allocator.h"
-#include "runtime/zero/interceptor.h"
-#include "runtime/zero/page.h"
-#include "runtime/zero/storage.h"
+#include "runtime/zero/dispatch/interceptor.h"
+#include "runtime/zero/dispatch/managed_storage.h"
+#include "runtime/zero/dispatch/pointer_guard.h"
 
 namespace shardrun::zero {
 namespace {

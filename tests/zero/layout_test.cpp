@@ -1,4 +1,4 @@
-#include "runtime/zero/layout.h"
+#include "runtime/zero/state/layout.h"
 
 #include <gmock/gmock.h>
 

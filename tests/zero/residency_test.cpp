@@ -1,4 +1,4 @@
-#include "runtime/zero/residency.h"
+#include "runtime/zero/weights/residency.h"
 
 #include <algorithm>
 #include <random>

@@ -2,7 +2,7 @@
 
 #include "runtime/onnx/operators/call.h"
 #include "runtime/onnx/operators/fused.h"
-#include "runtime/zero/lookup.h"
+#include "runtime/zero/dispatch/embedding.h"
 
 namespace shardrun::onnx {
 namespace {

@@ -1,0 +1,193 @@
+#include "runtime/zero/dispatch/interceptor.h"
+
+#include <optional>
+#include <utility>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/SmallVector.h>
+#include <torch/library.h>
+
+#include "runtime/zero/dispatch/embedding.h"
+#include "runtime/zero/dispatch/managed_storage.h"
+#include "runtime/zero/dispatch/mixed_types.h"
+#include "runtime/zero/rounds/user_collectives.h"
+
+// Their header includes every operator's.
+namespace at::autocast {
+TORCH_API bool is_autocast_cache_enabled();
+TORCH_API void set_autocast_cache_enabled(bool enabled);
+}  // namespace at::autocast
+
+namespace shardrun::zero {
+namespace {
+
+using Arguments = std::span<c10::IValue>;
+
+/// Above autograd, and unused by PyTorch itself.
+constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+
+/// Whether this thread's operators are only checked.
+thread_local bool bystander = false;
+
+/// The pages that one operator holds.
+class Pins {
+ public:
+  Pins() = default;
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
+  ~Pins() {
+    for (Page* page : writing_) page->end_write(/*succeeded=*/false);
+    for (Page* page : pinned_) page->unpin();
+  }
+
+  bool empty() const { return pinned_.empty(); }
+  std::optional<c10::ScalarType> dtype() const { return dtype_; }
+
+  template <typename FindUse>
+  void add(const c10::IValue& value, const FindUse& find_use) {
+    if (value.isList()) {
+      for (const c10::IValue& element : value.toListRef()) add(element, find_use);
+    }
+    Page* page = value.isTensor() ? Page::behind(value.toTensor()) : nullptr;
+    if (page == nullptr) return;
+    const Page::Use use = find_use();
+    if (bystander) return page->check_bystander(use);
+    page->pin(use);
+    pinned_.push_back(page);
+    if (use == Page::Use::kWrite) to_write_.push_back(page);
+    dtype_ = value.toTensor().scalar_type();
+  }
+
+  /// After the last round before the operator, which may gather a pinned unit again.
+  void begin_writes() {
+    for (Page* page : to_write_) {
+      if (page->begin_write()) writing_.push_back(page);
+    }
+  }
+
+  /// All are set aside first, since the rounds of one may overwrite the next.
+  void publish_writes() {
+    const auto written = std::exchange(writing_, {});
+    for (Page* page : written) page->end_write(/*succeeded=*/true);
+    for (Page* page : written) page->publish();
+  }
+
+ private:
+  c10::SmallVector<Page*, 8> pinned_;
+  c10::SmallVector<Page*, 2> to_write_;
+  c10::SmallVector<Page*, 2> writing_;
+  std::optional<c10::ScalarType> dtype_;
+};
+
+Page::Use use_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
+  const c10::AliasInfo* alias = argument.alias_info();
+  if (alias == nullptr) return Page::Use::kRead;
+  return alias->isWrite() && !op.hasTag(at::Tag::inplace_view) ? Page::Use::kWrite : Page::Use::kView;
+}
+
+/// Returns what stands in for the result of an operator that must not run on a parameter.
+std::optional<at::Tensor> substitute(const std::string& name, Arguments arguments) {
+  // It would move an RNN's weights into one new storage.
+  if (name == "aten::_cudnn_rnn_flatten_weight") return arguments[0].toTensorVector().front().new_empty({0});
+  // numpy() and tolist() take their pointer from this operator's result.
+  if (name != "aten::resolve_neg") return std::nullopt;
+  const at::Tensor& tensor = arguments[0].toTensor();
+  Page* page = Page::behind(tensor);
+  if (page->fleeting()) return tensor.clone();
+  page->expose();
+  return std::nullopt;
+}
+
+/// The result of an embedding that can do with some rows of its table. Keys on a GPU would cost a wait.
+std::optional<at::Tensor> embed_by_rows(c10::DispatchKeySet keys, Arguments arguments) {
+  const c10::DispatchKeySet plain =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::BackendSelect});
+  const at::Tensor& table = arguments[0].toTensor();
+  const at::Tensor& indices = arguments[1].toTensor();
+  const Shortcuts* shortcuts = Shortcuts::to(table);
+  const bool by_frequency = arguments[3].toBool();
+  if (shortcuts == nullptr || !shortcuts->has_rows() || by_frequency || !plain.has_all(keys) ||
+      !indices.is_cpu() || (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt)) {
+    return std::nullopt;
+  }
+  const at::Tensor flat = indices.to(at::kLong).contiguous();
+  const std::span rows(flat.const_data_ptr<std::int64_t>(), flat.numel());
+  return look_up(table, {.keys = rows, .shape = indices.sizes(), .padding_row = arguments[2].toInt()});
+}
+
+void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+                          Arguments arguments) {
+  // Their schemas do not say what they write.
+  Pins pins;
+  for (const c10::IValue& argument : arguments) pins.add(argument, [] { return Page::Use::kWrite; });
+  await_party(op.schema(), arguments);
+  pins.begin_writes();
+  {
+    // The backend's threads inherit this thread's keys.
+    const c10::impl::ExcludeDispatchKeyGuard once(kKey);
+    op.redispatchBoxed(keys, stack);
+  }
+  if (pins.empty()) return;
+  finish_collective(std::span(*stack).last(op.schema().returns().size()));
+  pins.publish_writes();
+}
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const Arguments arguments = std::span(*stack).last(schema.arguments().size());
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
+  if (!bystander && schema.name().starts_with("c10d::"))
+    return intercept_collective(op, keys, stack, arguments);
+
+  const auto answer = [&](at::Tensor result) {
+    stack->resize(stack->size() - arguments.size());
+    stack->emplace_back(std::move(result));
+  };
+  if (!bystander && schema.name() == "aten::embedding" && schema.overload_name().empty()) {
+    if (std::optional<at::Tensor> found = embed_by_rows(keys, arguments)) return answer(std::move(*found));
+  }
+
+  Pins pins;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    pins.add(arguments[i], [&] { return use_of(op, schema.arguments()[i]); });
+  }
+  const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
+  if (!autocast) match_types(schema, arguments, pins.dtype());
+  if (pins.empty()) return op.redispatchBoxed(keys, stack);
+
+  if (std::optional<at::Tensor> result = substitute(schema.name(), arguments))
+    return answer(std::move(*result));
+  // Autocast would keep a cast copy of every weight, and use it after the weight has changed.
+  const bool cached = autocast && at::autocast::is_autocast_cache_enabled();
+  if (cached) at::autocast::set_autocast_cache_enabled(false);
+  const auto restore = c10::make_scope_exit([cached] {
+    if (cached) at::autocast::set_autocast_cache_enabled(true);
+  });
+
+  pins.begin_writes();
+  op.redispatchBoxed(keys, stack);
+  pins.publish_writes();
+}
+
+}  // namespace
+
+void intercept_this_thread() {
+  bystander = false;
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
+
+void check_this_thread() {
+  bystander = true;
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
+
+bool intercepting() { return !bystander && c10::impl::tls_is_dispatch_key_included(kKey); }
+
+TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+}
+
+}  // namespace shardrun::zero

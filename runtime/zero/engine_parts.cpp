@@ -1,0 +1,193 @@
+#include "runtime/zero/engine_parts.h"
+
+#include <unordered_set>
+#include <utility>
+
+#include "runtime/base/error.h"
+#include "runtime/offload/pinning.h"
+#include "runtime/zero/rounds/plain_mode.h"
+#include "runtime/zero/state/row_selection.h"
+#include "runtime/zero/state/tiers.h"
+#include "runtime/zero/weights/replicated_weights.h"
+#include "runtime/zero/weights/sharded_weights.h"
+
+namespace shardrun::zero {
+namespace {
+
+using config::Offload;
+
+void check(const std::vector<Parameter>& parameters, c10::ScalarType dtype, c10::Device device) {
+  if (parameters.empty()) throw InputError("the model has no parameters to train");
+  std::unordered_set<const c10::StorageImpl*> storages;
+  std::unordered_set<std::string> names;
+  for (const auto& [name, tensor, group] : parameters) {
+    if (tensor.scalar_type() != dtype || tensor.device() != device) {
+      throw InputError("the parameter {} is {} on {}, but the engine computes in {} on {}", name,
+                       c10::toString(tensor.scalar_type()), tensor.device().str(), c10::toString(dtype),
+                       device.str());
+    }
+    if (!tensor.is_leaf() || !tensor.is_contiguous() || tensor.storage_offset() != 0 ||
+        !storages.insert(tensor.storage().unsafeGetStorageImpl()).second) {
+      throw InputError(
+          "the parameter {} must be a contiguous leaf with its own storage; give tied weights once", name);
+    }
+    if (!names.insert(name).second) throw InputError("two parameters are named {}", name);
+  }
+}
+
+}  // namespace
+
+Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig engine_config, Rounds& rounds,
+                     c10::Device device, EngineOptions engine_options)
+    : config(std::move(engine_config)),
+      options(std::move(engine_options)),
+      context(make_context(std::move(parameters), rounds, device)),
+      scaler(config.loss_scale, config.precision),
+      filled(context.parameters.size()),
+      arrays{.context = context, .moment_names = optim::moment_names(config.optimizer)},
+      pages(context) {
+  make_state();
+  pages.connect(*weights);
+  optimizer.emplace(context, config, arrays);
+
+  counters.updates.resize(context.parameters.size());
+  for (int i = 0; i < std::ssize(context.parameters); ++i) {
+    const Parameter& parameter = context.parameters[i];
+    index_of[parameter.name] = i;
+    pages.offer(i, shortcuts_.emplace_back(*this, i));
+    if (!parameter.tensor.requires_grad()) continue;
+    hooks.try_emplace(i, parameter.tensor,
+                      [this, i](const at::Tensor& gradient) { take_gradient(i, gradient); });
+  }
+}
+
+Engine::Parts::~Parts() {
+  try {
+    context.staging.finish_copies();
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a failed device fails its next call too.
+  }
+}
+
+Context Engine::Parts::make_context(std::vector<Parameter> parameters, Rounds& rounds, c10::Device device) {
+  const c10::ScalarType dtype = compute_type(config.precision);
+  check(parameters, dtype, device);
+  std::vector<std::int64_t> numels;
+  std::vector<bool> frozen;
+  for (const Parameter& parameter : parameters) {
+    numels.push_back(parameter.tensor.numel());
+    frozen.push_back(parameter.group == Parameter::kFrozen || !parameter.tensor.requires_grad());
+  }
+  comm::Collectives& collectives = rounds.collectives();
+  const Share shard{.index = collectives.rank(), .count = collectives.world_size()};
+  return {.parameters = std::move(parameters),
+          .collectives = collectives,
+          .device = device,
+          .dtype = dtype,
+          .layout = Layout(numels, config.zero, shard.count, !device.is_cpu(), frozen),
+          .shard = shard,
+          .owned = config.zero.stage == 0 ? Share{} : shard,
+          .rounds = Rounds::Seat(rounds, {.gather = [this](int unit) { weights->gather(unit); },
+                                          .gather_rows = [this](int unit) { weights->gather_rows(unit); },
+                                          .reduce = [this](int unit) { gradients->reduce(unit); },
+                                          .reduce_rows = [this](int unit) { gradients->reduce_rows(unit); },
+                                          .end_pass = [this] { weights->end_pass(); },
+                                          .write = [this](int parameter) { serve_write(parameter); }}),
+          .staging = Staging(device)};
+}
+
+void Engine::Parts::make_state() {
+  offload::Pinner pinner(context.device, options.progress, options.notify);
+  const auto make = [&](Offload tier, const std::string& nvme_path, c10::ScalarType dtype,
+                        bool frozen = false) {
+    const Layout& layout = context.layout;
+    const std::int64_t numel = (frozen ? layout.frozen_numel() : layout.numel()) / context.owned.count;
+    const bool pinned = tier != Offload::kNone && !context.device.is_cpu();
+    if (tier == Offload::kNvme && numel > 0) return offload::on_disk(numel, dtype, nvme_path, pinned);
+    return offload::in_memory(numel, dtype, tier == Offload::kNone ? context.device : c10::kCPU,
+                              pinned ? &pinner : nullptr);
+  };
+  const auto keep = [&](auto array) {
+    auto* kept = array.get();
+    owned_arrays.push_back(std::move(array));
+    return kept;
+  };
+
+  const config::ZeroConfig& zero = config.zero;
+  const Tiers tiers = tiers_for(config);
+  const std::string& path = zero.optimizer_nvme_path;
+  const std::string& master_path = zero.offload_optimizer == Offload::kNone ? zero.param_nvme_path : path;
+  if (tiers.master) arrays.master = keep(make(*tiers.master, master_path, at::kFloat));
+  if (tiers.compute) arrays.compute = keep(make(*tiers.compute, zero.param_nvme_path, context.dtype));
+  arrays.moments.resize(arrays.moment_names.size());
+  for (offload::StateArray*& moment : arrays.moments) moment = keep(make(tiers.moments, path, at::kFloat));
+
+  if (zero.stage == 3) {
+    arrays.frozen = keep(make(zero.offload_param, zero.param_nvme_path, context.dtype, /*frozen=*/true));
+    weights = make_pager(context, zero, pages, arrays);
+  } else {
+    FullArray* training = keep(std::make_unique<FullArray>(context, context.dtype, /*frozen=*/false));
+    FullArray* frozen = keep(std::make_unique<FullArray>(context, context.dtype, /*frozen=*/true));
+    (tiers.master ? arrays.compute : arrays.master) = training;
+    arrays.frozen = frozen;
+    weights = make_replicated_weights(context, pages, *training, *frozen);
+  }
+  gradients = tiers.gradient ? make_sharded_gradients(context, make(*tiers.gradient, path, at::kFloat))
+                             : make_replicated_gradients(context);
+  arrays.gradient = &gradients->sums();
+}
+
+void Engine::Parts::take_gradient(int parameter, const at::Tensor& gradient) {
+  if (context.layout.frozen(parameter)) return;
+  const Rounds& rounds = context.rounds.all();
+  if (!rounds.backward() && options.on_plain_backward) {
+    options.on_plain_backward(context.parameters[parameter].name);
+  }
+  // The pass may be another engine's, with another loss scale.
+  const double factor = scaler.scale() / (rounds.backward() ? rounds.loss_scale() : 1);
+  // A gradient may be a view of a parameter, whose bytes will not last.
+  const at::Tensor own = factor != 1 || Page::behind(gradient) != nullptr ? gradient.mul(factor) : gradient;
+  const PlainMode plain;
+  gradients->add(parameter, own);
+}
+
+void Engine::Parts::serve_write(int parameter) {
+  merge(pages.take_change(parameter), context.layout.placements()[parameter].numel, context.collectives,
+        context.device, [&](const Change& change) { apply(parameter, kMasterSlot, change); });
+  filled[parameter] = true;
+}
+
+void Engine::Parts::apply(int parameter, const std::string& slot, const Change& change) {
+  if (slot == kMasterSlot) {
+    // First, since it waits for a gather that may be reading the arrays.
+    if (const at::Tensor local = weights->local(parameter); local.defined()) change.apply(0, local);
+    filled[parameter] = true;
+  }
+  arrays.write(parameter, slot, change);
+}
+
+bool Engine::Parts::ParameterShortcuts::has_rows() const {
+  return RowSelection::suits(parts_.context, parameter_, 0);
+}
+
+at::Tensor Engine::Parts::ParameterShortcuts::fetch_rows(std::span<const std::int64_t> rows) {
+  return parts_.weights->fetch_rows(parameter_, rows);
+}
+
+bool Engine::Parts::ParameterShortcuts::add_gradient_rows(std::span<const std::int64_t> rows,
+                                                          const at::Tensor& values) {
+  return takes_gradient() && parts_.gradients->add_rows(parameter_, rows, values);
+}
+
+at::Tensor Engine::Parts::ParameterShortcuts::gradient_place() {
+  if (!takes_gradient()) return {};
+  const PlainMode plain;
+  const at::Tensor flat = parts_.gradients->place(parameter_);
+  return flat.defined() ? flat.view(parts_.context.parameters[parameter_].tensor.sizes()) : flat;
+}
+
+bool Engine::Parts::ParameterShortcuts::takes_gradient() const {
+  return parts_.in_backward && !parts_.context.layout.frozen(parameter_) &&
+         parts_.hooks.at(parameter_).is_only_reader();
+}
+
+}  // namespace shardrun::zero

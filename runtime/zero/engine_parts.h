@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "runtime/zero/engine.h"
+#include "runtime/zero/gradients/gradient_hook.h"
+#include "runtime/zero/gradients/gradients.h"
+#include "runtime/zero/state/sharded_optimizer.h"
+#include "runtime/zero/weights/parameter_storages.h"
+
+namespace shardrun::zero {
+
+/// The stage decides which parts there are, here, and nothing asks for it afterwards.
+struct Engine::Parts {
+  /// Checks the parameters. Throws InputError.
+  Parts(std::vector<Parameter> parameters, config::EngineConfig engine_config, Rounds& rounds,
+        c10::Device device, EngineOptions engine_options);
+  ~Parts();
+
+  /// What the gradient sums must be divided by.
+  double gradient_scale() const { return scaler.scale() * options.divisor; }
+  /// Changes a parameter wherever this rank has any of it. Every rank makes the same changes.
+  void apply(int parameter, const std::string& slot, const Change& change);
+
+  config::EngineConfig config;
+  EngineOptions options;
+  Context context;
+  optim::LossScaler scaler;
+  Counters counters;
+  std::unordered_map<std::string, int> index_of;
+  std::vector<bool> filled;
+  std::vector<std::unique_ptr<offload::StateArray>> owned_arrays;
+  StateArrays arrays;
+  Pages pages;
+  std::unique_ptr<Weights> weights;
+  std::unique_ptr<Gradients> gradients;
+  std::optional<ShardedOptimizer> optimizer;
+  /// By parameter, for those that need a gradient.
+  std::map<int, GradientHook> hooks;
+  /// Whether backward() is running.
+  bool in_backward = false;
+
+ private:
+  class ParameterShortcuts final : public Shortcuts {
+   public:
+    ParameterShortcuts(Parts& parts, int parameter) : parts_(parts), parameter_(parameter) {}
+
+    bool has_rows() const override;
+    at::Tensor fetch_rows(std::span<const std::int64_t> rows) override;
+    bool add_gradient_rows(std::span<const std::int64_t> rows, const at::Tensor& values) override;
+    at::Tensor gradient_place() override;
+
+   private:
+    bool takes_gradient() const;
+
+    Parts& parts_;
+    int parameter_;
+  };
+
+  Context make_context(std::vector<Parameter> parameters, Rounds& rounds, c10::Device device);
+  void make_state();
+  void take_gradient(int parameter, const at::Tensor& gradient);
+  void serve_write(int parameter);
+
+  std::deque<ParameterShortcuts> shortcuts_;
+};
+
+}  // namespace shardrun::zero

@@ -1,0 +1,69 @@
+#include "runtime/zero/rounds/user_collectives.h"
+
+#include <algorithm>
+#include <string>
+#include <thread>
+
+#include <fmt/format.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "runtime/comm/collectives.h"
+#include "runtime/zero/rounds/rounds.h"
+
+namespace shardrun::zero {
+namespace {
+
+Rounds* routed_rounds = nullptr;
+std::thread::id routed_thread;
+
+template <typename T>
+c10::intrusive_ptr<T> find_object(std::span<const c10::IValue> values) {
+  for (const c10::IValue& value : values) {
+    if (value.isCustomClass() && value.type() == c10::getCustomClassType<c10::intrusive_ptr<T>>()) {
+      return value.toCustomClass<T>();
+    }
+  }
+  return {};
+}
+
+ForeignCall describe(const c10d::ProcessGroup& group, const c10::FunctionSchema& schema,
+                     std::span<const c10::IValue> arguments) {
+  const std::hash<std::string> hash;
+  const std::string& name = schema.name();
+  if (name != "c10d::send" && !name.starts_with("c10d::recv_")) {
+    return {.party = hash(group.getGroupName()), .party_size = group.getSize()};
+  }
+  // After the tensors and the group comes the peer, unless any will do.
+  const std::int64_t own = group.getRank();
+  const std::int64_t peer = name == "c10d::recv_any_source_" ? own : arguments[2].toInt();
+  return {
+      .party = hash(fmt::format("{} {} {}", group.getGroupName(), std::min(own, peer), std::max(own, peer))),
+      .party_size = 2,
+      .message = true};
+}
+
+}  // namespace
+
+void route_collectives_through(Rounds& rounds) {
+  routed_rounds = &rounds;
+  routed_thread = std::this_thread::get_id();
+}
+
+void await_party(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
+  if (routed_rounds == nullptr || routed_rounds->collectives().world_size() == 1) return;
+  const bool ours =
+      std::this_thread::get_id() == routed_thread || torch::autograd::get_current_graph_task_id() >= 0;
+  if (!ours || !routed_rounds->seated()) return;
+  const auto group = find_object<c10d::ProcessGroup>(arguments);
+  if (!group || group->getSize() == 1) return;
+  routed_rounds->await_party(describe(*group, schema, arguments));
+  // Two NCCL communicators can deadlock if the GPUs start their kernels in different orders.
+  routed_rounds->collectives().latest().block_current_stream();
+}
+
+void finish_collective(std::span<const c10::IValue> results) {
+  if (const auto work = find_object<c10d::Work>(results)) work->wait();
+}
+
+}  // namespace shardrun::zero

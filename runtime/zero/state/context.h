@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+#include <c10/core/TensorOptions.h>
+
+#include "runtime/comm/collectives.h"
+#include "runtime/offload/state_array.h"
+#include "runtime/zero/rounds/rounds.h"
+#include "runtime/zero/state/layout.h"
+#include "runtime/zero/state/parameter.h"
+#include "runtime/zero/state/staging.h"
+
+namespace shardrun::zero {
+
+/// What the parts of one engine share.
+struct Context {
+  std::vector<Parameter> parameters;
+  comm::Collectives& collectives;
+  c10::Device device;
+  /// The compute type.
+  c10::ScalarType dtype;
+  Layout layout;
+  /// This rank's slice in a gather or a reduction.
+  Share shard;
+  /// What this rank's optimizer updates: the shard, or at stage 0 everything.
+  Share owned;
+  Rounds::Seat rounds;
+  Staging staging;
+
+  c10::TensorOptions options(c10::ScalarType type) const { return c10::TensorOptions(type).device(device); }
+
+  /// A unit's place in a sharded state array.
+  offload::Range shard_range(int unit) const {
+    return {shard.begin_in_array(layout.units()[unit]), shard.numel(layout.units()[unit])};
+  }
+};
+
+}  // namespace shardrun::zero

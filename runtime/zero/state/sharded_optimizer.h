@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "runtime/config/engine_config.h"
+#include "runtime/optim/update.h"
+#include "runtime/zero/state/state_arrays.h"
+
+namespace shardrun::zero {
+
+/// Walks this rank's state chunk by chunk, reading ahead, wherever it lives.
+class ShardedOptimizer {
+ public:
+  ShardedOptimizer(Context& context, const config::EngineConfig& config, const StateArrays& arrays);
+
+  /// `counts` gives each parameter's updates, this one included, or 0 to leave it alone. Every rank
+  /// calls it.
+  void update(std::span<const config::OptimizerConfig> groups, std::span<const std::int64_t> counts,
+              float gradient_scale);
+
+  /// By parameter: its gradient's sum of squares, for those with a count. Every rank calls it.
+  std::vector<double> gradient_squares(std::span<const std::int64_t> counts);
+
+ private:
+  enum class Access { kRead, kUpdate };
+  using Visit = std::function<void(const Chunk&, const optim::Segment&)>;
+
+  void walk(std::span<const std::int64_t> counts, Access access, const Visit& visit);
+  void prefetch(const Chunk& chunk);
+  /// Sums `width` doubles per parameter over the whole of that parameter.
+  std::vector<double> sum_by_parameter(
+      std::span<const std::int64_t> counts, std::int64_t width,
+      const std::function<void(int parameter, const optim::Segment&, const at::Tensor& sums)>& add);
+
+  Context& context_;
+  const StateArrays& arrays_;
+  /// Where the update runs.
+  c10::Device device_;
+  std::vector<Chunk> chunks_;
+};
+
+}  // namespace shardrun::zero

@@ -1,0 +1,57 @@
+#include "runtime/zero/weights/replicated_weights.h"
+
+#include <vector>
+
+#include "runtime/base/profile.h"
+
+namespace shardrun::zero {
+namespace {
+
+class ReplicatedWeights final : public Weights {
+ public:
+  ReplicatedWeights(Context& context, Pages& pages, const FullArray& training, const FullArray& frozen)
+      : context_(context), pages_(pages), training_(training), frozen_(frozen) {
+    for (int i = 0; i < std::ssize(context.parameters); ++i) pages.point(i, local(i).data_ptr());
+  }
+
+  /// The model stays usable after the engine has gone.
+  ~ReplicatedWeights() override {
+    for (int i = 0; i < std::ssize(context_.parameters); ++i) pages_.hand_over(i, local(i));
+  }
+
+  bool on_demand() const override { return false; }
+
+  at::Tensor local(int parameter) override {
+    return (context_.layout.frozen(parameter) ? frozen_ : training_).parameter(parameter);
+  }
+
+  void after_update(bool frozen_too) override {
+    if (context_.owned.count == 1) return;
+    publish(training_);
+    if (frozen_too) publish(frozen_);
+  }
+
+ private:
+  void publish(const FullArray& full) {
+    const profile::Span span(profile::Part::kGathers, "gather");
+    std::vector<std::unique_ptr<comm::Work>> works;
+    for (const int unit : full.units()) {
+      works.push_back(context_.collectives.all_gather(full.shard(unit), full.unit(unit)));
+    }
+    for (const auto& work : works) work->wait();
+  }
+
+  Context& context_;
+  Pages& pages_;
+  const FullArray& training_;
+  const FullArray& frozen_;
+};
+
+}  // namespace
+
+std::unique_ptr<Weights> make_replicated_weights(Context& context, Pages& pages, const FullArray& training,
+                                                 const FullArray& frozen) {
+  return std::make_unique<ReplicatedWeights>(context, pages, training, frozen);
+}
+
+}  // namespace shardrun::zero
