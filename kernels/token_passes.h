@@ -8,7 +8,7 @@
 #include "kernels/math/rotation.h"
 #include "kernels/passes.h"
 
-// What the kernels between a model's matrix products are given, on either device. Matrices are contiguous,
+// What the kernels between a model's matmuls are given, on either device. Matrices are contiguous,
 // with a row for each token, and every untyped array has the pass's type. A null pointer leaves its step out.
 //
 // Note [Sums by band]: a parameter's gradient is a sum over the rows. A backward pass writes an fp32 sum for

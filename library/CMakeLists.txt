@@ -1,6 +1,6 @@
 add_library(shardrun_engine SHARED
   adoption.cpp buffer_terms.cpp checkpoints.cpp config.cpp engine.cpp gathered.cpp module.cpp process.cpp
-  products.cpp step_reports.cpp torch_store.cpp)
+  cpu_matmuls.cpp step_reports.cpp torch_store.cpp)
 add_library(shardrun::engine ALIAS shardrun_engine)
 set_target_properties(shardrun_engine PROPERTIES
   OUTPUT_NAME shardrun EXPORT_NAME engine LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -169,7 +169,7 @@ Adopted adopt(ModelTensors model, const config::EngineConfig& config,
   assign_groups(groups, shards, parameters);
   const std::vector<NamedTensor> buffers = adopted.buffers();
 
-  all.rounds->meet(zero::Meeting::kCreate);
+  all.rounds->barrier(zero::Barrier::kCreate);
   check_same_everywhere(describe(parameters, config) + library::describe(buffers),
                         "models, optimizer groups or configurations");
   {

@@ -26,10 +26,10 @@ struct Adopted {
 Adopted adopt(ModelTensors model, const config::EngineConfig& config,
               const std::vector<ParameterGroup>& groups, bool trains_all, zero::EngineOptions options);
 
-/// Rank 0's values of a tensor of any type, on the host. Every rank calls it, after a meeting.
+/// Rank 0's values of a tensor of any type, on the host. Every rank calls it, after a barrier.
 at::Tensor copy_of_rank_zero(const at::Tensor& tensor);
 
-/// Throws unless `description` is the same on all ranks. Every rank calls it, after a meeting.
+/// Throws unless `description` is the same on all ranks. Every rank calls it, after a barrier.
 void check_same_everywhere(const std::string& description, const std::string& what);
 
 std::string describe(const std::vector<NamedTensor>& tensors);

@@ -205,7 +205,7 @@ fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& o
               std::int64_t global_batch) {
   zero::Engine& engine = *model.shards->engine;
   const std::vector<NamedTensor> buffers = model.buffers();
-  engine.meet(zero::Meeting::kSave);
+  engine.barrier(zero::Barrier::kSave);
   const zero::PlainMode plain;
   Transfer transfer;
   checkpoint::Group& group = transfer.group();
@@ -256,7 +256,7 @@ fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& o
 std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path, const LoadOptions& options) {
   zero::Engine& engine = *model.shards->engine;
   const std::vector<NamedTensor> buffers = model.buffers();
-  engine.meet(zero::Meeting::kLoad);
+  engine.barrier(zero::Barrier::kLoad);
   const zero::PlainMode plain;
   Transfer transfer;
   checkpoint::Group& group = transfer.group();

@@ -9,7 +9,7 @@
 #include "library/checkpoints.h"
 #include "library/step_reports.h"
 #include "runtime/config/resolve.h"
-#include "runtime/ops/product.h"
+#include "runtime/ops/matmul.h"
 #include "runtime/optim/schedule.h"
 #include "runtime/optim/update.h"
 #include "runtime/zero/dispatch/interceptor.h"
@@ -110,7 +110,7 @@ class Engine::State {
 
  private:
   config::EngineConfig engine_config() const {
-    ops::require_products(join().device, config.dtype());
+    ops::require_matmuls(join().device, config.dtype());
     config::EngineConfig result = config.resolved().engine;
     result.optimizer = widest(groups);
     check_groups(groups, result.optimizer);
@@ -291,7 +291,7 @@ void Engine::write(const at::Tensor& parameter, const at::Tensor& values, const 
 
 void Engine::close(bool keep_weights) {
   if (!state_ || !state_->model.shards->engine) return;
-  state_->core().meet(zero::Meeting::kClose);
+  state_->core().barrier(zero::Barrier::kClose);
   // Ranks may differ in what they keep, so all must serve the gathers.
   std::int64_t keeps = keep_weights ? 1 : 0;
   library::process().collectives->all_reduce(std::span(&keeps, 1), comm::Reduction::kMax);
@@ -305,8 +305,8 @@ at::Tensor placeholder(at::IntArrayRef sizes, c10::ScalarType dtype, c10::Device
 void guard_this_thread() { zero::check_this_thread(); }
 
 bool is_paged(const at::Tensor& tensor) {
-  const zero::Page* page = zero::Page::behind(tensor);
-  return page != nullptr && page->fleeting();
+  const zero::ManagedStorage* managed = zero::ManagedStorage::of(tensor);
+  return managed != nullptr && managed->evictable();
 }
 
 }  // namespace shardrun

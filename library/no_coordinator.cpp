@@ -2,7 +2,7 @@
 
 namespace shardrun::worker {
 
-// Without gRPC, a program meets through PyTorch's store under any launcher.
+// Without gRPC, a program's rendezvous goes through PyTorch's store under any launcher.
 std::unique_ptr<Control> attach_to_job() { return nullptr; }
 
 }  // namespace shardrun::worker

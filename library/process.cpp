@@ -67,7 +67,7 @@ config::Transport find_transport() {
 void serve_others() {
   try {
     const c10::DeviceGuard guard(joined->world.device);
-    joined->rounds->meet(zero::Meeting::kExit);
+    joined->rounds->barrier(zero::Barrier::kExit);
     joined->collectives->drain();
     joined->collectives->close();
   } catch (const std::exception&) {
@@ -78,7 +78,7 @@ void serve_others() {
 
 /// A rank that has finished may still hold shards that another needs. One that has failed leaves at once.
 void serve_until_all_exit(int status, void* /*argument*/) {
-  if (status != 0 || ::getpid() != joined_process || !joined->rounds->seated()) return;
+  if (status != 0 || ::getpid() != joined_process || !joined->rounds->has_engines()) return;
   if (joined->world.device.is_cpu()) return serve_others();
   // exit() has destroyed this thread's thread-local objects, and with them PyTorch's current streams.
   std::thread(serve_others).join();
@@ -136,7 +136,7 @@ void free_shards(Shards& shards, bool keep_weights) {
   Process& all = process();
   if (keep_weights) {
     shards.engine->hand_over();
-    all.rounds->meet(zero::Meeting::kClose);
+    all.rounds->barrier(zero::Barrier::kClose);
   }
   // A rank may exit next, and on a GPU its part of a gather may be no more than enqueued.
   all.collectives->drain();
@@ -160,6 +160,6 @@ const World& join(const c10::intrusive_ptr<c10d::Store>& store, const JoinOption
   return joined->world;
 }
 
-void barrier() { library::process().rounds->meet(zero::Meeting::kBarrier); }
+void barrier() { library::process().rounds->barrier(zero::Barrier::kExplicit); }
 
 }  // namespace shardrun

@@ -48,7 +48,7 @@ Process& process();
 /// Shows in `status` under `shardrun run`.
 Progress progress();
 
-/// Frees the shards. Every rank calls it, after a meeting.
+/// Frees the shards. Every rank calls it, after a barrier.
 void free_shards(Shards& shards, bool keep_weights);
 
 }  // namespace shardrun::library

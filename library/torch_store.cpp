@@ -109,7 +109,8 @@ std::unique_ptr<KeyValueStore> open_master_store(const World& world, std::chrono
   const int port = integer_variable("MASTER_PORT").value_or(0);
   if (host.empty() || port == 0 || port > UINT16_MAX) {
     throw InputError(
-        "the world has {} ranks, but MASTER_ADDR and MASTER_PORT do not say where they meet; start the "
+        "the world has {} ranks, but MASTER_ADDR and MASTER_PORT do not say where their rendezvous is; start "
+        "the "
         "program with `shardrun run` or torchrun",
         world.size);
   }

@@ -7,7 +7,7 @@
 #include "runtime/base/key_value_store.h"
 #include "shardrun/world.h"
 
-/// How ranks meet where there is no coordinator, as under torchrun.
+/// The rendezvous where there is no coordinator, as under torchrun.
 namespace shardrun::library {
 
 std::unique_ptr<KeyValueStore> wrap_store(const c10::intrusive_ptr<c10d::Store>& store,

@@ -10,7 +10,7 @@
 
 #include "runtime/memory/cpu_allocator.h"
 #include "runtime/ops/gpu.h"
-#include "runtime/ops/product.h"
+#include "runtime/ops/matmul.h"
 #include "runtime/ops/self_check.h"
 #include "runtime/zero/engine.h"
 
@@ -27,7 +27,7 @@ void make_deterministic(at::Context& context) {
 c10::Device open_gpu(const protocol::Assignment& assignment, const config::Job& job) {
   const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(assignment.gpu.value()));
   ops::require_gpu(device);
-  ops::require_products(device, zero::compute_type(assignment.precision));
+  ops::require_matmuls(device, zero::compute_type(assignment.precision));
   at::Context& context = at::globalContext();
   // verify allows only for the rounding that sharding adds.
   if (job.full_determinism || assignment.command == protocol::Command::kVerify) make_deterministic(context);

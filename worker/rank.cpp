@@ -24,7 +24,7 @@ namespace {
 constexpr int kDecayingGroup = 0;
 constexpr int kExemptGroup = 1;
 
-std::unique_ptr<comm::Collectives> meet(Rank& rank, const config::LaunchConfig& launch) {
+std::unique_ptr<comm::Collectives> rendezvous(Rank& rank, const config::LaunchConfig& launch) {
   const Assignment& assignment = rank.control.assignment();
   // Left alone, NCCL would listen on a public interface even for a job on one host.
   if (assignment.address == "127.0.0.1") ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
@@ -122,7 +122,7 @@ void start_up(Rank& rank) {
   config::Facts facts{.world_size = assignment.world_size, .resumed_global_batch = assignment.global_batch};
   const config::Job early = config::resolve(assignment.job, facts);
   rank.device = open_device(assignment, early, notify);
-  rank.collectives = meet(rank, early.launch);
+  rank.collectives = rendezvous(rank, early.launch);
 
   control.enter(Phase::kLoading, 0);
   if (assignment.command == Command::kTrain && !early.data.train_file.empty()) {

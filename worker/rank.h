@@ -35,7 +35,7 @@ struct Rank {
   std::vector<config::OptimizerConfig> scheduled_groups() const;
 };
 
-/// Meets the other ranks, checks the job, and fills the engine from a checkpoint or the initial
+/// Connects to the other ranks, checks the job, and fills the engine from a checkpoint or the initial
 /// weights. It fills `rank` in place, so that after a failure nothing is torn down before the report.
 void start_up(Rank& rank);
 

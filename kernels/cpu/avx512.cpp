@@ -27,10 +27,9 @@ struct Avx512 {
   }
 };
 
-void multiply_in_pairs(Product pass, float* scratch) {
+void multiply_in_pairs(Matmul pass, float* scratch) {
   const bool pairs = pass.left.type == Type::kBf16 && pass.right.type == Type::kBf16;
-  (pairs ? ProductLoops<Avx512, PairedWords<Avx512>>::multiply : ProductLoops<Avx512>::multiply)(pass,
-                                                                                                 scratch);
+  (pairs ? MatmulLoops<Avx512, PairedWords<Avx512>>::multiply : MatmulLoops<Avx512>::multiply)(pass, scratch);
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "kernels/cpu/attention.h"
+#include "kernels/matmul.h"
 #include "kernels/passes.h"
-#include "kernels/product.h"
 #include "kernels/token_passes.h"
 
 namespace shardrun::kernels::cpu {
@@ -19,8 +19,8 @@ struct Range {
 /// The kernels as compiled for one instruction set. Each does a range of its pass on the calling thread.
 struct Kernels {
   const char* instruction_set;
-  /// The whole of it. `scratch` holds Product::scratch_numel() floats, and is best aligned to 64 bytes.
-  void (*product)(Product, float* scratch);
+  /// The whole of it. `scratch` holds Matmul::scratch_numel() floats, and is best aligned to 64 bytes.
+  void (*matmul)(Matmul, float* scratch);
   void (*convert)(Convert, Range);
   /// Returns the result's sum of squares if asked to, and otherwise 0.
   double (*accumulate)(Accumulate, Range, bool squares);
@@ -53,7 +53,7 @@ const Kernels& kernels();
 extern const Kernels kPortable;
 extern const Kernels kAvx2;
 extern const Kernels kAvx512;
-/// kAvx512, but for the product of two bf16 operands.
+/// kAvx512, but for the matmul of two bf16 operands.
 extern const Kernels kAvx512Bf16;
 
 }  // namespace shardrun::kernels::cpu

@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/attention_loops.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/product_loops.h"
+#include "kernels/cpu/matmul_loops.h"
 #include "kernels/cpu/token_loops.h"
 #include "kernels/cpu/vectors.h"
 
@@ -16,9 +16,9 @@ template <typename Isa>
 class Loops {
  public:
   static constexpr Kernels table(const char* instruction_set,
-                                 decltype(Kernels::product) product = ProductLoops<Isa>::multiply) {
+                                 decltype(Kernels::matmul) matmul = MatmulLoops<Isa>::multiply) {
     return {.instruction_set = instruction_set,
-            .product = product,
+            .matmul = matmul,
             .convert = convert,
             .accumulate = accumulate,
             .update = update,

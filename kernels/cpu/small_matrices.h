@@ -19,7 +19,7 @@ class SmallMatrices {
     Matrix from(std::int64_t row, std::int64_t column = 0) const { return {(*this)[row] + column, stride}; }
   };
 
-  /// A product's left factor is read an element at a time, so it may have any strides.
+  /// A matmul's left factor is read an element at a time, so it may have any strides.
   struct Left {
     const float* data;
     std::int64_t row_stride;
@@ -77,7 +77,7 @@ class SmallMatrices {
   static constexpr int kTileRows = 6;
   static constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 
-  struct Product {
+  struct Matmul {
     Left left;
     Matrix right;
     Matrix result;
@@ -86,27 +86,27 @@ class SmallMatrices {
   };
 
   template <int kVectors>
-  static void panels(const Product& product, std::int64_t column) {
-    for (; column + (kVectors - 1) * kLanes < product.shape.columns; column += kVectors * kLanes) {
-      tiles<kTileRows, kVectors>(product, 0, column);
+  static void panels(const Matmul& matmul, std::int64_t column) {
+    for (; column + (kVectors - 1) * kLanes < matmul.shape.columns; column += kVectors * kLanes) {
+      tiles<kTileRows, kVectors>(matmul, 0, column);
     }
-    if constexpr (kVectors > 1) panels<kVectors / 2>(product, column);
+    if constexpr (kVectors > 1) panels<kVectors / 2>(matmul, column);
   }
 
   template <int kRows, int kVectors>
-  static void tiles(const Product& product, std::int64_t row, std::int64_t column) {
-    for (; row + kRows <= product.shape.rows; row += kRows) tile<kRows, kVectors>(product, row, column);
-    if constexpr (kRows > 1) tiles<kRows == kTileRows ? 4 : kRows / 2, kVectors>(product, row, column);
+  static void tiles(const Matmul& matmul, std::int64_t row, std::int64_t column) {
+    for (; row + kRows <= matmul.shape.rows; row += kRows) tile<kRows, kVectors>(matmul, row, column);
+    if constexpr (kRows > 1) tiles<kRows == kTileRows ? 4 : kRows / 2, kVectors>(matmul, row, column);
   }
 
   template <int kRows, int kVectors>
-  [[gnu::noinline]] static void tile(const Product& product, std::int64_t row, std::int64_t column) {
-    const Left left = product.left;
-    const Matrix result = product.result.from(row, column);
+  [[gnu::noinline]] static void tile(const Matmul& matmul, std::int64_t row, std::int64_t column) {
+    const Left left = matmul.left;
+    const Matrix result = matmul.result.from(row, column);
     const float* factors = left.data + row * left.row_stride;
-    const float* right = product.right.data + column;
+    const float* right = matmul.right.data + column;
     Floats sums[kRows][kVectors] = {};
-    for (std::int64_t step = product.shape.depth; step > 0; --step) {
+    for (std::int64_t step = matmul.shape.depth; step > 0; --step) {
       Floats terms[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) terms[v] = V::load(right + v * kLanes, kLanes);
@@ -117,9 +117,9 @@ class SmallMatrices {
         for (int v = 0; v < kVectors; ++v) sums[r][v] = V::multiply_add(factor, terms[v], sums[r][v]);
       }
       factors += left.column_stride;
-      right += product.right.stride;
+      right += matmul.right.stride;
     }
-    const bool onto_content = product.onto_content;
+    const bool onto_content = matmul.onto_content;
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4

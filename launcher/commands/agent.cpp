@@ -7,9 +7,9 @@
 
 #include <shardrun/v1/agents.grpc.pb.h>
 
-#include "launcher/agent/meeting.h"
 #include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
+#include "launcher/agent/rendezvous.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/agent/worker_process.h"
 #include "launcher/coordinator/starters.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "launcher/agent/meeting.h"
 #include "launcher/agent/network.h"
+#include "launcher/agent/rendezvous.h"
 #include "launcher/system/host_name.h"
 
 namespace shardrun::launcher {
@@ -30,7 +30,7 @@ protocol::Address address_to_listen_on(const Launch& launch) {
   if (!cluster.api_address.host.empty()) address.host = cluster.api_address.host;
   if (address.port == 0) address.port = cluster.api_address.port;
   if (cluster.api_address.port != 0 && cluster.api_address.port != address.port) {
-    throw InputError("api_address has the port {}, but the nodes meet at {}; the coordinator has one port",
+    throw InputError("api_address has the port {}, but the rendezvous is at {}; the coordinator has one port",
                      cluster.api_address.port, address.port);
   }
   return address;

@@ -5,9 +5,9 @@
 
 #include <sys/resource.h>
 
-#include "launcher/agent/meeting.h"
 #include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
+#include "launcher/agent/rendezvous.h"
 #include "launcher/agent/worker_process.h"
 #include "launcher/coordinator/job_runner.h"
 #include "launcher/output/console_queue.h"
@@ -137,7 +137,7 @@ Ending take_part(Launch launch) {
     excuse_node(launch, error.what());
     throw;
   }
-  return {.code = meet_and_serve(launch.site.cluster, launch.site.contact_file, *agent)};
+  return {.code = rendezvous_and_serve(launch.site.cluster, launch.site.contact_file, *agent)};
 }
 
 void excuse_node(const Launch& launch, const std::string& problem) {

@@ -28,21 +28,21 @@ constexpr auto kCancelDelay = 250ms;
 constexpr auto kClosingGrace = 2s;
 
 /// Counts an open stream.
-class Seat {
+class StreamPermit {
  public:
-  explicit Seat(std::atomic<int>& taken) : taken_(taken), found_(++taken <= kMaxStreamsOfAKind) {}
-  Seat(const Seat&) = delete;
-  Seat& operator=(const Seat&) = delete;
-  ~Seat() { --taken_; }
+  explicit StreamPermit(std::atomic<int>& taken) : taken_(taken), granted_(++taken <= kMaxStreamsOfAKind) {}
+  StreamPermit(const StreamPermit&) = delete;
+  StreamPermit& operator=(const StreamPermit&) = delete;
+  ~StreamPermit() { --taken_; }
 
-  bool found() const { return found_; }
+  bool granted() const { return granted_; }
   static grpc::Status refusal() {
     return {grpc::RESOURCE_EXHAUSTED, fmt::format("{} such streams are open already", kMaxStreamsOfAKind)};
   }
 
  private:
   std::atomic<int>& taken_;
-  const bool found_;
+  const bool granted_;
 };
 
 void remove_logs(v1::JobStatus& status) {
@@ -76,8 +76,8 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
 
   grpc::Status Watch(grpc::ServerContext* context, const v1::WatchRequest* request,
                      grpc::ServerWriter<v1::JobEvent>* out) override {
-    const Seat seat(watchers_);
-    if (!seat.found()) return Seat::refusal();
+    const StreamPermit permit(watchers_);
+    if (!permit.granted()) return StreamPermit::refusal();
     const bool with_logs = is_owner(*context);
     const std::int64_t newest = journal_.newest();
     std::int64_t seen = std::clamp<std::int64_t>(request->after(), 0, newest);
@@ -97,8 +97,8 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
 
   grpc::Status GetLogs(grpc::ServerContext* context, const v1::GetLogsRequest* request,
                        grpc::ServerWriter<v1::LogChunk>* out) override {
-    const Seat seat(log_readers_);
-    if (!seat.found()) return Seat::refusal();
+    const StreamPermit permit(log_readers_);
+    if (!permit.granted()) return StreamPermit::refusal();
     LogsOptions options{.follow = request->follow()};
     if (request->has_rank()) options.rank = request->rank();
     if (request->has_tail()) options.tail = request->tail();

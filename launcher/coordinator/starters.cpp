@@ -6,8 +6,8 @@
 
 #include <shardrun/v1/agents.grpc.pb.h>
 
-#include "launcher/agent/meeting.h"
 #include "launcher/agent/network.h"
+#include "launcher/agent/rendezvous.h"
 #include "launcher/agent/worker_process.h"
 #include "launcher/security/credentials.h"
 #include "launcher/sites/forwarding.h"

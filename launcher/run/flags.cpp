@@ -34,7 +34,7 @@ constexpr Flag kFlags[] = {
     {"nnodes", kTorchrun, "N|MIN:MAX", "Nodes; with a range, the job goes on as they come and go"},
     {"node_rank", kBoth, "N", "This node's number; node 0 coordinates"},
     {"master_addr", kBoth, "HOST", "Node 0"},
-    {"master_port", kBoth, "PORT", "Where the nodes meet, or else the program's MASTER_PORT"},
+    {"master_port", kBoth, "PORT", "The rendezvous port, or else the program's MASTER_PORT"},
     {"rdzv_endpoint", kTorchrun, "HOST[:PORT]", "In place of the last two"},
     {"rdzv_backend", kTorchrun, "NAME", "static, or c10d for nodes without a node_rank"},
     {"rdzv_id", kTorchrun, "ID", "The job's name; nodes with another are refused"},

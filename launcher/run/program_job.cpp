@@ -160,7 +160,7 @@ config::ClusterConfig cluster_of(const RunArguments& arguments) {
 }
 
 /// Takes torchrun's rules for nodes that the user starts one by one.
-void meet_as_told(const RunArguments& arguments, bool under_slurm, config::ClusterConfig& cluster) {
+void use_given_endpoint(const RunArguments& arguments, bool under_slurm, config::ClusterConfig& cluster) {
   const std::string backend = arguments.has("rdzv_backend") ? arguments.text("rdzv_backend") : "static";
   if (backend != "static" && backend != "c10d") {
     throw InputError("--rdzv_backend is '{}', but it must be static or c10d; the nodes need no other server",
@@ -185,8 +185,9 @@ void keep_to_this_node(config::ClusterConfig& cluster) {
   cluster.master = {.host = kLoopback};
 }
 
-/// Whether the nodes meet at the user's address and port, which are otherwise the program's.
-bool meets_as_told(const RunArguments& arguments, const config::ClusterConfig& cluster, bool under_slurm) {
+/// Whether the rendezvous is at the user's address and port, which are otherwise the program's.
+bool uses_given_endpoint(const RunArguments& arguments, const config::ClusterConfig& cluster,
+                         bool under_slurm) {
   if (!cluster.hostfile.empty()) return cluster.no_ssh;
   const bool several = cluster.nnodes && cluster.nnodes->max > 1 && cluster.agents.empty();
   return several && (!under_slurm || !master_of(arguments).host.empty());
@@ -237,10 +238,10 @@ fs::path log_dir_of(const RunArguments& arguments, const Environment& environmen
 
 /// Whether srun has started other tasks, each of which is a job by itself.
 bool is_one_of_several_jobs(const Site& site, const Environment& environment) {
-  const bool meets_others = site.hosts.empty() && site.cluster.agents.empty() &&
+  const bool joins_others = site.hosts.empty() && site.cluster.agents.empty() &&
                             site.cluster.nnodes.value_or(config::NodeRange()).max > 1;
   const std::string tasks = variable(environment, "SLURM_STEP_TASKS_PER_NODE");
-  return !meets_others && slurm_step(environment) && !tasks.empty() && tasks != "1";
+  return !joins_others && slurm_step(environment) && !tasks.empty() && tasks != "1";
 }
 
 double shutdown_seconds_of(const RunArguments& arguments, const Environment& environment, double usual) {
@@ -294,7 +295,7 @@ void describe_program(const RunArguments& arguments, const Environment& environm
   describe_console(arguments, environment, program);
 }
 
-/// For an address and a port that the nodes do not meet at.
+/// For an address and a port that are not those of the rendezvous.
 void give_master_to_program(const config::Endpoint& master, ProgramJob& job) {
   if (master.port != 0) set_variable(job.program, "MASTER_PORT", std::to_string(master.port));
   // It is this host's, and rank 0 is on another.
@@ -314,12 +315,12 @@ ProgramJob make_program_job(const RunArguments& arguments) {
   const std::optional<bool> is_host = read_rendezvous_settings(arguments.text("rdzv_conf"), cluster, ignored);
   if (alone) keep_to_this_node(cluster);
   const bool listed = !cluster.hostfile.empty() || !cluster.include.empty() || !cluster.exclude.empty();
-  const bool as_told = meets_as_told(arguments, cluster, under_slurm);
+  const bool as_told = uses_given_endpoint(arguments, cluster, under_slurm);
   if (as_told && listed) {
     cluster.master = master_of(arguments);
     cluster.node_rank = count_flag(arguments, "node_rank");
   } else if (as_told) {
-    meet_as_told(arguments, under_slurm, cluster);
+    use_given_endpoint(arguments, under_slurm, cluster);
   } else if (!cluster.hostfile.empty()) {
     cluster.master.host = master_of(arguments).host;
   }

@@ -56,7 +56,7 @@ struct Site {
   /// A scheduler merges this process's output with the coordinator's, so it repeats nothing that is said
   /// there.
   bool shares_console = false;
-  /// Where the nodes meet: the contact file in the output folder, if they have one.
+  /// For the rendezvous: the contact file in the output folder, if they have one.
   std::filesystem::path contact_file;
   /// Called in the coordinator's process, once the job has ended and freed its folder, and before the other
   /// nodes hear of it.

@@ -5,7 +5,7 @@
 
 namespace shardrun {
 
-/// NVIDIA's figures in TFLOP/s, for dense products that sum in fp32.
+/// NVIDIA's figures in TFLOP/s, for dense matmuls that sum in fp32.
 struct GpuPeaks {
   double fp32 = 0;
   /// The same as fp32 before Ampere.

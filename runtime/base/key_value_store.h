@@ -6,7 +6,7 @@
 
 namespace shardrun {
 
-/// Where the ranks of one generation meet. Safe to call from any thread.
+/// The rendezvous of one generation's ranks. Safe to call from any thread.
 class KeyValueStore {
  public:
   virtual ~KeyValueStore() = default;

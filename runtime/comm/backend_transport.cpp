@@ -47,7 +47,7 @@ class BackendTransport final : public Transport {
   void close() override { backend_->close(); }
 
  private:
-  /// Keeps the operators below from the caller's pager, autocast and the like.
+  /// Keeps the operators below from the caller's interceptor, autocast and the like.
   struct PlainDispatch {
     c10::impl::ForceDispatchKeyGuard guard{c10::default_included_set, c10::default_excluded_set};
   };

@@ -47,14 +47,14 @@ struct Header {
 };
 
 /// One rank's place on one lane.
-struct alignas(kLineBytes) Seat {
+struct alignas(kLineBytes) Mailbox {
   std::array<Call, 2> calls;
   std::atomic<std::int64_t> turns;
   std::atomic<std::int64_t> sequence;
 };
 
 struct Member {
-  std::array<Seat, kLanes> seats;
+  std::array<Mailbox, kLanes> mailboxes;
   cpu_set_t cores;
 };
 
@@ -146,11 +146,11 @@ class ShmLink final : public Link {
   std::byte* slot(int owner, std::int64_t turn) const {
     return slots_ + (2 * owner + turn % 2) * slot_bytes_;
   }
-  Seat& seat(int owner) const { return members_[owner].seats[lane_]; }
-  Call received_call(int peer) const override { return seat(peer).calls[(turns_ - 1) % 2]; }
+  Mailbox& mailbox(int owner) const { return members_[owner].mailboxes[lane_]; }
+  Call received_call(int peer) const override { return mailbox(peer).calls[(turns_ - 1) % 2]; }
 
   void transfer(const Call& call, Pattern /*pattern*/, std::int64_t /*bytes*/) override {
-    Seat& own = seat(rank());
+    Mailbox& own = mailbox(rank());
     own.calls[turns_ % 2] = call;
     own.sequence.store(call.sequence, std::memory_order_relaxed);
     own.turns.store(++turns_, std::memory_order_relaxed);
@@ -189,7 +189,7 @@ class ShmLink final : public Link {
   /// A peer that waits in the same call on the other lane would never come.
   void check_other_lane(const Call& call) const {
     for (int peer = 0; peer < world_size(); ++peer) {
-      if (members_[peer].seats[lane_ == kRounds ? kTensors : kRounds].sequence != call.sequence) continue;
+      if (members_[peer].mailboxes[lane_ == kRounds ? kTensors : kRounds].sequence != call.sequence) continue;
       throw Error("the ranks made different collective calls: rank {} is in {}, and rank {} in {}", rank(),
                   call.describe(), peer, lane_ == kRounds ? "a tensor collective" : "an all_reduce");
     }
@@ -203,7 +203,7 @@ class ShmLink final : public Link {
   std::vector<int> laggards() const {
     std::vector<int> ranks;
     for (int peer = 0; peer < world_size(); ++peer) {
-      if (seat(peer).turns < turns_) ranks.push_back(peer);
+      if (mailbox(peer).turns < turns_) ranks.push_back(peer);
     }
     return ranks;
   }

@@ -94,12 +94,13 @@ bool infer_language_model(const Record& first, const Layout& layout, const Model
   } else if (saved_for_labels) {
     return false;
   }
-  if (saved_for_labels || !model.foreign_class.empty()) {
+  if (saved_for_labels || !model.unsupported_class.empty()) {
     throw InputError(
         "the model is {}, but the rows of {} have no single label, and labels for tokens or spans are not "
         "supported; set label_column_name, or to "
         "train a language model, set task to causal_lm or masked_lm",
-        saved_for_labels ? "for one label a row" : "a " + model.foreign_class, first.place.file->string());
+        saved_for_labels ? "for one label a row" : "a " + model.unsupported_class,
+        first.place.file->string());
   }
   if (layout.ready()) {
     if (layout.label_column.empty()) refuse_possible_label(first, layout);

@@ -44,7 +44,7 @@ struct ModelFacts {
   /// As in GPT-2: transformers looks token_type_ids up among the words.
   bool types_are_words = false;
   /// The class in config.json, if it is for a task that shardrun lacks, as BertForTokenClassification is.
-  std::string foreign_class;
+  std::string unsupported_class;
 };
 
 }  // namespace shardrun::data

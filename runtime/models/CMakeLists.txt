@@ -12,6 +12,6 @@ shardrun_library(models
     settings.cpp
     activation.cpp attention.cpp autograd.cpp block.cpp composition.cpp convolution.cpp
     disentangled_attention.cpp dropout.cpp fusion.cpp linear.cpp lookup.cpp lookup_keys.cpp norms.cpp pass.cpp
-    products.cpp projection.cpp recurrent.cpp rotary.cpp vocabulary.cpp
+    matmuls.cpp projection.cpp recurrent.cpp rotary.cpp vocabulary.cpp
   PUBLIC shardrun::base shardrun::torch
   PRIVATE shardrun::checkpoint shardrun::ops shardrun::zero_access)

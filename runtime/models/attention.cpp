@@ -11,8 +11,8 @@
 #include <c10/core/GradMode.h>
 
 #include "runtime/models/fusion.h"
+#include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
-#include "runtime/models/products.h"
 #include "runtime/ops/gpu.h"
 
 namespace shardrun::models {
@@ -30,7 +30,7 @@ struct Visibility {
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 /// LibTorch's fused CPU kernel has no dropout. Without dropout it gets the long rows, whose keys and values
-/// outgrow the cache and which gain most from a CPU's 16-bit products.
+/// outgrow the cache and which gain most from a CPU's 16-bit matmuls.
 bool takes_own_kernel(c10::Device device, double dropout, std::int64_t keys) {
   return device.is_cpu() && (dropout > 0 || keys <= 512);
 }
@@ -100,7 +100,7 @@ class Attention : public Block {
     extent.attention_width += extent.width;
     const bool own = takes_own_kernel(extent.device, options_.dropout, extent.length);
     Extent inner = extent;
-    if (!own) inner.dtype = product_type(extent.device, extent.dtype);
+    if (!own) inner.dtype = matmul_type(extent.device, extent.dtype);
     Extent values = input;
     projections_.back()->footprint(values);
     values.dtype = inner.dtype;
@@ -226,7 +226,7 @@ Tensor attended(Tensor query, Tensor key, Tensor value, Tensor mask, Mixing mixi
                                                  .mask = mask});
   }
   const c10::ScalarType given = query.scalar_type();
-  const c10::ScalarType type = product_type(query.device(), given);
+  const c10::ScalarType type = matmul_type(query.device(), given);
   for (Tensor* operand : {&query, &key, &value, &mask}) {
     if (operand->defined()) *operand = operand->to(type);
   }

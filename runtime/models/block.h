@@ -46,7 +46,7 @@ struct Pass {
   at::Tensor positions;
   /// Language models: the tokens that predict a label.
   at::Tensor labelled;
-  /// See Note [One gradient for a tied table].
+  /// See Note [One gradient for a tied embedding].
   std::shared_ptr<at::Tensor> tied_gradient;
   /// A language model's training pass: what the labelled positions predict. The last block may then give
   /// the loss, a scalar, in place of logits.

@@ -32,8 +32,8 @@ class Blueprint {
     ParameterShape parameter;
     bool decays = true;
     Origin origin;
-    /// Whether its rows are looked up, and whether it gives the logits of words. A tied table does both.
-    bool is_table = false;
+    /// Whether its rows are looked up, and whether it gives the logits of words. A tied embedding does both.
+    bool is_embedding = false;
     bool is_vocabulary = false;
   };
 
@@ -123,11 +123,11 @@ enum class LookupKey {
   kToken,
   kTokenType,
   kPosition,
-  /// A token whose id is the table's padding row gets that row. The others count up from the next one.
+  /// A token whose id is the embedding's padding row gets that row. The others count up from the next one.
   kPositionAfterPadding,
 };
 
-struct TableOptions {
+struct EmbeddingOptions {
   std::int64_t rows = 0;
   std::int64_t width = 0;
   /// Starts as zeros, and gets no gradient from the lookup.
@@ -135,19 +135,19 @@ struct TableOptions {
   Fill fill = Fill::kNormal;
 };
 
-struct Table {
+struct Embedding {
   ParameterId weight = 0;
-  TableOptions options;
+  EmbeddingOptions options;
 };
 
 /// Declares NAME.weight.
-Table table(Blueprint& blueprint, const std::string& name, const TableOptions& options);
+Embedding add_embedding(Blueprint& blueprint, const std::string& name, const EmbeddingOptions& options);
 
-/// Adds each token's row of the table to the input. The model's first block has no input to add to.
-BlockPtr lookup(const Table& table, LookupKey key);
+/// Adds each token's row of the embedding to the input. The model's first block has no input to add to.
+BlockPtr lookup(const Embedding& embedding, LookupKey key);
 
 struct VocabularyOptions {
-  /// Whether the weight is the table of words itself.
+  /// Whether the weight is the word embedding itself.
   bool tied = true;
   /// The bias's whole name; empty for none.
   std::string bias_name;
@@ -156,7 +156,7 @@ struct VocabularyOptions {
 };
 
 /// The logits of every word. Declares NAME.weight unless that is tied.
-BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Table& words,
+BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Embedding& words,
                                const VocabularyOptions& options);
 
 /// By its name in transformers.
@@ -184,7 +184,7 @@ BlockPtr attention(std::vector<BlockPtr> projections, const AttentionOptions& op
 BlockPtr rotary();
 BlockPtr rotary_angles(Rotation rotation);
 
-/// How a distance between two tokens picks one of the 2 x `span` rows of a table.
+/// How a distance between two tokens picks one of the 2 x `span` rows of an embedding.
 struct Distances {
   std::int64_t span = 0;
   /// Not 0: distances from half the span up to this share rows, in buckets that grow geometrically.
@@ -208,9 +208,10 @@ struct DisentangledOptions {
   Distances distances;
 };
 
-/// DeBERTa's attention. Its side input is made from relative_rows(), the part of the table that is in use.
+/// DeBERTa's attention. Its side input is made from relative_rows(), the part of the embedding that is in
+/// use.
 BlockPtr disentangled_attention(DisentangledProjections projections, const DisentangledOptions& options);
-BlockPtr relative_rows(const Table& table, const Distances& distances);
+BlockPtr relative_rows(const Embedding& embedding, const Distances& distances);
 
 enum class Cell { kGru, kLstm };
 

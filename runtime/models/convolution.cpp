@@ -1,7 +1,7 @@
 #include <ATen/ops/conv1d.h>
 
 #include "runtime/models/block.h"
-#include "runtime/models/products.h"
+#include "runtime/models/matmuls.h"
 
 namespace shardrun::models {
 namespace {
@@ -12,7 +12,7 @@ class Convolution : public Block {
       : weight_(weight), bias_(bias), options_(options) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    const c10::ScalarType type = product_type(input.device(), input.scalar_type());
+    const c10::ScalarType type = matmul_type(input.device(), input.scalar_type());
     const at::Tensor channels =
         pass.pad(input).view({pass.rows, pass.length, -1}).transpose(1, 2).contiguous().to(type);
     const at::Tensor weight = pass[weight_].to(type);
@@ -23,7 +23,7 @@ class Convolution : public Block {
 
   Footprint footprint(Extent& extent) const override {
     Extent inner = extent;
-    inner.dtype = product_type(extent.device, extent.dtype);
+    inner.dtype = matmul_type(extent.device, extent.dtype);
     return {inner.bytes(), 5 * inner.bytes()};
   }
 

@@ -226,7 +226,7 @@ std::optional<Task> saved_task(const Document& document, const Settings& setting
   return std::nullopt;
 }
 
-std::string foreign_class(const Document& document) {
+std::string unsupported_class(const Document& document) {
   for (const json& name : document.fields.value("architectures", json())) {
     for (const char* head :
          {"TokenClassification", "QuestionAnswering", "MultipleChoice", "NextSentencePrediction"}) {
@@ -253,7 +253,7 @@ Description check(const Document& document) {
                             .features = traits.features,
                             .positions_after_padding = traits.positions_after_padding,
                             .types_are_words = traits.types_are_words,
-                            .foreign_class = foreign_class(document)};
+                            .unsupported_class = unsupported_class(document)};
   for (const Task task :
        {Task::kClassification, Task::kRegression, traits.causal ? Task::kCausalLm : Task::kMaskedLm}) {
     if (class_name(*document.architecture, task).empty()) continue;

@@ -3,7 +3,7 @@
 // Note [Scores by distance]: in rows of length L there are 2L - 1 distances from a key to a query. With one
 // column for each, in order, the L scores that a token needs are a window of its row, which starts one
 // column earlier for each later token. Those windows are a strided view, so nothing is gathered, and the
-// gradient needs no scatter. One more column keeps the products' sizes even.
+// gradient needs no scatter. One more column keeps the matmuls' sizes even.
 
 #include <ranges>
 #include <utility>
@@ -13,8 +13,8 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include "runtime/models/fusion.h"
+#include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
-#include "runtime/models/products.h"
 
 namespace shardrun::models {
 namespace {
@@ -32,7 +32,7 @@ std::vector<std::int64_t> buckets(const Distances& distances, std::int64_t lengt
   return {values, values + length};
 }
 
-/// The rows of the table that rows of some length use.
+/// The rows of the embedding that rows of some length use.
 struct Reach {
   std::int64_t first = 0;
   std::int64_t count = 0;
@@ -55,22 +55,23 @@ Reach reach(const Distances& distances, std::int64_t length) {
 
 class RelativeRows : public Block {
  public:
-  RelativeRows(const Table& table, const Distances& distances) : table_(table), distances_(distances) {}
+  RelativeRows(const Embedding& embedding, const Distances& distances)
+      : embedding_(embedding), distances_(distances) {}
 
   at::Tensor forward(const at::Tensor& /*input*/, const Pass& pass) const override {
     const Reach used = reach(distances_, pass.length);
-    // A copy, or every layer would page the table in again.
-    return pass[table_.weight].narrow(0, used.first, used.count).clone();
+    // A copy, or every layer would page the embedding in again.
+    return pass[embedding_.weight].narrow(0, used.first, used.count).clone();
   }
 
   Footprint footprint(Extent& extent) const override {
     extent.tokens = reach(distances_, extent.length).count;
-    extent.width = table_.options.width;
+    extent.width = embedding_.options.width;
     return {};
   }
 
  private:
-  Table table_;
+  Embedding embedding_;
   Distances distances_;
 };
 
@@ -134,7 +135,7 @@ class DisentangledAttention : public Block {
       // One use of the side input for each layer, so that recomputation sums its gradient in the same order.
       positions = dropped(pass.side.alias(), pass.training ? options_.position_dropout : 0);
     }
-    // Shared weights see both in one product, and so get one gradient.
+    // Shared weights see both in one matmul, and so get one gradient.
     const at::Tensor both = is_shared() ? at::cat({input, positions}) : at::Tensor();
     const auto apply = [&](const BlockPtr& of_content, const BlockPtr& of_positions) -> Projected {
       if (of_content != of_positions) {
@@ -189,7 +190,7 @@ class DisentangledAttention : public Block {
   at::Tensor by_head(const at::Tensor& tokens, const Pass& pass) const {
     const at::Tensor heads =
         pass.pad(tokens).view({pass.rows, pass.length, options_.heads, -1}).permute({2, 0, 1, 3});
-    return heads.to(product_type(tokens.device(), tokens.scalar_type()), /*non_blocking=*/false,
+    return heads.to(matmul_type(tokens.device(), tokens.scalar_type()), /*non_blocking=*/false,
                     /*copy=*/true, c10::MemoryFormat::Contiguous);
   }
 
@@ -204,7 +205,7 @@ class DisentangledAttention : public Block {
     if (for_keys) wide.mul_(options_.scale);
     return wide.view({2 * pass.length, options_.heads, -1})
         .transpose(0, 1)
-        .to(product_type(positions.device(), positions.scalar_type()), /*non_blocking=*/false, /*copy=*/true,
+        .to(matmul_type(positions.device(), positions.scalar_type()), /*non_blocking=*/false, /*copy=*/true,
             c10::MemoryFormat::Contiguous);
   }
 
@@ -240,8 +241,8 @@ class DisentangledAttention : public Block {
 
 }  // namespace
 
-BlockPtr relative_rows(const Table& table, const Distances& distances) {
-  return std::make_shared<RelativeRows>(table, distances);
+BlockPtr relative_rows(const Embedding& embedding, const Distances& distances) {
+  return std::make_shared<RelativeRows>(embedding, distances);
 }
 
 BlockPtr disentangled_attention(DisentangledProjections projections, const DisentangledOptions& options) {

@@ -11,7 +11,7 @@ namespace {
 
 using at::Tensor;
 
-/// Takes the product, and leaves the bias to the kernel that comes next.
+/// Takes the matmul, and leaves the bias to the kernel that comes next.
 void multiply(Deferred& steps) {
   if (!steps.weight.defined()) return;
   steps.values = projected(steps.values, std::exchange(steps.weight, {}), {}, steps.transposed);

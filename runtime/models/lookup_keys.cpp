@@ -2,7 +2,7 @@
 
 namespace shardrun::models {
 
-std::vector<std::int64_t> lookup_keys(const Pass& pass, LookupKey key, const TableOptions& table) {
+std::vector<std::int64_t> lookup_keys(const Pass& pass, LookupKey key, const EmbeddingOptions& embedding) {
   const data::Batch& batch = *pass.batch;
   std::vector<std::int64_t> keys;
   keys.reserve(pass.start(pass.rows));
@@ -22,7 +22,8 @@ std::vector<std::int64_t> lookup_keys(const Pass& pass, LookupKey key, const Tab
           keys.push_back(column);
           break;
         case LookupKey::kPositionAfterPadding:
-          keys.push_back(*table.padding_row + (batch.input_ids[i] == *table.padding_row ? 0 : ++counted));
+          keys.push_back(*embedding.padding_row +
+                         (batch.input_ids[i] == *embedding.padding_row ? 0 : ++counted));
           break;
       }
     }

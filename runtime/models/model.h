@@ -31,7 +31,7 @@ struct Output {
   at::Tensor logits;
 };
 
-/// The floating-point operations of the matrix products in a forward and a backward pass, without
+/// The floating-point operations of the matmuls in a forward and a backward pass, without
 /// recomputation.
 struct Arithmetic {
   double per_token = 0;

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "runtime/models/autograd.h"
+#include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
-#include "runtime/models/products.h"
-#include "runtime/ops/product.h"
+#include "runtime/ops/matmul.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 
 namespace shardrun::models {
@@ -15,11 +15,11 @@ auto backward_of(const at::Tensor& input, const at::Tensor& weight, const at::Te
                  const std::shared_ptr<at::Tensor>& handover) {
   return [=](const at::Tensor& gradient) {
     std::vector<at::Tensor> results(bias.defined() ? 3 : 2);
-    // The input's comes first, so that a pager can drop the weight before its gradient takes as much room.
+    // The input's comes first, so that stage 3 can drop the weight before its gradient takes as much room.
     if (input.requires_grad()) results[0] = (transposed ? times_transposed : times)(gradient, weight, {});
     if (weight.requires_grad()) {
-      zero::Shortcuts* shortcuts = handover ? nullptr : zero::Shortcuts::to(weight);
-      const at::Tensor place = shortcuts != nullptr ? shortcuts->gradient_place() : at::Tensor();
+      zero::DirectAccess* access = handover ? nullptr : zero::DirectAccess::to(weight);
+      const at::Tensor place = access != nullptr ? access->gradient_place() : at::Tensor();
       (handover ? *handover : results[1]) =
           transposed ? transposed_times(input, gradient, place) : transposed_times(gradient, input, place);
     }
@@ -59,7 +59,7 @@ Footprint projection_footprint(Extent& extent, std::int64_t out) {
   const Extent input = extent;
   extent.width = out;
   const auto scratch = [&](std::int64_t rows, std::int64_t columns, std::int64_t depth) {
-    return ops::product_scratch_bytes(input.device, input.dtype, rows, columns, depth);
+    return ops::matmul_scratch_bytes(input.device, input.dtype, rows, columns, depth);
   };
   const std::int64_t most =
       std::max({scratch(input.tokens, out, input.width), scratch(input.tokens, input.width, out),

@@ -5,7 +5,7 @@
 
 #include "runtime/models/block.h"
 
-// Note [One gradient for a tied table]: a table of words is often a model's largest tensor. Autograd
+// Note [One gradient for a tied embedding]: a word embedding is often a model's largest tensor. Autograd
 // would hold one dense gradient from the projection and another from the lookup, and then add them.
 // Instead the projection leaves its gradient in Pass::tied_gradient and reports none. The lookup, whose
 // backward pass always comes later, adds its rows to that tensor and reports it as its own.

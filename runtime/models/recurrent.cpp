@@ -2,7 +2,7 @@
 //
 // LibTorch's own operators would keep the state in a 16-bit model's type and sum the weights' gradients
 // over time in it, and on a GPU they want all weights in one storage. Here the recurrence runs in fp32, and
-// each weight's gradient is one product over all tokens.
+// each weight's gradient is one matmul over all tokens.
 
 #include <cmath>
 #include <functional>
@@ -17,8 +17,8 @@
 
 #include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
+#include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
-#include "runtime/models/products.h"
 
 namespace shardrun::models {
 namespace {

@@ -4,15 +4,15 @@
 
 #include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
-#include "runtime/models/products.h"
+#include "runtime/models/matmuls.h"
 #include "runtime/models/projection.h"
 #include "runtime/ops/cross_entropy.h"
-#include "runtime/ops/product.h"
+#include "runtime/ops/matmul.h"
 
 namespace shardrun::models {
 namespace {
 
-/// Each chunk passes over the weight's fp32 gradient, which this many tokens' products hide.
+/// Each chunk passes over the weight's fp32 gradient, which this many tokens' matmuls hide.
 std::int64_t chunk_tokens(c10::Device device) { return device.is_cpu() ? 512 : 4096; }
 
 /// For each word, chunks keep its weights beside their fp32 gradient. A short batch's logits take less than
@@ -45,9 +45,9 @@ Step chunked_loss(const at::Tensor& input, const at::Tensor& weight, const at::T
     const ops::CrossEntropyForward softmax = ops::cross_entropy_forward(logits, part(pass.labels));
     loss.add_(softmax.loss);
     ops::cross_entropy_backward(logits, part(pass.labels), softmax.normalizers, expected);
-    ops::product(logits, weight, {}, {}, part(of_input));
+    ops::matmul(logits, weight, {}, {}, part(of_input));
     if (of_weight.defined()) {
-      ops::product(logits, part(input), {.left = true}, first == 0 ? at::Tensor() : of_weight, of_weight);
+      ops::matmul(logits, part(input), {.left = true}, first == 0 ? at::Tensor() : of_weight, of_weight);
     }
     if (of_bias.defined()) of_bias.add_(logits.sum(0));
   }
@@ -102,14 +102,14 @@ class Vocabulary : public Block {
 
 }  // namespace
 
-BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Table& words,
+BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Embedding& words,
                                const VocabularyOptions& options) {
   const std::int64_t rows = words.options.rows;
   Vocabulary::Parameters parameters = {.weight = words.weight, .tied = options.tied};
   if (options.tied) {
     blueprint[words.weight].origin.tied_names.push_back(name + ".weight");
   } else {
-    parameters.weight = table(blueprint, name, {.rows = rows, .width = words.options.width}).weight;
+    parameters.weight = add_embedding(blueprint, name, {.rows = rows, .width = words.options.width}).weight;
   }
   blueprint[parameters.weight].is_vocabulary = true;
   if (!options.bias_name.empty()) {

@@ -128,7 +128,7 @@ class GraphModel : public models::Model {
   models::Arithmetic arithmetic(std::int64_t length) const override {
     length = std::max(length, graph_.signature.fixed_length);
     const std::int64_t rows = std::max<std::int64_t>(graph_.signature.fixed_rows, 1);
-    const Executor::Products counts = in_trial(graph_, options_.dtype, rows, length, [&](Named& given) {
+    const Executor::Matmuls counts = in_trial(graph_, options_.dtype, rows, length, [&](Named& given) {
       given[kPickedRows] = host_tensor({0});
       return executor_.multiplications(given);
     });

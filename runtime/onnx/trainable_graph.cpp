@@ -23,11 +23,11 @@ using config::Task;
 bool is_language_task(Task task) { return task == Task::kCausalLm || task == Task::kMaskedLm; }
 
 /// ONNX has no padding_idx, but a row of exact zeros for the padding's id can only have come from one.
-void keep_padding_row(Tensor& table, std::int64_t row) {
-  if (!table.weight || row < 0 || row >= table.shape[0] || Sample(table).is_uniform()) return;
-  std::vector<float> values(table.shape[1]);
-  table.read_floats(row * table.shape[1], values);
-  if (std::ranges::count(values, 0.0F) == std::ssize(values)) table.weight->padding_row = row;
+void keep_padding_row(Tensor& embedding, std::int64_t row) {
+  if (!embedding.weight || row < 0 || row >= embedding.shape[0] || Sample(embedding).is_uniform()) return;
+  std::vector<float> values(embedding.shape[1]);
+  embedding.read_floats(row * embedding.shape[1], values);
+  if (std::ranges::count(values, 0.0F) == std::ssize(values)) embedding.weight->padding_row = row;
 }
 
 }  // namespace
@@ -67,7 +67,8 @@ void TrainableGraph::prepare() {
   if (config_.pad_token_id) facts_.pad_token_id = config_.pad_token_id;
   if (facts_.vocab_size > 0 && facts_.pad_token_id >= facts_.vocab_size) facts_.pad_token_id.reset();
   hidden_size_ = facts_.features;
-  if (const TensorPtr words = table_for(compiled_.signature.find(Feed::kIds), flat_, Wiring(flat_.nodes))) {
+  if (const TensorPtr words =
+          embedding_for(compiled_.signature.find(Feed::kIds), flat_, Wiring(flat_.nodes))) {
     keep_padding_row(*words, facts_.pad_token_id.value_or(0));
     hidden_size_ = words->shape[1];
   }
@@ -113,7 +114,7 @@ void TrainableGraph::read_ending() {
   if (compiled_.output_shape.size() < 3) {
     ending_ = says_states ? Ending::kRowStates : Ending::kClasses;
   } else {
-    // An output layer may be padded beyond the table.
+    // An output layer may be padded beyond the embedding.
     const bool fits = says_logits ? width >= facts_.vocab_size : width == facts_.vocab_size;
     ending_ = fits && !says_states && facts_.features == 0 ? Ending::kVocabulary : Ending::kTokenStates;
   }

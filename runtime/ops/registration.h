@@ -7,7 +7,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
 
-// A kernel runs inside an operator, so that the stage-3 pager sees its arguments.
+// A kernel runs inside an operator, so that the engine's interceptor sees its arguments.
 namespace shardrun::ops {
 
 template <auto kRun>

@@ -24,8 +24,8 @@
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/ops/flat.h"
 #include "runtime/ops/gpu.h"
+#include "runtime/ops/matmul.h"
 #include "runtime/ops/operands.h"
-#include "runtime/ops/product.h"
 #include "runtime/ops/tokens.h"
 
 // The references run on the CPU, so that a GPU loads none of ATen's kernels just for this.
@@ -101,7 +101,7 @@ void check_cross_entropy(c10::Device device, at::ScalarType type) {
   expect_close("the gradient", ours, gradient.mul(kUpstream), type == at::kFloat ? kRounding : 0x1p-8);
 }
 
-void check_product(at::ScalarType type) {
+void check_matmul(at::ScalarType type) {
   // Sums of products of small whole numbers are exact.
   const auto matrix = [&](double frequency, std::int64_t rows, std::int64_t columns) {
     return wave(frequency).mul(8).round().to(type).narrow(0, 0, rows * columns).view({rows, columns});
@@ -115,8 +115,8 @@ void check_product(at::ScalarType type) {
     for (const at::Tensor& first : {left, by_columns(left)}) {
       for (const at::Tensor& second : {right, by_columns(right)}) {
         const at::Tensor result = at::empty_like(expected, at::kFloat);
-        cpu_product(first, second, 1, {}, result);
-        expect_close("the product", result, expected, 0);
+        cpu_matmul(first, second, 1, {}, result);
+        expect_close("the matmul", result, expected, 0);
       }
     }
   }
@@ -354,7 +354,7 @@ std::vector<KernelCheck> check_kernels(c10::Device device) {
       checks.push_back(run(fmt::format("{} {}", kernel, name), std::bind_front(check, device, type)));
     }
     if (device.is_cpu()) {
-      checks.push_back(run(fmt::format("product {}", name), std::bind_front(check_product, type)));
+      checks.push_back(run(fmt::format("matmul {}", name), std::bind_front(check_matmul, type)));
       checks.push_back(run(fmt::format("attention {}", name), std::bind_front(check_attention, type)));
     }
   }

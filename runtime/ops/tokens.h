@@ -5,7 +5,7 @@
 #include "kernels/math/activations.h"
 #include "runtime/ops/dropout.h"
 
-// The kernels between a model's matrix products, outside autograd. They work along the last dimension, in
+// The kernels between a model's matmuls, outside autograd. They work along the last dimension, in
 // fp32, on tensors of any rank and one type: fp32, bf16 or fp16. An undefined tensor leaves its step out.
 
 namespace shardrun::ops {

@@ -82,13 +82,13 @@ void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step, 
 
 void Engine::end_forward() { parts_->context.rounds.end_pass(); }
 
-void Engine::meet(Meeting meeting) {
+void Engine::barrier(Barrier reason) {
   const PlainMode plain;
-  for (int i = 0; meeting != Meeting::kDiscard && i < std::ssize(parameters()); ++i) {
-    parts_->pages.reclaim(i, /*always=*/meeting != Meeting::kRead && meeting != Meeting::kSave);
+  for (int i = 0; reason != Barrier::kDiscard && i < std::ssize(parameters()); ++i) {
+    parts_->storages.reclaim(i, /*always=*/reason != Barrier::kRead && reason != Barrier::kSave);
   }
   for (auto& [parameter, hook] : parts_->hooks) hook.renew();
-  parts_->context.rounds.meet(meeting);
+  parts_->context.rounds.barrier(reason);
 }
 
 void Engine::give_up(const std::string& symptom, std::span<const std::int64_t> counts) {
@@ -104,7 +104,7 @@ void Engine::give_up(const std::string& symptom, std::span<const std::int64_t> c
 
 void Engine::check_before_step() const {
   for (int i = 0; i < std::ssize(parameters()); ++i) {
-    parts_->pages.check_not_held(i);
+    parts_->storages.check_not_held(i);
     if (!parameters()[i].tensor.grad().defined()) continue;
     if (!frozen(i)) {
       throw Error(
@@ -125,7 +125,7 @@ StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
   Counters& counters = parts.counters;
   check_before_step();
   parts.gradients->flush();
-  meet(Meeting::kStep);
+  barrier(Barrier::kStep);
   parts.weights->before_update();
 
   // One exchange: who used which parameter, then the sum of squares.
@@ -166,7 +166,7 @@ void Engine::discard_gradient() {
   if (gradients.empty()) return;
   const PlainMode plain;
   gradients.flush();
-  meet(Meeting::kDiscard);
+  barrier(Barrier::kDiscard);
   gradients.finish();
   gradients.reset();
 }
@@ -208,7 +208,7 @@ void Engine::read_gradient(const StateRange& range, std::span<float> out) {
 
 void Engine::load_state(const StateReader& read, bool with_moments, const Progress& progress) {
   const PlainMode plain;
-  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->pages.check_not_held(i);
+  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->storages.check_not_held(i);
   parts_->weights->before_update();
   parts_->arrays.load(read, with_moments, progress);
   parts_->weights->after_update(/*frozen_too=*/true);
@@ -220,7 +220,7 @@ std::vector<at::Tensor> Engine::read_whole(std::span<const int> parameters, cons
   const PlainMode plain;
   const Context& context = parts_->context;
   if (slot == kGradientSlot) parts_->gradients->flush();
-  meet(Meeting::kRead);
+  barrier(Barrier::kRead);
 
   const auto read = [&](const Piece& piece, std::span<float> out) {
     const StateRange range{context.parameters[piece.parameter].name, slot, piece.begin, piece.numel};
@@ -250,11 +250,11 @@ void Engine::write_whole(int parameter, const std::string& slot, const at::Tenso
                      c10::str(target.tensor.sizes()), c10::str(values.sizes()));
   }
   // The values may be those of a sharded parameter.
-  const at::Tensor real = Page::behind(values) != nullptr ? values.detach().clone() : values;
+  const at::Tensor real = ManagedStorage::of(values) != nullptr ? values.detach().clone() : values;
   const PlainMode plain;
-  parts_->pages.check_not_held(parameter);
-  parts_->pages.reclaim(parameter, /*always=*/true);
-  parts_->context.rounds.meet(Meeting::kWrite);
+  parts_->storages.check_not_held(parameter);
+  parts_->storages.reclaim(parameter, /*always=*/true);
+  parts_->context.rounds.barrier(Barrier::kWrite);
   const at::Tensor flat = real.detach().contiguous().view(-1);
   parts_->apply(parameter, slot,
                 {.values = values_of_rank_zero(flat, parts_->context.collectives, parts_->context.device)});
@@ -267,15 +267,15 @@ std::optional<int> Engine::find_unfilled() const {
   return std::nullopt;
 }
 
-void Engine::hold(int parameter) { parts_->pages.hold(parameter); }
+void Engine::hold(int parameter) { parts_->storages.hold(parameter); }
 
 void Engine::release(std::span<const int> parameters, bool keep_changes) {
-  parts_->pages.release(parameters, keep_changes);
+  parts_->storages.release(parameters, keep_changes);
 }
 
 void Engine::hand_over() {
   if (!parts_->weights->on_demand()) return;
-  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->pages.hand_over(i, parts_->pages.copy(i));
+  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->storages.hand_over(i, parts_->storages.copy(i));
 }
 
 Counters Engine::counters() const {

@@ -52,7 +52,7 @@ struct EngineOptions {
 /// Trains any set of parameters at any ZeRO stage. It never sees the model, only its tensors.
 ///
 /// A pass is whatever a rank computes, or nothing, followed by backward() or end_forward(). Ranks may use
-/// the collectives themselves after a meeting, or after a pass if all have made equally many. Use the
+/// the collectives themselves after a barrier, or after a pass if all have made equally many. Use the
 /// engine on the thread that created it.
 class Engine {
  public:
@@ -76,11 +76,11 @@ class Engine {
   /// Clips and applies the gradient, with each group's settings. A parameter that no rank used is left
   /// alone. A non-finite step is skipped on all ranks, and an Error once that looks hopeless.
   StepResult step(std::span<const config::OptimizerConfig> groups);
-  /// Drops the step's gradient. It is a meeting if there is any.
+  /// Drops the step's gradient. It is a barrier if there is any.
   void discard_gradient();
 
   /// Returns when every rank has come with the same call, and the state holds all their writes.
-  void meet(Meeting meeting);
+  void barrier(Barrier reason);
 
   bool frozen(int parameter) const;
   /// The master first, and then the moments unless the parameter is frozen.
@@ -94,7 +94,7 @@ class Engine {
   /// Pulls this rank's masters, and its moments too if `with_moments`. Every rank calls it.
   void load_state(const StateReader& read, bool with_moments, const Progress& progress);
 
-  /// Meetings. The first gives whole fp32 copies on the host, unless `wanted` is false on this rank.
+  /// Barriers. The first gives whole fp32 copies on the host, unless `wanted` is false on this rank.
   std::vector<at::Tensor> read_whole(std::span<const int> parameters, const std::string& slot, bool wanted);
   /// Takes rank 0's values.
   void write_whole(int parameter, const std::string& slot, const at::Tensor& values);
@@ -105,7 +105,7 @@ class Engine {
   void hold(int parameter);
   void release(std::span<const int> parameters, bool keep_changes);
 
-  /// Leaves every parameter whole, as an ordinary tensor. Only a meeting and destruction may follow.
+  /// Leaves every parameter whole, as an ordinary tensor. Only a barrier and destruction may follow.
   void hand_over();
 
   Counters counters() const;

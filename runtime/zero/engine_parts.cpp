@@ -45,16 +45,16 @@ Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig eng
       scaler(config.loss_scale, config.precision),
       filled(context.parameters.size()),
       arrays{.context = context, .moment_names = optim::moment_names(config.optimizer)},
-      pages(context) {
+      storages(context) {
   make_state();
-  pages.connect(*weights);
+  storages.connect(*weights);
   optimizer.emplace(context, config, arrays);
 
   counters.updates.resize(context.parameters.size());
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
     const Parameter& parameter = context.parameters[i];
     index_of[parameter.name] = i;
-    pages.offer(i, shortcuts_.emplace_back(*this, i));
+    storages.offer(i, access_.emplace_back(*this, i));
     if (!parameter.tensor.requires_grad()) continue;
     hooks.try_emplace(i, parameter.tensor,
                       [this, i](const at::Tensor& gradient) { take_gradient(i, gradient); });
@@ -86,12 +86,13 @@ Context Engine::Parts::make_context(std::vector<Parameter> parameters, Rounds& r
           .layout = Layout(numels, config.zero, shard.count, !device.is_cpu(), frozen),
           .shard = shard,
           .owned = config.zero.stage == 0 ? Share{} : shard,
-          .rounds = Rounds::Seat(rounds, {.gather = [this](int unit) { weights->gather(unit); },
-                                          .gather_rows = [this](int unit) { weights->gather_rows(unit); },
-                                          .reduce = [this](int unit) { gradients->reduce(unit); },
-                                          .reduce_rows = [this](int unit) { gradients->reduce_rows(unit); },
-                                          .end_pass = [this] { weights->end_pass(); },
-                                          .write = [this](int parameter) { serve_write(parameter); }}),
+          .rounds =
+              Rounds::Participant(rounds, {.gather = [this](int unit) { weights->gather(unit); },
+                                           .gather_rows = [this](int unit) { weights->gather_rows(unit); },
+                                           .reduce = [this](int unit) { gradients->reduce(unit); },
+                                           .reduce_rows = [this](int unit) { gradients->reduce_rows(unit); },
+                                           .end_pass = [this] { weights->end_pass(); },
+                                           .write = [this](int parameter) { serve_write(parameter); }}),
           .staging = Staging(device)};
 }
 
@@ -123,13 +124,13 @@ void Engine::Parts::make_state() {
 
   if (zero.stage == 3) {
     arrays.frozen = keep(make(zero.offload_param, zero.param_nvme_path, context.dtype, /*frozen=*/true));
-    weights = make_pager(context, zero, pages, arrays);
+    weights = make_sharded_weights(context, zero, storages, arrays);
   } else {
     FullArray* training = keep(std::make_unique<FullArray>(context, context.dtype, /*frozen=*/false));
     FullArray* frozen = keep(std::make_unique<FullArray>(context, context.dtype, /*frozen=*/true));
     (tiers.master ? arrays.compute : arrays.master) = training;
     arrays.frozen = frozen;
-    weights = make_replicated_weights(context, pages, *training, *frozen);
+    weights = make_replicated_weights(context, storages, *training, *frozen);
   }
   gradients = tiers.gradient ? make_sharded_gradients(context, make(*tiers.gradient, path, at::kFloat))
                              : make_replicated_gradients(context);
@@ -145,13 +146,14 @@ void Engine::Parts::take_gradient(int parameter, const at::Tensor& gradient) {
   // The pass may be another engine's, with another loss scale.
   const double factor = scaler.scale() / (rounds.backward() ? rounds.loss_scale() : 1);
   // A gradient may be a view of a parameter, whose bytes will not last.
-  const at::Tensor own = factor != 1 || Page::behind(gradient) != nullptr ? gradient.mul(factor) : gradient;
+  const at::Tensor own =
+      factor != 1 || ManagedStorage::of(gradient) != nullptr ? gradient.mul(factor) : gradient;
   const PlainMode plain;
   gradients->add(parameter, own);
 }
 
 void Engine::Parts::serve_write(int parameter) {
-  merge(pages.take_change(parameter), context.layout.placements()[parameter].numel, context.collectives,
+  merge(storages.take_change(parameter), context.layout.placements()[parameter].numel, context.collectives,
         context.device, [&](const Change& change) { apply(parameter, kMasterSlot, change); });
   filled[parameter] = true;
 }
@@ -165,27 +167,27 @@ void Engine::Parts::apply(int parameter, const std::string& slot, const Change& 
   arrays.write(parameter, slot, change);
 }
 
-bool Engine::Parts::ParameterShortcuts::has_rows() const {
+bool Engine::Parts::ParameterAccess::has_rows() const {
   return RowSelection::suits(parts_.context, parameter_, 0);
 }
 
-at::Tensor Engine::Parts::ParameterShortcuts::fetch_rows(std::span<const std::int64_t> rows) {
+at::Tensor Engine::Parts::ParameterAccess::fetch_rows(std::span<const std::int64_t> rows) {
   return parts_.weights->fetch_rows(parameter_, rows);
 }
 
-bool Engine::Parts::ParameterShortcuts::add_gradient_rows(std::span<const std::int64_t> rows,
-                                                          const at::Tensor& values) {
+bool Engine::Parts::ParameterAccess::add_gradient_rows(std::span<const std::int64_t> rows,
+                                                       const at::Tensor& values) {
   return takes_gradient() && parts_.gradients->add_rows(parameter_, rows, values);
 }
 
-at::Tensor Engine::Parts::ParameterShortcuts::gradient_place() {
+at::Tensor Engine::Parts::ParameterAccess::gradient_place() {
   if (!takes_gradient()) return {};
   const PlainMode plain;
   const at::Tensor flat = parts_.gradients->place(parameter_);
   return flat.defined() ? flat.view(parts_.context.parameters[parameter_].tensor.sizes()) : flat;
 }
 
-bool Engine::Parts::ParameterShortcuts::takes_gradient() const {
+bool Engine::Parts::ParameterAccess::takes_gradient() const {
   return parts_.in_backward && !parts_.context.layout.frozen(parameter_) &&
          parts_.hooks.at(parameter_).is_only_reader();
 }

@@ -35,7 +35,7 @@ struct Engine::Parts {
   std::vector<bool> filled;
   std::vector<std::unique_ptr<offload::StateArray>> owned_arrays;
   StateArrays arrays;
-  Pages pages;
+  ParameterStorages storages;
   std::unique_ptr<Weights> weights;
   std::unique_ptr<Gradients> gradients;
   std::optional<ShardedOptimizer> optimizer;
@@ -45,9 +45,9 @@ struct Engine::Parts {
   bool in_backward = false;
 
  private:
-  class ParameterShortcuts final : public Shortcuts {
+  class ParameterAccess final : public DirectAccess {
    public:
-    ParameterShortcuts(Parts& parts, int parameter) : parts_(parts), parameter_(parameter) {}
+    ParameterAccess(Parts& parts, int parameter) : parts_(parts), parameter_(parameter) {}
 
     bool has_rows() const override;
     at::Tensor fetch_rows(std::span<const std::int64_t> rows) override;
@@ -66,7 +66,7 @@ struct Engine::Parts {
   void take_gradient(int parameter, const at::Tensor& gradient);
   void serve_write(int parameter);
 
-  std::deque<ParameterShortcuts> shortcuts_;
+  std::deque<ParameterAccess> access_;
 };
 
 }  // namespace shardrun::zero

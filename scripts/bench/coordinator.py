@@ -1,4 +1,4 @@
-"""Measures the coordinator of a large job: the meeting, the cost of heartbeats, and the wait for `status`.
+"""Measures the coordinator of a large job: the rendezvous, the cost of heartbeats, and the wait for `status`.
 
 scripts/build shardrun simulated-workers && scripts/env python scripts/bench/coordinator.py
 
@@ -104,16 +104,16 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
         environment = os.environ | {"SHARDRUN_COORDINATOR": address, "SHARDRUN_TOKEN": token}
         cpu = cpu_seconds(pid)
         with started([simulator, options.workers], env=environment, stdout=subprocess.PIPE) as ranks:
-            if ranks.stdout is None or not (met := ranks.stdout.readline()):
-                raise SystemExit("the ranks did not meet")
-            meeting = {
-                "meeting_seconds": float(met),
-                "meeting_coordinator_cpu_seconds": cpu_seconds(pid) - cpu,
-                "meeting_ranks_cpu_seconds": cpu_seconds(ranks.pid),
+            if ranks.stdout is None or not (seconds := ranks.stdout.readline()):
+                raise SystemExit("the ranks did not finish their rendezvous")
+            rendezvous = {
+                "rendezvous_seconds": float(seconds),
+                "rendezvous_coordinator_cpu_seconds": cpu_seconds(pid) - cpu,
+                "rendezvous_ranks_cpu_seconds": cpu_seconds(ranks.pid),
             }
             while status_of(folder / "out")["step"] < 2 and ranks.poll() is None:
                 time.sleep(0.3)
-            return meeting | hold(pid, folder / "out", options.seconds, options.queries)
+            return rendezvous | hold(pid, folder / "out", options.seconds, options.queries)
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from speed_report import best, field_of, problems, report
 from speed_workloads import WORKLOADS, Json, Workload, banking_rows, random_rows, write_rows
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "shardrun"
-# Where PyTorch's products are this many times slower in bf16 than in fp32, a peer's bf16 is timed briefly.
+# Where PyTorch's matmuls are this many times slower in bf16 than in fp32, a peer's bf16 is timed briefly.
 EMULATED = 2
 PRECISIONS = ("bf16", "fp32")
 

@@ -104,12 +104,12 @@ def limits(results: Json) -> str:
         if not runs:
             continue
         step = median(runs, "step_seconds")
-        products = workload["flops"] / peak
+        matmuls = workload["flops"] / peak
         optimizer = OPTIMIZER_BYTES * workload["parameters"] / results["ranks"] / machine["bytes_per_second"]
-        times = (f"{1000 * seconds:,.0f}" for seconds in (products, optimizer, step))
-        shares = (f"{seconds / step:.0%}" for seconds in (products + optimizer, products))
+        times = (f"{1000 * seconds:,.0f}" for seconds in (matmuls, optimizer, step))
+        shares = (f"{seconds / step:.0%}" for seconds in (matmuls + optimizer, matmuls))
         rows.append([workload["title"], f"{workload['flops'] / 1e9:,.0f}", *times, *shares])
-    header = ["Workload", "GFLOP", "Products, ms", "Optimizer, ms", "Step, ms", "Limit / step", "MFU"]
+    header = ["Workload", "GFLOP", "Matmuls, ms", "Optimizer, ms", "Step, ms", "Limit / step", "MFU"]
     return table(header, rows)
 
 

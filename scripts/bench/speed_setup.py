@@ -28,7 +28,7 @@ def best_rate(work: Callable[[], Any], amount: float, device: str) -> float:
 
 
 def layer_rate(dtype: Any, rows: int, width: int, device: str) -> float:
-    """FLOP/s over a dense layer's three products, of which the slowest can be 10 times behind the others."""
+    """FLOP/s over a dense layer's three matmuls, of which the slowest can be 10 times behind the others."""
     x, weight = (torch.randn(size, width, device=device, dtype=dtype) for size in (rows, width))
     return best_rate(lambda: (x @ weight.T, x @ weight, x.T @ x), 6 * rows * width**2, device)
 

@@ -61,7 +61,7 @@ class Workload:
         return {"model_type": self.model_type, "vocab_size": self.words, **sizes[self.model_type], **labels}
 
     def flops(self, rows: list[Json]) -> float:
-        """Of the matrix products in one rank's forward and backward pass, without padding."""
+        """Of the matmuls in one rank's forward and backward pass, without padding."""
         width, lengths = self.width, [len(row["input_ids"]) for row in rows]
         pairs = sum(length**2 for length in lengths)
         layer = 12 * width**2 * sum(lengths) + 2 * width * pairs

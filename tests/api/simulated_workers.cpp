@@ -2,8 +2,8 @@
 //
 //   SHARDRUN_COORDINATOR=... SHARDRUN_TOKEN=... simulated-workers RANKS
 //
-// Each sends heartbeats from when it has joined. It prints how many seconds the ranks took to meet, and then
-// rank 0 also reports steps, until the coordinator goes away.
+// Each sends heartbeats from when it has joined. It prints how many seconds the ranks took for their
+// rendezvous, and then rank 0 also reports steps, until the coordinator goes away.
 
 #include <atomic>
 #include <chrono>
@@ -28,7 +28,7 @@ using Seconds = std::chrono::duration<double>;
 constexpr std::size_t kAddressBytes = 128;
 
 /// Each rank publishes its address, waits for all to have done so, and fetches rank 0's and its neighbour's.
-void meet(Link& link) {
+void rendezvous(Link& link) {
   const protocol::Assignment& self = link.assignment();
   const auto address_key = [](int rank) { return fmt::format("address/{}", rank); };
   link.set(address_key(self.rank), std::string(kAddressBytes, 'a'));
@@ -41,14 +41,14 @@ void meet(Link& link) {
 /// The ranks' links, each null until its rank has joined. They last as long as the process.
 using Links = std::vector<std::atomic<Link*>>;
 
-void join_and_meet(int rank, Links& links) {
+void join_and_rendezvous(int rank, Links& links) {
   try {
     links[rank] = Link::open({.address = std::getenv(protocol::kAddressVariable),
                               .token = std::getenv(protocol::kTokenVariable),
                               .rank = rank,
                               .on_loss = [] { std::_Exit(0); }})
                       .release();
-    meet(*links[rank]);
+    rendezvous(*links[rank]);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "rank %d: %s\n", rank, error.what());
     std::_Exit(1);
@@ -72,8 +72,8 @@ void send_heartbeats(const Links& links, const protocol::Position& position) {
 
 /// Returns how long it took.
 Seconds gather(Links& links) {
-  const std::jthread heart([&](const std::stop_token& met) {
-    while (!met.stop_requested()) send_heartbeats(links, {});
+  const std::jthread heart([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) send_heartbeats(links, {});
   });
   std::latch start(1);
   std::vector<std::jthread> ranks;
@@ -81,7 +81,7 @@ Seconds gather(Links& links) {
   for (int rank = 0; rank < std::ssize(links); ++rank) {
     ranks.emplace_back([&, rank] {
       start.wait();
-      join_and_meet(rank, links);
+      join_and_rendezvous(rank, links);
     });
   }
   const Clock::time_point began = Clock::now();

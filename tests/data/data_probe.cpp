@@ -102,7 +102,7 @@ ModelFacts facts_of(const Json& model) {
                    .may_grow = model.value("may_grow", false),
                    .positions_after_padding = model.value("positions_after_padding", false),
                    .types_are_words = model.value("types_are_words", false),
-                   .foreign_class = model.value("foreign_class", "")};
+                   .unsupported_class = model.value("unsupported_class", "")};
   for (const Json& name : model.at("tasks")) facts.tasks.push_back(*task_named(name.get<std::string>()));
   return facts;
 }

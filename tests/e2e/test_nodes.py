@@ -74,7 +74,7 @@ def steps_on(run, workers):
     return run.until(lambda now: now["step"] > status["step"], "another step")
 
 
-def test_unequal_nodes_meet_in_any_order_and_all_report_the_end(tmp_path, node):
+def test_unequal_nodes_join_in_any_order_and_all_report_the_end(tmp_path, node):
     job = Job(tmp_path, nnodes=2)
     second = node(job, 1, "--nproc_per_node=3", "--local_addr=127.0.0.2", env=fake_worker())
     first = node(job, 0, env=fake_worker())

@@ -123,7 +123,7 @@ def test_config_fields_are_honoured(probe, tmp_path, kind, task, fields):
     assert_same_bits(load_export(ours.output, task).state_dict(), model.state_dict())
 
 
-def test_debertas_newer_head_projects_with_the_table_of_words(probe, tmp_path):
+def test_debertas_newer_head_projects_with_the_word_embedding(probe, tmp_path):
     model = pretrained(tmp_path, "deberta-v2", "masked_lm", legacy=False, tie_word_embeddings=False)
     ours = assert_matches(probe, tmp_path, model, "masked_lm", make_batch("deberta-v2", "masked_lm"))
     assert_same_bits(load_export(ours.output, "masked_lm").state_dict(), model.state_dict())
@@ -360,7 +360,7 @@ def test_the_estimate_is_near_the_peak(probe, tmp_path, kind, task, dtype, recom
 
 
 @pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS)
-def test_a_tied_table_has_one_gradient_at_a_time(probe, tmp_path, kind, task):
+def test_a_tied_embedding_has_one_gradient_at_a_time(probe, tmp_path, kind, task):
     words = 20_000
     write_config(tmp_path, kind, vocab_size=words, tie_word_embeddings=True, **ROOMY[kind])
     ours = probe(tmp_path, task, make_batch(kind, task, [8]), measure=True, piece=10**6)

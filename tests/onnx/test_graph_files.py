@@ -46,7 +46,7 @@ def test_a_row_beyond_the_graphs_positions_is_refused_before_training(tmp_path):
     graph = write(tmp_path, body=body, output="float[N, L, 12] logits", **numbers)
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1] * 13, "label": label} for label in (0, 1)])
     job = Job(tmp_path, task="classification", model_name_or_path=graph, train_file=rows)
-    assert "looks up entry 12 of a table that has 12" in shardrun("plan", job.file, expect=2)
+    assert "looks up entry 12 of a tensor that has 12" in shardrun("plan", job.file, expect=2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 # One program, run once for each instruction set and again for the GPU. Loading LibTorch takes longer than
 # most of these tests, so they do not get a process each.
-add_executable(ops_test attention_test.cpp cross_entropy_test.cpp flat_test.cpp gpu_support_test.cpp product_test.cpp
+add_executable(ops_test attention_test.cpp cross_entropy_test.cpp flat_test.cpp gpu_support_test.cpp matmul_test.cpp
   tokens_test.cpp update_test.cpp)
 target_link_libraries(ops_test PRIVATE shardrun::ops shardrun::update GTest::gmock_main)
 target_compile_options(ops_test PRIVATE -O0)
@@ -19,6 +19,6 @@ endforeach()
 foreach(suite Convert Accumulate Update CrossEntropy Tokens SelfCheck)
   add_ops_run(${suite}.cuda "${suite}.*/cuda" LABELS gpu)
 endforeach()
-add_ops_run(Product.library "Product.*/cpu" LABELS unit ENVIRONMENT SHARDRUN_CPU_PRODUCTS=library)
-add_ops_run(Product.cuda "Product.*/cuda" LABELS gpu)
+add_ops_run(Matmul.library "Matmul.*/cpu" LABELS unit ENVIRONMENT SHARDRUN_CPU_PRODUCTS=library)
+add_ops_run(Matmul.cuda "Matmul.*/cuda" LABELS gpu)
 add_ops_run(TorchOnGpu "TorchOnGpu.*" LABELS unit)

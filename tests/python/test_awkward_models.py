@@ -161,7 +161,7 @@ def test_a_gradient_penalty(world, stage):
 
 @every_stage
 def test_a_custom_autograd_function(world, stage):
-    class Product(torch.autograd.Function):
+    class Matmul(torch.autograd.Function):
         @staticmethod
         def forward(context, inputs, weight):
             context.save_for_backward(inputs)
@@ -174,7 +174,7 @@ def test_a_custom_autograd_function(world, stage):
 
     class Layer(nn.Linear):
         def forward(self, inputs):
-            return Product.apply(inputs, self.weight) + self.bias
+            return Matmul.apply(inputs, self.weight) + self.bias
 
     check(nn.Sequential(*(Layer(16, 16) for _ in range(4))), mlp_loss, stage)
 

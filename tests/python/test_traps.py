@@ -1,4 +1,4 @@
-"""What a naive pager gets wrong: lost writes, raw access, swapped storages, and autocast's cache."""
+"""What naive demand paging gets wrong: lost writes, raw access, swapped storages, and autocast's cache."""
 
 import copy
 import io

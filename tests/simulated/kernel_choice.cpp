@@ -1,4 +1,4 @@
-// What would decide among a real GPU's kernels: the alignment of a product's
+// What would decide among a real GPU's kernels: the alignment of a matmul's
 // matrices, TF32 and determinism.
 
 #include <algorithm>
@@ -21,9 +21,9 @@ bool is_aligned(const at::Tensor& matrix) {
   return whole(matrix.storage_offset()) && whole(matrix.size(along)) && whole(matrix.stride(1 - along));
 }
 
-/// Logs "product MULTIPLICATIONS aligned|unaligned tf32|exact
+/// Logs "matmul MULTIPLICATIONS aligned|unaligned tf32|exact
 /// deterministic|free".
-std::unique_ptr<at::ObserverContext> note_product(const at::RecordFunction& call) {
+std::unique_ptr<at::ObserverContext> note_matmul(const at::RecordFunction& call) {
   const std::string_view name = call.name();
   if ((name != "aten::mm" && name != "aten::addmm") || std::string_view(call.overload_name()) != "out")
     return nullptr;
@@ -32,7 +32,7 @@ std::unique_ptr<at::ObserverContext> note_product(const at::RecordFunction& call
   const std::array matrices{inputs[first].toTensor(), inputs[first + 1].toTensor(), inputs.back().toTensor()};
   if (!matrices[0].is_cuda()) return nullptr;
   const at::Context& context = at::globalContext();
-  note(fmt::format("product {} {} {} {}", matrices[0].numel() * matrices[1].size(1),
+  note(fmt::format("matmul {} {} {} {}", matrices[0].numel() * matrices[1].size(1),
                    std::ranges::all_of(matrices, is_aligned) ? "aligned" : "unaligned",
                    context.allowTF32CuBLAS() ? "tf32" : "exact",
                    context.deterministicAlgorithms() ? "deterministic" : "free"));
@@ -49,8 +49,8 @@ at::Tensor scatter_reduce(const at::Tensor& data, std::int64_t axis, const at::T
 
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("scatter_reduce.two", scatter_reduce);
-  if (setting("LOG_PRODUCTS", 0) != 0)
-    at::addGlobalCallback(at::RecordFunctionCallback(note_product).needsInputs(true));
+  if (setting("LOG_MATMULS", 0) != 0)
+    at::addGlobalCallback(at::RecordFunctionCallback(note_matmul).needsInputs(true));
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ def logged(log, kind):
 
 
 def unaligned_multiplications(log):
-    return sum(int(size) for size, alignment, *_ in logged(log, "product") if alignment == "unaligned")
+    return sum(int(size) for size, alignment, *_ in logged(log, "matmul") if alignment == "unaligned")
 
 
 def job_in(precision, case, folder, **keys):
@@ -72,7 +72,7 @@ def test_rows_with_attention_dropout_are_padded_for_the_efficient_kernel(tmp_pat
     ("kind", "precision", "words", "rows"),
     [("gpt2", "bf16", 50257, 1), ("bert", "fp32", 1030, 3), ("gpt2", "fp32", 81, 190)],
 )
-def test_an_odd_vocabularys_products_are_aligned_but_for_a_tail(tmp_path, kind, precision, words, rows):
+def test_an_odd_vocabularys_matmuls_are_aligned_but_for_a_tail(tmp_path, kind, precision, words, rows):
     """The last batch has more than a chunk of labelled tokens."""
     narrow = {"gpt2": {"n_embd": 16, "n_inner": 16}, "bert": {"hidden_size": 16, "intermediate_size": 16}}
     case = Case(tmp_path, kind, TASKS[kind], vocab_size=words, num_hidden_layers=1, **narrow[kind])
@@ -83,14 +83,14 @@ def test_an_odd_vocabularys_products_are_aligned_but_for_a_tail(tmp_path, kind, 
     write_rows(case.train_file, case.rows)
     job = job_in(precision, case, tmp_path / "job", per_device_train_batch_size=rows, max_steps=1)
     log = tmp_path / "log"
-    job.train(env=simulated.environment(1, log=log, log_products=1))
+    job.train(env=simulated.environment(1, log=log, log_matmuls=1))
 
     run = reference.train(
         case.model, case.task, case.rows, rows, 1, lambda model: torch.optim.SGD(model.parameters(), lr=RATE)
     )
     assert_follows(job, run, TOLERANCE.get(precision, FP32_TOLERANCE))
     labels = rows * (23 if kind == "bert" else 22)
-    # Three products in the step, and one in the trial batch at the end.
+    # Three matmuls in the step, and one in the trial batch at the end.
     assert unaligned_multiplications(log) == 4 * labels * 16 * (words % 64)
 
 
@@ -103,9 +103,7 @@ def test_a_graphs_tied_vocabulary_is_aligned_too(tmp_path):
     }
     log = tmp_path / "log"
     cpu = Job(tmp_path / "cpu", nproc_per_node=1, **keys).train()
-    gpu = Job(tmp_path / "gpu", **ON_A_GPU | keys).train(
-        env=simulated.environment(1, log=log, log_products=1)
-    )
+    gpu = Job(tmp_path / "gpu", **ON_A_GPU | keys).train(env=simulated.environment(1, log=log, log_matmuls=1))
     assert gpu.metrics("grad_norm") == pytest.approx(cpu.metrics("grad_norm"), rel=FP32_TOLERANCE)
     labels = [tokens - 2 for tokens in gpu.metrics("tokens")]
     assert unaligned_multiplications(log) == (3 * sum(labels) + labels[-1]) * 24 * (VOCABULARY % 64)
@@ -123,8 +121,8 @@ def test_a_graphs_tied_vocabulary_is_aligned_too(tmp_path):
 def test_tf32_and_determinism_are_on_only_when_asked_for(tmp_path, command, keys, modes):
     log = tmp_path / "log"
     job = Case(tmp_path, "gpt2", "causal_lm").job(tmp_path / "job", 2, max_steps=1, **ON_A_GPU | keys)
-    shardrun(command, job.file, env=simulated.environment(1, log=log, log_products=1))
-    assert logged(log, "product")[-1][2:] == modes
+    shardrun(command, job.file, env=simulated.environment(1, log=log, log_matmuls=1))
+    assert logged(log, "matmul")[-1][2:] == modes
 
 
 def test_a_scatter_that_multiplies_trains_unless_determinism_is_asked_for(tmp_path):
@@ -192,7 +190,7 @@ def test_mfu_counts_what_pytorch_does(tmp_path, kind, as_graph, keys, teraflops)
             # A row's last token predicts nothing.
             ids = torch.tensor([row["input_ids"]])
             model.model(ids, logits_to_keep=torch.arange(ids.numel() - 1)).logits.sum().backward()
-    # The rotation's angles are a product there.
+    # The rotation's angles are a matmul there.
     angles = sum(
         sum(counts.values()) for name, counts in counter.flop_counts.items() if name.endswith("rotary_emb")
     )

@@ -17,7 +17,13 @@ from support.jobs import DEADLINE, ROOT, Job, shardrun, write_config
 
 pytestmark = pytest.mark.xdist_group("simulated")
 
-ENGINE = ("runtime/comm/*", "runtime/zero/*", "library/*.cpp", "worker/gradient_step.*", "worker/verify.cpp")
+ENGINE = (
+    "runtime/comm/*",
+    "runtime/zero/**/*.*",
+    "library/*.cpp",
+    "worker/gradient_step.*",
+    "worker/verify.cpp",
+)
 EVENTS = "runtime/comm/stream_event"
 WAIT = re.compile(
     r"->wait\(\)|\.block\(|\.block_current_stream\(\)|\.block_host\(\)|wait_at\(WaitSite::|wait_for\(works"
@@ -53,7 +59,7 @@ def nccl_test(_folder, settings):
 
 
 def verify_with_rows(folder, settings):
-    """The table is large enough for its rows to move alone."""
+    """The embedding is large enough for its rows to move alone."""
     model = write_config(folder / "model", "bert", vocab_size=4096, hidden_size=16)
     zero = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1200, "param_persistence_threshold": 0}}
     keys = {"task": "classification", "device": "cuda", "max_restarts": 0, "max_steps": 1}
@@ -87,7 +93,7 @@ def attempt(name, **settings):
 @functools.cache
 def sites_met_by(name):
     return set(
-        re.findall(r"^wait .*?((?:runtime/\w+|library|worker)/\w+\.\w+:\d+)$", attempt(name), re.MULTILINE)
+        re.findall(r"^wait .*?((?:runtime/[\w/]+|library|worker)/\w+\.\w+:\d+)$", attempt(name), re.MULTILINE)
     )
 
 

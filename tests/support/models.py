@@ -153,7 +153,7 @@ def reference_pass(model, task, batch):
 
 def assert_same_gradients(ours, model):
     theirs = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
-    # A tied weight is saved under the table's name, which need not be the first that it has.
+    # A tied weight is saved under the embedding's name, which need not be the first that it has.
     if "lm_head.decoder.weight" in theirs.keys() - ours.keys():
         theirs["roberta.embeddings.word_embeddings.weight"] = theirs.pop("lm_head.decoder.weight")
     assert ours.keys() == theirs.keys()

@@ -199,7 +199,7 @@ TEST_P(EveryStage, AGradientMayArriveTwiceInOnePass) {
 }
 
 /// input x weight, with the weight's gradient computed in the engine's place for it.
-struct PlacedProduct : torch::autograd::Function<PlacedProduct> {
+struct PlacedMatmul : torch::autograd::Function<PlacedMatmul> {
   static inline std::atomic<int> placed = 0;
 
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
@@ -212,8 +212,8 @@ struct PlacedProduct : torch::autograd::Function<PlacedProduct> {
                                           const std::vector<at::Tensor>& gradients) {
     const std::vector<at::Tensor> saved = context->get_saved_variables();
     at::Tensor of_weight = saved[0].t().mm(gradients[0]);
-    Shortcuts* shortcuts = Shortcuts::to(saved[1]);
-    if (const at::Tensor place = shortcuts != nullptr ? shortcuts->gradient_place() : at::Tensor();
+    DirectAccess* access = DirectAccess::to(saved[1]);
+    if (const at::Tensor place = access != nullptr ? access->gradient_place() : at::Tensor();
         place.defined()) {
       of_weight = place.copy_(of_weight);
       ++placed;
@@ -227,7 +227,7 @@ TEST_P(EveryStage, AGradientInItsPlaceSurvivesWhateverComesBeforeItArrives) {
   const LossFunction loss = [](Tensors& w, int rank, int pass) {
     at::Tensor x = pattern({2, 13}, rank + pass).requires_grad_();
     if (rank == 1) x = x.add(w["in"].sum(0));
-    x = PlacedProduct::apply(x, w["expert0"]).mul(w["scalar"].add(1));
+    x = PlacedMatmul::apply(x, w["expert0"]).mul(w["scalar"].add(1));
     if (rank == 2) {
       x.register_hook([&w](const at::Tensor& /*gradient*/) {
         const c10::AutoGradMode enable(true);
@@ -235,13 +235,13 @@ TEST_P(EveryStage, AGradientInItsPlaceSurvivesWhateverComesBeforeItArrives) {
       });
       x = x.add(w["in"].sum(1));
     }
-    x = PlacedProduct::apply(PlacedProduct::apply(x, w["expert1"]), w["expert1"]);
-    return PlacedProduct::apply(PlacedProduct::apply(x, w["expert2"]), w["in"]).add(1).square().sum();
+    x = PlacedMatmul::apply(PlacedMatmul::apply(x, w["expert1"]), w["expert1"]);
+    return PlacedMatmul::apply(PlacedMatmul::apply(x, w["expert2"]), w["in"]).add(1).square().sum();
   };
-  PlacedProduct::placed = 0;
+  PlacedMatmul::placed = 0;
   expect_same_update(run_ranks(3, config, [&](Rank& rank) { train(rank, config, loss, 3, 2); }),
                      plain_sgd(config.optimizer, loss, 3, 3, 2));
-  EXPECT_EQ(PlacedProduct::placed > 0, GetParam().stage >= 2 && GetParam().max_unit_numel > 0);
+  EXPECT_EQ(PlacedMatmul::placed > 0, GetParam().stage >= 2 && GetParam().max_unit_numel > 0);
 }
 
 TEST_P(EveryStage, RanksMayMakeDifferentNumbersOfPasses) {
@@ -288,9 +288,9 @@ TEST_P(EveryStage, WritesAreMergedIntoTheMasters) {
       rank.weights["out"].fill_(3).mul_(0.5);
       rank.weights["in"].narrow(0, rank.index, 2).fill_(rank.index + 1);
       if (rank.index == 1) rank.weights["scalar"].zero_();
-      rank.engine->meet(Meeting::kBarrier);
+      rank.engine->barrier(Barrier::kExplicit);
       EXPECT_EQ(rank.weights["in"].narrow(0, 0, 4).select(1, 5).sum().item<float>(), 7);
-      rank.engine->meet(Meeting::kBarrier);
+      rank.engine->barrier(Barrier::kExplicit);
     });
     Tensors expected = initial_weights();
     expected["out"].fill_(1.5);
@@ -350,20 +350,20 @@ TEST(Engine, AtStage3ParametersKeepTheirShapeAndLoseTheirBytes) {
   });
 }
 
-TEST(Engine, AtStage3ALookupHoldsNeitherItsTableNorAWholeGradient) {
+TEST(Engine, AtStage3ALookupHoldsNeitherItsEmbeddingNorAWholeGradient) {
   memory::install_cpu_allocator();
   comm::MemoryStore store;
   const auto collectives = comm::connect(store, {.rank = 0, .world_size = 1});
-  const at::Tensor table = placeholder({100'000, 64}, at::kFloat, c10::kCPU).requires_grad_();
+  const at::Tensor embedding = placeholder({100'000, 64}, at::kFloat, c10::kCPU).requires_grad_();
   const config::EngineConfig config{.zero = {.stage = 3}};
-  Engine engine({{"table", table}}, config, *collectives, c10::kCPU);
+  Engine engine({{"embedding", embedding}}, config, *collectives, c10::kCPU);
   engine.load_state([](const StateRange& /*range*/, std::span<float> out) { std::ranges::fill(out, 1); },
                     /*with_moments=*/false, ignore_progress);
 
   const std::int64_t before = memory::cpu_usage().peak_live_bytes;
-  engine.backward(at::embedding(table, at::arange(0, 100'000, 4000)).sum(), 1, true);
+  engine.backward(at::embedding(embedding, at::arange(0, 100'000, 4000)).sum(), 1, true);
   EXPECT_EQ(engine.step(std::span(&config.optimizer, 1)).grad_norm, 40);
-  EXPECT_LT(memory::cpu_usage().peak_live_bytes - before, table.numel() / 10);
+  EXPECT_LT(memory::cpu_usage().peak_live_bytes - before, embedding.numel() / 10);
 }
 
 TEST(Engine, AtStage3APointerToAReleasedParameterIsAnError) {
@@ -373,10 +373,10 @@ TEST(Engine, AtStage3APointerToAReleasedParameterIsAnError) {
   });
 }
 
-TEST(Engine, RanksAtDifferentMeetingsAreBothNamed) {
+TEST(Engine, RanksAtDifferentBarriersAreBothNamed) {
   const config::EngineConfig config{.zero = {.stage = 3}};
   run_ranks(2, config, [&](Rank& rank) {
-    EXPECT_THAT([&] { rank.engine->meet(rank.index == 0 ? Meeting::kSave : Meeting::kStep); },
+    EXPECT_THAT([&] { rank.engine->barrier(rank.index == 0 ? Barrier::kSave : Barrier::kStep); },
                 ThrowsMessage<Error>(HasSubstr("rank 1 is in step() while rank 0 is saving a checkpoint")));
   });
 }

@@ -154,7 +154,7 @@ at::Tensor placeholder(at::IntArrayRef sizes, c10::ScalarType dtype, c10::Device
 bool is_paged(const at::Tensor& tensor);
 
 /// For a thread other than an engine's, whose operators cannot gather. From now on they throw when they
-/// meet a paged tensor or write to a parameter; without this, only if the tensor is released just then.
+/// read a paged tensor or write to a parameter; without this, only if the tensor is released just then.
 void guard_this_thread();
 
 /// While it lives, the parameters are whole on this rank, for access through pointers. Changes are kept.

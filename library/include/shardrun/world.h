@@ -30,7 +30,7 @@ struct JoinOptions {
   std::chrono::seconds timeout{1800};
 };
 
-/// Meets the other ranks: through the coordinator under `shardrun run`, and otherwise through PyTorch's
+/// Connects to the other ranks: through the coordinator under `shardrun run`, and otherwise through PyTorch's
 /// store at MASTER_ADDR and MASTER_PORT. The first Engine does it with the defaults. Only the first call
 /// has an effect. A process that then exits with status 0 first serves the others until they exit too.
 const World& join(const JoinOptions& options = {});

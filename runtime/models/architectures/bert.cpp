@@ -6,7 +6,8 @@ namespace {
 BlockPtr assemble_bert(const Settings& settings, const Head& head, Blueprint& blueprint) {
   const BertParts parts(settings, blueprint, "bert");
   const std::int64_t width = settings.size("hidden_size");
-  const Table words = parts.embedding("word", {settings.size("vocab_size"), width, settings.padding_row()});
+  const Embedding words =
+      parts.embedding("word", {settings.size("vocab_size"), width, settings.padding_row()});
   const BlockPtr encoder = parts.encoder(words, head);
   blueprint.begin_head();
   if (head.predicts_tokens()) return sequence({encoder, parts.predictions(words)});

@@ -23,8 +23,8 @@ Traits BertParts::traits(const Settings& settings) {
           .causal = settings.flag("is_decoder")};
 }
 
-Table BertParts::embedding(const std::string& kind, const TableOptions& options) const {
-  return table(blueprint_, body_ + ".embeddings." + kind + "_embeddings", options);
+Embedding BertParts::embedding(const std::string& kind, const EmbeddingOptions& options) const {
+  return add_embedding(blueprint_, body_ + ".embeddings." + kind + "_embeddings", options);
 }
 
 BlockPtr BertParts::square(const std::string& name) const {
@@ -74,7 +74,7 @@ BlockPtr BertParts::self_attention(std::int64_t index) const {
                     .causal = settings_.flag("is_decoder")});
 }
 
-BlockPtr BertParts::encoder(const Table& words, const Head& head,
+BlockPtr BertParts::encoder(const Embedding& words, const Head& head,
                             std::optional<std::int64_t> position_padding) const {
   std::vector<BlockPtr> blocks = {
       lookup(words, LookupKey::kToken),
@@ -92,7 +92,7 @@ BlockPtr BertParts::encoder(const Table& words, const Head& head,
   return sequence(blocks);
 }
 
-BlockPtr BertParts::decoder(const std::string& owner, const Table& words) const {
+BlockPtr BertParts::decoder(const std::string& owner, const Embedding& words) const {
   // The head has two biases, which transformers 5 ties only if it ties the words. Untied, it uses the
   // decoder's and still saves the other. Version 4 always tied them, and may have saved only the other.
   const std::string own_bias = owner + ".bias";
@@ -106,7 +106,7 @@ BlockPtr BertParts::decoder(const std::string& owner, const Table& words) const 
   return projection;
 }
 
-BlockPtr BertParts::predictions(const Table& words) const {
+BlockPtr BertParts::predictions(const Embedding& words) const {
   return sequence({
       linear(blueprint_, "cls.predictions.transform.dense", {width_, words.options.width}),
       activation(settings_, "hidden_act"),

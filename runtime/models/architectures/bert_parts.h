@@ -22,7 +22,7 @@ class BertParts {
   static Traits traits(const Settings& settings);
 
   /// Declares BODY.embeddings.KIND_embeddings.
-  Table embedding(const std::string& kind, const TableOptions& options) const;
+  Embedding embedding(const std::string& kind, const EmbeddingOptions& options) const;
   BlockPtr square(const std::string& name) const;
   /// Declares OWNER.LayerNorm.
   BlockPtr norm(const std::string& owner, std::optional<std::int64_t> width = {}) const;
@@ -34,15 +34,15 @@ class BertParts {
   /// The blocks of a layer, which begins with `self_attention`. `pick` may be null.
   std::vector<BlockPtr> layer_around(const BlockPtr& self_attention, std::int64_t index,
                                      const BlockPtr& pick) const;
-  /// BERT's own, from tokens to the last layer's states that the head reads. The position table has a padding
-  /// row if one is given.
-  BlockPtr encoder(const Table& words, const Head& head,
+  /// BERT's own, from tokens to the last layer's states that the head reads. The position embedding has a
+  /// padding row if one is given.
+  BlockPtr encoder(const Embedding& words, const Head& head,
                    std::optional<std::int64_t> position_padding = {}) const;
 
   /// The projection onto the vocabulary: OWNER.decoder and OWNER.bias.
-  BlockPtr decoder(const std::string& owner, const Table& words) const;
+  BlockPtr decoder(const std::string& owner, const Embedding& words) const;
   /// The language-model head under cls.predictions.
-  BlockPtr predictions(const Table& words) const;
+  BlockPtr predictions(const Embedding& words) const;
 
  private:
   BlockPtr self_attention(std::int64_t index) const;

@@ -66,7 +66,7 @@ class Deberta {
   BlockPtr assemble(const Head& head) const {
     const std::int64_t word_width =
         settings_.has("embedding_size") ? settings_.size("embedding_size") : width_;
-    const Table words =
+    const Embedding words =
         parts_.embedding("word", {settings_.size("vocab_size"), word_width, settings_.padding_row()});
     const BlockPtr body = sequence({embeddings(words), encoder(pick_for(head))});
     blueprint_.begin_head();
@@ -75,7 +75,7 @@ class Deberta {
   }
 
  private:
-  BlockPtr embeddings(const Table& words) const {
+  BlockPtr embeddings(const Embedding& words) const {
     const Traits sizes = deberta_traits(settings_);
     const std::int64_t word_width = words.options.width;
     std::vector<BlockPtr> blocks = {lookup(words, LookupKey::kToken)};
@@ -99,7 +99,8 @@ class Deberta {
     // transformers has these parameters even where no layer uses them.
     std::vector<BlockPtr> positions;
     if (relative_) {
-      const Table rows = table(blueprint_, "deberta.encoder.rel_embeddings", {2 * distances_.span, width_});
+      const Embedding rows =
+          add_embedding(blueprint_, "deberta.encoder.rel_embeddings", {2 * distances_.span, width_});
       positions.push_back(relative_rows(rows, distances_));
     }
     if (lists(settings_, "norm_rel_ebd", "layer_norm", {"layer_norm"})) {
@@ -167,8 +168,8 @@ class Deberta {
     });
   }
 
-  /// It always projects with the table of words.
-  BlockPtr token_head(const Table& words) const {
+  /// It always projects with the word embedding.
+  BlockPtr token_head(const Embedding& words) const {
     require(settings_, "embedding_size", width_, "hidden_size unless legacy is true");
     const std::string name = "lm_predictions.lm_head";
     return sequence({

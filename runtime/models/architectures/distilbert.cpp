@@ -49,7 +49,7 @@ BlockPtr classifier(const Settings& settings, Blueprint& blueprint, std::int64_t
   });
 }
 
-BlockPtr distilbert_token_head(const Settings& settings, Blueprint& blueprint, const Table& words) {
+BlockPtr distilbert_token_head(const Settings& settings, Blueprint& blueprint, const Embedding& words) {
   const std::int64_t width = words.options.width;
   return sequence({
       linear(blueprint, "vocab_transform", {width, width}),
@@ -63,14 +63,14 @@ BlockPtr distilbert_token_head(const Settings& settings, Blueprint& blueprint, c
 
 BlockPtr assemble_distilbert(const Settings& settings, const Head& head, Blueprint& blueprint) {
   const std::int64_t width = settings.size("dim");
-  const Table words = table(blueprint, "distilbert.embeddings.word_embeddings",
-                            {settings.size("vocab_size"), width, settings.padding_row()});
-  // Sinusoids are only where the table starts: transformers 5 trains it either way.
-  const Table positions =
-      table(blueprint, "distilbert.embeddings.position_embeddings",
-            {.rows = settings.size("max_position_embeddings"),
-             .width = width,
-             .fill = settings.flag("sinusoidal_pos_embds") ? Fill::kSinusoids : Fill::kNormal});
+  const Embedding words = add_embedding(blueprint, "distilbert.embeddings.word_embeddings",
+                                        {settings.size("vocab_size"), width, settings.padding_row()});
+  // Sinusoids are only where the embedding starts: transformers 5 trains it either way.
+  const Embedding positions =
+      add_embedding(blueprint, "distilbert.embeddings.position_embeddings",
+                    {.rows = settings.size("max_position_embeddings"),
+                     .width = width,
+                     .fill = settings.flag("sinusoidal_pos_embds") ? Fill::kSinusoids : Fill::kNormal});
   std::vector<BlockPtr> blocks = {
       lookup(words, LookupKey::kToken),
       lookup(positions, LookupKey::kPosition),

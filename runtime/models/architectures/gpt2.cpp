@@ -59,10 +59,10 @@ BlockPtr decoder_layer(const Settings& settings, Blueprint& blueprint, std::int6
 
 BlockPtr assemble_gpt2(const Settings& settings, const Head& head, Blueprint& blueprint) {
   const std::int64_t width = settings.size("n_embd");
-  const Table words = table(blueprint, "transformer.wte", {settings.size("vocab_size"), width});
+  const Embedding words = add_embedding(blueprint, "transformer.wte", {settings.size("vocab_size"), width});
   std::vector<BlockPtr> blocks = {
       lookup(words, LookupKey::kToken),
-      lookup(table(blueprint, "transformer.wpe", {settings.size("n_positions"), width}),
+      lookup(add_embedding(blueprint, "transformer.wpe", {settings.size("n_positions"), width}),
              LookupKey::kPosition),
       dropout(settings.probability("embd_pdrop")),
   };

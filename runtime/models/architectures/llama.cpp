@@ -80,8 +80,8 @@ class Llama {
         head_width_(head_width(settings)) {}
 
   BlockPtr assemble(const Head& head) const {
-    const Table words = table(blueprint_, "model.embed_tokens",
-                              {settings_.size("vocab_size"), width_, settings_.padding_row()});
+    const Embedding words = add_embedding(blueprint_, "model.embed_tokens",
+                                          {settings_.size("vocab_size"), width_, settings_.padding_row()});
     std::vector<BlockPtr> layers;
     for (std::int64_t i = 0; i < settings_.layer_count("num_hidden_layers"); ++i) {
       layers.push_back(decoder_layer(i));

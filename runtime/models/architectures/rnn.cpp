@@ -56,7 +56,7 @@ BlockPtr new_head(const Settings& settings, Blueprint& blueprint, std::int64_t o
                 {.in = in, .out = outputs, .deviation = 1 / std::sqrt(in), .uniform = true});
 }
 
-BlockPtr rnn_token_head(const Settings& settings, Blueprint& blueprint, const Table& words) {
+BlockPtr rnn_token_head(const Settings& settings, Blueprint& blueprint, const Embedding& words) {
   if (!settings.flag("tie_word_embeddings")) return new_head(settings, blueprint, words.options.rows);
   if (words.options.width != output_width(settings)) {
     settings.reject(
@@ -68,10 +68,10 @@ BlockPtr rnn_token_head(const Settings& settings, Blueprint& blueprint, const Ta
 
 template <Cell cell>
 BlockPtr assemble_rnn(const Settings& settings, const Head& head, Blueprint& blueprint) {
-  std::optional<Table> words;
+  std::optional<Embedding> words;
   if (settings.has("vocab_size")) {
-    words = table(blueprint, "embedding",
-                  {settings.size("vocab_size"), input_width(settings), settings.padding_row()});
+    words = add_embedding(blueprint, "embedding",
+                          {settings.size("vocab_size"), input_width(settings), settings.padding_row()});
   }
   const BlockPtr body = sequence({words ? lookup(*words, LookupKey::kToken) : features(input_width(settings)),
                                   recurrent_layers(settings, blueprint, cell)});

@@ -21,7 +21,8 @@ Traits roberta_traits(const Settings& settings) {
 BlockPtr assemble_roberta(const Settings& settings, const Head& head, Blueprint& blueprint) {
   const BertParts parts(settings, blueprint, "roberta");
   const std::int64_t width = settings.size("hidden_size");
-  const Table words = parts.embedding("word", {settings.size("vocab_size"), width, settings.padding_row()});
+  const Embedding words =
+      parts.embedding("word", {settings.size("vocab_size"), width, settings.padding_row()});
   const BlockPtr encoder = parts.encoder(words, head, position_padding(settings));
   blueprint.begin_head();
   if (head.predicts_tokens()) {

@@ -53,7 +53,7 @@ struct WeightLink {
   bool decays = false;
   /// The other names that the parameter and its copies go by.
   std::vector<std::string> aliases;
-  /// Of a table: a row that gets no gradient from being looked up.
+  /// Of an embedding: a row that gets no gradient from being looked up.
   std::optional<std::int64_t> padding_row;
 };
 

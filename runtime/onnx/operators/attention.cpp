@@ -24,7 +24,7 @@ bool leaves_each_query_a_key(const at::Tensor& mask) {
   return mask.dim() > 0 && mask.numel() > 0 && mask.amax(-1).abs().max().item<double>() < 1e3;
 }
 
-/// Whether models::attended() computes what product() and softmax() would.
+/// Whether models::attended() computes what mixed_matmul() and softmax() would.
 bool suits_fused_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                         const at::Tensor& mask) {
   if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return false;
@@ -35,7 +35,7 @@ bool suits_fused_kernel(const at::Tensor& query, const at::Tensor& key, const at
 
 at::Tensor fused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, at::Tensor mask,
                  const models::Mixing& mixing, Mode mode) {
-  const c10::ScalarType type = product_result(query, value);
+  const c10::ScalarType type = matmul_result(query, value);
   if (mode.trial) return query.new_zeros(query.sizes(), type);
   const auto ready = [type](const at::Tensor& one) {
     return (one.stride(-1) == 1 ? one : one.contiguous()).to(type);
@@ -70,7 +70,7 @@ Tensors visibility(const Call& call) {
 at::Tensor attend_step_by_step(const Call& call, double dropout) {
   using namespace attending;
   // Scaling the queries first keeps fp16 scores in range.
-  at::Tensor scores = wide(product(call[kQuery].mul(call.number("scale", 1)), call[kTransposedKey]));
+  at::Tensor scores = wide(mixed_matmul(call[kQuery].mul(call.number("scale", 1)), call[kTransposedKey]));
   if (call.has(kFactor))
     scores = call.flag("divides") ? scores.div(call[kFactor]) : scores.mul(call[kFactor]);
   if (call.has(kCondition)) {
@@ -84,7 +84,7 @@ at::Tensor attend_step_by_step(const Call& call, double dropout) {
   if (blind.defined()) scores = scores.masked_fill(blind, 0);
   at::Tensor weights = softmax(scores, call.integer("axis", -1), call.opset);
   if (blind.defined()) weights = weights.masked_fill(blind, 0);
-  return product(dropout > 0 ? models::dropped(weights, dropout) : weights, call[kValue]);
+  return mixed_matmul(dropout > 0 ? models::dropped(weights, dropout) : weights, call[kValue]);
 }
 
 at::Tensor attend(const Call& call) {
@@ -155,12 +155,12 @@ Tensors attention(const Call& call) {
     return {join_heads_like(fused(query, key, value, mask, {.scale = scale}, call.mode), call[0]), all_keys,
             all_values};
   }
-  Tensors stages{wide(product(query.mul(scale), key.transpose(2, 3)))};
+  Tensors stages{wide(mixed_matmul(query.mul(scale), key.transpose(2, 3)))};
   stages.push_back(stages.back().add(mask));
   stages.push_back(cap == 0 ? stages.back() : stages.back().div(cap).tanh().mul(cap));
   const at::Tensor blind = stages.back().eq(kHidden).all(-1, true);
   stages.push_back(stages.back().masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0));
-  return {join_heads_like(product(stages.back(), value), call[0]), all_keys, all_values,
+  return {join_heads_like(mixed_matmul(stages.back(), value), call[0]), all_keys, all_values,
           stages.at(call.integer("qk_matmul_output_mode", 0))};
 }
 

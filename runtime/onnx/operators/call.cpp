@@ -5,8 +5,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
-#include "runtime/models/products.h"
 #include "runtime/models/projection.h"
 
 namespace shardrun::onnx {
@@ -127,13 +127,13 @@ Tensors alike(Tensors tensors) {
   return tensors;
 }
 
-c10::ScalarType product_result(const at::Tensor& left, const at::Tensor& right) {
+c10::ScalarType matmul_result(const at::Tensor& left, const at::Tensor& right) {
   return (is_narrow(right) ? right : left).scalar_type();
 }
 
-at::Tensor product(const at::Tensor& left, const at::Tensor& right) {
-  const c10::ScalarType type = product_result(left, right);
-  const c10::ScalarType inner = models::product_type(left.device(), type);
+at::Tensor mixed_matmul(const at::Tensor& left, const at::Tensor& right) {
+  const c10::ScalarType type = matmul_result(left, right);
+  const c10::ScalarType inner = models::matmul_type(left.device(), type);
   return left.to(inner).matmul(right.to(inner)).to(type);
 }
 
@@ -144,10 +144,10 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::T
       input.size(-1) == weight.size(transposed ? 0 : 1) &&
       (!bias.defined() || (bias.dim() == 1 && bias.size(0) == weight.size(transposed ? 1 : 0)));
   if (!plain) {
-    const at::Tensor result = product(input, transposed ? weight : weight.t());
+    const at::Tensor result = mixed_matmul(input, transposed ? weight : weight.t());
     return bias.defined() ? result.add(bias) : result;
   }
-  const c10::ScalarType type = product_result(input, weight);
+  const c10::ScalarType type = matmul_result(input, weight);
   if (mode.trial) {
     Shape shape = input.sizes().vec();
     shape.back() = weight.size(transposed ? 1 : 0);

@@ -14,7 +14,7 @@
 
 // Note [One precision policy]: the float types that a graph names mean nothing here. A weight has the
 // job's type, which may be narrow, and every other float starts as fp32. Then:
-//  - A product with a narrow operand is narrow.
+//  - A matmul with a narrow operand is narrow.
 //  - Reductions, softmax, recurrences, and functions that can leave fp16's range give fp32. A
 //    normalisation works in fp32, and gives its scale's type.
 //  - Elsewhere, narrow and fp32 operands give fp32; only a scalar of everyday size leaves a tensor narrow.
@@ -84,10 +84,10 @@ bool is_narrow(const at::Tensor& tensor);
 at::Tensor wide(const at::Tensor& tensor);
 /// All fp32 if any is.
 Tensors alike(Tensors tensors);
-/// The type of a product of the two.
-c10::ScalarType product_result(const at::Tensor& left, const at::Tensor& right);
+/// The type of a matmul of the two.
+c10::ScalarType matmul_result(const at::Tensor& left, const at::Tensor& right);
 /// NumPy's matmul.
-at::Tensor product(const at::Tensor& left, const at::Tensor& right);
+at::Tensor mixed_matmul(const at::Tensor& left, const at::Tensor& right);
 /// `weight` is [out, in], or [in, out] if `transposed`. `bias` may be undefined. The rows of logits may be
 /// apart.
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, bool transposed,

@@ -11,11 +11,11 @@ at::Tensor positions(std::int64_t count, const at::Tensor& like) {
   return at::arange(count, like.options().dtype(c10::kLong));
 }
 
-at::Tensor look_up(const at::Tensor& table, const at::Tensor& keys, std::int64_t padding_row) {
+at::Tensor look_up(const at::Tensor& embedding, const at::Tensor& keys, std::int64_t padding_row) {
   const at::Tensor host = keys.to(c10::kCPU, c10::kLong).contiguous();
-  return zero::look_up(table, {.keys = std::span(host.const_data_ptr<std::int64_t>(), host.numel()),
-                               .shape = host.sizes(),
-                               .padding_row = padding_row});
+  return zero::look_up(embedding, {.keys = std::span(host.const_data_ptr<std::int64_t>(), host.numel()),
+                                   .shape = host.sizes(),
+                                   .padding_row = padding_row});
 }
 
 at::Tensor gather(const Call& call) {
@@ -28,17 +28,17 @@ at::Tensor gather(const Call& call) {
   Shape shape = data.sizes().vec();
   shape.insert(shape.erase(shape.begin() + axis), call[1].sizes().begin(), call[1].sizes().end());
   if (call.mode.trial && keys.numel() > 0 && keys.max().item<std::int64_t>() >= data.size(axis)) {
-    throw NodeError("it looks up entry {} of a table that has {}", keys.max().item<std::int64_t>(),
+    throw NodeError("it looks up entry {} of a tensor that has {}", keys.max().item<std::int64_t>(),
                     data.size(axis));
   }
-  // A lookup would first make a trial's table whole.
+  // A lookup would first make a trial's embedding whole.
   if (call.mode.trial && data.is_floating_point() && data.dim() == 2 && data.stride(0) == 0)
     return data.new_zeros(shape);
   const std::int64_t padding_row = call.integer("padding_row", -1);
   // A lookup reads its keys on the host. That wait for a GPU pays only for a parameter.
-  const bool is_table = axis == 0 && data.dim() == 2 && data.requires_grad() &&
-                        (data.is_leaf() || keys.is_cpu() || padding_row >= 0);
-  return (is_table ? look_up(data, keys, padding_row) : data.index_select(axis, keys)).reshape(shape);
+  const bool is_embedding = axis == 0 && data.dim() == 2 && data.requires_grad() &&
+                            (data.is_leaf() || keys.is_cpu() || padding_row >= 0);
+  return (is_embedding ? look_up(data, keys, padding_row) : data.index_select(axis, keys)).reshape(shape);
 }
 
 at::Tensor gather_elements(const Call& call) {

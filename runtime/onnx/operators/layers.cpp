@@ -1,4 +1,4 @@
-// Products and normalisations.
+// Matmuls and normalisations.
 
 #include <ATen/ops/einsum.h>
 
@@ -114,7 +114,7 @@ constexpr Operator kLayerOperators[] = {
      kKeepsInputs},
     {"InstanceNormalization", [](const Call& c) { return group_norm(c, c[0].size(1)); }, kKeepsInputs},
     {"LayerNormalization", layer_norm, kKeepsInputs},
-    {"MatMul", [](const Call& c) { return product(c[0], c[1]); }, kKeepsInputs},
+    {"MatMul", [](const Call& c) { return mixed_matmul(c[0], c[1]); }, kKeepsInputs},
     {"RMSNormalization", [](const Call& c) { return normalize(c, axes_from(c.axis(-1), c[0].dim()), false); },
      kKeepsInputs},
     {kLinear,

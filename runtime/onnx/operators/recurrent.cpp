@@ -1,4 +1,4 @@
-// GRU, LSTM and RNN. One product covers the inputs of all steps, and the steps themselves are in fp32.
+// GRU, LSTM and RNN. One matmul covers the inputs of all steps, and the steps themselves are in fp32.
 
 #include <algorithm>
 

@@ -7,7 +7,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution.h>
 
-#include "runtime/models/products.h"
+#include "runtime/models/matmuls.h"
 #include "runtime/onnx/operators/call.h"
 
 namespace shardrun::onnx {
@@ -57,8 +57,8 @@ at::Tensor padded(const at::Tensor& input, const Shape& before, const Shape& aft
 
 at::Tensor convolve(const Call& call) {
   const Window window = window_of(call, call[1].sizes().slice(2).vec());
-  const c10::ScalarType type = product_result(call[0], call[1]);
-  const c10::ScalarType inner = models::product_type(call[0].device(), type);
+  const c10::ScalarType type = matmul_result(call[0], call[1]);
+  const c10::ScalarType inner = models::matmul_type(call[0].device(), type);
   const bool even = window.before == window.after;
   const Shape zeros(window.rank(), 0);
   const at::Tensor input = even ? call[0] : padded(call[0], window.before, window.after, 0);

@@ -125,14 +125,15 @@ Signature signature_of(const Graph& graph, const FlatGraph& flat) {
   return signature;
 }
 
-TensorPtr table_for(const ValueInfo* input, const FlatGraph& flat, const Wiring& wiring) {
+TensorPtr embedding_for(const ValueInfo* input, const FlatGraph& flat, const Wiring& wiring) {
   if (input == nullptr) return nullptr;
   for (const Wiring::Use& use : wiring.final_uses(input->name)) {
     if (use.node->op != "Gather" || use.input != 1) continue;
-    const auto table = flat.stored.find(use.node->inputs[0]);
+    const auto embedding = flat.stored.find(use.node->inputs[0]);
     const Attribute* axis = use.node->find("axis");
     const bool by_row = axis == nullptr || axis->integers.empty() || axis->integers[0] == 0;
-    if (by_row && table != flat.stored.end() && table->second->shape.size() == 2) return table->second;
+    if (by_row && embedding != flat.stored.end() && embedding->second->shape.size() == 2)
+      return embedding->second;
   }
   return nullptr;
 }
@@ -140,8 +141,8 @@ TensorPtr table_for(const ValueInfo* input, const FlatGraph& flat, const Wiring&
 data::ModelFacts facts_of(const Signature& signature, const FlatGraph& flat) {
   const Wiring wiring(flat.nodes);
   const auto rows_for = [&](Feed feed, std::int64_t unknown) {
-    const TensorPtr table = table_for(signature.find(feed), flat, wiring);
-    return table ? table->shape[0] : unknown;
+    const TensorPtr embedding = embedding_for(signature.find(feed), flat, wiring);
+    return embedding ? embedding->shape[0] : unknown;
   };
   data::ModelFacts facts{
       .vocab_size = rows_for(Feed::kIds, 0),

@@ -37,8 +37,8 @@ const ValueInfo& main_output(const Graph& graph);
 /// Goes by the inputs' names, types and ranks. Throws an InputError if one that is used cannot be fed.
 Signature signature_of(const Graph& graph, const FlatGraph& flat);
 
-/// The table that an input's values are looked up in, if there is one.
-TensorPtr table_for(const ValueInfo* input, const FlatGraph& flat, const Wiring& wiring);
+/// The embedding that an input's values are looked up in, if there is one.
+TensorPtr embedding_for(const ValueInfo* input, const FlatGraph& flat, const Wiring& wiring);
 
 /// What the inputs and the linked weights say about the rows that a graph takes.
 data::ModelFacts facts_of(const Signature& signature, const FlatGraph& flat);

@@ -22,7 +22,7 @@ struct Weight {
   /// What its parameter would be called.
   std::string name;
   bool generated = false;
-  bool is_table = false;
+  bool is_embedding = false;
 };
 
 /// Tensors that were trained apart differ nearly everywhere, so a sample tells.
@@ -57,8 +57,8 @@ bool is_same_module(const std::string& later, const std::string& first) {
 
 class Linker {
  public:
-  Linker(const FlatGraph& graph, bool tie_tables)
-      : graph_(graph), wiring_(graph.nodes), tie_tables_(tie_tables) {}
+  Linker(const FlatGraph& graph, bool tie_embeddings)
+      : graph_(graph), wiring_(graph.nodes), tie_embeddings_(tie_embeddings) {}
 
   void link(const std::vector<std::string>& names) {
     std::vector<Weight> weights;
@@ -66,7 +66,7 @@ class Linker {
     for (const std::string& name : names) weights.push_back(describe(name));
     // A copy can then always find its original among those before it.
     std::ranges::stable_sort(weights, {},
-                             [](const Weight& one) { return std::pair(one.generated, !one.is_table); });
+                             [](const Weight& one) { return std::pair(one.generated, !one.is_embedding); });
     for (const Weight& weight : weights) {
       // A function's constant is here once for each call.
       if (weight.tensor->weight) continue;
@@ -83,7 +83,7 @@ class Linker {
   Weight describe(const std::string& name) const {
     Weight weight{graph_.stored.at(name).get(), owner_of(name), name, is_generated(name)};
     const std::vector<Wiring::Use> uses = wiring_.final_uses(name);
-    weight.is_table =
+    weight.is_embedding =
         std::ranges::any_of(uses, [](const Wiring::Use& use) { return use.node->op == "Gather"; });
     if (!weight.generated) return weight;
     weight.module.clear();
@@ -97,9 +97,9 @@ class Linker {
   }
 
   /// A linear layer's weight loses its name when it is transposed, and its bias does not.
-  std::string owner_of_bias(const Node& product) const {
-    if (product.op != "MatMul") return "";
-    for (const Wiring::Use& use : wiring_.uses(product.outputs[0])) {
+  std::string owner_of_bias(const Node& matmul) const {
+    if (matmul.op != "MatMul") return "";
+    for (const Wiring::Use& use : wiring_.uses(matmul.outputs[0])) {
       if (use.node->op != "Add" || use.node->inputs.size() != 2) continue;
       const std::string& other = use.node->inputs[1 - use.input];
       if (graph_.stored.contains(other) && other.ends_with(".bias")) return owner_of(other);
@@ -112,7 +112,7 @@ class Linker {
     for (const Weight* original : candidates) {
       // Layers that were cloned from one are equal too, and yet separate.
       const bool related = is_same_module(copy.module, original->module) ||
-                           (tie_tables_ && original->is_table && !copy.is_table);
+                           (tie_embeddings_ && original->is_embedding && !copy.is_embedding);
       for (const bool transposed : {false, true}) {
         if (!related || !have_same_elements(*copy.tensor, *original->tensor, transposed)) continue;
         copy.tensor->weight = {.parameter = original->tensor->weight->parameter, .transposed = transposed};
@@ -142,15 +142,15 @@ class Linker {
 
   const FlatGraph& graph_;
   Wiring wiring_;
-  bool tie_tables_;
+  bool tie_embeddings_;
   std::map<std::string, std::vector<const Weight*>> originals_;
   std::set<std::string> taken_;
 };
 
 }  // namespace
 
-void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_tables) {
-  Linker(graph, tie_tables).link(weights);
+void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_embeddings) {
+  Linker(graph, tie_embeddings).link(weights);
 }
 
 }  // namespace shardrun::onnx

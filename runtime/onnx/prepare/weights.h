@@ -14,7 +14,8 @@ namespace shardrun::onnx {
 std::vector<std::string> find_weights(const FlatGraph& graph, const std::map<std::string, bool>& declared);
 
 /// Gives each of the weights a link to its parameter. A copy that an exporter made of a weight, in order to
-/// transpose it, gets the original's; so does the copy of a table in an output layer, if `tie_tables`.
-void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_tables);
+/// transpose it, gets the original's; so does the copy of an embedding in an output layer, if
+/// `tie_embeddings`.
+void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_embeddings);
 
 }  // namespace shardrun::onnx

@@ -14,24 +14,24 @@ namespace shardrun::onnx {
 namespace {
 
 /// Attention and a feed-forward network each have at least this many.
-constexpr int kProductsPerStretch = 2;
+constexpr int kMatmulsPerStretch = 2;
 /// No one layer has this many.
-constexpr int kProductsAcrossLayers = 10;
+constexpr int kMatmulsAcrossLayers = 10;
 
-bool is_product(const Instruction& step) { return step.is(kLinear) || step.is("Gemm") || step.is("Conv"); }
+bool is_matmul(const Instruction& step) { return step.is(kLinear) || step.is("Gemm") || step.is("Conv"); }
 
 /// The activations that outlive a layer, such as DeBERTa's relative positions.
 std::set<ValueId> side_values(const Program& program) {
   std::set<ValueId> sides;
   std::map<ValueId, int> born;
-  int products = 0;
+  int matmuls = 0;
   for (const Instruction& step : program.body.instructions) {
-    products += is_product(step) ? 1 : 0;
+    matmuls += is_matmul(step) ? 1 : 0;
     for (const ValueId output : step.outputs) {
-      if (output != kAbsent && program.values[output].learned) born[output] = products;
+      if (output != kAbsent && program.values[output].learned) born[output] = matmuls;
     }
     for (const ValueId freed : step.freed) {
-      if (born.contains(freed) && products - born[freed] >= kProductsAcrossLayers) sides.insert(freed);
+      if (born.contains(freed) && matmuls - born[freed] >= kMatmulsAcrossLayers) sides.insert(freed);
     }
   }
   return sides;
@@ -74,7 +74,7 @@ void Executor::find_stretches() {
   const std::set<ValueId> sides = side_values(program_);
   std::set<ValueId> activations;
   std::optional<Stretch> open;
-  int products = 0;
+  int matmuls = 0;
   for (std::size_t i = 0; i + 1 < steps.size(); ++i) {
     for (const ValueId input : steps[i].inputs) {
       if (open && sides.contains(input) && std::ranges::count(open->inputs, input) == 0)
@@ -88,13 +88,13 @@ void Executor::find_stretches() {
       }
     }
     for (const ValueId freed : steps[i].freed) activations.erase(freed);
-    products += is_product(steps[i]) ? 1 : 0;
+    matmuls += is_matmul(steps[i]) ? 1 : 0;
     if (activations.size() != 1) continue;
     const ValueId only = *activations.begin();
-    if (open && (products < kProductsPerStretch || only == open->inputs[0])) continue;
+    if (open && (matmuls < kMatmulsPerStretch || only == open->inputs[0])) continue;
     if (open) stretches_.push_back({open->begin, i + 1, open->inputs, only});
     open = Stretch{.begin = i + 1, .inputs = {only}};
-    products = 0;
+    matmuls = 0;
   }
 }
 
@@ -220,7 +220,7 @@ Executor::Bytes Executor::activation_bytes(const Named& given) const {
   frame.observe = [&](const Instruction& step, const Tensors& inputs, const Tensors& outputs) {
     if (step.outputs[0] == kAbsent || !program_.values[step.outputs[0]].learned) return;
     const auto varies = [&](ValueId id) { return id != kAbsent && !program_.values[id].constant; };
-    // A product with a constant needs only that constant.
+    // A matmul with a constant needs only that constant.
     const bool keeps_inputs = step.op->is(kKeepsInputs) && (!(step.is("Mul") || step.is("Div")) ||
                                                             std::ranges::all_of(step.inputs, varies));
     Kept here;
@@ -245,10 +245,10 @@ Executor::Bytes Executor::activation_bytes(const Named& given) const {
   return {kept.bytes + largest_stretch, widest};
 }
 
-Executor::Products Executor::multiplications(const Named& given) const {
+Executor::Matmuls Executor::multiplications(const Named& given) const {
   const c10::NoGradGuard no_grad;
   Frame frame = frame_for(given, {.training = true, .trial = true});
-  Products counts;
+  Matmuls counts;
   std::int64_t* with_weights = &counts.in_body;
   frame.observe = [&](const Instruction& step, const Tensors& inputs, const Tensors& outputs) {
     if (step.is(kPick)) {

@@ -12,7 +12,7 @@
 
 namespace shardrun::onnx {
 
-/// Runs a program's instructions as ATen operators, so that autograd and the pager see them. An instruction
+/// Runs a program's instructions as ATen operators, so that autograd and the engine see them. An instruction
 /// runs on the host unless one of its operands is on the device.
 class Executor {
  public:
@@ -38,15 +38,15 @@ class Executor {
   /// The activations that run() would hold, going by a trial run.
   Bytes activation_bytes(const Named& given) const;
 
-  struct Products {
+  struct Matmuls {
     /// With weights, before and after the loss's rows are picked.
     std::int64_t in_body = 0;
     std::int64_t in_head = 0;
     /// Between activations.
     std::int64_t in_attention = 0;
   };
-  /// The multiplications in run()'s matrix products, going by a trial run.
-  Products multiplications(const Named& given) const;
+  /// The multiplications in run()'s matmuls, going by a trial run.
+  Matmuls multiplications(const Named& given) const;
 
  private:
   struct Slot {

@@ -156,11 +156,11 @@ class Fuser {
                              {integer_attribute("transposed", transposes ? 0 : 1)});
     }
     for (std::size_t side = 0; side < 2 && step.is("Add"); ++side) {
-      const Instruction* product = pair_by(step.inputs[side], kLinear);
+      const Instruction* matmul = pair_by(step.inputs[side], kLinear);
       const ValueId bias = step.inputs[1 - side];
-      if (product == nullptr || !is_parameter(bias, 1)) continue;
-      return instruction_for(step, kLinear, {product->inputs[0], product->inputs[1], bias},
-                             product->node->attributes);
+      if (matmul == nullptr || !is_parameter(bias, 1)) continue;
+      return instruction_for(step, kLinear, {matmul->inputs[0], matmul->inputs[1], bias},
+                             matmul->node->attributes);
     }
     return std::nullopt;
   }
@@ -310,12 +310,12 @@ class Fuser {
     using namespace attending;
     Attending found;
     const Instruction* softmax = step.is("MatMul") ? softmax_before(step.inputs[0], found) : nullptr;
-    const Instruction* product =
+    const Instruction* matmul =
         softmax != nullptr ? pair_by(scores_before(softmax->inputs[0], found), "MatMul") : nullptr;
-    if (product == nullptr) return std::nullopt;
+    if (matmul == nullptr) return std::nullopt;
     std::vector<ValueId>& inputs = found.inputs;
-    inputs[kQuery] = unscaled(product->inputs[0], found);
-    inputs[kTransposedKey] = unscaled(product->inputs[1], found);
+    inputs[kQuery] = unscaled(matmul->inputs[0], found);
+    inputs[kTransposedKey] = unscaled(matmul->inputs[1], found);
     inputs[kValue] = step.inputs[1];
     if (inputs[kCondition] != kAbsent || inputs[kAdded] != kAbsent) {
       Instruction visibility = instruction_for(

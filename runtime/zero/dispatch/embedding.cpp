@@ -17,45 +17,45 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// The rows of a table that one lookup uses.
+/// The rows of an embedding that one lookup uses.
 struct UsedRows : torch::CustomClassHolder {
   UsedRows(at::Tensor whole, const Lookup& lookup)
-      : table(std::move(whole)), rows(lookup.keys.begin(), lookup.keys.end()), handover(lookup.handover) {
+      : embedding(std::move(whole)), rows(lookup.keys.begin(), lookup.keys.end()), handover(lookup.handover) {
     std::ranges::sort(rows);
     rows.erase(std::ranges::unique(rows).begin(), rows.end());
-    TORCH_CHECK_INDEX(rows.empty() || (rows.front() >= 0 && rows.back() < table.size(0)),
+    TORCH_CHECK_INDEX(rows.empty() || (rows.front() >= 0 && rows.back() < embedding.size(0)),
                       "index out of range: row ", rows.front() < 0 ? rows.front() : rows.back(),
-                      " was looked up in a table of ", table.size(0));
+                      " was looked up in an embedding of ", embedding.size(0));
     const auto slot_of = [&](std::int64_t key) { return std::ranges::lower_bound(rows, key) - rows.begin(); };
     std::vector<std::int64_t> found(lookup.keys.size());
     std::ranges::transform(lookup.keys, found.begin(), slot_of);
-    slots = ops::upload(found, table.device()).view(lookup.shape);
+    slots = ops::upload(found, embedding.device()).view(lookup.shape);
     if (lookup.padding_row && std::ranges::binary_search(rows, *lookup.padding_row)) {
       padding_slot = slot_of(*lookup.padding_row);
     }
   }
 
   at::Tensor values() const {
-    Shortcuts* shortcuts = Shortcuts::to(table);
-    const at::Tensor fetched = shortcuts != nullptr ? shortcuts->fetch_rows(rows) : at::Tensor();
-    return fetched.defined() ? fetched : table.index_select(0, ops::upload(rows, table.device()));
+    DirectAccess* access = DirectAccess::to(embedding);
+    const at::Tensor fetched = access != nullptr ? access->fetch_rows(rows) : at::Tensor();
+    return fetched.defined() ? fetched : embedding.index_select(0, ops::upload(rows, embedding.device()));
   }
 
   /// Undefined once the engine has it.
-  at::Tensor gradient_of_table(const at::Tensor& gradient) const {
+  at::Tensor gradient_of_embedding(const at::Tensor& gradient) const {
     const at::Tensor sums = at::embedding_dense_backward(gradient.to(c10::kFloat), slots, std::ssize(rows),
                                                          padding_slot, /*scale_grad_by_freq=*/false)
-                                .to(table.scalar_type());
+                                .to(embedding.scalar_type());
     at::Tensor dense = handover ? std::exchange(*handover, {}) : at::Tensor();
     if (!dense.defined()) {
-      Shortcuts* shortcuts = Shortcuts::to(table);
-      if (shortcuts != nullptr && shortcuts->add_gradient_rows(rows, sums)) return {};
-      dense = sums.new_zeros(table.sizes());
+      DirectAccess* access = DirectAccess::to(embedding);
+      if (access != nullptr && access->add_gradient_rows(rows, sums)) return {};
+      dense = sums.new_zeros(embedding.sizes());
     }
-    return dense.index_add_(0, ops::upload(rows, table.device()), sums);
+    return dense.index_add_(0, ops::upload(rows, embedding.device()), sums);
   }
 
-  at::Tensor table;
+  at::Tensor embedding;
   /// Each one once, in order.
   std::vector<std::int64_t> rows;
   /// For each key, the index of its row in `rows`.
@@ -65,8 +65,8 @@ struct UsedRows : torch::CustomClassHolder {
 };
 
 struct RowLookup : torch::autograd::Function<RowLookup> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& table, const Lookup& lookup) {
-    auto used = c10::make_intrusive<UsedRows>(table, lookup);
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& embedding, const Lookup& lookup) {
+    auto used = c10::make_intrusive<UsedRows>(embedding, lookup);
     at::Tensor found = at::embedding(used->values(), used->slots);
     context->saved_data["used"] = c10::IValue::make_capsule(std::move(used));
     return found;
@@ -74,12 +74,14 @@ struct RowLookup : torch::autograd::Function<RowLookup> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto used = c10::static_intrusive_pointer_cast<UsedRows>(context->saved_data["used"].toCapsule());
-    return {used->gradient_of_table(gradients[0]), at::Tensor()};
+    return {used->gradient_of_embedding(gradients[0]), at::Tensor()};
   }
 };
 
 }  // namespace
 
-at::Tensor look_up(const at::Tensor& table, const Lookup& lookup) { return RowLookup::apply(table, lookup); }
+at::Tensor look_up(const at::Tensor& embedding, const Lookup& lookup) {
+  return RowLookup::apply(embedding, lookup);
+}
 
 }  // namespace shardrun::zero

@@ -15,12 +15,13 @@ struct Lookup {
   at::IntArrayRef shape;
   /// Gets no gradient.
   std::optional<std::int64_t> padding_row;
-  /// Optional. A gradient of the whole table that is found here in the backward pass is taken, and added to.
+  /// Optional. A gradient of the whole embedding that is found here in the backward pass is taken, and added
+  /// to.
   std::shared_ptr<at::Tensor> handover;
 };
 
-/// An embedding, differentiable. Of a table that an engine shards, only the rows in use are gathered and
+/// An embedding, differentiable. Of a weight that an engine shards, only the rows in use are gathered and
 /// reduced. A row's many uses are summed in fp32 and in a fixed order.
-at::Tensor look_up(const at::Tensor& table, const Lookup& lookup);
+at::Tensor look_up(const at::Tensor& embedding, const Lookup& lookup);
 
 }  // namespace shardrun::zero

@@ -29,17 +29,17 @@ using Arguments = std::span<c10::IValue>;
 constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
 
 /// Whether this thread's operators are only checked.
-thread_local bool bystander = false;
+thread_local bool only_checking = false;
 
-/// The pages that one operator holds.
+/// The storages that one operator holds.
 class Pins {
  public:
   Pins() = default;
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
   ~Pins() {
-    for (Page* page : writing_) page->end_write(/*succeeded=*/false);
-    for (Page* page : pinned_) page->unpin();
+    for (ManagedStorage* managed : writing_) managed->end_write(/*succeeded=*/false);
+    for (ManagedStorage* managed : pinned_) managed->unpin();
   }
 
   bool empty() const { return pinned_.empty(); }
@@ -50,41 +50,42 @@ class Pins {
     if (value.isList()) {
       for (const c10::IValue& element : value.toListRef()) add(element, find_use);
     }
-    Page* page = value.isTensor() ? Page::behind(value.toTensor()) : nullptr;
-    if (page == nullptr) return;
-    const Page::Use use = find_use();
-    if (bystander) return page->check_bystander(use);
-    page->pin(use);
-    pinned_.push_back(page);
-    if (use == Page::Use::kWrite) to_write_.push_back(page);
+    ManagedStorage* managed = value.isTensor() ? ManagedStorage::of(value.toTensor()) : nullptr;
+    if (managed == nullptr) return;
+    const ManagedStorage::Use use = find_use();
+    if (only_checking) return managed->check_from_other_thread(use);
+    managed->pin(use);
+    pinned_.push_back(managed);
+    if (use == ManagedStorage::Use::kWrite) to_write_.push_back(managed);
     dtype_ = value.toTensor().scalar_type();
   }
 
   /// After the last round before the operator, which may gather a pinned unit again.
   void begin_writes() {
-    for (Page* page : to_write_) {
-      if (page->begin_write()) writing_.push_back(page);
+    for (ManagedStorage* managed : to_write_) {
+      if (managed->begin_write()) writing_.push_back(managed);
     }
   }
 
   /// All are set aside first, since the rounds of one may overwrite the next.
   void publish_writes() {
     const auto written = std::exchange(writing_, {});
-    for (Page* page : written) page->end_write(/*succeeded=*/true);
-    for (Page* page : written) page->publish();
+    for (ManagedStorage* managed : written) managed->end_write(/*succeeded=*/true);
+    for (ManagedStorage* managed : written) managed->publish();
   }
 
  private:
-  c10::SmallVector<Page*, 8> pinned_;
-  c10::SmallVector<Page*, 2> to_write_;
-  c10::SmallVector<Page*, 2> writing_;
+  c10::SmallVector<ManagedStorage*, 8> pinned_;
+  c10::SmallVector<ManagedStorage*, 2> to_write_;
+  c10::SmallVector<ManagedStorage*, 2> writing_;
   std::optional<c10::ScalarType> dtype_;
 };
 
-Page::Use use_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
+ManagedStorage::Use use_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
-  if (alias == nullptr) return Page::Use::kRead;
-  return alias->isWrite() && !op.hasTag(at::Tag::inplace_view) ? Page::Use::kWrite : Page::Use::kView;
+  if (alias == nullptr) return ManagedStorage::Use::kRead;
+  return alias->isWrite() && !op.hasTag(at::Tag::inplace_view) ? ManagedStorage::Use::kWrite
+                                                               : ManagedStorage::Use::kView;
 }
 
 /// Returns what stands in for the result of an operator that must not run on a parameter.
@@ -94,36 +95,37 @@ std::optional<at::Tensor> substitute(const std::string& name, Arguments argument
   // numpy() and tolist() take their pointer from this operator's result.
   if (name != "aten::resolve_neg") return std::nullopt;
   const at::Tensor& tensor = arguments[0].toTensor();
-  Page* page = Page::behind(tensor);
-  if (page->fleeting()) return tensor.clone();
-  page->expose();
+  ManagedStorage* managed = ManagedStorage::of(tensor);
+  if (managed->evictable()) return tensor.clone();
+  managed->expose();
   return std::nullopt;
 }
 
-/// The result of an embedding that can do with some rows of its table. Keys on a GPU would cost a wait.
+/// The result of an embedding that can do with some rows of its weight. Keys on a GPU would cost a wait.
 std::optional<at::Tensor> embed_by_rows(c10::DispatchKeySet keys, Arguments arguments) {
   const c10::DispatchKeySet plain =
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
       c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::BackendSelect});
-  const at::Tensor& table = arguments[0].toTensor();
+  const at::Tensor& embedding = arguments[0].toTensor();
   const at::Tensor& indices = arguments[1].toTensor();
-  const Shortcuts* shortcuts = Shortcuts::to(table);
+  const DirectAccess* access = DirectAccess::to(embedding);
   const bool by_frequency = arguments[3].toBool();
-  if (shortcuts == nullptr || !shortcuts->has_rows() || by_frequency || !plain.has_all(keys) ||
-      !indices.is_cpu() || (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt)) {
+  if (access == nullptr || !access->has_rows() || by_frequency || !plain.has_all(keys) || !indices.is_cpu() ||
+      (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt)) {
     return std::nullopt;
   }
   const at::Tensor flat = indices.to(at::kLong).contiguous();
   const std::span rows(flat.const_data_ptr<std::int64_t>(), flat.numel());
-  return look_up(table, {.keys = rows, .shape = indices.sizes(), .padding_row = arguments[2].toInt()});
+  return look_up(embedding, {.keys = rows, .shape = indices.sizes(), .padding_row = arguments[2].toInt()});
 }
 
 void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
                           Arguments arguments) {
   // Their schemas do not say what they write.
   Pins pins;
-  for (const c10::IValue& argument : arguments) pins.add(argument, [] { return Page::Use::kWrite; });
-  await_party(op.schema(), arguments);
+  for (const c10::IValue& argument : arguments)
+    pins.add(argument, [] { return ManagedStorage::Use::kWrite; });
+  wait_for_group(op.schema(), arguments);
   pins.begin_writes();
   {
     // The backend's threads inherit this thread's keys.
@@ -139,14 +141,14 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = std::span(*stack).last(schema.arguments().size());
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
-  if (!bystander && schema.name().starts_with("c10d::"))
+  if (!only_checking && schema.name().starts_with("c10d::"))
     return intercept_collective(op, keys, stack, arguments);
 
   const auto answer = [&](at::Tensor result) {
     stack->resize(stack->size() - arguments.size());
     stack->emplace_back(std::move(result));
   };
-  if (!bystander && schema.name() == "aten::embedding" && schema.overload_name().empty()) {
+  if (!only_checking && schema.name() == "aten::embedding" && schema.overload_name().empty()) {
     if (std::optional<at::Tensor> found = embed_by_rows(keys, arguments)) return answer(std::move(*found));
   }
 
@@ -175,16 +177,16 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 }  // namespace
 
 void intercept_this_thread() {
-  bystander = false;
+  only_checking = false;
   c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
 
 void check_this_thread() {
-  bystander = true;
+  only_checking = true;
   c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
 
-bool intercepting() { return !bystander && c10::impl::tls_is_dispatch_key_included(kKey); }
+bool intercepting() { return !only_checking && c10::impl::tls_is_dispatch_key_included(kKey); }
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());

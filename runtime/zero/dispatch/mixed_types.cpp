@@ -14,32 +14,32 @@ namespace {
 using Arguments = std::span<c10::IValue>;
 using namespace std::string_view_literals;
 
-constexpr std::array kProducts{"addmm"sv,
-                               "addmv"sv,
-                               "baddbmm"sv,
-                               "bilinear"sv,
-                               "bmm"sv,
-                               "conv1d"sv,
-                               "conv2d"sv,
-                               "conv3d"sv,
-                               "conv_transpose1d"sv,
-                               "conv_transpose2d"sv,
-                               "conv_transpose3d"sv,
-                               "dot"sv,
-                               "einsum"sv,
-                               "gru"sv,
-                               "gru_cell"sv,
-                               "linear"sv,
-                               "lstm"sv,
-                               "lstm_cell"sv,
-                               "matmul"sv,
-                               "mm"sv,
-                               "mv"sv,
-                               "rnn_relu"sv,
-                               "rnn_relu_cell"sv,
-                               "rnn_tanh"sv,
-                               "rnn_tanh_cell"sv,
-                               "tensordot"sv};
+constexpr std::array kMatmuls{"addmm"sv,
+                              "addmv"sv,
+                              "baddbmm"sv,
+                              "bilinear"sv,
+                              "bmm"sv,
+                              "conv1d"sv,
+                              "conv2d"sv,
+                              "conv3d"sv,
+                              "conv_transpose1d"sv,
+                              "conv_transpose2d"sv,
+                              "conv_transpose3d"sv,
+                              "dot"sv,
+                              "einsum"sv,
+                              "gru"sv,
+                              "gru_cell"sv,
+                              "linear"sv,
+                              "lstm"sv,
+                              "lstm_cell"sv,
+                              "matmul"sv,
+                              "mm"sv,
+                              "mv"sv,
+                              "rnn_relu"sv,
+                              "rnn_relu_cell"sv,
+                              "rnn_tanh"sv,
+                              "rnn_tanh_cell"sv,
+                              "tensordot"sv};
 /// Some take the pair, and only their backward operators refuse it.
 constexpr std::array kLosses{"binary_cross_entropy"sv, "cross_entropy_loss"sv, "huber_loss"sv, "mse_loss"sv,
                              "nll_loss_nd"sv};
@@ -97,7 +97,7 @@ void match_types(const c10::FunctionSchema& schema, Arguments arguments,
   name.remove_prefix(kAten.size());
   const auto is_among = [&](const auto& names) { return std::ranges::find(names, name) != names.end(); };
 
-  if (is_among(kProducts)) return convert(arguments, weights.value_or(at::kFloat));
+  if (is_among(kMatmuls)) return convert(arguments, weights.value_or(at::kFloat));
   if (is_among(kLosses)) return convert(arguments, at::kFloat);
   if (weights && is_among(kNorms)) return convert(arguments.first(1), *weights);
   // Its mask may be fp32 in any case.

@@ -23,7 +23,7 @@ class Gradients {
 
   void begin_backward(bool last_of_step);
   void add(int parameter, const at::Tensor& gradient);
-  /// As the Shortcuts, for the engine's own backward pass.
+  /// As the DirectAccess, for the engine's own backward pass.
   virtual at::Tensor place(int /*parameter*/) { return {}; }
   bool add_rows(int parameter, std::span<const std::int64_t> indices, const at::Tensor& values);
   /// Asks for the reductions that the backward pass left open, or with flush() that any did.

@@ -12,8 +12,8 @@
 
 namespace shardrun::zero {
 
-/// Gradients of a few rows of a table, on their way to sharded sums. Neither a rank nor a message ever holds
-/// the table's zeros, and the sums are cleared only where the last step wrote.
+/// Gradients of a few rows of an embedding, on their way to sharded sums. Neither a rank nor a message ever
+/// holds the embedding's zeros, and the sums are cleared only where the last step wrote.
 class RowGradients {
  public:
   RowGradients(Context& context, offload::StateArray& sums);

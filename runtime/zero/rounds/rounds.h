@@ -13,13 +13,13 @@ class Collectives;
 namespace shardrun::zero {
 
 /// A call that every rank must make before any goes on.
-enum class Meeting { kCreate, kStep, kDiscard, kRead, kWrite, kSave, kLoad, kBarrier, kClose, kExit };
+enum class Barrier { kCreate, kStep, kDiscard, kRead, kWrite, kSave, kLoad, kExplicit, kClose, kExit };
 
 /// A collective, or a message, of the user's own.
-struct ForeignCall {
+struct UserCollective {
   /// The same on the ranks that take part, and on no other.
-  std::uint64_t party = 0;
-  int party_size = 0;
+  std::uint64_t group_id = 0;
+  int group_size = 0;
   /// A send or a receive, which may not block.
   bool message = false;
 };
@@ -34,7 +34,7 @@ struct ForeignCall {
 //   2. the end of a pass, which only keeps ranks abreast, since those further on pass it too;
 //   3. a write to a parameter, so late that ranks which make the same write are served together;
 //   4. a collective of the user's own, once all its members are there;
-//   5. a meeting, which must be the same one on all ranks.
+//   5. a barrier, which must be the same one on all ranks.
 // Rounds follow program order, never timing, so runs repeat exactly. The engines of one process share
 // them, since one rank may be in one model while another is in a second.
 class Rounds {
@@ -49,13 +49,13 @@ class Rounds {
     std::function<void(int parameter)> write;
   };
 
-  /// One engine's part in the rounds. All ranks take and leave their seats between the same two rounds.
-  class Seat {
+  /// One engine's part in the rounds. All ranks join and leave between the same two rounds.
+  class Participant {
    public:
-    Seat(Rounds& rounds, Services services);
-    Seat(const Seat&) = delete;
-    Seat& operator=(const Seat&) = delete;
-    ~Seat();
+    Participant(Rounds& rounds, Services services);
+    Participant(const Participant&) = delete;
+    Participant& operator=(const Participant&) = delete;
+    ~Participant();
 
     /// Each blocks until its need has been served, serving other ranks' meanwhile. `name` is of a
     /// parameter, for errors.
@@ -66,7 +66,7 @@ class Rounds {
     void reduce_rows(int unit);
     void end_pass();
     void write(int parameter, std::string_view name);
-    void meet(Meeting meeting);
+    void barrier(Barrier reason);
 
     Rounds& all() const { return rounds_; }
 
@@ -90,19 +90,19 @@ class Rounds {
   explicit Rounds(comm::Collectives& collectives);
 
   comm::Collectives& collectives() const { return collectives_; }
-  bool seated() const { return !services_.empty(); }
+  bool has_engines() const { return !services_.empty(); }
   bool backward() const { return loss_scale_ > 0; }
   double loss_scale() const { return loss_scale_; }
 
-  void meet(Meeting meeting);
+  void barrier(Barrier reason);
   /// Returns when the call cannot leave a rank waiting for this one in a round.
-  void await_party(const ForeignCall& call);
+  void wait_for_group(const UserCollective& call);
 
  private:
-  enum class Kind { kForward, kBackward, kRows, kEndOfPass, kWrite, kForeign, kMeeting };
+  enum class Kind { kForward, kBackward, kRows, kEndOfPass, kWrite, kUserCollective, kBarrier };
   struct Need {
     Kind kind;
-    int seat = 0;
+    int engine = 0;
     int index = 0;
     bool operator==(const Need&) const = default;
   };
@@ -117,9 +117,9 @@ class Rounds {
 
   static std::string describe(const Post& post);
   Round exchange(const Need& need, std::string_view name);
-  void serve_until(const Need& need, std::string_view name = {}, const ForeignCall& call = {});
+  void serve_until(const Need& need, std::string_view name = {}, const UserCollective& call = {});
   void serve(const Need& need);
-  bool party_is_complete(const Round& round, const ForeignCall& call);
+  bool group_is_complete(const Round& round, const UserCollective& call);
 
   comm::Collectives& collectives_;
   std::map<int, Services> services_;

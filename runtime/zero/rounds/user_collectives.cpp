@@ -27,20 +27,20 @@ c10::intrusive_ptr<T> find_object(std::span<const c10::IValue> values) {
   return {};
 }
 
-ForeignCall describe(const c10d::ProcessGroup& group, const c10::FunctionSchema& schema,
-                     std::span<const c10::IValue> arguments) {
+UserCollective describe(const c10d::ProcessGroup& group, const c10::FunctionSchema& schema,
+                        std::span<const c10::IValue> arguments) {
   const std::hash<std::string> hash;
   const std::string& name = schema.name();
   if (name != "c10d::send" && !name.starts_with("c10d::recv_")) {
-    return {.party = hash(group.getGroupName()), .party_size = group.getSize()};
+    return {.group_id = hash(group.getGroupName()), .group_size = group.getSize()};
   }
   // After the tensors and the group comes the peer, unless any will do.
   const std::int64_t own = group.getRank();
   const std::int64_t peer = name == "c10d::recv_any_source_" ? own : arguments[2].toInt();
-  return {
-      .party = hash(fmt::format("{} {} {}", group.getGroupName(), std::min(own, peer), std::max(own, peer))),
-      .party_size = 2,
-      .message = true};
+  return {.group_id =
+              hash(fmt::format("{} {} {}", group.getGroupName(), std::min(own, peer), std::max(own, peer))),
+          .group_size = 2,
+          .message = true};
 }
 
 }  // namespace
@@ -50,14 +50,14 @@ void route_collectives_through(Rounds& rounds) {
   routed_thread = std::this_thread::get_id();
 }
 
-void await_party(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
+void wait_for_group(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
   if (routed_rounds == nullptr || routed_rounds->collectives().world_size() == 1) return;
   const bool ours =
       std::this_thread::get_id() == routed_thread || torch::autograd::get_current_graph_task_id() >= 0;
-  if (!ours || !routed_rounds->seated()) return;
+  if (!ours || !routed_rounds->has_engines()) return;
   const auto group = find_object<c10d::ProcessGroup>(arguments);
   if (!group || group->getSize() == 1) return;
-  routed_rounds->await_party(describe(*group, schema, arguments));
+  routed_rounds->wait_for_group(describe(*group, schema, arguments));
   // Two NCCL communicators can deadlock if the GPUs start their kernels in different orders.
   routed_rounds->collectives().latest().block_current_stream();
 }

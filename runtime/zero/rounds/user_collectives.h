@@ -16,7 +16,7 @@ class Rounds;
 /// From now on this thread's collectives, and its backward passes', wait in `rounds`, which must last.
 void route_collectives_through(Rounds& rounds);
 
-void await_party(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments);
+void wait_for_group(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments);
 
 /// Waits for the work among an operator's results.
 void finish_collective(std::span<const c10::IValue> results);

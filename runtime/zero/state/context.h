@@ -27,7 +27,7 @@ struct Context {
   Share shard;
   /// What this rank's optimizer updates: the shard, or at stage 0 everything.
   Share owned;
-  Rounds::Seat rounds;
+  Rounds::Participant rounds;
   Staging staging;
 
   c10::TensorOptions options(c10::ScalarType type) const { return c10::TensorOptions(type).device(device); }

@@ -31,20 +31,20 @@ std::vector<std::int64_t> union_over_ranks(comm::Collectives& collectives, std::
 }  // namespace
 
 bool RowSelection::suits(const Context& context, int parameter, std::int64_t count) {
-  const at::Tensor& table = context.parameters[parameter].tensor;
+  const at::Tensor& embedding = context.parameters[parameter].tensor;
   const Unit& unit = context.layout.units()[context.layout.placements()[parameter].unit];
-  return table.dim() == 2 && table.numel() > 0 && unit.parameters.size() == 1 && !unit.persistent &&
-         cell_numel(context, unit) >= kLeastCellNumel && 2 * count * context.shard.count <= table.size(0);
+  return embedding.dim() == 2 && embedding.numel() > 0 && unit.parameters.size() == 1 && !unit.persistent &&
+         cell_numel(context, unit) >= kLeastCellNumel && 2 * count * context.shard.count <= embedding.size(0);
 }
 
 RowSelection::RowSelection(const Context& context, int unit, std::span<const std::int64_t> rows)
     : before_(context.shard.count) {
   const Unit& place = context.layout.units()[unit];
-  const at::Tensor& table = context.parameters[place.parameters.front()].tensor;
+  const at::Tensor& embedding = context.parameters[place.parameters.front()].tensor;
   cell_numel_ = cell_numel(context, place);
-  row_cells_ = table.size(1) / cell_numel_;
+  row_cells_ = embedding.size(1) / cell_numel_;
   shard_cells_ = context.shard.numel(place) / cell_numel_;
-  rows_ = union_over_ranks(context.collectives, rows, table.size(0));
+  rows_ = union_over_ranks(context.collectives, rows, embedding.size(0));
 
   std::vector<std::int64_t> counts(context.shard.count);
   for (const std::int64_t row : rows_) {

@@ -10,13 +10,13 @@
 
 namespace shardrun::zero {
 
-/// The rows of a table that any rank has named, and their places in a message that holds no others. The ranks
-/// split the message evenly, as they do a unit, so the usual collectives carry it.
+/// The rows of an embedding that any rank has named, and their places in a message that holds no others. The
+/// ranks split the message evenly, as they do a unit, so the usual collectives carry it.
 ///
-/// A shard may end inside a row, so the table is taken as a matrix of cells, which divide both.
+/// A shard may end inside a row, so the embedding is taken as a matrix of cells, which divide both.
 class RowSelection {
  public:
-  /// Whether the parameter is a table, with a unit to itself, of which `count` rows are few enough.
+  /// Whether the parameter is an embedding, with a unit to itself, of which `count` rows are few enough.
   static bool suits(const Context& context, int parameter, std::int64_t count);
 
   /// Every rank makes it together. `rows` may be empty, or repeat.

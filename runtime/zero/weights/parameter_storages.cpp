@@ -10,19 +10,19 @@
 
 namespace shardrun::zero {
 
-class Pages::ParameterPage final : public Page {
+class ParameterStorages::Storage final : public ManagedStorage {
  public:
-  ParameterPage(Pages& pages, int index)
-      : pages_(pages),
+  Storage(ParameterStorages& owner, int index)
+      : owner_(owner),
         index_(index),
-        parameter_(pages.context_.parameters[index]),
+        parameter_(owner.context_.parameters[index]),
         anchor_(parameter_.tensor.variable_data()) {
     anchor_.storage().unsafeGetStorageImpl()->set_resizable(false);
     set_access_message(anchor_.storage(), access_message());
     point(nullptr);
   }
 
-  ~ParameterPage() {
+  ~Storage() {
     if (handed_over_) return;
     set_access_message(
         anchor_.storage(),
@@ -37,8 +37,8 @@ class Pages::ParameterPage final : public Page {
     if (holds_ == 0) weights().unpin(index_);
   }
 
-  void check_bystander(Use use) const override {
-    if (fleeting()) throw Error("{}", access_message());
+  void check_from_other_thread(Use use) const override {
+    if (evictable()) throw Error("{}", access_message());
     if (holds_ > 0 || use != Use::kWrite) return;
     throw Error("a write to the parameter {} would be lost; make it on the thread that made the engine",
                 parameter_.name);
@@ -59,18 +59,18 @@ class Pages::ParameterPage final : public Page {
   }
 
   void publish() override {
-    if (change_.values.defined()) pages_.context_.rounds.write(index_, parameter_.name);
+    if (change_.values.defined()) owner_.context_.rounds.write(index_, parameter_.name);
   }
 
-  bool fleeting() const override { return holds_ == 0 && weights().on_demand(); }
+  bool evictable() const override { return holds_ == 0 && weights().on_demand(); }
   void expose() override { exposed_ = exposed_ || holds_ > 0; }
 
-  Shortcuts* shortcuts(const at::Tensor& tensor) override {
+  DirectAccess* direct_access(const at::Tensor& tensor) override {
     const bool itself = tensor.is_same(parameter_.tensor) && tensor.sizes() == anchor_.sizes() &&
                         tensor.dtype() == anchor_.dtype() && tensor.is_contiguous();
-    return itself && holds_ == 0 ? shortcuts_ : nullptr;
+    return itself && holds_ == 0 ? access_ : nullptr;
   }
-  void offer(Shortcuts& shortcuts) { shortcuts_ = &shortcuts; }
+  void offer(DirectAccess& access) { access_ = &access; }
 
   void point(void* data) noexcept {
     data_ = data;
@@ -124,7 +124,7 @@ class Pages::ParameterPage final : public Page {
     // is_alias_of() would look at the data, which may be released.
     const bool same = tensor.storage().unsafeGetStorageImpl() == anchor_.storage().unsafeGetStorageImpl();
     if (same && tensor.is_contiguous()) return;
-    if (Page::behind(tensor) != nullptr) {
+    if (ManagedStorage::of(tensor) != nullptr) {
       throw Error(
           "the parameter {} became a view of a parameter after the engine was made; tie weights before",
           parameter_.name);
@@ -144,7 +144,7 @@ class Pages::ParameterPage final : public Page {
   }
 
  private:
-  Weights& weights() const { return *pages_.weights_; }
+  Weights& weights() const { return *owner_.weights_; }
 
   std::string access_message() const {
     return fmt::format(
@@ -161,12 +161,12 @@ class Pages::ParameterPage final : public Page {
     forbid_access(storage, !present && anchor_.numel() > 0);
   }
 
-  Pages& pages_;
+  ParameterStorages& owner_;
   const int index_;
   const Parameter& parameter_;
   /// The parameter as it was given, whatever the user has since done to it.
   const at::Tensor anchor_;
-  Shortcuts* shortcuts_ = nullptr;
+  DirectAccess* access_ = nullptr;
   void* data_ = nullptr;
   bool handed_over_ = false;
 
@@ -180,37 +180,39 @@ class Pages::ParameterPage final : public Page {
   bool exposed_ = false;
 };
 
-Pages::Pages(Context& context) : context_(context) {
+ParameterStorages::ParameterStorages(Context& context) : context_(context) {
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
-    pages_.push_back(std::make_unique<ParameterPage>(*this, i));
+    storages_.push_back(std::make_unique<Storage>(*this, i));
   }
 }
 
-Pages::~Pages() = default;
+ParameterStorages::~ParameterStorages() = default;
 
-void Pages::offer(int parameter, Shortcuts& shortcuts) { pages_[parameter]->offer(shortcuts); }
+void ParameterStorages::offer(int parameter, DirectAccess& access) { storages_[parameter]->offer(access); }
 
-void Pages::point(int parameter, void* data) noexcept { pages_[parameter]->point(data); }
+void ParameterStorages::point(int parameter, void* data) noexcept { storages_[parameter]->point(data); }
 
-void Pages::hand_over(int parameter, const at::Tensor& values) { pages_[parameter]->hand_over(values); }
-
-at::Tensor Pages::copy(int parameter) { return pages_[parameter]->copy(); }
-
-void Pages::hold(int parameter) { pages_[parameter]->hold(); }
-
-void Pages::release(std::span<const int> parameters, bool keep_changes) {
-  for (const int parameter : parameters) pages_[parameter]->release(keep_changes);
-  for (const int parameter : parameters) pages_[parameter]->publish();
+void ParameterStorages::hand_over(int parameter, const at::Tensor& values) {
+  storages_[parameter]->hand_over(values);
 }
 
-void Pages::check_not_held(int parameter) const {
-  if (!pages_[parameter]->held()) return;
+at::Tensor ParameterStorages::copy(int parameter) { return storages_[parameter]->copy(); }
+
+void ParameterStorages::hold(int parameter) { storages_[parameter]->hold(); }
+
+void ParameterStorages::release(std::span<const int> parameters, bool keep_changes) {
+  for (const int parameter : parameters) storages_[parameter]->release(keep_changes);
+  for (const int parameter : parameters) storages_[parameter]->publish();
+}
+
+void ParameterStorages::check_not_held(int parameter) const {
+  if (!storages_[parameter]->held()) return;
   throw Error("the parameter {} is still in a GatheredParameters scope; end that first",
               context_.parameters[parameter].name);
 }
 
-void Pages::reclaim(int parameter, bool always) { pages_[parameter]->reclaim(always); }
+void ParameterStorages::reclaim(int parameter, bool always) { storages_[parameter]->reclaim(always); }
 
-Change Pages::take_change(int parameter) { return pages_[parameter]->take_change(); }
+Change ParameterStorages::take_change(int parameter) { return storages_[parameter]->take_change(); }
 
 }  // namespace shardrun::zero

@@ -13,16 +13,16 @@
 namespace shardrun::zero {
 
 /// The parameters' storages, and all that the user's code may do to them.
-class Pages {
+class ParameterStorages {
  public:
-  explicit Pages(Context& context);
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
+  explicit ParameterStorages(Context& context);
+  ParameterStorages(const ParameterStorages&) = delete;
+  ParameterStorages& operator=(const ParameterStorages&) = delete;
   /// A parameter that was not handed over is left with no values.
-  ~Pages();
+  ~ParameterStorages();
 
   void connect(Weights& weights) { weights_ = &weights; }
-  void offer(int parameter, Shortcuts& shortcuts);
+  void offer(int parameter, DirectAccess& access);
 
   /// Says where the parameter's values are; null while it is released.
   void point(int parameter, void* data) noexcept;
@@ -45,11 +45,11 @@ class Pages {
   Change take_change(int parameter);
 
  private:
-  class ParameterPage;
+  class Storage;
 
   Context& context_;
   Weights* weights_ = nullptr;
-  std::vector<std::unique_ptr<ParameterPage>> pages_;
+  std::vector<std::unique_ptr<Storage>> storages_;
 };
 
 }  // namespace shardrun::zero

@@ -9,14 +9,15 @@ namespace {
 
 class ReplicatedWeights final : public Weights {
  public:
-  ReplicatedWeights(Context& context, Pages& pages, const FullArray& training, const FullArray& frozen)
-      : context_(context), pages_(pages), training_(training), frozen_(frozen) {
-    for (int i = 0; i < std::ssize(context.parameters); ++i) pages.point(i, local(i).data_ptr());
+  ReplicatedWeights(Context& context, ParameterStorages& storages, const FullArray& training,
+                    const FullArray& frozen)
+      : context_(context), storages_(storages), training_(training), frozen_(frozen) {
+    for (int i = 0; i < std::ssize(context.parameters); ++i) storages.point(i, local(i).data_ptr());
   }
 
   /// The model stays usable after the engine has gone.
   ~ReplicatedWeights() override {
-    for (int i = 0; i < std::ssize(context_.parameters); ++i) pages_.hand_over(i, local(i));
+    for (int i = 0; i < std::ssize(context_.parameters); ++i) storages_.hand_over(i, local(i));
   }
 
   bool on_demand() const override { return false; }
@@ -42,16 +43,16 @@ class ReplicatedWeights final : public Weights {
   }
 
   Context& context_;
-  Pages& pages_;
+  ParameterStorages& storages_;
   const FullArray& training_;
   const FullArray& frozen_;
 };
 
 }  // namespace
 
-std::unique_ptr<Weights> make_replicated_weights(Context& context, Pages& pages, const FullArray& training,
-                                                 const FullArray& frozen) {
-  return std::make_unique<ReplicatedWeights>(context, pages, training, frozen);
+std::unique_ptr<Weights> make_replicated_weights(Context& context, ParameterStorages& storages,
+                                                 const FullArray& training, const FullArray& frozen) {
+  return std::make_unique<ReplicatedWeights>(context, storages, training, frozen);
 }
 
 }  // namespace shardrun::zero

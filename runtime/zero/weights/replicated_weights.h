@@ -8,7 +8,7 @@
 namespace shardrun::zero {
 
 /// Stages 0-2: the parameters live in the two arrays, and owners publish their slices after each update.
-std::unique_ptr<Weights> make_replicated_weights(Context& context, Pages& pages, const FullArray& training,
-                                                 const FullArray& frozen);
+std::unique_ptr<Weights> make_replicated_weights(Context& context, ParameterStorages& storages,
+                                                 const FullArray& training, const FullArray& frozen);
 
 }  // namespace shardrun::zero

@@ -16,18 +16,19 @@
 namespace shardrun::zero {
 namespace {
 
-class Pager final : public Weights {
+class ShardedWeights final : public Weights {
  public:
-  Pager(Context& context, const config::ZeroConfig& config, Pages& pages, const StateArrays& arrays)
+  ShardedWeights(Context& context, const config::ZeroConfig& config, ParameterStorages& storages,
+                 const StateArrays& arrays)
       : context_(context),
-        pages_(pages),
+        storages_(storages),
         arrays_(arrays),
         residency_(context.layout, budget_for(context.layout, config)),
         frames_(context.layout.units().size()) {}
 
   bool on_demand() const override { return true; }
 
-  void pin(int parameter, Page::Use use) override {
+  void pin(int parameter, ManagedStorage::Use use) override {
     const int unit = context_.layout.placements()[parameter].unit;
     Frame& frame = frames_[unit];
     if (frame.pins == 0 && !(frame.buffer.defined() && residency_.claimed(unit))) {
@@ -39,7 +40,8 @@ class Pager final : public Weights {
 
     // A huge weight is read once in the backward pass, and its gradient then needs the same room.
     const bool alone = context_.layout.units()[unit].parameters.size() == 1;
-    if (use == Page::Use::kRead && context_.rounds.all().backward() && alone && residency_.oversized(unit)) {
+    if (use == ManagedStorage::Use::kRead && context_.rounds.all().backward() && alone &&
+        residency_.oversized(unit)) {
       frame.release_when_unpinned = true;
     }
   }
@@ -180,13 +182,13 @@ class Pager final : public Weights {
     const std::size_t width = c10::elementSize(context_.dtype);
     for (const int parameter : context_.layout.units()[unit].parameters) {
       const std::int64_t offset = context_.layout.placements()[parameter].offset;
-      pages_.point(parameter, buffer == nullptr ? nullptr : buffer + offset * width);
+      storages_.point(parameter, buffer == nullptr ? nullptr : buffer + offset * width);
     }
     frames_[unit].mapped = buffer != nullptr;
   }
 
   Context& context_;
-  Pages& pages_;
+  ParameterStorages& storages_;
   const StateArrays& arrays_;
   Residency residency_;
   std::vector<Frame> frames_;
@@ -195,9 +197,9 @@ class Pager final : public Weights {
 
 }  // namespace
 
-std::unique_ptr<Weights> make_pager(Context& context, const config::ZeroConfig& config, Pages& pages,
-                                    const StateArrays& arrays) {
-  return std::make_unique<Pager>(context, config, pages, arrays);
+std::unique_ptr<Weights> make_sharded_weights(Context& context, const config::ZeroConfig& config,
+                                              ParameterStorages& storages, const StateArrays& arrays) {
+  return std::make_unique<ShardedWeights>(context, config, storages, arrays);
 }
 
 }  // namespace shardrun::zero

@@ -10,7 +10,7 @@ namespace shardrun::zero {
 
 /// Stage 3. A parameter keeps its shape for life, but its storage is empty until an operator needs
 /// it; then its unit is gathered from every rank's arrays.
-std::unique_ptr<Weights> make_pager(Context& context, const config::ZeroConfig& config, Pages& pages,
-                                    const StateArrays& arrays);
+std::unique_ptr<Weights> make_sharded_weights(Context& context, const config::ZeroConfig& config,
+                                              ParameterStorages& storages, const StateArrays& arrays);
 
 }  // namespace shardrun::zero

@@ -13,11 +13,11 @@ class Weights {
 
   /// Whether a parameter that is not pinned may lose its values.
   virtual bool on_demand() const = 0;
-  virtual void pin(int /*parameter*/, Page::Use /*use*/) {}
+  virtual void pin(int /*parameter*/, ManagedStorage::Use /*use*/) {}
   virtual void unpin(int /*parameter*/) noexcept {}
   /// The parameter's flat values on this rank, once they have arrived; undefined if it has none.
   virtual at::Tensor local(int parameter) = 0;
-  /// See Shortcuts::fetch_rows().
+  /// See DirectAccess::fetch_rows().
   virtual at::Tensor fetch_rows(int /*parameter*/, std::span<const std::int64_t> /*rows*/) { return {}; }
 
   /// Every rank makes the calls below together. Three serve a round; see Note [Rounds].

@@ -12,7 +12,7 @@ MOST_SHARES = 4
 
 def run_share(host: Host, index: int, shares: int, folder: Path) -> str:
     # These two have no cases on a GPU, and so no place in a rehearsal.
-    pattern = f"*/{host.device}-Attention.*:CpuProduct.*"
+    pattern = f"*/{host.device}-Attention.*:CpuMatmul.*"
     share = {"GTEST_SHARD_INDEX": str(index), "GTEST_TOTAL_SHARDS": str(shares)}
     return GoogleTest("ops_test", pattern, folder / "results.json", host.environment | share).finish()
 

@@ -1,4 +1,4 @@
-#include "launcher/agent/meeting.h"
+#include "launcher/agent/rendezvous.h"
 
 #include <chrono>
 #include <cstdlib>
@@ -40,9 +40,9 @@ fs::path usual_secret_file() {
   return fs::path(home) / ".config/shardrun/secret";
 }
 
-class Meeting {
+class Rendezvous {
  public:
-  Meeting(const config::ClusterConfig& cluster, fs::path contact_file, const AgentOptions& options)
+  Rendezvous(const config::ClusterConfig& cluster, fs::path contact_file, const AgentOptions& options)
       : cluster_(cluster), contact_file_(std::move(contact_file)), options_(options) {
     const std::optional<SecretDoor> door = find_secret_door(cluster, contact_file_);
     if (door && !cluster.master.host.empty()) {
@@ -167,17 +167,17 @@ std::optional<SecretDoor> find_secret_door(const config::ClusterConfig& cluster,
   }
 }
 
-ExitCode meet_and_serve(const config::ClusterConfig& cluster, const fs::path& contact_file,
-                        const AgentOptions& options) {
+ExitCode rendezvous_and_serve(const config::ClusterConfig& cluster, const fs::path& contact_file,
+                              const AgentOptions& options) {
   block_stop_signals(true);
-  return Meeting(cluster, contact_file, options).run();
+  return Rendezvous(cluster, contact_file, options).run();
 }
 
 void send_excuse(const config::ClusterConfig& cluster, const fs::path& contact_file,
                  const protocol::Application& application) {
   block_stop_signals(true);
   const AgentOptions options{.application = application, .has_peers = false};
-  Meeting(cluster, contact_file, options).excuse();
+  Rendezvous(cluster, contact_file, options).excuse();
 }
 
 }  // namespace shardrun::launcher

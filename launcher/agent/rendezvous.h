@@ -28,15 +28,16 @@ struct SecretDoor {
   std::string purpose;
 };
 
-/// Unset if the nodes cannot meet that way, or if the user named no secret and the usual one cannot be had.
+/// Unset if the nodes cannot find each other that way, or if the user named no secret and the usual one
+/// cannot be had.
 std::optional<SecretDoor> find_secret_door(const config::ClusterConfig& cluster,
                                            const std::filesystem::path& contact_file);
 
 /// Waits for the coordinator, which it knows by `contact_file` unless that is empty, or else by
 /// `cluster.master` and the secret; then serves the job. Returns the job's exit code, and prints its last
 /// words. Throws Error.
-ExitCode meet_and_serve(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
-                        const AgentOptions& options);
+ExitCode rendezvous_and_serve(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
+                              const AgentOptions& options);
 
 /// Tries for a few seconds to hand in an application with an excuse. Throws Error.
 void send_excuse(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,

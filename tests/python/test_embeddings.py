@@ -10,15 +10,15 @@ ROWS = 301
 
 
 class Embedded(nn.Module):
-    """A shard of its table ends inside a row."""
+    """A shard of its embedding ends inside a row."""
 
     def __init__(self, width=12, **options):
         super().__init__()
-        self.table = nn.Embedding(ROWS, width, **options)
+        self.embedding = nn.Embedding(ROWS, width, **options)
         self.body = nn.Sequential(nn.Linear(width, 16), mlp(2), nn.Linear(16, width))
 
     def forward(self, ids):
-        return self.body(self.table(ids))
+        return self.body(self.embedding(ids))
 
 
 def ids(count=12):
@@ -38,7 +38,7 @@ def adam(model):
 @every_stage
 @every_precision
 @pytest.mark.parametrize("accumulation", [1, 3])
-def test_rows_train_as_the_whole_table_does(world, stage, precision, accumulation):
+def test_rows_train_as_the_whole_embedding_does(world, stage, precision, accumulation):
     check(
         Embedded(padding_idx=106), plain, stage, precision, accumulation=accumulation, gradient_clipping=0.05
     )
@@ -55,8 +55,8 @@ def some_ranks_only(model, at):
 
 
 def twice_and_tied(model, _at):
-    hidden = model(ids()).mean(0) + model.table(ids(4).int().view(-1, 1))
-    return square(hidden @ model.table.weight.T)
+    hidden = model(ids()).mean(0) + model.embedding(ids(4).int().view(-1, 1))
+    return square(hidden @ model.embedding.weight.T)
 
 
 def recomputed(model, _at):
@@ -64,16 +64,16 @@ def recomputed(model, _at):
 
 
 def scaled_in_place(model, _at):
-    return square(model.body(model.table(ids()).mul_(3)))
+    return square(model.body(model.embedding(ids()).mul_(3)))
 
 
 def no_rows(model, at):
-    return model.table(torch.zeros(0, 3, dtype=torch.long)).sum() + square(model.body(at.randn(4, 12)))
+    return model.embedding(torch.zeros(0, 3, dtype=torch.long)).sum() + square(model.body(at.randn(4, 12)))
 
 
 def gradient_penalty(model, _at):
     loss = square(model(ids()))
-    (gradient,) = torch.autograd.grad(loss, model.table.weight, create_graph=True)
+    (gradient,) = torch.autograd.grad(loss, model.embedding.weight, create_graph=True)
     return loss + 100 * gradient.square().sum()
 
 
@@ -90,7 +90,7 @@ def gradient_penalty(model, _at):
         "gradient_penalty",
     ],
 )
-def test_any_use_of_a_table(world, stage, name):
+def test_any_use_of_an_embedding(world, stage, name):
     check(Embedded(), globals()[name], stage, steps=6, accumulation=2, gradient_clipping=0.05)
 
 
@@ -99,7 +99,7 @@ def test_any_use_of_a_table(world, stage, name):
     [{"max_norm": 1.0}, {"scale_grad_by_freq": True}, {"width": 7}, {"width": 256}, {"padding_idx": -1}],
     ids=str,
 )
-def test_options_of_a_table(world, options):
+def test_options_of_an_embedding(world, options):
     def same_rows(model, _at):
         return square(model(torch.tensor([[3, 3, 200], [ROWS - 1, 160, 3]])))
 
@@ -129,18 +129,18 @@ def test_a_hook_sees_and_changes_the_whole_gradient(world, stage):
 
     model = Embedded()
     reference = Unsharded(model)
-    for table in (model.table, reference.masters.table):
-        table.weight.register_hook(only_new_words)
+    for embedding in (model.embedding, reference.masters.embedding):
+        embedding.weight.register_hook(only_new_words)
     reference.train(plain).assert_matches(train(start(model, stage), plain))
 
 
-def test_a_frozen_table(world):
+def test_a_frozen_embedding(world):
     model = Embedded()
-    model.table.requires_grad_(False)
+    model.embedding.requires_grad_(False)
     check(model, plain, 3)
 
 
-def test_a_key_outside_the_table_is_pytorchs_error(world):
+def test_a_key_outside_the_embedding_is_pytorchs_error(world):
     engine = start(Embedded(), 3)
     with pytest.raises(IndexError):
         engine(torch.tensor([1, ROWS]))

@@ -1,4 +1,4 @@
-"""LibTorch's matrix products on the engine's thread, which our kernel may take over."""
+"""LibTorch's matmuls on the engine's thread, which our kernel may take over."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from python.training import TYPES, every_precision, mlp, start
 
 @every_precision
 @pytest.mark.parametrize("world", [2])
-def test_products_and_their_gradients_are_exact_on_integers(world, precision):
+def test_matmuls_and_their_gradients_are_exact_on_integers(world, precision):
     start(mlp(), 3)
     forms = [
         (torch.mm, [(9, 5), (5, 11)]),

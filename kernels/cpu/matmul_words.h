@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/vectors.h"
 
-// What the 32-bit words of a product's packed operands hold. Each kind has:
+// What the 32-bit words of a matmul's packed operands hold. Each kind has:
 //   kDepths        the depths in a word
 //   with_element   calls its argument with an element of an operand's type
 //   along          a vector of words from `count` depths that lie side by side

@@ -1,4 +1,4 @@
-// On the engine's thread, LibTorch's CPU matrix products go to our kernel wherever that is faster. The key
+// On the engine's thread, LibTorch's CPU matmuls go to our kernel wherever that is faster. The key
 // lies below autograd, autocast and every mode, so that nothing but the arithmetic is replaced.
 
 #include <optional>
@@ -12,7 +12,7 @@
 #include <torch/library.h>
 
 #include "runtime/compat/torch.h"
-#include "runtime/ops/product.h"
+#include "runtime/ops/matmul.h"
 #include "runtime/zero/dispatch/interceptor.h"
 
 namespace shardrun::library {
@@ -23,11 +23,11 @@ c10::DispatchKeySet below(c10::DispatchKeySet keys) {
 }
 
 /// Unset for whatever LibTorch had better do, or refuse in its own words.
-std::optional<at::Tensor> own_product(c10::DispatchKeySet keys, std::int64_t rank, const at::Tensor& left,
-                                      const at::Tensor& right, double scale, const at::Tensor& addend) {
+std::optional<at::Tensor> own_matmul(c10::DispatchKeySet keys, std::int64_t rank, const at::Tensor& left,
+                                     const at::Tensor& right, double scale, const at::Tensor& addend) {
   const c10::ScalarType dtype = left.scalar_type();
   if (below(keys) != c10::DispatchKeySet(c10::DispatchKey::CPU) || !zero::intercepting() ||
-      !ops::has_own_product(c10::kCPU, dtype) || right.scalar_type() != dtype || left.dim() != rank ||
+      !ops::has_own_matmul(c10::kCPU, dtype) || right.scalar_type() != dtype || left.dim() != rank ||
       right.dim() != rank || left.size(-1) != right.size(-2) ||
       (rank == 3 && left.size(0) != right.size(0)) || compat::has_names(left) || compat::has_names(right) ||
       scale == 0) {
@@ -42,13 +42,13 @@ std::optional<at::Tensor> own_product(c10::DispatchKeySet keys, std::int64_t ran
     return std::nullopt;
   }
   at::Tensor result = at::detail::empty_cpu(shape, dtype);
-  ops::cpu_product(left, right, static_cast<float>(scale), addend, result);
+  ops::cpu_matmul(left, right, static_cast<float>(scale), addend, result);
   return result;
 }
 
 template <typename Operator, std::int64_t kRank>
 at::Tensor multiply(c10::DispatchKeySet keys, const at::Tensor& left, const at::Tensor& right) {
-  const std::optional<at::Tensor> result = own_product(keys, kRank, left, right, 1, {});
+  const std::optional<at::Tensor> result = own_matmul(keys, kRank, left, right, 1, {});
   return result ? *result : Operator::redispatch(below(keys), left, right);
 }
 
@@ -58,7 +58,7 @@ at::Tensor multiply_add(c10::DispatchKeySet keys, const at::Tensor& addend, cons
   const bool plain =
       !alpha.isComplex() && !alpha.isSymbolic() && !beta.isSymbolic() && !beta.isBoolean() && beta.equal(1);
   const std::optional<at::Tensor> result =
-      plain ? own_product(keys, kRank, left, right, alpha.toDouble(), addend) : std::nullopt;
+      plain ? own_matmul(keys, kRank, left, right, alpha.toDouble(), addend) : std::nullopt;
   return result ? *result : Operator::redispatch(below(keys), addend, left, right, beta, alpha);
 }
 

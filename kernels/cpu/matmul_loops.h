@@ -4,25 +4,25 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/cpu/product_words.h"
+#include "kernels/cpu/matmul_words.h"
 #include "kernels/cpu/vectors.h"
-#include "kernels/product.h"
+#include "kernels/matmul.h"
 
 namespace shardrun::kernels::cpu {
 
-/// A blocked matrix product that turns its operands into Words as it packs them, and sums in fp32 up to the
+/// A blocked matmul that turns its operands into Words as it packs them, and sums in fp32 up to the
 /// result. See Note [One instruction set per object].
 ///
 /// A tile of the result stays in registers, a panel of the left operand in the first-level cache, and a
 /// block of the right one in the second. Packed operands are padded with zeros to whole tiles.
 template <typename Isa, typename Words = WideWords<Isa>>
-class ProductLoops {
+class MatmulLoops {
  public:
-  static void multiply(Product pass, float* scratch) {
-    for (std::int64_t row = 0; row < pass.rows; row += Product::kRowSpan) {
-      for (std::int64_t column = 0; column < pass.columns; column += Product::kColumnSpan) {
-        multiply_span(pass, {row, least(pass.rows, row + Product::kRowSpan)},
-                      {column, least(pass.columns, column + Product::kColumnSpan)}, scratch);
+  static void multiply(Matmul pass, float* scratch) {
+    for (std::int64_t row = 0; row < pass.rows; row += Matmul::kRowSpan) {
+      for (std::int64_t column = 0; column < pass.columns; column += Matmul::kColumnSpan) {
+        multiply_span(pass, {row, least(pass.rows, row + Matmul::kRowSpan)},
+                      {column, least(pass.columns, column + Matmul::kColumnSpan)}, scratch);
       }
     }
   }
@@ -37,7 +37,7 @@ class ProductLoops {
   static constexpr int kTile = kHeight * kWidth;
   static constexpr int kDepths = Words::kDepths;
   /// In words.
-  static constexpr std::int64_t kDepth = Product::kDepthBlock;
+  static constexpr std::int64_t kDepth = Matmul::kDepthBlock;
   /// A cache line more than the depth, so that a panel's rows fall in different cache sets.
   static constexpr std::int64_t kPitch = kDepth + 16;
 
@@ -54,13 +54,13 @@ class ProductLoops {
     if (k < depth) visit(k, static_cast<int>(depth - k));
   }
 
-  static void multiply_span(const Product& pass, Range rows, Range columns, float* scratch) {
+  static void multiply_span(const Matmul& pass, Range rows, Range columns, float* scratch) {
     const std::int64_t panels = (length(rows) + kHeight - 1) / kHeight;
     const bool by_rows = pass.left.column_stride == 1;
     const std::int64_t deepest = least(words(pass.depth), kDepth);
     const std::int64_t pitch = by_rows ? kPitch : deepest + kPitch - kDepth;
     float* const right = scratch;
-    float* const left = right + deepest * Product::kColumnBlock;
+    float* const left = right + deepest * Matmul::kColumnBlock;
     float* const sums = left + panels * kHeight * pitch;
 
     for (std::int64_t k = 0; k == 0 || k < pass.depth; k += kDepth * kDepths) {
@@ -68,14 +68,14 @@ class ProductLoops {
       const bool last = depth.end == pass.depth;
       pack_left(pass.left, rows, depth, left, pitch);
       float* tiles = sums;
-      for (std::int64_t column = columns.begin; column < columns.end; column += Product::kColumnBlock) {
-        const Range block{column, least(columns.end, column + Product::kColumnBlock)};
+      for (std::int64_t column = columns.begin; column < columns.end; column += Matmul::kColumnBlock) {
+        const Range block{column, least(columns.end, column + Matmul::kColumnBlock)};
         const std::int64_t count = (length(block) + kWidth - 1) / kWidth;
         pack_right(pass.right, depth, block, right);
         for (std::int64_t panel = 0; panel < panels; ++panel) {
           const std::int64_t row = rows.begin + panel * kHeight;
           const Range band{row, least(rows.end, row + kHeight)};
-          alignas(64) float finished[kHeight * Product::kColumnBlock];
+          alignas(64) float finished[kHeight * Matmul::kColumnBlock];
           const Strip strip{.left = left + panel * kHeight * pitch,
                             .panel = kHeight * pitch,
                             .right = right,
@@ -145,7 +145,7 @@ class ProductLoops {
     }
   }
 
-  static void prefetch_result(const Product& pass, Range rows, Range columns) {
+  static void prefetch_result(const Matmul& pass, Range rows, Range columns) {
     const std::int64_t size = pass.result_type == Type::kFp32 ? 4 : 2;
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       const char* first =
@@ -155,7 +155,7 @@ class ProductLoops {
     }
   }
 
-  [[gnu::noinline, gnu::flatten]] static void finish(Product pass, float* tiles, Range rows, Range columns) {
+  [[gnu::noinline, gnu::flatten]] static void finish(Matmul pass, float* tiles, Range rows, Range columns) {
     const auto for_each_vector = [&](auto visit) {
       for (std::int64_t row = rows.begin; row < rows.end; ++row) {
         float* const first = tiles + (row - rows.begin) * kWidth;

@@ -2,14 +2,14 @@
 
 #include <ATen/core/Tensor.h>
 
-// Matrix products that autograd does not see. Each sums in fp32, gives a contiguous result of its operands'
+// Matmuls that autograd does not see. Each sums in fp32, gives a contiguous result of its operands'
 // type, and hands `weight` to exactly one operator; see Note [Parameters are paged]. `bias` may be undefined.
 
 namespace shardrun::models {
 
 /// The type in which LibTorch should multiply matrices of `dtype`: fp32 on a CPU with no instructions for the
 /// 16-bit type, where it would fall back to scalar loops.
-c10::ScalarType product_type(c10::Device device, c10::ScalarType dtype);
+c10::ScalarType matmul_type(c10::Device device, c10::ScalarType dtype);
 
 /// input x weight + bias.
 at::Tensor times(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias = {});

@@ -1,4 +1,4 @@
-#include "runtime/ops/product.h"
+#include "runtime/ops/matmul.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -22,12 +22,12 @@
 namespace shardrun::ops {
 namespace {
 
-using kernels::Product;
+using kernels::Matmul;
 
 /// In elements; see Note [Aligned rows].
 constexpr std::int64_t kAlignment = 64;
 
-std::optional<bool> own_product_by_choice() {
+std::optional<bool> own_matmul_by_choice() {
   const char* setting = std::getenv("SHARDRUN_CPU_PRODUCTS");
   const std::string_view choice = setting == nullptr ? "" : setting;
   if (choice.empty()) return std::nullopt;
@@ -35,7 +35,7 @@ std::optional<bool> own_product_by_choice() {
   throw InputError("SHARDRUN_CPU_PRODUCTS is '{}'; unset it, or use own or library", choice);
 }
 
-bool own_product_is_faster([[maybe_unused]] c10::ScalarType dtype) {
+bool own_matmul_is_faster([[maybe_unused]] c10::ScalarType dtype) {
 #ifdef __x86_64__
   if (dtype == c10::kHalf) return !__builtin_cpu_supports("amx-fp16");
   if (dtype == c10::kBFloat16 && !__builtin_cpu_supports("avx512bf16")) return true;
@@ -116,8 +116,8 @@ std::int64_t start_of_tail(const at::Tensor& matrix, int axis) {
   return gains ? size - size % kAlignment : 0;
 }
 
-void library_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend,
-                     at::Tensor result) {
+void library_matmul(const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend,
+                    at::Tensor result) {
   if (result.scalar_type() == left.scalar_type()) {
     addend.defined() ? at::addmm_out(result, addend, left, right) : at::mm_out(result, left, right);
     return;
@@ -137,14 +137,14 @@ void library_product(const at::Tensor& left, const at::Tensor& right, const at::
 }
 
 /// See Note [Aligned rows].
-void product_in_parts(const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend,
-                      const at::Tensor& result) {
+void matmul_in_parts(const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend,
+                     const at::Tensor& result) {
   const auto part = [&](int axis, std::int64_t begin, std::int64_t end) {
     const at::Tensor sums = result.slice(axis, begin, end);
     at::Tensor start = addend.is_same(result) ? sums : addend;
     if (addend.defined() && addend.dim() == 1 && axis == 1) start = addend.slice(0, begin, end);
-    library_product(axis == 0 ? left.slice(0, begin, end) : left,
-                    axis == 1 ? right.slice(1, begin, end) : right, start, sums);
+    library_matmul(axis == 0 ? left.slice(0, begin, end) : left,
+                   axis == 1 ? right.slice(1, begin, end) : right, start, sums);
   };
   if (const std::int64_t column = start_of_tail(result, 1); column > 0) {
     part(1, 0, column);
@@ -154,22 +154,22 @@ void product_in_parts(const at::Tensor& left, const at::Tensor& right, const at:
     part(0, row, result.size(0));
   } else if (const std::int64_t term = start_of_tail(left, 1); term > 0) {
     // The tail comes first, so that the bulk of the sum is rounded only once.
-    library_product(left.slice(1, term), right.slice(0, term), addend, result);
-    library_product(left.slice(1, 0, term), right.slice(0, 0, term), result, result);
+    library_matmul(left.slice(1, term), right.slice(0, term), addend, result);
+    library_matmul(left.slice(1, 0, term), right.slice(0, 0, term), result, result);
   } else {
-    library_product(left, right, addend, result);
+    library_matmul(left, right, addend, result);
   }
 }
 
-void run_product(const at::Tensor& left, const at::Tensor& right, bool left_transposed, bool right_transposed,
-                 const std::optional<at::Tensor>& addend, const at::Tensor& result) {
+void run_matmul(const at::Tensor& left, const at::Tensor& right, bool left_transposed, bool right_transposed,
+                const std::optional<at::Tensor>& addend, const at::Tensor& result) {
   if (result.numel() == 0) return;
   const at::Tensor first = left_transposed ? left.t() : left;
   const at::Tensor second = right_transposed ? right.t() : right;
-  if (has_own_product(left.device(), left.scalar_type())) {
-    cpu_product(first, second, 1, addend.value_or(at::Tensor()), result);
+  if (has_own_matmul(left.device(), left.scalar_type())) {
+    cpu_matmul(first, second, 1, addend.value_or(at::Tensor()), result);
   } else {
-    product_in_parts(first, second, addend.value_or(at::Tensor()), result);
+    matmul_in_parts(first, second, addend.value_or(at::Tensor()), result);
   }
 }
 
@@ -177,19 +177,19 @@ void run_product(const at::Tensor& left, const at::Tensor& right, bool left_tran
 
 TORCH_LIBRARY_FRAGMENT(shardrun, library) {
   library.def(
-      "product(Tensor left, Tensor right, bool left_transposed, bool right_transposed, Tensor? addend, "
+      "matmul(Tensor left, Tensor right, bool left_transposed, bool right_transposed, Tensor? addend, "
       "Tensor(a!) result) -> ()",
-      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(run_product)));
+      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(run_matmul)));
 }
 
-bool has_own_product(c10::Device device, c10::ScalarType dtype) {
+bool has_own_matmul(c10::Device device, c10::ScalarType dtype) {
   if (!device.is_cpu() || (dtype != c10::kFloat && dtype != c10::kBFloat16 && dtype != c10::kHalf))
     return false;
-  static const std::optional<bool> choice = own_product_by_choice();
-  return choice.value_or(own_product_is_faster(dtype));
+  static const std::optional<bool> choice = own_matmul_by_choice();
+  return choice.value_or(own_matmul_is_faster(dtype));
 }
 
-void require_products(c10::Device device, c10::ScalarType dtype) {
+void require_matmuls(c10::Device device, c10::ScalarType dtype) {
   if (!device.is_cuda() || dtype != c10::kBFloat16) return;
   const GpuProperties gpu = gpu_properties(device);
   if (gpu.major >= 8) return;
@@ -199,10 +199,10 @@ void require_products(c10::Device device, c10::ScalarType dtype) {
       gpu.name, gpu.major, gpu.minor);
 }
 
-std::int64_t product_scratch_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
-                                   std::int64_t columns, std::int64_t depth) {
-  if (has_own_product(device, dtype))
-    return 4 * Product{.rows = rows, .columns = columns, .depth = depth}.scratch_numel();
+std::int64_t matmul_scratch_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
+                                  std::int64_t columns, std::int64_t depth) {
+  if (has_own_matmul(device, dtype))
+    return 4 * Matmul{.rows = rows, .columns = columns, .depth = depth}.scratch_numel();
   if (!device.is_cpu() || c10::elementSize(dtype) != 2) return 0;
   // As measured with AMX, oneDNN packs a block of each operand.
   return 2 * (std::min<std::int64_t>(rows, 256) + 64) * std::min<std::int64_t>(depth, 1024);
@@ -210,7 +210,7 @@ std::int64_t product_scratch_bytes(c10::Device device, c10::ScalarType dtype, st
 
 std::int64_t fp32_result_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
                                std::int64_t columns) {
-  if (dtype == c10::kFloat || has_own_product(device, dtype)) return 0;
+  if (dtype == c10::kFloat || has_own_matmul(device, dtype)) return 0;
   return 2 * std::min(rows, band_rows(device, columns)) * columns;
 }
 
@@ -219,29 +219,29 @@ at::Tensor with_aligned_rows(const at::Tensor& like, std::int64_t rows, std::int
   return like.new_empty_strided({rows, columns}, {(columns + kAlignment - 1) / kAlignment * kAlignment, 1});
 }
 
-void product(const at::Tensor& left, const at::Tensor& right, Transposed transposed, const at::Tensor& addend,
-             const at::Tensor& result) {
+void matmul(const at::Tensor& left, const at::Tensor& right, Transposed transposed, const at::Tensor& addend,
+            const at::Tensor& result) {
   static const auto handle =
-      c10::Dispatcher::singleton().findSchemaOrThrow("shardrun::product", "").typed<decltype(run_product)>();
+      c10::Dispatcher::singleton().findSchemaOrThrow("shardrun::matmul", "").typed<decltype(run_matmul)>();
   const at::NoGradGuard no_grad;
   handle.call(left, right, transposed.left, transposed.right,
               addend.defined() ? std::optional(addend) : std::nullopt, result);
 }
 
-void cpu_product(const at::Tensor& left, const at::Tensor& right, float scale, const at::Tensor& addend,
-                 const at::Tensor& result) {
+void cpu_matmul(const at::Tensor& left, const at::Tensor& right, float scale, const at::Tensor& addend,
+                const at::Tensor& result) {
   const std::int64_t rank = result.dim();
   if ((rank != 2 && rank != 3) || left.dim() != rank || right.dim() != rank ||
       left.size(-1) != right.size(-2) || left.size(-2) != result.size(-2) ||
       right.size(-1) != result.size(-1) ||
       (rank == 3 && (left.size(0) != result.size(0) || right.size(0) != result.size(0)))) {
-    throw Error("product: {} times {} does not make {}", c10::str(left.sizes()), c10::str(right.sizes()),
+    throw Error("matmul: {} times {} does not make {}", c10::str(left.sizes()), c10::str(right.sizes()),
                 c10::str(result.sizes()));
   }
   if (result.numel() == 0) return;
   if (result.stride(-1) != 1 && result.size(-1) != 1)
-    throw Error("product: the result's rows must be contiguous");
-  const Operands operands("product", c10::kCPU);
+    throw Error("matmul: the result's rows must be contiguous");
+  const Operands operands("matmul", c10::kCPU);
   operands.backend();  // Which reports a bad choice of instruction set.
   const Matrices lefts(operands, "the left operand", left, /*transposable=*/true);
   const Matrices rights(operands, "the right operand", right, /*transposable=*/true);
@@ -259,8 +259,7 @@ void cpu_product(const at::Tensor& left, const at::Tensor& right, float scale, c
   const Grid grid(rows, columns, (threads + batch - 1) / batch);
   const std::int64_t tasks = batch * grid.count;
   const std::int64_t scratch_numel =
-      Product{.rows = grid.height, .columns = grid.width, .depth = depth, .left = lefts.first}
-          .scratch_numel();
+      Matmul{.rows = grid.height, .columns = grid.width, .depth = depth, .left = lefts.first}.scratch_numel();
 
   parallel_for(0, tasks, (tasks + threads - 1) / threads, [&](std::int64_t begin, std::int64_t end) {
     const at::TensorBase scratch = at::detail::empty_cpu({scratch_numel}, c10::kFloat);
@@ -269,17 +268,17 @@ void cpu_product(const at::Tensor& left, const at::Tensor& right, float scale, c
       const std::int64_t row = task % grid.count % grid.down * grid.height;
       const std::int64_t column = task % grid.count / grid.down * grid.width;
       const kernels::Matrix out = results.from(index, row, column);
-      kernels::cpu::kernels().product({.rows = std::min(grid.height, rows - row),
-                                       .columns = std::min(grid.width, columns - column),
-                                       .depth = depth,
-                                       .left = lefts.from(index, row, 0),
-                                       .right = rights.from(index, 0, column),
-                                       .scale = scale,
-                                       .addend = addends.from(index, row, column),
-                                       .result = const_cast<void*>(out.data),
-                                       .result_type = out.type,
-                                       .result_stride = out.row_stride},
-                                      scratch.mutable_data_ptr<float>());
+      kernels::cpu::kernels().matmul({.rows = std::min(grid.height, rows - row),
+                                      .columns = std::min(grid.width, columns - column),
+                                      .depth = depth,
+                                      .left = lefts.from(index, row, 0),
+                                      .right = rights.from(index, 0, column),
+                                      .scale = scale,
+                                      .addend = addends.from(index, row, column),
+                                      .result = const_cast<void*>(out.data),
+                                      .result_type = out.type,
+                                      .result_stride = out.row_stride},
+                                     scratch.mutable_data_ptr<float>());
     }
   });
 }
