@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-// Limits on the JSON of models, tokenizers and weights; docs/limits.md states them. Past one, the functions
+// Limits on the JSON of models, tokenizers and weights; docs/data.md states them. Past one, the functions
 // here throw InputError.
 
 namespace shardrun {

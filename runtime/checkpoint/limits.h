@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-/// Input past these is refused. docs/limits.md states them.
+/// Input past these is refused. docs/data.md states them.
 namespace shardrun::checkpoint {
 
 /// Of a manifest or an attachment. A manifest takes 200 bytes for each rank and unit.

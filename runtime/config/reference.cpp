@@ -14,8 +14,7 @@ namespace {
 constexpr std::string_view kIntroduction = R"(# Every key
 
 This page is made from the tables in `runtime/config`, against which every file is checked. To renew it, run
-`SHARDRUN_UPDATE_DOCS=1 scripts/env build/cpu/tests/bin/config_test`. [jobs.md](jobs.md) and
-[deepspeed.md](deepspeed.md) have the rules.
+`SHARDRUN_UPDATE_DOCS=1 scripts/env build/cpu/tests/bin/config_test`. [jobs.md](jobs.md) has the rules.
 
 A key is **honoured**; or **ignored**, because it cannot change the result, and named in one line at the start; or
 **refused**, unless its value asks for nothing (null, empty, `"enabled": false`, or one listed here). Any other key is an

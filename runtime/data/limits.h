@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-/// Input past these is refused. docs/data.md and docs/tokenizers.md state them.
+/// Input past these is refused. docs/data.md states them.
 namespace shardrun::data {
 
 /// Of a line, a table's row or a JSON object, once it is unpacked and UTF-8.

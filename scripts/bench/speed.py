@@ -2,8 +2,8 @@
 
     scripts/build programs python && scripts/env python scripts/bench/speed.py --banking77 train.csv
 
-docs/performance.md has the method. Exits 1 if a launch fails or its losses stand apart; a ratio that is short
-is only printed so.
+docs/measurements.md has the method. Exits 1 if a launch fails or its losses stand apart; a ratio that is
+short is only printed so.
 """
 
 import argparse

@@ -11,7 +11,7 @@ from support.jobs import ROOT
 ROW = re.compile(r"^\| `(\w+)/` \|[^|]*\|([^|]*)\|$", re.MULTILINE)
 MAY_USE = {
     folder: re.findall(r"`([^`]+)`", uses)
-    for folder, uses in ROW.findall((ROOT / "docs/architecture.md").read_text())
+    for folder, uses in ROW.findall((ROOT / "docs/internals/architecture.md").read_text())
 }
 LIBTORCH = ("ATen", "c10", "torch")
 GRPC = ("grpc", "grpcpp", "shardrun/v1")

@@ -1,4 +1,4 @@
-// Each reader refuses input past its limits, with little memory. docs/limits.md states them.
+// Each reader refuses input past its limits, with little memory. docs/data.md states them.
 
 #include <filesystem>
 #include <fstream>

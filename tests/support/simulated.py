@@ -1,4 +1,4 @@
-"""Gives a subprocess simulated GPUs; docs/simulated-gpu.md says what they check."""
+"""Gives a subprocess simulated GPUs; docs/internals/testing.md says what they check."""
 
 import os
 from pathlib import Path

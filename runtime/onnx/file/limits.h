@@ -6,7 +6,7 @@
 
 #include "runtime/onnx/file/document.h"
 
-// docs/limits.md states these. The checks throw InputError, and build nothing.
+// docs/data.md states these. The checks throw InputError, and build nothing.
 
 namespace shardrun::onnx {
 
