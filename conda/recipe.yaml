@@ -48,6 +48,7 @@ requirements:
     - cli11 2.7.*
     - fmt 12.1.*
     - yaml-cpp 0.8.*
+    - libiconv
     - libutf8proc 2.11.*
     - pcre2 10.47.*
     - libcurl 8.23.*

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <fstream>
 #include <system_error>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/base/encoding.h"
 #include "runtime/base/error.h"
 #include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
@@ -18,20 +20,6 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-
-/// Through JSON's own escapes, so that the library pairs surrogates and refuses broken ones.
-std::string from_utf16(std::string_view bytes, bool big_endian, const std::string& name) {
-  std::string escaped = "\"";
-  for (std::size_t i = 0; i + 1 < bytes.size(); i += 2) {
-    escaped += fmt::format("\\u{:02x}{:02x}", static_cast<unsigned char>(bytes[i + (big_endian ? 0 : 1)]),
-                           static_cast<unsigned char>(bytes[i + (big_endian ? 1 : 0)]));
-  }
-  const Json text = Json::parse(escaped + '"', nullptr, false);
-  if (bytes.size() % 2 != 0 || !text.is_string()) {
-    throw InputError("{} is not valid UTF-16; save it as UTF-8", name);
-  }
-  return text.get<std::string>();
-}
 
 class Parser {
  public:
@@ -230,13 +218,13 @@ std::string read_settings_file(const std::filesystem::path& path) {
   if (text.size() > kMaxFileBytes) {
     throw InputError("{} is larger than 1 MiB, the limit for a settings file", path.string());
   }
-  if (text.size() >= 2) {
-    const bool big_endian = text.starts_with("\xFE\xFF") || text[0] == '\0';
-    if (big_endian || text.starts_with("\xFF\xFE") || text[1] == '\0') {
-      text = from_utf16(text, big_endian, path.string());
+  if (const Encoding encoding = take_encoding(text).value_or(Encoding::kUtf8); encoding != Encoding::kUtf8) {
+    const std::string bytes = std::exchange(text, "");
+    if (append_as_utf8(encoding, bytes, text) < bytes.size()) {
+      throw InputError("{}, line {}: the text is not valid UTF-16; save the file as UTF-8", path.string(),
+                       1 + std::ranges::count(text, '\n'));
     }
   }
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
   std::erase(text, '\r');
   if (text.starts_with("```"))

@@ -262,6 +262,7 @@ TEST_F(Syntax, NamesTheLineOfAMistake) {
   EXPECT_TRUE(rejects("{“seed”: 1}", {"typographic"}));
   EXPECT_TRUE(rejects(R"({"output_dir": "C:\out"})", {"backslash"}));
   EXPECT_TRUE(rejects("[]", {"one object"}));
+  EXPECT_TRUE(rejects(std::string("\xFF\xFE{\0\n\0\0\xD8}\0", 10), {"line 2", "UTF-16"}));
   EXPECT_TRUE(rejects("", {"empty"}));
   EXPECT_TRUE(rejects("```json\n{}\n```", {"Markdown fence"}));
 }

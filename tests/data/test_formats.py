@@ -100,6 +100,16 @@ def test_windows_1252_is_read_and_named(byte_level, tmp_path):
     assert "Windows-1252" in data["notes"][0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("shift", range(5))
+def test_a_character_may_straddle_the_blocks_that_are_read(encoding, shift, byte_level, tmp_path):
+    last = "\u20ac\xe9" if encoding == "cp1252" else "\U0001f30a\u20ac"
+    before = 2**18 // (2 if encoding == "utf-16" else 1) - len("text,label\na,x\n") - shift
+    content = "text,label\na,x\n" + "\n" * before + f"{last},y\n"
+    data = load(write(tmp_path / "a.csv", content.encode(encoding)))
+    assert unpadded(data["train"])[1] == byte_level.encode(last).ids
+
+
 def test_the_columns_of_mrpc_need_no_names(tmp_path):
     content = '\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t7\t8\t"a\tb\n0\t5\t6\tc"\td\n'
     data = load(write(tmp_path / "train.tsv", content), task="classification")
@@ -227,6 +237,9 @@ def test_a_csv_file_may_hold_lists_of_ids(tmp_path):
             "text\n\u043f\u0440\u0438\u0432\u0435\u0442".encode("cp1251"),
             "line 2: .*neither UTF-8 nor",
         ),
+        ("a.csv", b"text\ncaf\xe9\na\x81b\n", "line 3: the text at byte 0x81 is neither"),
+        ("a.csv", b"text\ncaf\xe9\n" + b"\n" * 2**18 + "\xe9".encode(), "line 262147: this line is UTF-8"),
+        ("a.csv", "text\na\n\ud800b\n".encode("utf-16", "surrogatepass"), "line 3: the UTF-16 text"),
         ("a.csv", "text,label\n".encode("utf-32"), "line 1: byte 0x00"),
         ("a.csv", "text\na\n".encode("utf-16")[:-1], "line 2: the UTF-16 text is damaged"),
         ("a.csv.gz", gzip.compress(b"text\na\n")[:-5], "cut short"),

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string>
-#include <string_view>
+
+#include "runtime/base/encoding.h"
 
 namespace shardrun::data {
 
-/// Turns a file's bytes into UTF-8, block by block. Encodings are dealt with here and nowhere else.
+/// Chooses a data file's encoding, and turns its bytes into UTF-8 block by block.
 class Decoder {
  public:
   /// With `utf8_only`, text without a byte order mark is never taken for Windows-1252.
@@ -18,12 +20,10 @@ class Decoder {
   bool is_windows_1252() const { return encoding_ == Encoding::kWindows1252; }
 
  private:
-  enum class Encoding { kUnseen, kAscii, kUtf8, kUtf16Little, kUtf16Big, kWindows1252 };
-
-  void read_mark(std::string& bytes);
-
   bool utf8_only_;
-  Encoding encoding_ = Encoding::kUnseen;
+  bool started_ = false;
+  /// Unset while the text has been ASCII.
+  std::optional<Encoding> encoding_;
 };
 
 }  // namespace shardrun::data
