@@ -76,12 +76,12 @@ auto cost(const config::ZeroConfig& zero, bool accumulates) {
                     by_stage[zero.stage]);
 }
 
-bool within(const Bytes& bytes, const Capacity& capacity) {
+bool within(const Bytes& bytes, const Capacity& capacity, const Bytes& left_free = {}) {
   const auto fits = [&](std::int64_t needed, std::optional<std::int64_t> room) {
     return !room || needed <= *room;
   };
-  return fits(bytes.device, capacity.device_bytes) && fits(bytes.host, capacity.host_bytes) &&
-         bytes.disk <= kMostDiskBytes;
+  return fits(bytes.device + left_free.device, capacity.device_bytes) &&
+         fits(bytes.host + left_free.host, capacity.host_bytes) && bytes.disk <= kMostDiskBytes;
 }
 
 void check_parameter_count(const models::Model& model) {
@@ -124,6 +124,11 @@ std::int64_t activation_bytes(const Workload& workload) {
                     : 0;
   };
   const config::BatchConfig& batch = workload.job.batch;
+  if (const std::int64_t length = workload.data.assumed_length; length > 0) {
+    const bool evaluates = workload.job.data.validation_split_percentage > 0;
+    return std::max(batch_bytes(workload, std::min(batch.micro, batch.global), length, true),
+                    evaluates ? batch_bytes(workload, batch.eval, length, false) : 0);
+  }
   return std::max(peak(workload.data.train, std::min(batch.micro, batch.global), true),
                   std::max(peak(workload.data.validation, batch.eval, false),
                            peak(workload.data.test, batch.eval, false)));
@@ -160,7 +165,7 @@ Choice predict_choice(const Workload& workload, const config::ZeroConfig& zero, 
     choice.total.host += item->host;
     choice.total.disk += item->disk;
   }
-  choice.fits = within(choice.total, capacity);
+  choice.fits = within(choice.total, capacity, headroom(capacity));
   return choice;
 }
 
@@ -169,18 +174,12 @@ std::string amounts(const Bytes& bytes, bool on_gpu) {
   return on_gpu ? fmt::format("{} on its GPU and {}", format_bytes(bytes.device), host) : host;
 }
 
-/// What turns the job's own choice into another.
-std::string flags_for(const config::ZeroConfig& zero, const config::ZeroConfig& own) {
-  std::string flags = fmt::format("--zero_stage {}", zero.stage);
-  const auto add = [&](std::string_view flag, Offload wanted, Offload given) {
-    if (wanted != Offload::kNone || wanted != given) flags += fmt::format(" {} {}", flag, name_of(wanted));
-  };
-  add("--offload_optimizer", zero.offload_optimizer, own.offload_optimizer);
-  add("--offload_param", zero.offload_param, own.offload_param);
-  return flags;
-}
-
 }  // namespace
+
+Bytes headroom(const Capacity& capacity) {
+  return {.device = capacity.device_bytes.value_or(0) / 100 * kHeadroomPercent,
+          .host = capacity.host_bytes.value_or(0) / 100 * kHeadroomPercent};
+}
 
 Capacity capacity_here(int ranks, std::optional<std::int64_t> gpu_bytes) {
   return {.on_gpu = gpu_bytes.has_value(), .device_bytes = gpu_bytes, .host_bytes = memory_limit(ranks)};
@@ -242,7 +241,9 @@ std::string table(const MemoryPlan& plan) {
     const Choice& choice = plan.choices[i];
     const std::string remark =
         fmt::format("{}{}{}", i == plan.of_job ? " <- this job" : "", i == plan.fastest ? " (fastest)" : "",
-                    choice.fits ? "" : " (too large)");
+                    choice.fits                           ? ""
+                    : within(choice.total, plan.capacity) ? " (too tight)"
+                                                          : " (too large)");
     text += "\n" + line(choice.zero.stage, name_of(choice.zero.offload_optimizer),
                         name_of(choice.zero.offload_param),
                         {main_part(choice.state), main_part(choice.buffers), main_part(choice.activations),
@@ -253,16 +254,31 @@ std::string table(const MemoryPlan& plan) {
   return text;
 }
 
-std::string verdict(const MemoryPlan& plan) {
+std::string flags_for(const Choice& choice, const MemoryPlan& plan) {
+  const config::ZeroConfig& own = plan.choices[plan.of_job].zero;
+  std::string flags = fmt::format("--zero_stage {}", choice.zero.stage);
+  const auto add = [&](std::string_view flag, Offload wanted, Offload given) {
+    if (wanted != Offload::kNone || wanted != given) flags += fmt::format(" {} {}", flag, name_of(wanted));
+  };
+  add("--offload_optimizer", choice.zero.offload_optimizer, own.offload_optimizer);
+  add("--offload_param", choice.zero.offload_param, own.offload_param);
+  return flags;
+}
+
+std::string needs(const MemoryPlan& plan) {
   const Capacity& capacity = plan.capacity;
-  const Choice& own = plan.choices[plan.of_job];
-  std::string text = "each rank needs about " + amounts(own.total, capacity.on_gpu);
-  if (capacity.on_gpu && !capacity.device_bytes) return text + "; give --device_memory to see what fits";
+  std::string text = "each rank needs about " + amounts(plan.choices[plan.of_job].total, capacity.on_gpu);
+  if (capacity.lacks_device_size()) return text + "; give --device_memory to see what fits";
   const Bytes room{.device = capacity.device_bytes.value_or(0), .host = capacity.host_bytes.value_or(0)};
-  text += ", and has " + amounts(room, capacity.on_gpu);
-  if (!plan.fastest)
-    return text + ". No choice fits: use more ranks, a smaller batch or gradient_checkpointing";
-  return text + ". The fastest choice that fits is " + flags_for(plan.choices[*plan.fastest].zero, own.zero);
+  return text + ", and has " + amounts(room, capacity.on_gpu);
+}
+
+std::string verdict(const MemoryPlan& plan) {
+  if (plan.capacity.lacks_device_size()) return needs(plan);
+  if (!plan.fastest) {
+    return needs(plan) + ". No choice fits: use more ranks, a smaller batch or gradient_checkpointing";
+  }
+  return needs(plan) + ". The fastest choice that fits is " + flags_for(plan.choices[*plan.fastest], plan);
 }
 
 }  // namespace shardrun::worker

@@ -18,7 +18,16 @@ struct Capacity {
   /// Unset: not known. Without a GPU only the host's counts.
   std::optional<std::int64_t> device_bytes;
   std::optional<std::int64_t> host_bytes;
+
+  bool lacks_device_size() const { return on_gpu && !device_bytes; }
 };
+
+/// The share of each memory that a job must leave free to count as fitting. It covers the error of the
+/// estimate, the allowances for CUDA and NCCL among it, and whatever else runs on the host.
+inline constexpr std::int64_t kHeadroomPercent = 10;
+
+/// That share in bytes; 0 of a memory whose size is not known.
+zero::Bytes headroom(const Capacity& capacity);
 
 /// This host's, when `ranks` workers share it and each has a GPU of `gpu_bytes`, if any.
 Capacity capacity_here(int ranks, std::optional<std::int64_t> gpu_bytes);
@@ -32,6 +41,7 @@ struct Choice {
   /// Code and the data set; on a GPU, all that is not a tensor.
   zero::Bytes process;
   zero::Bytes total;
+  /// With the headroom left free.
   bool fits = true;
 };
 
@@ -50,6 +60,10 @@ MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity&
 bool plainly_too_large(const MemoryPlan& plan);
 
 std::string_view name_of(config::Offload offload);
+/// The flags that turn the job's own choice into `choice`.
+std::string flags_for(const Choice& choice, const MemoryPlan& plan);
+/// "each rank needs about ..., and has ...", for the job's own choice.
+std::string needs(const MemoryPlan& plan);
 /// Every choice, one to a line.
 std::string table(const MemoryPlan& plan);
 /// One sentence: what the job needs, and what to use instead if that is too much.

@@ -167,7 +167,7 @@ StateReader Workload::initial_weights(const Notify& notify) const {
                                  {.folder = weights_folder,
                                   .seed = job.seed,
                                   .ignore_mismatched_sizes = job.model.ignore_mismatched_sizes,
-                                  .trains = data.train != nullptr,
+                                  .trains = !job.data.train_file.empty(),
                                   .stored_words = stored_vocab_size,
                                   .words = description.facts.vocab_size},
                                  notify);
@@ -186,8 +186,9 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   const bool trains = !job.data.train_file.empty();
   stored.facts.new_head_allowed = trains && job.model.ignore_mismatched_sizes;
   workload.stored_vocab_size = stored.facts.vocab_size;
-  workload.data = data::load(job.data, job.task, stored.facts, workload.tokenizer_folder, options.progress,
-                             options.notify);
+  workload.data = options.read_data ? data::load(job.data, job.task, stored.facts, workload.tokenizer_folder,
+                                                 options.progress, options.notify)
+                                    : data::assume(job.data, job.task, stored.facts);
   const data::Data& data = workload.data;
   // A graph already holds what the model's own code computes.
   for (const auto& file :
@@ -198,6 +199,7 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
                                : models::for_task(stored, data.task, data.label_names, data.vocab_size);
   workload.description.overridden = stored.overridden;
   if (workload.data.train) count_steps(workload);
+  if (!options.read_data) workload.total_steps = std::max<std::int64_t>(job.max_steps, 0);
 
   if (stored.hidden_size > 0) facts.hidden_size = stored.hidden_size;
   facts.total_steps = workload.total_steps;

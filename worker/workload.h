@@ -54,6 +54,8 @@ struct WorkloadOptions {
   c10::Device device = c10::kCPU;
   /// Whether to download a hub model's weights.
   bool fetch_weights = true;
+  /// False: the data files are not opened, and the task and the rows' length are assumed.
+  bool read_data = true;
   Progress progress = ignore_progress;
   Notify notify;
   Team team;

@@ -1,5 +1,6 @@
 #include "runtime/data/dataset.h"
 
+#include <algorithm>
 #include <set>
 
 #include <malloc.h>
@@ -72,6 +73,25 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
           summary.label_names,
           summary.vocab_size,
           summary.ready_rows};
+}
+
+Data assume(const config::DataConfig& config, std::optional<config::Task> task, const ModelFacts& model) {
+  using config::Task;
+  if (!task && !config.language_key.empty()) task = language_task_of(model, config.language_key);
+  const bool generates = std::ranges::count(model.tasks, Task::kCausalLm) > 0;
+  Data data{
+      .task = task.value_or(model.saved_task.value_or(generates ? Task::kCausalLm : Task::kClassification)),
+      .vocab_size = model.vocab_size,
+      .ready_rows = true};
+  if (data.task == Task::kClassification) {
+    for (std::int64_t id = 0; id < std::max<std::int64_t>(model.num_labels.value_or(0), 2); ++id) {
+      data.label_names.push_back(fmt::format("LABEL_{}", id));
+    }
+  }
+  const std::int64_t usual = is_language_task(data.task) ? kUsualBlockLength : kUsualSampleLength;
+  const std::int64_t wanted = config.block_size.value_or(config.max_seq_length.value_or(usual));
+  data.assumed_length = model.fixed_length > 0 ? model.fixed_length : std::min(wanted, length_limit(model));
+  return data;
 }
 
 }  // namespace shardrun::data

@@ -40,10 +40,15 @@ struct Data {
   std::int64_t vocab_size = 0;
   /// The rows came as ids or vectors, so no tokenizer was used.
   bool ready_rows = false;
+  /// Not 0: no file was read, and rows are assumed to be this long.
+  std::int64_t assumed_length = 0;
 };
 
 /// Reads, tokenises and checks every row, or maps the cache of an earlier call. Throws InputError.
 Data load(const config::DataConfig& config, std::optional<config::Task> task, const ModelFacts& model,
           const std::filesystem::path& tokenizer_folder, const Progress& progress, const Notify& notify);
+
+/// What load() would probably find, judged by the job's keys and the model alone. It has no rows.
+Data assume(const config::DataConfig& config, std::optional<config::Task> task, const ModelFacts& model);
 
 }  // namespace shardrun::data

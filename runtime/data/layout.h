@@ -13,6 +13,10 @@
 
 namespace shardrun::data {
 
+/// The default lengths of rows in the example scripts of transformers.
+inline constexpr std::int64_t kUsualSampleLength = 128;
+inline constexpr std::int64_t kUsualBlockLength = 1024;
+
 enum class Input { kText, kCompletion, kIds, kVectors };
 
 /// What the columns of a job's files are for.

@@ -17,10 +17,7 @@ namespace {
 
 using config::Task;
 
-/// The defaults of the examples' scripts.
-constexpr std::int64_t kUsualSampleLength = 128;
-constexpr std::int64_t kUsualBlockLength = 1024;
-/// They join this many lines at a time, and drop what is left over of each group.
+/// run_clm.py and run_mlm.py join this many lines at a time, and drop what is left over of each group.
 constexpr std::int64_t kLinesPerGroup = 1000;
 constexpr std::int64_t kDraftsPerRelease = 1 << 16;
 

@@ -132,3 +132,80 @@ def test_running_out_of_memory_prints_the_table(tmp_path):
 def test_bad_input_exits_2(tmp_path):
     assert "--world_size is '0'" in shardrun("plan", Job(tmp_path).file, "--world_size", 0, expect=2)
     assert "absent.csv" in shardrun("plan", Job(tmp_path, train_file="absent.csv").file, expect=2)
+
+
+def advice_in(answer):
+    return answer.partition("It fits with ")[2].split()
+
+
+def test_the_first_line_says_whether_the_job_fits_and_what_would(large):
+    machine = ["--world_size", 64, "--device_memory", 40, "--host_memory", 200]
+    answer = shardrun("plan", large.file, *machine, "--zero_stage", 0).splitlines()[0]
+    assert answer.startswith("The job does not fit on 64 GPU ranks with --zero_stage 0. ")
+    answer = shardrun("plan", large.file, *machine, *advice_in(answer)).splitlines()[0]
+    assert answer == "The job fits on 64 GPU ranks with --zero_stage 2"
+
+
+def test_a_job_that_fits_at_no_stage_is_given_a_batch_that_does(large):
+    large.update(train_file=None, per_device_train_batch_size=512)
+    machine = ["--world_size", 64, "--device_memory", 40, "--host_memory", 200]
+    report = plan(large, *machine)
+    assert report["fastest"] is None
+    assert "--per_device_train_batch_size" in report["answer"]
+    advice = [str(large.folder) if word == "FOLDER" else word for word in advice_in(report["answer"])]
+    assert plan(large, *machine, *advice)["job"]["fits"]
+
+
+def test_a_job_that_would_nearly_fill_a_gpu_does_not_fit(large):
+    def on_gpus_of(gigabytes):
+        return plan(large, "--world_size", 64, "--device_memory", gigabytes, "--host_memory", 200)
+
+    needed = on_gpus_of(80)["job"]["total"]["device"] / 1e9
+    tight = on_gpus_of(needed * 1.05)
+    assert not tight["job"]["fits"]
+    assert tight["headroom"]["device"] == pytest.approx(tight["capacity"]["device"] / 10)
+    assert on_gpus_of(needed * 1.15)["job"]["fits"]
+
+
+def test_without_data_it_assumes_a_task_and_rows_and_says_so(large, tmp_path):
+    rows = write_rows(tmp_path / "full.jsonl", [{"input_ids": [1] * 256}] * 8)
+    with_data = plan(large.update(train_file=rows))
+    assumed = plan(large.update(train_file=None, task=None), "--max_seq_length", 256)
+    assert assumed["job"]["activations"] == with_data["job"]["activations"]
+    assert (with_data["assumed_row_length"], assumed["assumed_row_length"]) == (None, 256)
+    console = shardrun("plan", large.file)
+    assert "task causal_lm" in console
+    assert "taken to have 1024 tokens" in console
+    assert "train_file" not in console
+
+
+def test_without_data_or_a_length_of_training_the_total_on_disk_is_unknown(tmp_path):
+    flags = ["--model_name_or_path", write_config(tmp_path, "bert"), "--eval_strategy", "epoch"]
+    console = shardrun("plan", *flags)
+    assert "23 tokens and 2 classes" in console
+    assert "set save_total_limit" in console
+    assert "With 3 checkpoints" in shardrun("plan", *flags, "--save_total_limit", 3)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"save_steps": 4},
+        {"save_steps": 1, "save_total_limit": 3, "save_only_model": True, "export_dtype": "bf16"},
+        {"save_steps": 0.5, "freeze_parameters": "wte", "zero_stage": 3},
+    ],
+)
+def test_sizes_on_disk_are_those_of_a_real_run(tmp_path, keys):
+    def size(files):
+        return sum(file.stat().st_size for file in files)
+
+    job = Job(tmp_path, model_name_or_path=write_config(tmp_path / "wide", vocab_size=50_000), **keys)
+    planned = plan(job)["output"]
+    job.train()
+    checkpoints = list(job.output.glob("checkpoint-*"))
+    exported = size([job.output / "model.safetensors", *job.output.glob("*config.json")])
+    assert planned["checkpoints_kept"] == len(checkpoints)
+    # The files' headers and the manifest are not counted.
+    assert planned["checkpoint"] == pytest.approx(size(job.output.glob("checkpoint-6/*")), rel=0.01)
+    assert planned["export"] == pytest.approx(exported, rel=0.01)
+    assert planned["kept"] == pytest.approx(size(job.output.glob("checkpoint-*/*")) + exported, rel=0.01)
