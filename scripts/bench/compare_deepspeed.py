@@ -6,7 +6,6 @@ Prints a table, and exits 1 unless the learning rates and loss scales are equal 
 Both run on the CPU. DeepSpeed is installed into a virtual environment of its own.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -14,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from harness import CACHE, Json, new_parser, read_rows, train_command
 
 DEEPSPEED = "deepspeed==0.19.6"
 REFERENCE = Path(__file__).with_name("deepspeed_reference.py")
@@ -23,8 +24,6 @@ FP16_STEPS = 60
 LOSS_TOLERANCE = 1e-4
 # The two evaluate the same formulas in double precision, in another order.
 RATE_TOLERANCE = 1e-12
-
-Json = dict[str, Any]
 
 
 def block(kind: str, **params: Any) -> Json:
@@ -149,10 +148,8 @@ def run_shardrun(folder: Path, name: str, config: Json) -> list[Json]:
         "deepspeed": folder / f"{name}.json",
         "output_dir": folder / name,
     }
-    run_together(
-        [(["shardrun", "train", *(f"--{key}={value}" for key, value in job.items())], {})], folder / "log"
-    )
-    return [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
+    run_together([(train_command(job), {})], folder / "log")
+    return read_rows(folder / name / "metrics.jsonl")
 
 
 def rank_environment(python: Path, rank: int) -> dict[str, str]:
@@ -201,11 +198,8 @@ def report(name: str, ours: list[Json], theirs: Json) -> bool:
 
 
 def main() -> int:
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "shardrun"
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--venv", type=Path, default=cache / "deepspeed", help="default: %(default)s")
+    parser = new_parser(__doc__)
+    parser.add_argument("--venv", type=Path, default=CACHE / "deepspeed", help="default: %(default)s")
     python = install_deepspeed(parser.parse_args().venv.absolute())
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

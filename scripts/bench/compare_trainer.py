@@ -7,12 +7,9 @@ process, and its figures are cached by their settings. shardrun runs at stage 3 
 global batch. Both saved models are then loaded with from_pretrained and scored by the same code.
 """
 
-import argparse
-import csv
 import hashlib
 import itertools
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,10 +20,9 @@ from typing import Any
 
 import torch
 import transformers
+from harness import CACHE, ROOT, new_parser, read_csv
 
-ROOT = Path(__file__).resolve().parents[2]
-USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-CACHE = Path(os.environ.get("SHARDRUN_CACHE", USER_CACHE / "shardrun")) / "bench"
+FOLDER = CACHE / "bench"
 RANKS = 2
 # The examples' scripts group text with datasets.map, which takes this many lines at a time.
 MAP_BATCH = 1000
@@ -58,10 +54,7 @@ class Case:
 
 def prepare_table(case: Case, data: Path, tokenizer: Any) -> Prepared:
     """As run_classification.py does."""
-    tables = {}
-    for key, name in case.files.items():
-        with (data / name).open(newline="", encoding="utf-8") as file:
-            tables[key] = list(csv.DictReader(file))
+    tables = {key: read_csv(data / name) for key, name in case.files.items()}
     text, label = case.data_keys["text_column_names"], case.data_keys["label_column_name"]
     label2id = {name: i for i, name in enumerate(sorted({row[label] for row in tables["train_file"]}))}
 
@@ -188,7 +181,7 @@ def trainer_figures(name: str, case: Case, data: Path, prepared: Prepared) -> di
     contents = [hashlib.sha256((data / file).read_bytes()).hexdigest() for file in case.files.values()]
     settings = [case.model, case.global_batch, case.data_keys, case.training_keys, COMMON_KEYS, contents]
     digest = hashlib.sha256(json.dumps([transformers.__version__, settings]).encode()).hexdigest()
-    path = CACHE / f"trainer-{name}-{digest[:10]}.json"
+    path = FOLDER / f"trainer-{name}-{digest[:10]}.json"
     if not path.exists():
         path.write_text(json.dumps(run_trainer(case, prepared)))
     figures: dict[str, float] = json.loads(path.read_text())
@@ -210,7 +203,7 @@ def write_job(name: str, case: Case, data: Path) -> Path:
         "output_dir": name,
         "overwrite_output_dir": True,
     }
-    path = CACHE / f"{name}.json"
+    path = FOLDER / f"{name}.json"
     path.write_text(json.dumps(job, indent=2) + "\n")
     return path
 
@@ -241,12 +234,12 @@ def compare(name: str, data: Path, only: str | None) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("data", type=Path, metavar="DATA_FOLDER")
     parser.add_argument("--case", choices=CASES, action="append", help="default: all")
     parser.add_argument("--only", choices=["trainer", "shardrun"], help="run one side, and do not compare")
     arguments = parser.parse_args()
-    CACHE.mkdir(parents=True, exist_ok=True)
+    FOLDER.mkdir(parents=True, exist_ok=True)
     results = [compare(name, arguments.data.resolve(), arguments.only) for name in arguments.case or CASES]
     return 0 if all(results) else 1
 

@@ -19,7 +19,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+import psutil
+from harness import ROOT, new_parser
+
 # It is on this host, but is not the address for which TLS is left out.
 TLS_HOST = "127.0.0.2"
 
@@ -39,19 +41,13 @@ def status_of(output: Path) -> dict[str, Any]:
 
 
 def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def resident_megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+    return float(sum(psutil.Process(pid).cpu_times()[:2]))
 
 
 def connections(pid: int, address: str) -> int:
-    port = f":{int(address.rpartition(':')[2]):04X}"
-    tables = [path.read_text().splitlines()[1:] for path in Path(f"/proc/{pid}/net").glob("tcp*")]
-    rows = [line.split() for table in tables for line in table]
-    return sum(row[1].endswith(port) and row[3] == "01" for row in rows)
+    port = int(address.rpartition(":")[2])
+    sockets = psutil.Process(pid).net_connections("tcp")
+    return sum(one.laddr.port == port and one.status == psutil.CONN_ESTABLISHED for one in sockets)
 
 
 @contextmanager
@@ -90,7 +86,7 @@ def hold(pid: int, output: Path, seconds: float, queries: int) -> dict[str, floa
         "status_most_ms": max(waits),
         "ranks_heard": sum(worker["phase"] == "backward" for worker in status["workers"]),
         "connections": connections(pid, status["address"]),
-        "resident_mb": resident_megabytes(pid),
+        "resident_mb": psutil.Process(pid).memory_info().rss / 1e6,
     }
 
 
@@ -117,7 +113,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--workers", type=int, default=1024)
     parser.add_argument("--seconds", type=float, default=15, help="how long the heartbeats are measured")
     parser.add_argument("--queries", type=int, default=20, help="how often `shardrun status` is timed")

@@ -5,7 +5,6 @@ python scripts/bench/cuda_code.py [--architecture sm_90]... [kernels/cuda/norms.
 It exits 1 if a kernel spills or uses local memory, or moves arrays without wide loads and stores.
 """
 
-import argparse
 import os
 import re
 import shutil
@@ -16,7 +15,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from harness import ROOT, new_parser, table
+
 # Both as in kernels/cuda/CMakeLists.txt.
 ARCHITECTURES = ("sm_70", "sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
 FLAGS = ("-std=c++20", "--fmad=false", f"-I{ROOT}")
@@ -81,9 +81,7 @@ def span(values: list[int]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("sources", nargs="*", type=Path, default=sorted(ROOT.glob("kernels/cuda/*.cu")))
     parser.add_argument("--architecture", action="append", help="by default, all that the build takes")
     arguments = parser.parse_args()
@@ -99,17 +97,16 @@ def main() -> None:
             kernels[name].append(variant)
 
     headings = [f"Registers, {one}" for one in architectures] + ["Local bytes", "Widest load", "Widest store"]
-    print("| Kernel |", " | ".join(headings), "|")
-    print("|---" * (1 + len(headings)) + "|")
-    failed = []
+    rows, failed = [], []
     for name, all_variants in kernels.items():
         registers = [[v.registers for v in all_variants if v.architecture == one] for one in architectures]
         local = [v.local_bytes for v in all_variants]
         loads, stores = [v.load_bytes for v in all_variants], [v.store_bytes for v in all_variants]
-        print(f"| `{name}` |", " | ".join(map(span, [*registers, local, loads, stores])), "|")
+        rows.append([f"`{name}`", *map(span, [*registers, local, loads, stores])])
         load, store = NARROWER.get(name, (16, 16))
         if max(local) > 0 or min(loads) < load or min(stores) < store:
             failed.append(name)
+    print(table(["Kernel", *headings], rows))
     if failed:
         sys.exit(f"these use local memory or narrow accesses: {', '.join(failed)}")
 

@@ -9,6 +9,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from harness import read_rows, write_rows
 from transformers import GPT2Config, GPT2LMHeadModel
 
 
@@ -22,9 +23,7 @@ def prepare(folder: Path) -> None:
     # Arithmetic progressions can be learnt, so the loss falls. Rows of one length make DeepSpeed's mean of
     # micro-batch means equal to the mean over all tokens.
     rows = (torch.randint(0, 101, (2048, 1)) + torch.randint(1, 4, (2048, 1)) * torch.arange(16)) % 101
-    (folder / "rows.jsonl").write_text(
-        "".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist())
-    )
+    write_rows(folder / "rows.jsonl", ({"input_ids": row} for row in rows.tolist()))
 
 
 def train(folder: Path, config: Path, steps: int) -> dict[str, list[float]]:
@@ -32,10 +31,8 @@ def train(folder: Path, config: Path, steps: int) -> dict[str, list[float]]:
     engine, optimizer, _, _ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=str(config)
     )
-    lines = (folder / "rows.jsonl").read_text().splitlines()
-    batches = torch.tensor([json.loads(line)["input_ids"] for line in lines]).split(
-        engine.train_micro_batch_size_per_gpu()
-    )
+    rows = torch.tensor([row["input_ids"] for row in read_rows(folder / "rows.jsonl")])
+    batches = rows.split(engine.train_micro_batch_size_per_gpu())
     own = iter(batches[dist.get_rank() :: dist.get_world_size()])
     passes = engine.gradient_accumulation_steps()
     result: dict[str, list[float]] = {"learning_rate": [], "loss": []}

@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-QUICKSTART = Path(__file__).resolve().parents[2] / "configs/quickstart.json"
+from harness import ROOT, Json, read_rows, train_command
+
+QUICKSTART = ROOT / "configs/quickstart.json"
 ENDLESS = 10**6
 PATIENCE_SECONDS = 300
-
-Status = dict[str, Any]
 
 
 class KillableJob:
@@ -42,11 +41,10 @@ class KillableJob:
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self, steps: int = ENDLESS) -> subprocess.Popen[bytes]:
-        flags = [f"--{key}={value}" for key, value in (self.keys | {"max_steps": steps}).items()]
+        command = train_command(self.keys | {"max_steps": steps})
+        command.insert(2, str(QUICKSTART))
         with self.console.open("a") as console:
-            self.process = subprocess.Popen(
-                ["shardrun", "train", QUICKSTART, *flags], stdout=console, stderr=console
-            )
+            self.process = subprocess.Popen(command, stdout=console, stderr=console)
         return self.process
 
     def expect_exit(self, code: int) -> None:
@@ -67,9 +65,9 @@ class KillableJob:
                 raise SystemExit(f"{self.console.read_text()}\nthe job ended or stands still")
             time.sleep(interval)
 
-    def status_when(self, restarts: int, state: str | None = None) -> Status:
+    def status_when(self, restarts: int, state: str | None = None) -> Json:
         """Waits until that generation's workers exist, and the job is in that state."""
-        status: Status = {}
+        status: Json = {}
 
         def reached() -> bool:
             answer = subprocess.run(
@@ -84,11 +82,11 @@ class KillableJob:
         self.wait_until(reached, 0.02)
         return status
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Json]:
         with suppress(FileNotFoundError):
-            return [json.loads(line) for line in (self.output / "metrics.jsonl").read_text().split("\n")[:-1]]
+            return read_rows(self.output / "metrics.jsonl")
         return []
 
 
-def kill_worker(status: Status, rank: int) -> None:
+def kill_worker(status: Json, rank: int) -> None:
     os.kill(status["workers"][rank]["pid"], signal.SIGKILL)

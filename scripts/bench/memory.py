@@ -6,25 +6,21 @@ scripts/env python scripts/bench/memory.py nvme       NVMe offload under a cap
 scripts/env python scripts/bench/memory.py faults     page faults in a steady step
 """
 
-# This imports no PyTorch: a child's peak starts from the size of the process that forked it.
-import argparse
 import json
-import os
 import random
-import resource
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-Keys = dict[str, Any]
+from harness import Json, new_parser, train, write_job, write_rows
 
-EMPTY: Keys = {"model_type": "gpt2", "n_embd": 8, "n_head": 1, "n_layer": 1, "vocab_size": 1000}
-GPT2_MEDIUM: Keys = {"model_type": "gpt2", "n_embd": 1024, "n_head": 16, "n_layer": 24}
-DISTILGPT2: Keys = {"model_type": "gpt2", "n_layer": 6}
-PLANNED: dict[str, tuple[Keys, Keys, int]] = {
+EMPTY: Json = {"model_type": "gpt2", "n_embd": 8, "n_head": 1, "n_layer": 1, "vocab_size": 1000}
+GPT2_MEDIUM: Json = {"model_type": "gpt2", "n_embd": 1024, "n_head": 16, "n_layer": 24}
+DISTILGPT2: Json = {"model_type": "gpt2", "n_layer": 6}
+PLANNED: dict[str, tuple[Json, Json, int]] = {
     "DistilGPT-2, causal LM, bf16, 2 x 128": (DISTILGPT2, {"bf16": True}, 2),
     "DistilBERT, classification, bf16, 8 x 128": (
         {"model_type": "distilbert"},
@@ -45,60 +41,28 @@ PLANNED: dict[str, tuple[Keys, Keys, int]] = {
 }
 
 
-class Usage(NamedTuple):
-    peak_bytes: int
-    page_faults: int
-
-
-def write_job(folder: Path, model: Keys, rows: int, length: int, **keys: Any) -> Path:
+def short_job(folder: Path, model: Json, rows: int, length: int, **keys: Any) -> Path:
     """A job of two steps from scratch, on random rows of one length."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(model))
     rng = random.Random(0)
-    with (folder / "train.jsonl").open("w") as file:
-        for index in range(256):
-            label = {"label": index % 2} if keys.get("task") == "classification" else {}
-            print(json.dumps({"input_ids": rng.choices(range(1, 1000), k=length)} | label), file=file)
-    defaults = {
-        "model_name_or_path": str(folder),
-        "task": "causal_lm",
-        "train_file": "train.jsonl",
-        "output_dir": "out",
-        "device": "cpu",
-        "nproc_per_node": 2,
-        "zero_stage": 3,
-        "per_device_train_batch_size": rows,
-        "max_steps": 2,
-        "max_restarts": 0,
-        "save_strategy": "no",
-    }
-    (folder / "job.json").write_text(json.dumps(defaults | keys))
-    return folder / "job.json"
+    samples: list[Json] = [{"input_ids": rng.choices(range(1, 1000), k=length)} for _ in range(256)]
+    if keys.get("task") == "classification":
+        samples = [sample | {"label": index % 2} for index, sample in enumerate(samples)]
+    write_rows(folder / "train.jsonl", samples)
+    return write_job(
+        folder, model, per_device_train_batch_size=rows, **{"zero_stage": 3, "max_steps": 2} | keys
+    )
 
 
-def plan(job: Path) -> Keys:
-    report: Keys = json.loads(subprocess.check_output(["shardrun", "plan", job, "--json"]))
+def plan(job: Path) -> Json:
+    report: Json = json.loads(subprocess.check_output(["shardrun", "plan", job, "--json"]))
     return report
 
 
-def train(job: Path, cap: int | None = None) -> Usage:
-    """The peak of the job's largest process, and the faults of all. `cap` limits each one's data."""
-
-    def limit() -> None:
-        if cap:
-            resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-
-    process = subprocess.Popen(["shardrun", "train", job], stdout=subprocess.DEVNULL, preexec_fn=limit)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{job} failed")
-    return Usage(usage.ru_maxrss * 1024, usage.ru_minflt + usage.ru_majflt)
-
-
 def sharding(scratch: Path) -> bool:
-    empty = train(write_job(scratch / "empty", EMPTY, 1, 64, nproc_per_node=4)).peak_bytes
-    source = write_job(scratch / "source", GPT2_MEDIUM, 1, 2, max_steps=1, bf16=True, optim="sgd")
+    empty = train(short_job(scratch / "empty", EMPTY, 1, 64, nproc_per_node=4)).peak_bytes
+    source = short_job(scratch / "source", GPT2_MEDIUM, 1, 2, max_steps=1, bf16=True, optim="sgd")
     train(source)
     parameters: int = plan(source)["parameters"]
     share = 16 * parameters / 4
@@ -108,7 +72,7 @@ def sharding(scratch: Path) -> bool:
     ratios = []
     for precision in ("bf16", "fp32"):
         keys = {"model_name_or_path": str(source.parent / "out"), "bf16": precision == "bf16"}
-        job = write_job(scratch / "job", GPT2_MEDIUM, 1, 64, nproc_per_node=4, save_strategy="steps", **keys)
+        job = short_job(scratch / "job", GPT2_MEDIUM, 1, 64, nproc_per_node=4, save_strategy="steps", **keys)
         peak = train(job).peak_bytes
         ratios.append((peak - empty) / share)
         print(
@@ -121,7 +85,7 @@ def planned(scratch: Path) -> bool:
     ratios = []
     for name, (model, keys, rows) in PLANNED.items():
         for stage in range(4):
-            job = write_job(scratch / "job", model, rows, 128, zero_stage=stage, **keys)
+            job = short_job(scratch / "job", model, rows, 128, zero_stage=stage, **keys)
             predicted, peak = plan(job)["job"]["total"]["host"], train(job).peak_bytes
             ratios.append(predicted / peak)
             print(f"{name}, stage {stage}: {predicted / 1e6:.0f} / {peak / 1e6:.0f} MB = {ratios[-1]:.3f}")
@@ -130,7 +94,7 @@ def planned(scratch: Path) -> bool:
 
 def nvme(scratch: Path) -> bool:
     keys = {"offload_optimizer": "nvme", "offload_param": "nvme", "nvme_path": str(scratch), "bf16": True}
-    job = write_job(scratch / "job", GPT2_MEDIUM, 1, 64, save_strategy="steps", **keys)
+    job = short_job(scratch / "job", GPT2_MEDIUM, 1, 64, save_strategy="steps", **keys)
     state: int = 16 * plan(job)["parameters"]
     cap = state // 4 // 2
     peak = train(job, cap).peak_bytes
@@ -141,7 +105,7 @@ def nvme(scratch: Path) -> bool:
 
 def faults(scratch: Path) -> bool:
     model = {"model_type": "gpt2", "n_embd": 256, "n_head": 4, "n_layer": 4, "vocab_size": 8000}
-    short, long = (train(write_job(scratch / "job", model, 2, 64, max_steps=n, bf16=True)) for n in (20, 320))
+    short, long = (train(short_job(scratch / "job", model, 2, 64, max_steps=n, bf16=True)) for n in (20, 320))
     per_step = (long.page_faults - short.page_faults) / 300
     print(f"{short.page_faults} faults in 20 steps, {long.page_faults} in 320: {per_step:.2f} a step")
     return True
@@ -149,7 +113,7 @@ def faults(scratch: Path) -> bool:
 
 def main() -> None:
     measurements = {"sharding": sharding, "plan": planned, "nvme": nvme, "faults": faults}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument(
         "--scratch", help="a folder on a disk with 15 GB free (default: the temporary folder)"

@@ -5,8 +5,6 @@
 DATA_FOLDER holds banking77_train.csv and banking77_test.csv. Other flags go to `shardrun train`.
 """
 
-import argparse
-import csv
 import json
 import subprocess
 import tempfile
@@ -14,6 +12,7 @@ from pathlib import Path
 
 import onnxruntime
 import transformers
+from harness import new_parser, read_csv
 
 MAX_LENGTH = 64
 JOB = {
@@ -37,8 +36,7 @@ def count_correct(model: Path, table: Path) -> tuple[int, int]:
     session = onnxruntime.InferenceSession(model / "model.onnx")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     classes = json.loads((model / "config.json").read_text())["label2id"]
-    with table.open(newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = read_csv(table)
     correct = 0
     for row in rows:
         inputs = tokenizer([row["text"]], truncation=True, max_length=MAX_LENGTH, return_tensors="np")
@@ -47,9 +45,7 @@ def count_correct(model: Path, table: Path) -> tuple[int, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("data", type=Path, metavar="DATA_FOLDER")
     arguments, flags = parser.parse_known_args()
     data = arguments.data.resolve()

@@ -5,8 +5,6 @@
 Both make their models with random weights, so nothing is downloaded.
 """
 
-import argparse
-import json
 import random
 import statistics
 import subprocess
@@ -18,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from harness import new_parser, read_rows, train_command, write_rows
 
 
 class Logits(torch.nn.Module):
@@ -56,17 +55,11 @@ def save_both(config: Any, folder: Path, dynamo: bool) -> tuple[Path, Path]:
     return folder / "model", graph
 
 
-def write_rows(path: Path, count: int, longest: int) -> Path:
+def ragged_rows(folder: Path, count: int) -> Path:
     rng = random.Random(0)
-    rows = [
-        {
-            "input_ids": [rng.randrange(1, 1000) for _ in range(rng.randint(longest // 2, longest))],
-            "label": index % 2,
-        }
-        for index in range(count)
-    ]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+    ids = ([rng.randrange(1, 1000) for _ in range(rng.randint(32, 64))] for _ in range(count))
+    rows = ({"input_ids": row, "label": index % 2} for index, row in enumerate(ids))
+    return write_rows(folder / "rows.jsonl", rows)
 
 
 def train(model: Path, rows: Path, **keys: Any) -> tuple[float, list[dict[str, Any]]]:
@@ -74,16 +67,15 @@ def train(model: Path, rows: Path, **keys: Any) -> tuple[float, list[dict[str, A
     with tempfile.TemporaryDirectory() as output:
         keys |= {"model_name_or_path": model, "train_file": rows, "output_dir": output, "save_strategy": "no"}
         keys |= {"zero_stage": 3, "nproc_per_node": 2, "logging_steps": 1}
-        flags = [f"--{key}={value}" for key, value in keys.items()]
         metrics = Path(output) / "metrics.jsonl"
         start = time.monotonic()
-        with subprocess.Popen(["shardrun", "train", *flags], stdout=subprocess.DEVNULL) as job:
+        with subprocess.Popen(train_command(keys), stdout=subprocess.DEVNULL) as job:
             while job.poll() is None and not (metrics.exists() and metrics.stat().st_size):
                 time.sleep(0.01)
             first = time.monotonic() - start
         if job.returncode != 0:
             raise SystemExit(f"shardrun exited with {job.returncode}")
-        return first, [json.loads(line) for line in metrics.read_text().splitlines()]
+        return first, read_rows(metrics)
 
 
 def measure_start(folder: Path, rounds: int, dynamo: bool) -> None:
@@ -102,7 +94,7 @@ def measure_start(folder: Path, rounds: int, dynamo: bool) -> None:
         conv_kernel_size=3,
     )
     _, graph = save_both(config, folder, dynamo)
-    rows = write_rows(folder / "rows.jsonl", 16, 64)
+    rows = ragged_rows(folder, 16)
     runs = [train(graph, rows, max_steps=1, per_device_train_batch_size=2) for _ in range(rounds)]
     first = statistics.median(seconds for seconds, _ in runs)
     ready = statistics.median(seconds - lines[0]["step_seconds"] for seconds, lines in runs)
@@ -113,7 +105,7 @@ def measure_step(folder: Path, rounds: int, dynamo: bool) -> None:
     # A graph is exported without dropout, so the built-in model gets none either.
     config = transformers.DistilBertConfig(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
     models = save_both(config, folder, dynamo)
-    rows = write_rows(folder / "rows.jsonl", 128, 64)
+    rows = ragged_rows(folder, 128)
     seconds: dict[Path, list[float]] = {model: [] for model in models}
     for _ in range(rounds):
         for model in models:
@@ -124,9 +116,7 @@ def measure_step(folder: Path, rounds: int, dynamo: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("part", nargs="?", choices=["start", "step"], help="both if absent")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dynamo", action="store_true", help="export with PyTorch's newer exporter")

@@ -3,12 +3,12 @@
 scripts/env python scripts/bench/recovery.py
 """
 
-import argparse
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from harness import new_parser
 from killable_job import KillableJob, kill_worker
 
 
@@ -31,7 +31,7 @@ def seconds_to_recover(job: KillableJob, restarts: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--stage", type=int, default=3)

@@ -8,51 +8,33 @@ The copy is PyTorch's clone() of a rank's share of the state, on one thread in a
 """
 
 import argparse
-import json
 import multiprocessing
 import re
 import statistics
-import subprocess
 import tempfile
 import time
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 import torch
+from harness import new_parser, train, write_job, write_rows
 
-ROOT = Path(__file__).resolve().parents[2]
 SAVES = 5
 STALL = re.compile(r"checkpoint-(\d+) stalled training for ([\d.]+) s, and copied (\d+) bytes")
 
 
-def train(folder: Path, options: argparse.Namespace) -> Path:
-    config = {
-        "model_type": "gpt2",
-        "n_layer": options.layers,
-        "n_embd": 768,
-        "n_head": 12,
-        "vocab_size": 1000,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "train.jsonl").write_text((json.dumps({"input_ids": [1, 2, 3, 4]}) + "\n") * 64)
-    job = {
-        "model_name_or_path": ".",
-        "task": "causal_lm",
-        "train_file": "train.jsonl",
-        "output_dir": "out",
-        "device": "cpu",
-        "nproc_per_node": options.ranks,
-        "zero_stage": options.stage,
-        "per_device_train_batch_size": 1,
-        "max_steps": SAVES * options.save_steps + 1,
-        "save_steps": options.save_steps,
-        "save_total_limit": 1,
-    }
-    (folder / "job.json").write_text(json.dumps(job))
-    subprocess.run(
-        [ROOT / "scripts/shardrun", "train", folder / "job.json"], check=True, stdout=subprocess.DEVNULL
+def saving_job(folder: Path, options: argparse.Namespace) -> Path:
+    write_rows(folder / "train.jsonl", [{"input_ids": [1, 2, 3, 4]}] * 64)
+    return write_job(
+        folder,
+        {"model_type": "gpt2", "n_layer": options.layers, "n_embd": 768, "n_head": 12, "vocab_size": 1000},
+        nproc_per_node=options.ranks,
+        zero_stage=options.stage,
+        max_steps=SAVES * options.save_steps + 1,
+        save_strategy="steps",
+        save_steps=options.save_steps,
+        save_total_limit=1,
     )
-    return folder / "out"
 
 
 def slowest_stalls(output: Path) -> list[tuple[float, int]]:
@@ -89,9 +71,7 @@ def summary(seconds: list[float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--stage", type=int, default=3)
     parser.add_argument("--layers", type=int, default=6, help="each has 7.1M parameters")
@@ -102,7 +82,8 @@ def main() -> None:
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        output = train(Path(folder), options)
+        train(saving_job(Path(folder), options))
+        output = Path(folder, "out")
         stalls, copied = zip(*slowest_stalls(output), strict=True)
         sizes = [shard.stat().st_size for shard in output.glob("checkpoint-*/shard-*")]
     copies = slowest_copies(sizes)

@@ -13,9 +13,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from harness import Json, new_parser, table, write_rows
 from speed_launch import Job, launch
-from speed_report import table
-from speed_workloads import Json, Workload, random_rows, write_rows
+from speed_workloads import Workload, random_rows
 
 MODEL = Workload("GPT-2", "gpt2", words=8192, rows=1, length=128, width=512, layers=8)
 SHALLOW = 4
@@ -34,9 +34,7 @@ def measure(workload: Workload, ranks: int, options: argparse.Namespace) -> Json
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=RANKS, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=7, help="timed steps; default: %(default)s")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")

@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from harness import new_parser
 from killable_job import KillableJob, kill_worker
 
 MOMENTS = ["start-up", "step", "save", "recovery"]
@@ -89,7 +90,7 @@ def soak(folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=2)

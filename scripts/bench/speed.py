@@ -18,11 +18,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from compare_deepspeed import install_deepspeed
+from harness import CACHE, Json, new_parser, write_rows
 from speed_launch import OURS, PEERS, Job, launch
 from speed_report import best, field_of, problems, report
-from speed_workloads import WORKLOADS, Json, Workload, banking_rows, random_rows, write_rows
+from speed_workloads import WORKLOADS, Workload, banking_rows, random_rows
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "shardrun"
 # Where PyTorch's matmuls are this many times slower in bf16 than in fp32, a peer's bf16 is timed briefly.
 EMULATED = 2
 PRECISIONS = ("bf16", "fp32")
@@ -46,9 +46,7 @@ def positive(text: str) -> int:
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: all that have their data")
     add("--banking77", type=Path, metavar="CSV", help="its training file, with the columns text and category")

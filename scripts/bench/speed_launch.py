@@ -15,7 +15,8 @@ from pathlib import Path
 
 import psutil
 from compare_deepspeed import rank_environment
-from speed_workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Json, Workload
+from harness import Json, read_rows, train_command
+from speed_workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Workload
 
 OURS = ("shardrun", "module")
 PEERS: tuple[str, ...] = ("ddp", "fsdp2", "deepspeed-1", "deepspeed-2", "deepspeed-3")
@@ -60,9 +61,7 @@ def native_command(job: Job, folder: Path) -> Command:
         "save_strategy": "no",
         "output_dir": folder,
     }
-    return ["shardrun", "train", *(f"--{key}={value}" for key, value in keys.items())], {
-        "OMP_NUM_THREADS": "1"
-    }
+    return train_command(keys), {"OMP_NUM_THREADS": "1"}
 
 
 def python_commands(job: Job, folder: Path) -> list[Command]:
@@ -149,7 +148,7 @@ def launch(job: Job, scratch: Path) -> Json:
             for member in family(processes):
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
-        steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        steps = read_rows(folder / "metrics.jsonl")
     if job.device == "cuda":
         peak = max(map(int, (scratch / "gpus").read_text().split())) << 20
     seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]

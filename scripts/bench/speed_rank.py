@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from speed_workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Json
+from harness import Json, read_rows
+from speed_workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
 
 # From a batch to its loss and the gradient's norm.
 Step = Callable[[Json], tuple[Any, Any]]
@@ -122,7 +123,7 @@ def train(job: Json, folder: Path) -> None:
     causal = job["task"] == "causal_lm"
     kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForSequenceClassification
     step = TRAINERS[job["trainer"].split("-")[0]](kind.from_pretrained(job["model"]).train(), job, device)
-    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    rows = read_rows(Path(job["data"]))
     for index in range(job["steps"]):
         start = (index * ranks + rank) * job["rows"]
         own = rows[start : start + job["rows"]]

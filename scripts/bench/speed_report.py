@@ -2,11 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from harness import Json, table
 from speed_launch import PEERS
-from speed_workloads import Json
 
 STAGE_3_PEERS = ("fsdp2", "deepspeed-3")
 # AdamW reads a gradient, and reads and writes a master and two moments, all in fp32.
@@ -17,11 +16,6 @@ NORM_TOLERANCE = 0.25
 
 # The launches of each contender, by its trainer and precision.
 Field = dict[tuple[str, str], list[Json]]
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 def field_of(launches: list[Json], workload: str) -> Field:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from speed_workloads import Json
+from harness import Json
 
 
 def best_rate(work: Callable[[], Any], amount: float, device: str) -> float:

@@ -1,13 +1,10 @@
 """The speed benchmark's models and rows, and the arithmetic that a step needs."""
 
-import csv
-import json
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from harness import Json, read_csv
 
 CLASSES = 77
 LEARNING_RATE = 5e-5
@@ -107,8 +104,7 @@ def random_rows(workload: Workload, count: int) -> list[Json]:
 def banking_rows(path: Path, count: int) -> list[Json]:
     from tokenizers import Tokenizer
 
-    with path.open(newline="", encoding="utf-8") as file:
-        table = list(csv.DictReader(file))
+    table = read_csv(path)
     if not table or not {"text", "category"} <= table[0].keys():
         raise SystemExit(f"{path} is not Banking77: it needs the columns text and category")
     names = sorted({row["category"] for row in table})
@@ -117,8 +113,3 @@ def banking_rows(path: Path, count: int) -> list[Json]:
         {"input_ids": tokenizer.encode(row["text"]).ids, "label": names.index(row["category"])}
         for row in random.Random(0).choices(table, k=count)
     ]
-
-
-def write_rows(path: Path, rows: list[Json]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path

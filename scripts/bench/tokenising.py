@@ -8,20 +8,18 @@ among a run's processes. The text is JSON Lines: 20 MB of the tokenizer's own wo
 a new compound for every 30th, repeated. It is compared with the tokenizers library on those 20 MB.
 """
 
-import argparse
 import itertools
 import json
-import os
 import random
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
+from harness import ROOT, new_parser, train, write_job
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-ROOT = Path(__file__).resolve().parents[2]
 SAMPLE_BYTES = 20_000_000
 
 
@@ -40,7 +38,7 @@ def sample_texts(tokenizer_file: Path, size: int) -> list[str]:
     return texts
 
 
-def write_rows(path: Path, texts: list[str], size: int) -> None:
+def write_texts(path: Path, texts: list[str], size: int) -> None:
     with path.open("w") as file:
         for text in itertools.cycle(texts):
             size -= file.write(json.dumps({"text": text}) + "\n")
@@ -48,35 +46,10 @@ def write_rows(path: Path, texts: list[str], size: int) -> None:
                 return
 
 
-def write_job(folder: Path, tokenizer_file: Path) -> Path:
+def tiny_job(folder: Path, tokenizer_file: Path) -> Path:
     config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 128}
-    (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_bytes(tokenizer_file.read_bytes())
-    job = {
-        "model_name_or_path": ".",
-        "task": "causal_lm",
-        "train_file": "train.jsonl",
-        "data_cache_dir": "cache",
-        "output_dir": "out",
-        "overwrite_output_dir": True,
-        "device": "cpu",
-        "nproc_per_node": 2,
-        "per_device_train_batch_size": 1,
-        "max_steps": 20,
-        "save_strategy": "no",
-    }
-    (folder / "job.json").write_text(json.dumps(job))
-    return folder / "job.json"
-
-
-def train(job: Path) -> tuple[float, float]:
-    """The seconds, and the peak in MB."""
-    start = time.perf_counter()
-    process = subprocess.Popen(["shardrun", "train", job], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        raise SystemExit(f"shardrun train {job} failed")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+    return write_job(folder, config, data_cache_dir="cache", overwrite_output_dir=True, max_steps=20)
 
 
 def library_rate(tokenizer_file: Path, texts: list[str]) -> float:
@@ -89,9 +62,7 @@ def library_rate(tokenizer_file: Path, texts: list[str]) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[1, 100, 1000])
     parser.add_argument("--folder", type=Path, help="on the disk to write to (default: the temporary folder)")
     options = parser.parse_args()
@@ -103,15 +74,16 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|")
     for megabytes in options.megabytes:
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
-            job = write_job(Path(name), tokenizer_file)
-            write_rows(job.parent / "train.jsonl", texts, megabytes * 10**6)
-            (first, first_peak), (second, second_peak) = train(job), train(job)
+            job = tiny_job(Path(name), tokenizer_file)
+            write_texts(job.parent / "train.jsonl", texts, megabytes * 10**6)
+            (first, first_peak, _), (second, second_peak, _) = train(job), train(job)
             (cached,) = (job.parent / "cache").iterdir()
             # A small text takes less than the runs vary by.
             rate = f"{megabytes / (first - second):.0f} MB/s" if first - second > 1 else ""
             print(
-                f"| {megabytes} MB | {first - second:.1f} s | {rate} | {second:.1f} s | {first_peak:.0f} MB "
-                f"| {second_peak:.0f} MB | {cached.stat().st_size / 1e6:.0f} MB |",
+                f"| {megabytes} MB | {first - second:.1f} s | {rate} | {second:.1f} s "
+                f"| {first_peak / 1e6:.0f} MB | {second_peak / 1e6:.0f} MB "
+                f"| {cached.stat().st_size / 1e6:.0f} MB |",
                 flush=True,
             )
     print(f"\ntokenizers: {library_rate(tokenizer_file, texts):.1f} MB/s")
