@@ -8,8 +8,8 @@ shardrun_library(launcher
     core/coordinator.cpp core/coordinator_nodes.cpp core/faults.cpp core/leases.cpp core/placement.cpp
     core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp core/watchdog.cpp
     output/console.cpp output/console_queue.cpp output/contact.cpp output/folder_claim.cpp
-    output/log_files.cpp output/output_folder.cpp output/own_files.cpp output/records.cpp
-    output/status_text.cpp output/step_log.cpp
+    output/log_files.cpp output/metrics.cpp output/output_folder.cpp output/own_files.cpp
+    output/records.cpp output/status_text.cpp output/step_log.cpp
   PUBLIC shardrun::protocol
   PRIVATE shardrun::config rt ${CMAKE_DL_LIBS})
 set_source_files_properties(agent/inventory.cpp PROPERTIES
@@ -20,7 +20,7 @@ set_source_files_properties(agent/inventory.cpp PROPERTIES
 # What the Job service and its clients are made of.
 shardrun_library(api
   SOURCES api/follower.cpp api/journal.cpp api/logs.cpp api/narrator.cpp api/status_screen.cpp
-  PUBLIC shardrun::launcher shardrun::job_rpc shardrun::security)
+  PUBLIC shardrun::launcher shardrun::rpc shardrun::security)
 
 foreach(folder report run security sites)
   add_subdirectory(${folder})

@@ -62,7 +62,7 @@ class Engine::State {
                              /*trains_all=*/user_groups.empty() && !groups.empty(), engine_options())),
         reports(*model.shards) {
     if (join().rank == 0) std::ranges::for_each(config.notes(), say);
-    if (!groups.empty()) reports.begin(0);
+    if (!groups.empty()) reports.begin(0, config.resolved());
   }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
@@ -249,7 +249,7 @@ std::optional<LoadedCheckpoint> Engine::load_checkpoint(const std::filesystem::p
   if (loaded && options.training_state) {
     self.micro_steps = 0;
     self.core().discard_gradient();
-    if (!self.groups.empty()) self.reports.begin(steps());
+    if (!self.groups.empty()) self.reports.begin(steps(), config().resolved());
   }
   return loaded;
 }

@@ -8,10 +8,19 @@ worker::Control* StepReports::listener() const {
   return process().reporter == &shards_ ? process().control.get() : nullptr;
 }
 
-void StepReports::begin(std::int64_t finished_steps) {
+void StepReports::begin(std::int64_t finished_steps, const config::DeepSpeedConfig& config) {
   process().reporter = &shards_;
   step_began_ = std::chrono::steady_clock::now();
-  if (listener() != nullptr && process().world.rank == 0) listener()->begin_training(finished_steps, 0);
+  if (listener() != nullptr && process().world.rank == 0) {
+    protocol::RunSummary summary{.global_batch = config.batch.global,
+                                 .zero_stage = config.engine.zero.stage,
+                                 .precision = config.engine.precision};
+    for (const auto& parameter : shards_.engine->parameters()) summary.parameters += parameter.tensor.numel();
+    listener()->begin_training({.finished_steps = finished_steps,
+                                .summary = summary,
+                                .tensorboard_dir = config.tensorboard_dir,
+                                .steps_per_print = config.steps_per_print});
+  }
   enter(worker::Phase::kForward, finished_steps + 1);
 }
 

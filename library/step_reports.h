@@ -12,7 +12,7 @@ class StepReports {
  public:
   explicit StepReports(const Shards& shards) : shards_(shards) {}
 
-  void begin(std::int64_t finished_steps);
+  void begin(std::int64_t finished_steps, const config::DeepSpeedConfig& config);
   void enter(worker::Phase phase, std::int64_t step) const;
   void add_loss(const at::Tensor& loss, double weight);
   /// Every rank calls it, right after the step.

@@ -30,15 +30,10 @@ function(shardrun_proto target)
   endforeach()
 endfunction()
 
-# The same over gRPC: what a worker needs, what an agent needs, and what users call.
-shardrun_library(rpc
-  SOURCES channel.cpp convert.cpp
-  PUBLIC shardrun::protocol gRPC::grpc++ protobuf::libprotobuf)
+# The same over gRPC. A worker needs `rpc`, and the launcher both.
+shardrun_library(rpc SOURCES channel.cpp PUBLIC shardrun::protocol gRPC::grpc++ protobuf::libprotobuf)
 target_include_directories(shardrun_rpc SYSTEM PUBLIC ${SHARDRUN_GENERATED})
-shardrun_proto(shardrun_rpc shardrun/v1/position shardrun/v1/control)
+shardrun_proto(shardrun_rpc shardrun/v1/position shardrun/v1/job shardrun/v1/control)
 
-shardrun_library(agent_rpc SOURCES agent_convert.cpp PUBLIC shardrun::rpc)
+shardrun_library(agent_rpc PUBLIC shardrun::rpc)
 shardrun_proto(shardrun_agent_rpc shardrun/v1/agents)
-
-shardrun_library(job_rpc SOURCES job_convert.cpp PUBLIC shardrun::rpc)
-shardrun_proto(shardrun_job_rpc shardrun/v1/job)

@@ -67,11 +67,24 @@ struct Sights {
   std::string mark;
 };
 
+/// What an agent must check before the job starts. `round` tells a repeated check from an earlier one.
+struct Check {
+  int round = 0;
+  std::vector<Peer> peers;
+  Sights sights;
+};
+
 /// Something that a preflight found wrong.
 struct Finding {
   std::string problem;
   /// The agent that could not be reached, if that is the problem.
   std::optional<int> peer;
+};
+
+/// An agent's answer to a Check.
+struct Checked {
+  int round = 0;
+  std::vector<Finding> findings;
 };
 
 /// What `shardrun run` runs. An agent that was started with a command line has its own; the others get the

@@ -8,7 +8,7 @@
 
 #include "runtime/config/resolve.h"
 
-/// The messages of control.proto as plain types. Enumerators have the numbers that they have there.
+/// The messages of control.proto as plain types. convert.h says how the two must correspond.
 namespace shardrun::protocol {
 
 enum class Command { kTrain, kVerify };
@@ -20,7 +20,7 @@ struct Assignment {
   int world_size = 1;
   int local_rank = 0;
   int local_world_size = 1;
-  /// The first is 0.
+  /// Counts the job's attempts, from 0.
   int generation = 0;
   /// Whether an earlier generation of this launch began to train.
   bool training_began = false;
@@ -33,7 +33,8 @@ struct Assignment {
   config::Precision precision{};
   config::JobSource job;
   double heartbeat_seconds = 1;
-  /// That of the launch's first generation, if the world size has changed since. A checkpoint's wins.
+  /// Set if the world size has changed: the first generation's global batch, which the job keeps unless a
+  /// checkpoint has another.
   std::optional<std::int64_t> global_batch;
 };
 
@@ -63,6 +64,7 @@ struct Position {
   std::int64_t step = 0;
 };
 
+/// Slow work outside the training steps, such as a download, for the console's progress bar.
 struct Task {
   std::string what;
   std::int64_t done = 0;
@@ -74,7 +76,7 @@ struct Heartbeat {
   Position position;
   /// Grows whenever the worker enters a phase or reports progress.
   std::int64_t moves = 0;
-  /// As in Activity.
+  /// Host-side collectives entered; then tensor collectives called, reached by the device, and finished.
   std::int64_t rounds = 0;
   std::int64_t enqueued = 0;
   std::int64_t reached = 0;
@@ -85,7 +87,7 @@ struct Heartbeat {
   double waited_seconds = 0;
   /// Slow work that moved since the last heartbeat.
   std::optional<Task> task;
-  /// Its resident set.
+  /// The worker's resident host memory.
   std::int64_t memory_bytes = 0;
 };
 
@@ -93,11 +95,38 @@ struct Note {
   std::string line;
 };
 
-struct TrainingBegan {
-  std::int64_t finished_steps = 0;
-  std::int64_t total_steps = 0;
+/// What report.html opens with. Text that is empty, and a count that is 0, are unknown and left out.
+struct RunSummary {
+  /// Such as "bert, from google-bert/bert-base-cased".
+  std::string model;
+  std::int64_t parameters = 0;
+  /// Such as "text classification".
+  std::string task;
+  /// Where the training samples come from, and how many there are.
+  std::string data;
+  std::int64_t samples = 0;
+  std::int64_t global_batch = 0;
+  int zero_stage = 0;
+  config::Precision precision{};
+  /// The key of the evaluation's result by which the user judges the run, if they named one.
+  std::string main_metric;
 };
 
+/// Training starts after `finished_steps`, so the records of any later steps are dropped.
+struct TrainingBegan {
+  std::int64_t finished_steps = 0;
+  /// 0 for a program, whose length is unknown.
+  std::int64_t total_steps = 0;
+  RunSummary summary;
+  /// An absolute path that gets the TensorBoard events besides runs/, or empty.
+  std::string tensorboard_dir;
+  /// For a program: the launcher prints a line after every so many steps, or none if this is 0.
+  std::int64_t steps_per_print = 0;
+};
+
+using Results = std::map<std::string, double>;
+
+/// What rank 0 reports after each optimizer step. The named members are the fields of the gRPC API.
 struct StepMetrics {
   std::int64_t step = 0;
   double epoch = 0;
@@ -111,11 +140,12 @@ struct StepMetrics {
   /// Model FLOPs utilisation, on a GPU whose peak is known.
   std::optional<double> mfu;
   std::optional<std::int64_t> peak_device_bytes;
+  /// A new metric goes here, under its name, and then appears in metrics.jsonl, TensorBoard and Job.Watch.
+  /// An entry in launcher/output/metrics.cpp also puts it in report.html, the console and `status --watch`.
+  Results extra;
 
   double tokens_per_second() const { return step_seconds > 0 ? tokens / step_seconds : 0; }
 };
-
-using Results = std::map<std::string, double>;
 
 struct Evaluation {
   std::int64_t step = 0;

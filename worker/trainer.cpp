@@ -42,7 +42,10 @@ class Trainer {
 
   std::optional<Results> run() {
     if (rank_.checkpoints && rank_.leads()) {
-      rank_.control.begin_training(step_, std::max(step_, total_steps_));
+      rank_.control.begin_training({.finished_steps = step_,
+                                    .total_steps = std::max(step_, total_steps_),
+                                    .summary = rank_.workload.report_summary(),
+                                    .tensorboard_dir = job_.tensorboard_dir});
       if (step_ > 0 && step_ >= total_steps_) {
         rank_.control.note(
             fmt::format("nothing is left to train: the job has {} steps. Make it longer, or set "

@@ -161,6 +161,20 @@ std::string Workload::summary() const {
   return line;
 }
 
+protocol::RunSummary Workload::report_summary() const {
+  constexpr std::array kTasks{"classification", "regression", "causal language modelling",
+                              "masked language modelling"};
+  return {.model = fmt::format("{}, from {}", description.model_type, job.model.name_or_path),
+          .parameters = parameter_numel(),
+          .task = kTasks[static_cast<int>(data.task)],
+          .data = job.data.train_file.string(),
+          .samples = data.train->size(),
+          .global_batch = job.batch.global,
+          .zero_stage = job.engine.zero.stage,
+          .precision = job.engine.precision,
+          .main_metric = job.best.metric};
+}
+
 StateReader Workload::initial_weights(const Notify& notify) const {
   if (graph) return graph->initial_weights(notify);
   return models::initial_weights(*model,

@@ -8,6 +8,7 @@
 
 #include <c10/core/Device.h>
 
+#include "proto/worker_types.h"
 #include "runtime/base/progress.h"
 #include "runtime/base/state.h"
 #include "runtime/config/resolve.h"
@@ -45,6 +46,8 @@ struct Workload {
   std::int64_t parameter_numel() const;
   /// One line on the model, the task and the data.
   std::string summary() const;
+  /// The same for report.html, in a job that trains.
+  protocol::RunSummary report_summary() const;
   /// Checks the weights' names and shapes, and returns their reader. Throws InputError.
   StateReader initial_weights(const Notify& notify) const;
 };

@@ -23,7 +23,7 @@
 #include "launcher/core/faults.h"
 #include "launcher/output/console.h"
 #include "launcher/security/credentials.h"
-#include "proto/agent_convert.h"
+#include "proto/convert.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -122,11 +122,10 @@ class Agent {
   void check(const v1::AgentOrder::Check& order) {
     const auto run = [this, order] {
       block_stop_signals(true);
-      const auto [peers, sights] = protocol::decode(order);
+      const auto [round, peers, sights] = protocol::decode<protocol::Check>(order);
       v1::AgentMessage message;
-      *message.mutable_checked() =
-          protocol::encode(run_checks(options_.application.node.host, peers, sights, kCheckPatience));
-      message.mutable_checked()->set_round(order.round());
+      const auto findings = run_checks(options_.application.node.host, peers, sights, kCheckPatience);
+      protocol::encode(protocol::Checked{round, findings}, *message.mutable_checked());
       link_.send(std::move(message));
     };
     // An earlier round may still be waiting for a peer, so none is waited for here.
@@ -152,14 +151,14 @@ class Agent {
                               .ship = [this](const protocol::Output& output) { ship(output); }};
     std::vector<int> ranks;
     for (const auto& entry : order.places()) {
-      const protocol::Place place = protocol::decode(entry);
+      const auto place = protocol::decode<protocol::Place>(entry);
       v1::AgentMessage message = about(place.generation, place.rank);
       try {
         children_.push_back({place.generation, place.rank, WorkerProcess(rank_process(context, place))});
         message.set_spawned_pid(children_.back().process.pid());
       } catch (const Error& error) {
-        *message.mutable_exited() =
-            protocol::encode(protocol::Exit{.code = kCannotRun, .log_tail = error.what()});
+        protocol::encode(protocol::Exit{.code = kCannotRun, .log_tail = error.what()},
+                         *message.mutable_exited());
       }
       link_.send(std::move(message));
       ranks.push_back(place.rank);
@@ -242,7 +241,7 @@ class Agent {
         exit->out_of_memory = exit->signal == SIGKILL && oom_.killed_lately();
         if (exit->signal == SIGBUS && shared_memory_is_full())
           exit->log_tail += "\n/dev/shm on this host is full, which causes bus errors; make room there";
-        *message.mutable_exited() = protocol::encode(*exit);
+        protocol::encode(*exit, *message.mutable_exited());
       } else {
         message.set_suspended(std::get<Suspended>(*change).suspended);
       }
@@ -296,7 +295,7 @@ Visit enter(const Door& door, const Connection& route, const AgentOptions& optio
   const std::string address = protocol::Address{route.remote_address, door.port}.text();
   AgentLink link(address, door.token);
   v1::AgentMessage join;
-  *join.mutable_join() = protocol::encode(application);
+  protocol::encode(application, *join.mutable_join());
   // A coordinator in this process answers as soon as it runs.
   const v1::AgentOrder first = link.join(join, application.remote ? Seconds(10s) : Seconds(24h));
   if (first.has_welcome()) return Agent(link, first.welcome(), address, options).run();

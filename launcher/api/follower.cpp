@@ -6,7 +6,7 @@
 
 #include <shardrun/v1/job.grpc.pb.h>
 
-#include "proto/job_convert.h"
+#include "proto/convert.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -57,17 +57,12 @@ class StreamFollower final : public Follower {
   void take(const v1::JobEvent& event) {
     const std::lock_guard lock(mutex_);
     if (event.has_ended()) {
-      last_status_ = protocol::decode(event.ended());
+      last_status_ = protocol::decode<protocol::JobStatus>(event.ended());
     } else if (event.has_training_began()) {
       while (!steps_.empty() && steps_.back().step > event.training_began().finished_steps())
         steps_.pop_back();
     } else if (event.has_step()) {
-      const v1::JobEvent::Step& step = event.step();
-      steps_.push_back({.step = step.step(),
-                        .loss = step.loss(),
-                        .tokens = step.tokens(),
-                        .step_seconds = step.step_seconds(),
-                        .mfu = step.has_mfu() ? std::optional(step.mfu()) : std::nullopt});
+      steps_.push_back(protocol::decode<protocol::StepMetrics>(event.step()));
       if (steps_.size() > kMaxSteps) steps_.pop_front();
     }
   }

@@ -1,8 +1,7 @@
 #include "launcher/api/narrator.h"
 
-#include "proto/job_convert.h"
+#include "proto/convert.h"
 #include "proto/names.h"
-#include "proto/step_convert.h"
 
 namespace shardrun::launcher {
 
@@ -11,16 +10,12 @@ using v1::JobEvent;
 void Narrator::observe(const Action& action) {
   if (const auto* metrics = std::get_if<protocol::StepMetrics>(&action)) {
     tell([&](JobEvent& event) {
-      protocol::fill_step(*metrics, *event.mutable_step());
+      protocol::encode(*metrics, *event.mutable_step());
       event.mutable_step()->set_tokens_per_second(metrics->tokens_per_second());
     });
   } else if (const auto* evaluation = std::get_if<protocol::Evaluation>(&action)) {
     tell_state(status_());
-    tell([&](JobEvent& event) {
-      event.mutable_evaluation()->set_step(evaluation->step);
-      event.mutable_evaluation()->mutable_results()->insert(evaluation->results.begin(),
-                                                            evaluation->results.end());
-    });
+    tell([&](JobEvent& event) { protocol::encode(*evaluation, *event.mutable_evaluation()); });
   } else if (const auto* began = std::get_if<protocol::TrainingBegan>(&action)) {
     tell_state(status_());
     tell([&](JobEvent& event) {
@@ -44,12 +39,12 @@ void Narrator::observe(const Action& action) {
 void Narrator::end() {
   const protocol::JobStatus status = status_();
   tell_faults(status);
-  tell([&](JobEvent& event) { *event.mutable_ended() = protocol::encode(status); });
+  tell([&](JobEvent& event) { protocol::encode(status, *event.mutable_ended()); });
 }
 
 void Narrator::tell_faults(const protocol::JobStatus& status) {
   for (; faults_told_ < status.faults.size(); ++faults_told_)
-    tell([&](JobEvent& event) { *event.mutable_fault() = protocol::encode(status.faults[faults_told_]); });
+    tell([&](JobEvent& event) { protocol::encode(status.faults[faults_told_], *event.mutable_fault()); });
 }
 
 void Narrator::tell_state(const protocol::JobStatus& status) {

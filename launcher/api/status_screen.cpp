@@ -9,7 +9,6 @@
 #include <fmt/ranges.h>
 
 #include "launcher/core/faults.h"
-#include "launcher/output/console.h"
 #include "launcher/output/status_text.h"
 #include "proto/names.h"
 #include "runtime/base/text.h"
@@ -24,7 +23,6 @@ using Bars = std::array<const char*, 8>;
 
 constexpr Bars kBlocks = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
 constexpr Bars kAsciiBars = {"_", ".", ",", "-", "=", "+", "*", "#"};
-constexpr std::ptrdiff_t kStepsForSpeed = 20;
 constexpr std::size_t kMaxFaults = 2;
 constexpr std::size_t kMaxHostWidth = 24;
 
@@ -52,21 +50,8 @@ std::string fitted(std::string_view text, std::size_t columns) {
 
 /// "9.85k tokens/s, 41% MFU, 0:42 left"; empty unless the job is making steps.
 std::string speed(const JobStatus& status, const RecentSteps& steps) {
-  const std::ptrdiff_t count = std::min(std::ssize(steps), kStepsForSpeed);
-  double tokens = 0;
-  double seconds = 0;
-  double seconds_at_peak = 0;
-  for (auto step = steps.end() - count; step != steps.end(); ++step) {
-    tokens += step->tokens;
-    seconds += step->step_seconds;
-    seconds_at_peak += step->mfu.value_or(0) * step->step_seconds;
-  }
-  if (status.state != protocol::JobState::kRunning || !(seconds > 0)) return "";
-  const std::int64_t to_go = std::max<std::int64_t>(status.total_steps - status.step, 0);
-  const std::string mfu =
-      steps.back().mfu ? fmt::format(", {:.0f}% MFU", 100 * seconds_at_peak / seconds) : "";
-  return fmt::format("{} tokens/s{}, {} left", format_count(std::llround(tokens / seconds)), mfu,
-                     format_duration(Seconds(to_go * seconds / count)));
+  if (status.state != protocol::JobState::kRunning) return "";
+  return fmt::to_string(fmt::join(recent_figures(steps, status.total_steps), ", "));
 }
 
 std::string loss_line(const RecentSteps& steps, const Screen& screen) {

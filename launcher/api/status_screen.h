@@ -1,17 +1,14 @@
 #pragma once
 
 #include <cstddef>
-#include <deque>
 #include <string>
 #include <vector>
 
+#include "launcher/output/metrics.h"
 #include "proto/job_status.h"
 
 /// What `shardrun status --watch` shows.
 namespace shardrun::launcher {
-
-/// In ascending order.
-using RecentSteps = std::deque<protocol::StepMetrics>;
 
 struct Screen {
   std::size_t columns = 80;

@@ -8,7 +8,7 @@
 
 #include "launcher/output/output_folder.h"
 #include "launcher/system/host_name.h"
-#include "proto/job_convert.h"
+#include "proto/convert.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
 
@@ -154,7 +154,7 @@ std::optional<protocol::JobStatus> Target::ask(const Contact& contact, Call call
   const grpc::Status status = call == Call::kSave   ? job.Save(context.get(), {}, &reply)
                               : call == Call::kStop ? job.Stop(context.get(), {}, &reply)
                                                     : job.GetStatus(context.get(), {}, &reply);
-  if (status.ok()) return protocol::decode(reply);
+  if (status.ok()) return protocol::decode<protocol::JobStatus>(reply);
   if (given_ && is_refusal(status)) throw Error("the job at {} refuses: {}", name_, status.error_message());
   problem = explain(status, contact.address);
   return follower_ && !is_refusal(status) ? follower_->last_status() : std::nullopt;

@@ -11,7 +11,7 @@
 #include "launcher/api/narrator.h"
 #include "launcher/security/access.h"
 #include "launcher/security/listener.h"
-#include "proto/job_convert.h"
+#include "proto/convert.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {
@@ -123,7 +123,7 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
     grpc::ServerUnaryReactor* call = context.DefaultReactor();
     job_.post([this, call, event, &reply, with_logs = is_owner(context)] {
       if (event) job_.handle(*event);
-      reply = protocol::encode(job_.status());
+      protocol::encode(job_.status(), reply);
       if (!with_logs) remove_logs(reply);
       call->Finish(grpc::Status::OK);
     });

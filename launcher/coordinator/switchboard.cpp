@@ -9,7 +9,6 @@
 #include "launcher/coordinator/stream.h"
 #include "launcher/core/leases.h"
 #include "launcher/output/console_queue.h"
-#include "proto/agent_convert.h"
 #include "proto/convert.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
@@ -51,8 +50,9 @@ class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
       join(message);
       return;
     }
-    if (const auto report = protocol::decode(message))
-      board_.job.handle(WorkerEvent{generation_, *rank_, *report});
+    if (message.has_report())
+      board_.job.handle(
+          WorkerEvent{generation_, *rank_, protocol::decode<protocol::Report>(message.report())});
     // A worker that waits for a receipt is about to publish something.
     if (message.receipt() == 0 || !board_.job.workers_may_write()) return;
     v1::WorkerOrder order;
@@ -124,9 +124,11 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
       case v1::AgentMessage::kSuspended:
         return WorkerEvent{message.generation(), message.rank(), Suspended{message.suspended()}};
       case v1::AgentMessage::kExited:
-        return WorkerEvent{message.generation(), message.rank(), protocol::decode(message.exited())};
+        return WorkerEvent{message.generation(), message.rank(),
+                           protocol::decode<protocol::Exit>(message.exited())};
       case v1::AgentMessage::kChecked:
-        return AgentChecked{*agent_, message.checked().round(), protocol::decode(message.checked())};
+        return AgentChecked{*agent_, message.checked().round(),
+                            protocol::decode<protocol::Checked>(message.checked()).findings};
       case v1::AgentMessage::kSparePort:
         return SparePort{*agent_, message.spare_port()};
       case v1::AgentMessage::kSignal:
@@ -145,7 +147,7 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
       agent_ = board_.agents_seen++;
       remote_ = message.join().remote();
       board_.agents[*agent_] = this;
-      board_.job.handle(AgentJoined{*agent_, protocol::decode(message.join())});
+      board_.job.handle(AgentJoined{*agent_, protocol::decode<protocol::Application>(message.join())});
     }
   }
 
@@ -277,9 +279,8 @@ class GrpcSwitchboard final : public Switchboard {
 
   void send(const CheckNode& check) override {
     v1::AgentOrder order;
-    *order.mutable_check() =
-        protocol::encode(check.peers, check.is_new ? board_.options.sights : protocol::Sights());
-    order.mutable_check()->set_round(check.round);
+    const protocol::Sights sights = check.is_new ? board_.options.sights : protocol::Sights();
+    protocol::encode(protocol::Check{check.round, check.peers, sights}, *order.mutable_check());
     if (AgentStream* stream = find(check.agent)) stream->send(std::move(order));
   }
 
@@ -292,7 +293,7 @@ class GrpcSwitchboard final : public Switchboard {
     for (int rank = 0; rank < std::ssize(start.slots); ++rank) {
       v1::AgentOrder::Spawn& spawn = *orders[start.slots[rank].agent].mutable_spawn();
       spawn.set_log_folder(board_.options.log_folder.string());
-      *spawn.add_places() = protocol::encode(place_of(start, rank));
+      protocol::encode(place_of(start, rank), *spawn.add_places());
     }
     for (auto& [agent, order] : orders) {
       if (AgentStream* stream = find(agent)) stream->send(std::move(order));
@@ -308,14 +309,13 @@ class GrpcSwitchboard final : public Switchboard {
 
   void send(const protocol::Assignment& assignment) override {
     v1::WorkerOrder order;
-    *order.mutable_assignment() = protocol::encode(assignment);
+    protocol::encode(assignment, *order.mutable_assignment());
     board_.workers.at(assignment.rank)->send(std::move(order));
   }
 
   void send(const protocol::Requests& requests) override {
     v1::WorkerOrder order;
-    order.mutable_requests()->set_saves(requests.saves);
-    order.mutable_requests()->set_stop(requests.stop);
+    protocol::encode(requests, *order.mutable_requests());
     for (const auto& [rank, worker] : board_.workers) worker->send(order);
   }
 

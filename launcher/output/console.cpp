@@ -22,7 +22,6 @@ constexpr Seconds kLineInterval{30};
 constexpr std::int64_t kLinesPerRun = 10;
 /// Tasks that are over sooner get no line, and none covers the training bar sooner after a step.
 constexpr Seconds kTaskDelay{3};
-constexpr double kAveragedSteps = 20;
 constexpr std::string_view kClearLine = "\r\033[K";
 
 std::string amounts(const protocol::Task& task) {
@@ -106,10 +105,9 @@ void Console::show(const protocol::StepMetrics& metrics, Seconds now) {
   if (std::isfinite(metrics.loss))
     window_ = {.loss = window_.loss + metrics.loss, .losses = window_.losses + 1};
   // The first step pays for warming up, so the averages start again at the second.
-  const double weight = 1 / std::clamp(static_cast<double>(metrics.step - first_step_), 1.0, kAveragedSteps);
-  step_seconds_ += weight * (metrics.step_seconds - step_seconds_);
-  step_tokens_ += weight * (static_cast<double>(metrics.tokens) - step_tokens_);
-  seconds_at_peak_ += weight * (metrics.mfu.value_or(0) * metrics.step_seconds - seconds_at_peak_);
+  if (metrics.step <= first_step_ + 1) recent_.clear();
+  recent_.push_back(metrics);
+  if (recent_.size() > kAveragedSteps) recent_.pop_front();
   if (!line_is_due(metrics.step, now)) return;
 
   const std::string count = fmt::format("step {}/{}", metrics.step, total_steps_);
@@ -155,12 +153,7 @@ bool Console::line_is_due(std::int64_t step, Seconds now) const {
 std::string Console::figures(const protocol::StepMetrics& metrics) const {
   std::string text =
       fmt::format("loss {:.4f}", window_.losses > 0 ? window_.loss / window_.losses : metrics.loss);
-  if (step_seconds_ > 0) {
-    const Seconds left(step_seconds_ * std::max<std::int64_t>(0, total_steps_ - metrics.step));
-    text += fmt::format("  {} tokens/s", format_count(std::llround(step_tokens_ / step_seconds_)));
-    if (metrics.mfu) text += fmt::format("  {:.0f}% MFU", 100 * seconds_at_peak_ / step_seconds_);
-    text += fmt::format("  {} left", format_duration(left));
-  }
+  for (const std::string& figure : recent_figures(recent_, total_steps_)) text += "  " + figure;
   if (skipped_steps_ > 0) text += fmt::format("  {} skipped", skipped_steps_);
   return text;
 }

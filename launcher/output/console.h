@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "launcher/core/events.h"
+#include "launcher/output/metrics.h"
 #include "proto/worker_types.h"
 
 namespace shardrun::launcher {
@@ -72,11 +73,7 @@ class Console {
   std::int64_t total_steps_ = 0;
   std::int64_t skipped_steps_ = 0;
   Window window_;
-  /// Moving averages.
-  double step_seconds_ = 0;
-  double step_tokens_ = 0;
-  /// How long the step's arithmetic would take at the GPUs' peak.
-  double seconds_at_peak_ = 0;
+  RecentSteps recent_;
   std::optional<Seconds> stepped_at_;
   Seconds shown_at_{0};
   std::optional<Seconds> checkpoint_shown_at_;

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "launcher/output/metrics.h"
 #include "proto/names.h"
 
 namespace shardrun::launcher {
@@ -26,13 +27,12 @@ std::optional<T> optional_at(const Json& json, const char* key) {
   return json.at(key).is_null() ? std::nullopt : std::optional(json.at(key).get<T>());
 }
 
+Json json_of(const MetricValue& value) {
+  return std::visit([](auto any) { return Json(any); }, value);
+}
+
 void add_results(const protocol::Results& results, Json& json) {
-  for (const auto& [key, value] : results) {
-    const bool counts = key.ends_with("_samples") || key.ends_with("_steps") || key.ends_with("_step") ||
-                        key.ends_with("_tokens") || key.ends_with("_bytes");
-    const bool whole = counts && std::abs(value) < 1e18 && value == std::floor(value);
-    json[key] = whole ? Json(static_cast<std::int64_t>(value)) : Json(value);
-  }
+  for (const auto& [key, value] : results) json[key] = json_of(typed(key, value));
 }
 
 Json fault_json(const protocol::Fault& fault) {
@@ -107,18 +107,8 @@ protocol::JobStatus status_from(const Json& json) {
 }  // namespace
 
 std::string to_json(const protocol::StepMetrics& metrics) {
-  Json json = {{"step", metrics.step},
-               {"epoch", metrics.epoch},
-               {"loss", metrics.loss},
-               {"grad_norm", metrics.grad_norm},
-               {"learning_rate", metrics.learning_rate},
-               {"loss_scale", metrics.loss_scale},
-               {"skipped", metrics.skipped},
-               {"tokens", metrics.tokens},
-               {"step_seconds", metrics.step_seconds},
-               {"tokens_per_second", metrics.tokens_per_second()}};
-  if (metrics.mfu) json["mfu"] = *metrics.mfu;
-  if (metrics.peak_device_bytes) json["peak_device_bytes"] = *metrics.peak_device_bytes;
+  Json json;
+  for (const auto& [key, value] : line_of(metrics)) json.emplace(key, json_of(value));
   return dump(json);
 }
 

@@ -12,6 +12,7 @@
 #include <fmt/format.h>
 
 #include "launcher/core/faults.h"
+#include "launcher/output/metrics.h"
 #include "launcher/output/own_files.h"
 #include "launcher/output/step_log.h"
 #include "launcher/report/event_files.h"
@@ -37,13 +38,8 @@ constexpr int kMemorySamples = 500;
 
 /// Under the Trainer's tags.
 protocol::Results scalars_of(const protocol::StepMetrics& metrics) {
-  protocol::Results scalars = {{"train/loss", metrics.loss},
-                               {"train/grad_norm", metrics.grad_norm},
-                               {"train/learning_rate", metrics.learning_rate},
-                               {"train/epoch", metrics.epoch},
-                               {"train/loss_scale", metrics.loss_scale}};
-  if (metrics.step_seconds > 0) scalars["train/tokens_per_second"] = metrics.tokens_per_second();
-  if (metrics.mfu) scalars["train/mfu"] = *metrics.mfu;
+  protocol::Results scalars;
+  for (const auto& [name, value] : measured_in(metrics)) scalars["train/" + name] = value;
   return scalars;
 }
 

@@ -19,8 +19,10 @@ void add_top_level_keys(KeyTable& t) {
   t.honoured("dataloader_drop_last", kBoolean, "false",
              "The job's dataloader_drop_last. In Python, for the loader that initialize returns");
   t.honoured("allgather_size", kSize, "", "The old place of zero_optimization.allgather_bucket_size");
-  t.harmless("steps_per_print wall_clock_breakdown dump_state memory_breakdown log_level", kAnything,
-             kReporting);
+  t.honoured("steps_per_print", kAnything, "",
+             "Steps between the console's lines, unless logging_steps is given. Also for a program under "
+             "shardrun run");
+  t.harmless("wall_clock_breakdown dump_state memory_breakdown log_level", kAnything, kReporting);
   t.harmless(
       "communication_data_type seq_parallel_communication_data_type fp32_allreduce prescale_gradients "
       "gradient_predivide_factor sparse_gradients",
@@ -222,7 +224,10 @@ void add_ignored_blocks(KeyTable& t) {
       t, "checkpoint",
       "tag_validation load_universal use_node_local_storage parallel_write writer checkpoint_serialization",
       kCheckpoints);
-  add_ignored_block(t, "tensorboard", "enabled output_path job_name", kReporting);
+  t.enter("deepspeed.tensorboard");
+  t.honoured("enabled", kBoolean, "false", "Also write the TensorBoard events to output_path/job_name");
+  t.honoured("output_path", kText, "runs", "Relative to the working folder");
+  t.honoured("job_name", kText, "DeepSpeedJobName", "The folder in output_path");
   add_ignored_block(t, "csv_monitor", "enabled output_path job_name", kReporting);
   add_ignored_block(t, "wandb", "enabled group team project", kReporting);
   add_ignored_block(

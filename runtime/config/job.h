@@ -88,6 +88,8 @@ struct Job {
   double eval_delay = 0;
   bool eval_on_start = false;
   double logging_steps = 500;
+  /// The folder that DeepSpeed's tensorboard block names, if it is enabled.
+  std::filesystem::path tensorboard_dir;
   bool profile = false;
   std::filesystem::path output_dir;
   bool overwrite_output_dir = false;

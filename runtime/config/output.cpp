@@ -115,6 +115,20 @@ SaveConfig save_of(Settings& settings) {
           .only_model = settings.boolean("save_only_model")};
 }
 
+std::filesystem::path tensorboard_dir_of(Settings& settings) {
+  settings.account_for("deepspeed.tensorboard");
+  if (!is_set_to(settings, "deepspeed.tensorboard.enabled", true)) return {};
+  const std::filesystem::path parent = settings.text("deepspeed.tensorboard.output_path");
+  return std::filesystem::absolute((parent.empty() ? "runs" : parent) /
+                                   settings.text("deepspeed.tensorboard.job_name"));
+}
+
+std::int64_t steps_per_print_of(Settings& settings) {
+  // The Trainer writes Infinity for "never".
+  const double steps = parse_number(settings.text("deepspeed.steps_per_print")).value_or(0);
+  return steps >= 1 && steps <= kMaxCount ? static_cast<std::int64_t>(steps) : 0;
+}
+
 void resolve_reporting(Settings& settings, Job& job) {
   job.output_dir = settings.text("output_dir");
   job.overwrite_output_dir = settings.boolean("overwrite_output_dir");
@@ -129,6 +143,9 @@ void resolve_reporting(Settings& settings, Job& job) {
   job.profile = settings.boolean("profile");
   const bool own_interval = settings.has("eval_steps") && settings.number("eval_steps") > 0;
   job.eval_steps = own_interval ? interval_of(settings, "eval_steps", true) : job.logging_steps;
+  job.tensorboard_dir = tensorboard_dir_of(settings);
+  const std::int64_t steps_per_print = steps_per_print_of(settings);
+  if (steps_per_print > 0 && !settings.has("logging_steps")) job.logging_steps = steps_per_print;
 }
 
 BestConfig best_of(Settings& settings, const Job& job) {

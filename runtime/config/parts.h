@@ -33,6 +33,8 @@ std::optional<Task> task_of(Settings& settings);
 DataConfig data_of(Settings& settings);
 
 SaveConfig save_of(Settings& settings);
+std::filesystem::path tensorboard_dir_of(Settings& settings);
+std::int64_t steps_per_print_of(Settings& settings);
 void resolve_reporting(Settings& settings, Job& job);
 /// After those two.
 BestConfig best_of(Settings& settings, const Job& job);

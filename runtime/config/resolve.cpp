@@ -68,7 +68,9 @@ DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts&
                          .schedule = resolve_schedule(settings, facts.total_steps.value_or(0)),
                          .has_optimizer = settings.has("deepspeed.optimizer.type"),
                          .has_scheduler = scheduled,
-                         .drop_last = settings.boolean("deepspeed.dataloader_drop_last")};
+                         .drop_last = settings.boolean("deepspeed.dataloader_drop_last"),
+                         .tensorboard_dir = tensorboard_dir_of(settings),
+                         .steps_per_print = steps_per_print_of(settings)};
   settings.note_unread();
   config.notes = settings.notes();
   return config;

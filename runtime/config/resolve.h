@@ -45,6 +45,10 @@ struct DeepSpeedConfig {
   bool has_optimizer = false;
   bool has_scheduler = false;
   bool drop_last = false;
+  /// Empty unless the tensorboard block is enabled.
+  std::filesystem::path tensorboard_dir;
+  /// 0 asks for no lines.
+  std::int64_t steps_per_print = 0;
   std::vector<std::string> notes;
 };
 

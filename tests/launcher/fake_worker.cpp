@@ -34,7 +34,7 @@ class FakeTrainer {
     std::int64_t step = 0;
     std::ifstream(job_.output_dir / "fake-checkpoint") >> step;
     agree({});
-    if (self_.rank == 0) control_.begin_training(step, job_.max_steps);
+    if (self_.rank == 0) control_.begin_training({step, job_.max_steps});
 
     Requests agreed;
     while (step < job_.max_steps && !agreed.stop) {

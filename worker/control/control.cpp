@@ -97,9 +97,9 @@ class JobControl final : public Control {
     link_->send(protocol::Note{line});
   }
 
-  void begin_training(std::int64_t finished_steps, std::int64_t total_steps) override {
-    log(fmt::format("training begins with {} of {} steps done", finished_steps, total_steps));
-    link_->send(protocol::TrainingBegan{finished_steps, total_steps});
+  void begin_training(const TrainingBegan& began) override {
+    log(fmt::format("training begins with {} of {} steps done", began.finished_steps, began.total_steps));
+    link_->send(began);
   }
 
   void report_step(const StepMetrics& metrics) override { link_->send(metrics); }
@@ -193,9 +193,7 @@ class Attachment final : public Control {
     shared_.progress(what, done, total);
   }
   void note(const std::string& line) override { shared_.note(line); }
-  void begin_training(std::int64_t finished_steps, std::int64_t total_steps) override {
-    shared_.begin_training(finished_steps, total_steps);
-  }
+  void begin_training(const TrainingBegan& began) override { shared_.begin_training(began); }
   void report_step(const StepMetrics& metrics) override { shared_.report_step(metrics); }
   void report_evaluation(std::int64_t step, const protocol::Results& results) override {
     shared_.report_evaluation(step, results);

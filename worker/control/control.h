@@ -19,6 +19,7 @@ using protocol::Outcome;
 using protocol::Phase;
 using protocol::Requests;
 using protocol::StepMetrics;
+using protocol::TrainingBegan;
 
 /// A worker's line to the coordinator. Safe from any thread. Only calls that say so block.
 class Control {
@@ -38,9 +39,8 @@ class Control {
   /// once.
   virtual void note(const std::string& line) = 0;
 
-  /// Rank 0 alone calls these four. Training starts after `finished_steps`, so any metrics of later
-  /// steps are dropped.
-  virtual void begin_training(std::int64_t finished_steps, std::int64_t total_steps) = 0;
+  /// Rank 0 alone calls these four.
+  virtual void begin_training(const TrainingBegan& began) = 0;
   virtual void report_step(const StepMetrics& metrics) = 0;
   virtual void report_evaluation(std::int64_t step, const std::map<std::string, double>& results) = 0;
   virtual void report_checkpoint(std::int64_t step) = 0;

@@ -41,7 +41,8 @@ class GrpcLink final : public Link {
   bool waits_for_store() const override { return store_waiters_ > 0; }
 
   void send(const protocol::Report& report) override {
-    v1::WorkerMessage message = protocol::encode(report);
+    v1::WorkerMessage message;
+    protocol::encode(report, *message.mutable_report());
     const std::lock_guard lock(mutex_);
     if (closed_) return;
     outbox_.push_back(std::move(message));
@@ -49,7 +50,8 @@ class GrpcLink final : public Link {
   }
 
   void deliver(const protocol::Report& report) override {
-    v1::WorkerMessage message = protocol::encode(report);
+    v1::WorkerMessage message;
+    protocol::encode(report, *message.mutable_report());
     std::unique_lock lock(mutex_);
     const std::int64_t receipt = ++receipts_asked_;
     message.set_receipt(receipt);
@@ -79,7 +81,7 @@ class GrpcLink final : public Link {
     if (!stream_->Read(&order)) {
       throw Error("cannot join the job at {}: {}", options_.address, stream_->Finish().error_message());
     }
-    return protocol::decode(order.assignment());
+    return protocol::decode<protocol::Assignment>(order.assignment());
   }
 
   void read_orders() {
