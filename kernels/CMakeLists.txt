@@ -1,3 +1,5 @@
+add_subdirectory(optimizers)
+
 # See Note [Shared formulas] and Note [One instruction set per object].
 set(instruction_sets cpu/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -7,10 +9,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 add_library(shardrun_cpu_loops OBJECT ${instruction_sets})
 set_target_properties(shardrun_cpu_loops PROPERTIES UNITY_BUILD OFF)
-target_link_libraries(shardrun_cpu_loops PRIVATE shardrun_options)
+target_link_libraries(shardrun_cpu_loops PRIVATE shardrun_options shardrun_optimizer_list)
 target_compile_options(shardrun_cpu_loops PRIVATE -O3 -ffp-contract=off -fno-math-errno)
 
-shardrun_library(kernels SOURCES cpu/kernels.cpp $<TARGET_OBJECTS:shardrun_cpu_loops>)
+shardrun_library(kernels SOURCES cpu/kernels.cpp $<TARGET_OBJECTS:shardrun_cpu_loops> PUBLIC shardrun::optimizers)
 
 if(SHARDRUN_CUDA)
   add_subdirectory(cuda)

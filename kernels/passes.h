@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "kernels/math/optimizers.h"
 #include "kernels/math/softmax.h"
+#include "kernels/optimizers/base/rule.h"
 
 /// What each kernel is given, on either device. Arrays need only their element's alignment.
 namespace shardrun::kernels {
@@ -55,11 +55,10 @@ struct Accumulate {
 
 struct Update {
   std::int64_t numel = 0;
-  Rule rule = Rule::kAdam;
-  Coefficients coefficients;
+  Rule rule;
   float* master = nullptr;
   const float* gradient = nullptr;
-  float* moments[2] = {};
+  float* moments[Rule::kMaxMoments] = {};
   /// Optional.
   void* compute = nullptr;
   Type compute_type = Type::kFp32;

@@ -57,28 +57,11 @@ void bind_world(py::module_& module) {
 }
 
 void bind_config(py::module_& module) {
-  py::enum_<OptimizerKind>(module, "OptimizerKind")
-      .value("ADAM", OptimizerKind::kAdam)
-      .value("LAMB", OptimizerKind::kLamb)
-      .value("LION", OptimizerKind::kLion)
-      .value("ADAGRAD", OptimizerKind::kAdagrad)
-      .value("SGD", OptimizerKind::kSgd);
   py::class_<OptimizerConfig>(module, "OptimizerConfig")
-      .def(py::init<>())
       .def(py::init<const OptimizerConfig&>())
-      .def_readwrite("kind", &OptimizerConfig::kind)
-      .def_readwrite("lr", &OptimizerConfig::learning_rate)
-      .def_readwrite("weight_decay", &OptimizerConfig::weight_decay)
-      .def_readwrite("beta1", &OptimizerConfig::beta1)
-      .def_readwrite("beta2", &OptimizerConfig::beta2)
-      .def_readwrite("eps", &OptimizerConfig::epsilon)
-      .def_readwrite("decoupled_weight_decay", &OptimizerConfig::decoupled_decay)
-      .def_readwrite("bias_correction", &OptimizerConfig::bias_correction)
-      .def_readwrite("min_coeff", &OptimizerConfig::min_trust_ratio)
-      .def_readwrite("max_coeff", &OptimizerConfig::max_trust_ratio)
-      .def_readwrite("momentum", &OptimizerConfig::momentum)
-      .def_readwrite("dampening", &OptimizerConfig::dampening)
-      .def_readwrite("nesterov", &OptimizerConfig::nesterov);
+      .def("set", &OptimizerConfig::set)
+      .def("hyperparameters", &OptimizerConfig::hyperparameters);
+  module.def("torch_optimizers", &config::torch_optimizers);
   py::class_<Config>(module, "Config")
       .def(py::init<const std::string&, std::optional<std::int64_t>>(), Blocks())
       .def_property_readonly("stage", &Config::stage)

@@ -7,6 +7,7 @@
 #include "kernels/cpu/matmul_loops.h"
 #include "kernels/cpu/token_loops.h"
 #include "kernels/cpu/vectors.h"
+#include "kernels/optimizers/base/formulas.h"
 
 namespace shardrun::kernels::cpu {
 
@@ -69,37 +70,41 @@ class Loops {
     return squares.total();
   }
 
-  template <Rule kRule>
+  template <int kCount>
   static Slot<Floats> load_slot(const Update& pass, std::int64_t i, int count) {
-    return {.master = V::load(pass.master + i, count),
-            .first = moment_count(kRule) > 0 ? V::load(pass.moments[0] + i, count) : Floats{},
-            .second = moment_count(kRule) > 1 ? V::load(pass.moments[1] + i, count) : Floats{}};
+    Slot<Floats> slot{.master = V::load(pass.master + i, count)};
+    for (int m = 0; m < kCount; ++m) slot.moments[m] = V::load(pass.moments[m] + i, count);
+    return slot;
   }
 
-  [[gnu::flatten]] static void update(Update pass, Range range) {
-    with_rule(pass.rule, [&](auto rule) {
-      constexpr Rule kRule = decltype(rule)::value;
-      with_type(pass.compute_type, [&]<typename Compute>(Compute) {
-        auto* compute = static_cast<Compute*>(pass.compute);
-        V::for_each(range, [&](std::int64_t i, int count) {
-          Slot<Floats> slot = load_slot<kRule>(pass, i, count);
-          take_step<kRule, V>(slot, V::load(pass.gradient + i, count), pass.coefficients);
-          V::store(slot.master, pass.master + i, count);
-          if (moment_count(kRule) > 0) V::store(slot.first, pass.moments[0] + i, count);
-          if (moment_count(kRule) > 1) V::store(slot.second, pass.moments[1] + i, count);
-          if (compute != nullptr) V::store(slot.master, compute + i, count);
-        });
-      });
+  template <int kCount, typename Compute, typename Formula>
+  [[gnu::flatten]] static void update_with(Formula formula, Update pass, Range range) {
+    auto* compute = static_cast<Compute*>(pass.compute);
+    V::for_each(range, [&](std::int64_t i, int count) {
+      Slot<Floats> slot = load_slot<kCount>(pass, i, count);
+      take_step<kCount, V>(formula, slot, pass.rule.gradient_scale * V::load(pass.gradient + i, count));
+      V::store(slot.master, pass.master + i, count);
+      for (int m = 0; m < kCount; ++m) V::store(slot.moments[m], pass.moments[m] + i, count);
+      if (compute != nullptr) V::store(slot.master, compute + i, count);
+    });
+  }
+
+  static void update(Update pass, Range range) {
+    with_formula(pass.rule, [&]<typename Count>(auto formula, Count) {
+      with_type(pass.compute_type,
+                [&]<typename Compute>(Compute) { update_with<Count::value, Compute>(formula, pass, range); });
     });
   }
 
   [[gnu::flatten]] static LambNorms lamb_norms(Update pass, Range range) {
+    const auto lamb = formula_of<Lamb>(pass.rule);
     typename V::SumOfSquares master;
     typename V::SumOfSquares along;
     V::for_each(range, [&](std::int64_t i, int count) {
-      Slot<Floats> slot = load_slot<Rule::kLamb>(pass, i, count);
+      Slot<Floats> slot = load_slot<kMomentCount<Lamb>>(pass, i, count);
+      const Floats gradient = pass.rule.gradient_scale * V::load(pass.gradient + i, count);
       master.add(slot.master);
-      along.add(direction<Rule::kLamb, V>(slot, V::load(pass.gradient + i, count), pass.coefficients));
+      along.add(lamb.direction<V>(slot.master, gradient, slot.moments[0], slot.moments[1]));
     });
     return {.master = master.total(), .direction = along.total()};
   }

@@ -35,6 +35,7 @@ set_target_properties(cuda_module PROPERTIES
   CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden
   INSTALL_RPATH "" INSTALL_RPATH_USE_LINK_PATH OFF LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_include_directories(cuda_module PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(cuda_module PRIVATE shardrun_optimizer_list)
 # Assertions stay on: they are how a kernel reports a bad label.
 target_compile_options(cuda_module PRIVATE --fmad=false -UNDEBUG -Xfatbin=-compress-all -Wno-deprecated-gpu-targets
   --threads=0 --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage)

@@ -36,7 +36,7 @@ struct Queue {
 /// A function that is given a device makes it the thread's current one, except for `properties`.
 struct Module {
   /// Raise it with any change to this table or to a pass.
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
   int version;
 
   /// 12090 is CUDA 12.9.

@@ -1,5 +1,6 @@
 #include "kernels/cuda/packs.cuh"
 #include "kernels/cuda/sums.cuh"
+#include "kernels/optimizers/base/formulas.h"
 
 namespace shardrun::kernels::cuda {
 namespace {
@@ -8,55 +9,59 @@ namespace {
 struct Slots {
   Floats<kPackNumel> master;
   Floats<kPackNumel> gradient;
-  Floats<kPackNumel> first;
-  Floats<kPackNumel> second;
+  Floats<kPackNumel> moments[Rule::kMaxMoments];
 
   __device__ Slot<float> get(int lane) const {
-    return {master.lanes[lane], first.lanes[lane], second.lanes[lane]};
+    Slot<float> slot{master.lanes[lane]};
+#pragma unroll
+    for (int m = 0; m < Rule::kMaxMoments; ++m) slot.moments[m] = moments[m].lanes[lane];
+    return slot;
   }
 
-  __device__ void set(int lane, Slot<float> slot) {
+  __device__ void set(int lane, const Slot<float>& slot) {
     master.lanes[lane] = slot.master;
-    first.lanes[lane] = slot.first;
-    second.lanes[lane] = slot.second;
+#pragma unroll
+    for (int m = 0; m < Rule::kMaxMoments; ++m) moments[m].lanes[lane] = slot.moments[m];
   }
 };
 
-template <Rule kRule>
+template <int kCount>
 __device__ Slots load_slots(const Update& pass, std::int64_t i, int count) {
-  Slots slots{load(pass.master + i, count), load(pass.gradient + i, count), {}, {}};
-  if constexpr (moment_count(kRule) > 0) slots.first = load(pass.moments[0] + i, count);
-  if constexpr (moment_count(kRule) > 1) slots.second = load(pass.moments[1] + i, count);
+  Slots slots{load(pass.master + i, count), load(pass.gradient + i, count), {}};
+#pragma unroll
+  for (int m = 0; m < kCount; ++m) slots.moments[m] = load(pass.moments[m] + i, count);
   return slots;
 }
 
-template <Rule kRule, typename Compute>
-__global__ void update_kernel(const Update pass) {
+template <typename Formula, int kCount, typename Compute>
+__global__ void update_kernel(const Update pass, const Formula formula) {
   for_each_flat_pack(pass.numel, [&](std::int64_t i, int count) {
-    Slots slots = load_slots<kRule>(pass, i, count);
+    Slots slots = load_slots<kCount>(pass, i, count);
 #pragma unroll
     for (int lane = 0; lane < kPackNumel; ++lane) {
       Slot<float> slot = slots.get(lane);
-      take_step<kRule, Math>(slot, slots.gradient.lanes[lane], pass.coefficients);
+      take_step<kCount, Math>(formula, slot, pass.rule.gradient_scale * slots.gradient.lanes[lane]);
       slots.set(lane, slot);
     }
     store(slots.master, pass.master + i, count);
-    if (moment_count(kRule) > 0) store(slots.first, pass.moments[0] + i, count);
-    if (moment_count(kRule) > 1) store(slots.second, pass.moments[1] + i, count);
+#pragma unroll
+    for (int m = 0; m < kCount; ++m) store(slots.moments[m], pass.moments[m] + i, count);
     if (pass.compute != nullptr) store(slots.master, static_cast<Compute*>(pass.compute) + i, count);
   });
 }
 
-__global__ void lamb_norms_kernel(const Update pass, double* partial_master, double* partial_direction) {
+__global__ void lamb_norms_kernel(const Update pass, const Lamb lamb, double* partial_master,
+                                  double* partial_direction) {
   LambNorms norms;
   for_each_flat_pack(pass.numel, [&](std::int64_t i, int count) {
-    const Slots slots = load_slots<Rule::kLamb>(pass, i, count);
+    const Slots slots = load_slots<kMomentCount<Lamb>>(pass, i, count);
 #pragma unroll
     for (int lane = 0; lane < kPackNumel; ++lane) {
       Slot<float> slot = slots.get(lane);
+      const float gradient = pass.rule.gradient_scale * slots.gradient.lanes[lane];
       norms.master += square(slot.master);
       norms.direction +=
-          square(direction<Rule::kLamb, Math>(slot, slots.gradient.lanes[lane], pass.coefficients));
+          square(lamb.direction<Math>(slot.master, gradient, slot.moments[0], slot.moments[1]));
     }
   });
   store_partial_sum(norms.master, partial_master);
@@ -66,17 +71,19 @@ __global__ void lamb_norms_kernel(const Update pass, double* partial_master, dou
 }  // namespace
 
 void update(const Update& pass, Stream stream) {
-  with_rule(pass.rule, [&](auto rule) {
-    using Constant = decltype(rule);
+  with_formula(pass.rule, [&](auto formula, auto moment_count) {
+    using Formula = decltype(formula);
+    using Count = decltype(moment_count);
     with_type(pass.compute_type, [&](auto compute) {
-      launch(update_kernel<Constant::value, decltype(compute)>, blocks_for(pass.numel), stream, pass);
+      launch(update_kernel<Formula, Count::value, decltype(compute)>, blocks_for(pass.numel), stream, pass,
+             formula);
     });
   });
 }
 
 void add_lamb_norms(const Update& pass, double* sums, double* scratch, Stream stream) {
   const std::int64_t blocks = blocks_for(pass.numel);
-  launch(lamb_norms_kernel, blocks, stream, pass, scratch, scratch + kMaxBlocks);
+  launch(lamb_norms_kernel, blocks, stream, pass, formula_of<Lamb>(pass.rule), scratch, scratch + kMaxBlocks);
   add_sum(scratch, blocks, sums, stream);
   add_sum(scratch + kMaxBlocks, blocks, sums + 1, stream);
 }

@@ -1,7 +1,6 @@
 # The C++ API; library/include/shardrun/ says what each call does.
 
 from datetime import timedelta
-from enum import Enum
 from pathlib import Path
 
 import torch
@@ -21,28 +20,12 @@ def join(
 ) -> World: ...
 def barrier() -> None: ...
 
-class OptimizerKind(Enum):
-    ADAM = 0
-    LAMB = 1
-    LION = 2
-    ADAGRAD = 3
-    SGD = 4
-
 class OptimizerConfig:
-    kind: OptimizerKind
-    lr: float
-    weight_decay: float
-    beta1: float
-    beta2: float
-    eps: float
-    decoupled_weight_decay: bool
-    bias_correction: bool
-    min_coeff: float
-    max_coeff: float
-    momentum: float
-    dampening: float
-    nesterov: bool
-    def __init__(self, original: OptimizerConfig = ..., /) -> None: ...
+    def __init__(self, original: OptimizerConfig, /) -> None: ...
+    def set(self, name: str, value: float, /) -> None: ...
+    def hyperparameters(self) -> dict[str, bool | float]: ...
+
+def torch_optimizers() -> dict[str, OptimizerConfig]: ...
 
 class Config:
     stage: int

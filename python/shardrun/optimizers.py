@@ -8,39 +8,23 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ._native import InputError, OptimizerConfig, OptimizerKind, ParameterGroup
+from ._native import InputError, OptimizerConfig, ParameterGroup, torch_optimizers
 
 Group = dict[str, Any]
 
-_KINDS = {
-    torch.optim.AdamW: OptimizerKind.ADAM,
-    torch.optim.Adam: OptimizerKind.ADAM,
-    torch.optim.SGD: OptimizerKind.SGD,
-    torch.optim.Adagrad: OptimizerKind.ADAGRAD,
-}
-# Beyond lr and weight_decay.
-_SETTINGS = {
-    OptimizerKind.ADAM: ("betas", "eps", "decoupled_weight_decay"),
-    OptimizerKind.LAMB: ("betas", "eps"),
-    OptimizerKind.LION: ("betas",),
-    OptimizerKind.ADAGRAD: ("eps",),
-    OptimizerKind.SGD: ("momentum", "dampening", "nesterov"),
-}
-# DeepSpeed's Adam and Lamb read these from each group too, where PyTorch's optimizers do not.
-_CONFIGURED_SETTINGS = ("bias_correction", "min_coeff", "max_coeff")
-# Each changes the mathematics, unless it is false or zero.
-_REFUSED = ("amsgrad", "maximize", "differentiable", "lr_decay", "initial_accumulator_value")
+# Each changes the mathematics, unless it is false or zero. So does any argument of a torch.optim class that
+# is not one of the engine's hyperparameters, apart from those that choose among PyTorch's implementations.
+_REFUSED = {"amsgrad", "maximize", "differentiable", "lr_decay", "initial_accumulator_value"}
+_HARMLESS = {"params", "foreach", "fused", "capturable"}
 # Their moments were in an engine, so their own state does not show that they have stepped.
 used: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def _keys(kind: OptimizerKind) -> tuple[str, ...]:
-    return ("lr", "weight_decay", *_SETTINGS[kind])
-
-
 def _as_group(settings: OptimizerConfig) -> Group:
-    betas = (settings.beta1, settings.beta2)
-    return {key: betas if key == "betas" else getattr(settings, key) for key in _keys(settings.kind)}
+    group: Group = settings.hyperparameters()
+    if "beta1" in group:
+        group["betas"] = (group.pop("beta1"), group.pop("beta2"))
+    return group
 
 
 class ConfiguredOptimizer(Optimizer):
@@ -74,26 +58,30 @@ class ConfiguredScheduler:
         """The engine's checkpoint has the position."""
 
 
-def _base_settings(optimizer: Optimizer, configured: OptimizerConfig | None) -> OptimizerConfig:
+def _recognize(optimizer: Optimizer, configured: OptimizerConfig | None) -> tuple[OptimizerConfig, set[str]]:
+    """The engine's optimizer with the same formula, and the arguments of the torch.optim class."""
     if isinstance(optimizer, ConfiguredOptimizer) and configured:
-        return configured
-    for known, kind in _KINDS.items():
-        if isinstance(optimizer, known) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(
-            known.step
-        ):
-            settings = OptimizerConfig()
-            settings.kind = kind
-            return settings
+        return configured, set()
+    classes = torch_optimizers()
+    for name, settings in classes.items():
+        known = getattr(torch.optim, name)
+        same_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(known.step)
+        if isinstance(optimizer, known) and same_step:
+            return settings, set(inspect.signature(known).parameters)
     raise InputError(
-        f"the optimizer is {type(optimizer).__name__}, whose update the engine does not have; use "
-        "torch.optim's Adam, AdamW, SGD or Adagrad, or Lamb or Lion in the configuration's optimizer block"
+        f"the optimizer is {type(optimizer).__name__}, whose update the engine does not have; use one of "
+        f"torch.optim's {', '.join(classes)}, or the configuration's optimizer block, which has more"
     )
 
 
 class AdoptedOptimizer:
     def __init__(self, optimizer: Optimizer, configured: OptimizerConfig | None, scheduled: bool) -> None:
         self.optimizer = optimizer
-        self._base = _base_settings(optimizer, configured)
+        self._base, arguments = _recognize(optimizer, configured)
+        self._types = {
+            key: type(value) for key, value in _as_group(self._base).items() if key in optimizer.defaults
+        }
+        self._refused = sorted((arguments | _REFUSED) - self._types.keys() - _HARMLESS)
         self._sizes = [len(group["params"]) for group in optimizer.param_groups]
         # The configuration's schedule starts from these, and leaves its results in the groups.
         self._unscheduled = [
@@ -145,16 +133,16 @@ class AdoptedOptimizer:
             group.update(settings)
 
     def _read(self, group: Group) -> OptimizerConfig:
-        for key in _REFUSED:
+        for key in self._refused:
             if group.get(key):
                 raise InputError(
                     f"the optimizer has {key}={group[key]}, which the engine lacks; leave it out"
                 )
         settings = OptimizerConfig(self._base)
-        configured = _CONFIGURED_SETTINGS if isinstance(self.optimizer, ConfiguredOptimizer) else ()
-        for key in (*_keys(settings.kind), *(group.keys() & configured)):
+        for key, convert in self._types.items():
             if key == "betas":
-                settings.beta1, settings.beta2 = map(float, group[key])
+                for name, beta in zip(("beta1", "beta2"), group[key], strict=True):
+                    settings.set(name, float(beta))
             else:
-                setattr(settings, key, type(getattr(settings, key))(group[key]))
+                settings.set(key, convert(group[key]))
         return settings

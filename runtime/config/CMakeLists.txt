@@ -1,11 +1,13 @@
 shardrun_library(config
   SOURCES
     accelerate_keys.cpp batch.cpp data.cpp deepspeed_keys.cpp engine.cpp file_patterns.cpp job_keys.cpp keys.cpp launch.cpp model.cpp
-    optimizer.cpp output.cpp reader.cpp
+    hyperparameters.cpp optimizer.cpp output.cpp reader.cpp
     reference.cpp resolve.cpp schedule.cpp settings.cpp sharding.cpp source.cpp syntax.cpp values.cpp
-  PUBLIC shardrun::base)
+  PUBLIC shardrun::base shardrun::optimizers)
 # This code runs once, for a millisecond, so its time to compile matters more than its speed.
 target_compile_options(shardrun_config PRIVATE -O0)
+# But every step reads the hyperparameters.
+set_source_files_properties(hyperparameters.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 if(SHARDRUN_ENGINE_ONLY)
   target_sources(shardrun_config PRIVATE no_yaml.cpp)

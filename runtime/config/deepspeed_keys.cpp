@@ -131,38 +131,6 @@ void add_zero_keys(KeyTable& t) {
   t.harmless("classes names name_suffixes", kAnything, "Stage 3 follows operators, not modules");
 }
 
-void add_optimizer_section_keys(KeyTable& t) {
-  t.enter("deepspeed.optimizer");
-  t.honoured(
-      "type",
-      one_of("Adam AdamW Lamb Lion Adagrad SGD",
-             "OneBitAdam OneBitLamb ZeroOneAdam Muon MuAdam MuAdamW MuSGD Adadelta Adafactor Adamax ASGD "
-             "LBFGS NAdam RAdam RMSprop Rprop SparseAdam"),
-      "", "With an optimizer block, every parameter decays, biases and norms too");
-  t.harmless("legacy_fusion", kBoolean, "Every optimizer is fused");
-  t.enter("deepspeed.optimizer.params");
-  t.honoured("lr", kNonNegative, "0.001", "The job's learning_rate. Adagrad's default is 0.01");
-  t.honoured("betas", {.shape = Shape::kPair, .min = 0, .max = 1, .excludes_max = true}, "[0.9, 0.999]",
-             "The job's adam_beta1 and adam_beta2");
-  t.honoured("eps", kNonNegative, "1e-08", "The job's adam_epsilon. Adagrad's default is 1e-10");
-  t.honoured("weight_decay", kNonNegative, "0",
-             "The job's weight_decay. With torch_adam, AdamW's default is 0.01");
-  t.honoured("adam_w_mode", kBoolean, "true", "Adam: false adds the decay to the gradient");
-  t.honoured("torch_adam", kBoolean, "false", "Adam and AdamW: take PyTorch's defaults");
-  t.honoured("bias_correction", kBoolean, "true", "Adam, AdamW and Lamb");
-  t.honoured("min_coeff", kNonNegative, "0.01", "Lamb: the least trust ratio");
-  t.honoured("max_coeff", kNonNegative, "10", "Lamb: the greatest trust ratio");
-  t.honoured("eps_inside_sqrt", kBoolean, "false", "Lamb");
-  t.honoured("momentum dampening", kNonNegative, "0", "SGD");
-  t.honoured("nesterov", kBoolean, "false", "SGD");
-  t.harmless("fused foreach capturable set_grad_none fp32_optimizer_states", kBoolean,
-             "Every optimizer is fused, over fp32 state");
-  t.unsupported("max_grad_norm", "0", "DeepSpeed refuses it too; use gradient_clipping at the top level");
-  t.unsupported("amsgrad maximize differentiable lr_decay initial_accumulator_value", "false 0",
-                "The optimizers have their plain form only");
-  t.alias("adamw_mode", "adam_w_mode");
-}
-
 void add_scheduler_keys(KeyTable& t) {
   t.enter("deepspeed.scheduler");
   t.honoured("type",
@@ -247,7 +215,7 @@ void add_deepspeed_keys(KeyTable& table) {
   add_top_level_keys(table);
   add_precision_keys(table);
   add_zero_keys(table);
-  add_optimizer_section_keys(table);
+  add_deepspeed_optimizer_keys(table);
   add_scheduler_keys(table);
   add_ignored_blocks(table);
   table.enter("");

@@ -1,7 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <variant>
 
 namespace shardrun::config {
 
@@ -25,6 +30,8 @@ struct ZeroConfig {
   std::string param_nvme_path;
 };
 
+/// Any other optimizer in kernels/optimizers has a value after these, which a configuration's optimizer
+/// block gives.
 enum class OptimizerKind { kAdam, kLamb, kLion, kAdagrad, kSgd };
 
 struct OptimizerConfig {
@@ -46,7 +53,18 @@ struct OptimizerConfig {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+  /// The hyperparameters that have no member above. Reach them through get() and set().
+  std::array<std::optional<double>, 16> others{};
+
+  /// Any hyperparameter of this kind, by torch.optim's name for it, such as "lr". A switch is 0 or 1. Both
+  /// throw std::invalid_argument for another name.
+  double get(std::string_view name) const;
+  void set(std::string_view name, double value);
+  std::map<std::string, std::variant<bool, double>> hyperparameters() const;
 };
+
+/// The classes of torch.optim whose formula the engine has, by name.
+std::map<std::string, OptimizerConfig> torch_optimizers();
 
 /// Used in fp16 only.
 struct LossScaleConfig {

@@ -40,38 +40,6 @@ void add_step_keys(KeyTable& t) {
   t.unsupported("past_index", "-1", "No state passes from one batch to the next");
 }
 
-void add_optimizer_keys(KeyTable& t) {
-  t.honoured(
-      "optim",
-      one_of(
-          "adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_apex_fused "
-          "adamw_anyprecision adamw_hf adamw paged_adamw_32bit sgd adagrad lion lion_32bit paged_lion_32bit "
-          "lamb",
-          "adafactor adamw_torch_4bit adamw_torch_8bit adamw_bnb_8bit adamw_8bit paged_adamw_8bit "
-          "lion_8bit paged_lion_8bit ademamix ademamix_8bit paged_ademamix_32bit paged_ademamix_8bit rmsprop "
-          "rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit galore_adamw galore_adamw_8bit galore_adafactor "
-          "galore_adamw_layerwise galore_adamw_8bit_layerwise galore_adafactor_layerwise lomo adalomo "
-          "grokadamw schedule_free_radam schedule_free_adamw schedule_free_sgd apollo_adamw "
-          "apollo_adamw_layerwise stable_adamw"),
-      "adamw_torch", "The optimizer");
-  t.honoured("learning_rate", kNonNegative, "5e-05", "The peak rate");
-  t.honoured("weight_decay", kNonNegative, "0",
-             "Biases and norms are exempt, unless a DeepSpeed file has an optimizer");
-  t.honoured("adam_beta1", kBeta, "0.9", "For AdamW, Lamb and Lion");
-  t.honoured("adam_beta2", kBeta, "0.999", "For AdamW, Lamb and Lion");
-  t.honoured("adam_epsilon", kNonNegative, "1e-08", "For AdamW and Lamb");
-  t.honoured("optim_args", kDocument, "", "More settings of the optimizer, as in momentum=0.9,nesterov=true");
-  t.unsupported("adafactor", "false", "Choose an optimizer with optim");
-  t.unsupported("optim_target_modules", "", "Choose an optimizer with optim");
-  t.enter("optim_args");
-  t.honoured("momentum dampening", kNonNegative, "0", "For sgd");
-  t.honoured("nesterov", kBoolean, "false", "For sgd");
-  t.honoured("eps", kNonNegative, "1e-10", "For adagrad");
-  t.harmless("weight_decay", kNumber, "As in the Trainer, the job's weight_decay overrides it");
-  t.unsupported("lr_decay", "0", "Use lr_scheduler_type");
-  t.enter("");
-}
-
 void add_schedule_keys(KeyTable& t) {
   t.honoured(
       "lr_scheduler_type",

@@ -115,6 +115,8 @@ const KeyTable& key_table();
 void add_job_keys(KeyTable& table);
 void add_model_keys(KeyTable& t);
 void add_data_keys(KeyTable& t);
+void add_optimizer_keys(KeyTable& t);
+void add_deepspeed_optimizer_keys(KeyTable& t);
 void add_launch_keys(KeyTable& t);
 void add_output_keys(KeyTable& t);
 void add_deepspeed_keys(KeyTable& table);

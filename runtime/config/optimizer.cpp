@@ -1,59 +1,143 @@
+#include <array>
+#include <deque>
+#include <stdexcept>
+
+#include <fmt/args.h>
+#include <fmt/ranges.h>
+
 #include "runtime/base/error.h"
-#include "runtime/base/text.h"
+#include "runtime/config/hyperparameters.h"
 #include "runtime/config/parts.h"
 
+// The optimizers' keys follow from their files; see Note [An optimizer is one file].
 namespace shardrun::config {
 namespace {
 
+using kernels::Hyperparameter;
+using kernels::Optimizer;
+using NameList = std::string_view kernels::Description::*;
+
+const std::string kOptimArgs = "optim_args.";
 const std::string kOptimizerParams = "deepspeed.optimizer.params.";
 
-/// From a name of the Trainer's or of DeepSpeed's that the key table has let through.
-OptimizerKind kind_of(const std::string& name) {
-  const std::string word = lower_case(name);
-  if (word.find("lion") != std::string::npos) return OptimizerKind::kLion;
-  if (word == "lamb") return OptimizerKind::kLamb;
-  if (word == "adagrad") return OptimizerKind::kAdagrad;
-  return word == "sgd" ? OptimizerKind::kSgd : OptimizerKind::kAdam;
+/// The job's own key for a hyperparameter, or "". `block` is one of the two above.
+std::string job_key_of(const Optimizer& optimizer, std::string_view name, const std::string& block) {
+  if (name == "lr") return "learning_rate";
+  if (name == "weight_decay") return "weight_decay";
+  if (name == "beta1" || name == "beta2") return fmt::format("adam_{}", name);
+  // DeepSpeed's "auto" takes any eps from adam_epsilon, but the Trainer passes it on only beside the betas.
+  const bool has_betas = std::ranges::count(optimizer.hyperparameters, "beta1", &Hyperparameter::name) > 0;
+  return name == "eps" && (has_betas || block == kOptimizerParams) ? "adam_epsilon" : "";
 }
 
-bool has_betas(OptimizerKind kind) { return kind != OptimizerKind::kSgd && kind != OptimizerKind::kAdagrad; }
-
-/// What the job's keys say, once any DeepSpeed literals have been joined to them.
-void read_job_keys(Settings& settings, OptimizerConfig& optimizer) {
-  optimizer.learning_rate = settings.number("learning_rate");
-  optimizer.weight_decay = settings.number("weight_decay");
-  if (!has_betas(optimizer.kind)) return;
-  optimizer.beta1 = settings.number("adam_beta1");
-  optimizer.beta2 = settings.number("adam_beta2");
-  if (optimizer.kind != OptimizerKind::kLion) optimizer.epsilon = settings.number("adam_epsilon");
+bool may_be_set_in(const std::string& block, const Hyperparameter& one) {
+  return one.scope == Hyperparameter::kEverywhere ||
+         (one.scope == Hyperparameter::kDeepSpeedAndPython && block == kOptimizerParams);
 }
 
-void read_sgd(Settings& settings, const std::string& block, OptimizerConfig& optimizer) {
-  optimizer.momentum = settings.number(block + "momentum");
-  optimizer.dampening = settings.number(block + "dampening");
-  optimizer.nesterov = settings.boolean(block + "nesterov");
-  if (optimizer.nesterov && (optimizer.momentum == 0 || optimizer.dampening != 0)) {
-    throw InputError("{}, which needs a momentum above 0 and no dampening",
-                     settings.quote(block + "nesterov"));
+std::string key_in(const std::string& block, std::string_view name) {
+  return block + std::string(name == "beta1" ? "betas[0]" : name == "beta2" ? "betas[1]" : name);
+}
+
+std::string default_text(const Hyperparameter& one) {
+  return one.type == kernels::kSwitch ? fmt::to_string(one.fallback != 0) : fmt::to_string(one.fallback);
+}
+
+/// The key table holds only views of its texts.
+std::string_view lasting(std::string text) {
+  static std::deque<std::string> texts;
+  return texts.emplace_back(std::move(text));
+}
+
+/// Adds a key for each hyperparameter that some optimizer takes from the block, which `t` has entered.
+void add_hyperparameter_keys(KeyTable& t, const std::string& block) {
+  struct Shared {
+    Hyperparameter first;
+    std::string meaning;
+    std::vector<std::string> users;
+  };
+  std::map<std::string_view, Shared> keys;
+  for (const Optimizer& optimizer : kernels::optimizers()) {
+    for (const Hyperparameter& one : optimizer.hyperparameters) {
+      const std::string job_key = job_key_of(optimizer, one.name, block);
+      const bool elsewhere = job_key.starts_with("adam_beta") || (!job_key.empty() && block == kOptimArgs);
+      if (elsewhere || !may_be_set_in(block, one)) continue;
+      const std::string meaning = job_key.empty() ? std::string(one.meaning) : "The job's " + job_key;
+      Shared& key = keys.try_emplace(one.name, Shared{one, meaning}).first->second;
+      if (one.type != key.first.type) {
+        throw std::logic_error(fmt::format("{} and {} give {} different types; make them agree",
+                                           key.users.front(), optimizer.name, one.name));
+      }
+      key.users.emplace_back(optimizer.name);
+      if (one.fallback != key.first.fallback)
+        key.users.back() += fmt::format(" (default {})", default_text(one));
+    }
+  }
+  for (const auto& [name, key] : keys) {
+    t.honoured(name, std::array{kNonNegative, kBeta, kBoolean}[key.first.type],
+               lasting(default_text(key.first)),
+               lasting(fmt::format("{}{}For {}", key.meaning, key.meaning.empty() ? "" : ". ",
+                                   fmt::join(key.users, ", "))));
   }
 }
 
-void read_lamb(Settings& settings, OptimizerConfig& optimizer) {
-  optimizer.min_trust_ratio = settings.number(kOptimizerParams + "min_coeff");
-  optimizer.max_trust_ratio = settings.number(kOptimizerParams + "max_coeff");
-  optimizer.epsilon_inside_sqrt = settings.boolean(kOptimizerParams + "eps_inside_sqrt");
-  if (optimizer.min_trust_ratio > optimizer.max_trust_ratio) {
-    throw InputError("{}, but {}, which is less", settings.quote(kOptimizerParams + "min_coeff"),
-                     settings.quote(kOptimizerParams + "max_coeff"));
+/// One of the names in the optimizers' lists. `elsewhere` are those that other trainers have.
+Type optimizer_choice(NameList list, std::string_view elsewhere) {
+  std::vector<std::string> ours;
+  for (const Optimizer& optimizer : kernels::optimizers()) {
+    for (const std::string& name : split(optimizer.*list)) {
+      if (std::ranges::count(ours, name) > 0) throw std::logic_error("two optimizers have the name " + name);
+      ours.push_back(name);
+    }
   }
+  std::vector<std::string> refused = split(elsewhere);
+  std::erase_if(refused, [&](const std::string& name) { return std::ranges::count(ours, name) > 0; });
+  return one_of(lasting(fmt::to_string(fmt::join(ours, " "))),
+                lasting(fmt::to_string(fmt::join(refused, " "))));
+}
+
+/// From a name that the key table has let through.
+OptimizerKind kind_of(NameList list, const std::string& name) {
+  const std::vector<Optimizer>& all = kernels::optimizers();
+  const auto has_name = [&](const Optimizer& one) { return std::ranges::count(split(one.*list), name) > 0; };
+  return static_cast<OptimizerKind>(std::ranges::find_if(all, has_name) - all.begin());
+}
+
+/// The key table has only the default of the first optimizer that takes the key.
+double read_hyperparameter(Settings& settings, const std::string& key, const Hyperparameter& one) {
+  if (settings.has(key)) return one.type == kernels::kSwitch ? settings.boolean(key) : settings.number(key);
+  settings.derive(key, default_text(one), "default", Origin::kDefault);
+  return one.fallback;
+}
+
+void read_hyperparameters(Settings& settings, const std::string& block, OptimizerConfig& config) {
+  const Optimizer& optimizer = optimizer_of(config.kind);
+  // A peak of "auto" asks for the job's rate, and so for the job's default.
+  const bool jobs_rate = settings.is_auto("deepspeed.scheduler.params.warmup_max_lr");
+  fmt::dynamic_format_arg_store<fmt::format_context> quotes;
+  for (const Hyperparameter& one : optimizer.hyperparameters) {
+    if (!may_be_set_in(block, one)) continue;
+    const std::string key = key_in(block, one.name);
+    const std::string job_key = job_key_of(optimizer, one.name, block);
+    if (!job_key.empty() && block == kOptimizerParams) {
+      settings.adopt(key, job_key, one.name == "lr" && jobs_rate ? "" : default_text(one));
+    }
+    config.set(one.name,
+               job_key.empty() ? read_hyperparameter(settings, key, one) : settings.number(job_key));
+    const std::string& source = job_key.empty() ? key : job_key;
+    quotes.push_back(fmt::arg(std::string(one.name).c_str(),
+                              settings.has(source) ? settings.quote(source)
+                                                   : fmt::format("{} is {}", source, config.get(one.name))));
+  }
+  const std::string_view conflict =
+      optimizer.conflict != nullptr ? optimizer.conflict(values_of(config)) : "";
+  if (!conflict.empty()) throw InputError("{}", fmt::vformat(conflict, quotes));
 }
 
 OptimizerConfig trainer_optimizer(Settings& settings) {
   const std::string name = settings.text("optim");
-  OptimizerConfig optimizer{.kind = kind_of(name)};
-  read_job_keys(settings, optimizer);
-  if (optimizer.kind == OptimizerKind::kSgd) read_sgd(settings, "optim_args.", optimizer);
-  if (optimizer.kind == OptimizerKind::kAdagrad) optimizer.epsilon = settings.number("optim_args.eps");
+  OptimizerConfig optimizer = defaults_of(kind_of(&Optimizer::optim_names, name));
+  read_hyperparameters(settings, kOptimArgs, optimizer);
   if (name == "adamw_hf") {
     settings.note(
         "adamw_hf runs as PyTorch's AdamW, which adds epsilon after the bias correction, not before");
@@ -65,43 +149,79 @@ OptimizerConfig trainer_optimizer(Settings& settings) {
 OptimizerConfig deepspeed_optimizer(Settings& settings) {
   const std::string type_key = "deepspeed.optimizer.type";
   const std::string type = settings.text(type_key);
-  OptimizerConfig optimizer{.kind = kind_of(type)};
-  const OptimizerKind kind = optimizer.kind;
-  if (settings.has("optim") && kind_of(settings.find("optim")->value) != kind) {
+  OptimizerConfig optimizer = defaults_of(kind_of(&Optimizer::deepspeed_types, type));
+  if (settings.has("optim") &&
+      kind_of(&Optimizer::optim_names, settings.find("optim")->value) != optimizer.kind) {
     throw InputError("{}, but {}; remove one", settings.quote("optim"), settings.quote(type_key));
   }
   settings.account_for("optim");
-  bool decays_by_default = false;
-  if (kind == OptimizerKind::kAdam) {
+  // With these two switches DeepSpeed chooses among its own Adam and PyTorch's Adam and AdamW.
+  if (optimizer.kind == OptimizerKind::kAdam) {
     optimizer.decoupled_decay = settings.boolean(kOptimizerParams + "adam_w_mode") || type == "AdamW";
-    decays_by_default = settings.boolean(kOptimizerParams + "torch_adam") && optimizer.decoupled_decay;
+    if (settings.boolean(kOptimizerParams + "torch_adam") && optimizer.decoupled_decay) {
+      settings.adopt(kOptimizerParams + "weight_decay", "weight_decay", "0.01");
+    }
   }
-  if (kind == OptimizerKind::kAdam || kind == OptimizerKind::kLamb) {
-    optimizer.bias_correction = settings.boolean(kOptimizerParams + "bias_correction");
-    settings.adopt(kOptimizerParams + "eps", "adam_epsilon", "1e-08");
-  }
-  // A peak of "auto" asks for the job's rate, and so for the job's default.
-  const bool jobs_rate = settings.is_auto("deepspeed.scheduler.params.warmup_max_lr");
-  const std::string default_rate = kind == OptimizerKind::kAdagrad ? "0.01" : "0.001";
-  settings.adopt(kOptimizerParams + "lr", "learning_rate", jobs_rate ? "" : default_rate);
-  settings.adopt(kOptimizerParams + "weight_decay", "weight_decay", decays_by_default ? "0.01" : "0");
-  if (has_betas(kind)) {
-    settings.adopt(kOptimizerParams + "betas[0]", "adam_beta1", "0.9");
-    settings.adopt(kOptimizerParams + "betas[1]", "adam_beta2", "0.999");
-  }
-  read_job_keys(settings, optimizer);
-  if (kind == OptimizerKind::kLamb) read_lamb(settings, optimizer);
-  if (kind == OptimizerKind::kSgd) read_sgd(settings, kOptimizerParams, optimizer);
-  if (kind == OptimizerKind::kAdagrad) {
-    settings.adopt(kOptimizerParams + "eps", "adam_epsilon", "1e-10");
-    optimizer.epsilon = settings.number("adam_epsilon");
-  }
+  read_hyperparameters(settings, kOptimizerParams, optimizer);
   settings.refuse_unread("deepspeed.optimizer.params", type);
   settings.refuse_unread("optim_args", "a job whose DeepSpeed configuration has an optimizer");
   return optimizer;
 }
 
 }  // namespace
+
+void add_optimizer_keys(KeyTable& t) {
+  t.honoured(
+      "optim",
+      optimizer_choice(
+          &Optimizer::optim_names,
+          "adafactor adamw_torch_4bit adamw_torch_8bit adamw_bnb_8bit adamw_8bit paged_adamw_8bit "
+          "lion_8bit paged_lion_8bit ademamix ademamix_8bit paged_ademamix_32bit paged_ademamix_8bit rmsprop "
+          "rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit galore_adamw galore_adamw_8bit galore_adafactor "
+          "galore_adamw_layerwise galore_adamw_8bit_layerwise galore_adafactor_layerwise lomo adalomo "
+          "grokadamw schedule_free_radam schedule_free_adamw schedule_free_sgd apollo_adamw "
+          "apollo_adamw_layerwise stable_adamw"),
+      "adamw_torch", "The optimizer");
+  t.honoured("learning_rate", kNonNegative, "5e-05", "The peak rate");
+  t.honoured("weight_decay", kNonNegative, "0",
+             "Biases and norms are exempt, unless a DeepSpeed file has an optimizer");
+  t.honoured("adam_beta1", kBeta, "0.9", "For AdamW, and any other optimizer with betas");
+  t.honoured("adam_beta2", kBeta, "0.999", "For AdamW, and any other optimizer with betas");
+  t.honoured("adam_epsilon", kNonNegative, "1e-08",
+             "For AdamW, and any other optimizer with betas and an eps");
+  t.honoured("optim_args", kDocument, "", "More settings of the optimizer, as in momentum=0.9,nesterov=true");
+  t.unsupported("adafactor", "false", "Choose an optimizer with optim");
+  t.unsupported("optim_target_modules", "", "Choose an optimizer with optim");
+  t.enter("optim_args");
+  t.harmless("weight_decay", kNumber, "As in the Trainer, the job's weight_decay overrides it");
+  t.unsupported("lr_decay", "0", "Use lr_scheduler_type");
+  add_hyperparameter_keys(t, kOptimArgs);
+  t.enter("");
+}
+
+void add_deepspeed_optimizer_keys(KeyTable& t) {
+  t.enter("deepspeed.optimizer");
+  t.honoured("type",
+             optimizer_choice(
+                 &Optimizer::deepspeed_types,
+                 "OneBitAdam OneBitLamb ZeroOneAdam Muon MuAdam MuAdamW MuSGD Adadelta Adafactor Adamax ASGD "
+                 "LBFGS NAdam RAdam RMSprop Rprop SparseAdam"),
+             "", "With an optimizer block, every parameter decays, biases and norms too");
+  t.harmless("legacy_fusion", kBoolean, "Every optimizer is fused");
+  t.enter("deepspeed.optimizer.params");
+  t.honoured("betas", {.shape = Shape::kPair, .min = 0, .max = 1, .excludes_max = true}, "[0.9, 0.999]",
+             "The job's adam_beta1 and adam_beta2");
+  t.honoured("adam_w_mode", kBoolean, "true", "Adam: false adds the decay to the gradient");
+  t.honoured("torch_adam", kBoolean, "false",
+             "Adam and AdamW: take PyTorch's defaults, in which AdamW's weight_decay is 0.01");
+  t.harmless("fused foreach capturable set_grad_none fp32_optimizer_states", kBoolean,
+             "Every optimizer is fused, over fp32 state");
+  t.unsupported("max_grad_norm", "0", "DeepSpeed refuses it too; use gradient_clipping at the top level");
+  t.unsupported("amsgrad maximize differentiable lr_decay initial_accumulator_value", "false 0",
+                "The optimizers have their plain form only");
+  t.alias("adamw_mode", "adam_w_mode");
+  add_hyperparameter_keys(t, kOptimizerParams);
+}
 
 OptimizerConfig resolve_optimizer(Settings& settings) {
   if (settings.has("deepspeed.optimizer.type")) return deepspeed_optimizer(settings);

@@ -8,4 +8,4 @@ if(SHARDRUN_CUDA)
   add_dependencies(shardrun_ops cuda_module)
 endif()
 
-shardrun_library(update SOURCES ../optim/update.cpp PUBLIC shardrun::ops)
+shardrun_library(update SOURCES ../optim/update.cpp PUBLIC shardrun::config shardrun::ops)

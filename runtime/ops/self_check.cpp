@@ -19,6 +19,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 
+#include "kernels/cpu/kernels.h"
+#include "kernels/optimizers/base/registry.h"
 #include "runtime/base/error.h"
 #include "runtime/ops/attention.h"
 #include "runtime/ops/cross_entropy.h"
@@ -31,8 +33,6 @@
 // The references run on the CPU, so that a GPU loads none of ATen's kernels just for this.
 namespace shardrun::ops {
 namespace {
-
-using kernels::Rule;
 
 /// Several blocks on a GPU, and a tail everywhere.
 constexpr std::int64_t kNumel = 3001;
@@ -48,14 +48,16 @@ at::Tensor copy_to(c10::Device device, const at::Tensor& tensor) {
   return tensor.to(tensor.options().device(device), /*non_blocking=*/false, /*copy=*/true);
 }
 
-void expect_close(std::string_view what, const at::Tensor& ours, const at::Tensor& atens, double tolerance) {
+void expect_close(std::string_view what, const at::Tensor& ours, const at::Tensor& reference,
+                  double tolerance) {
   const at::Tensor found = ours.cpu().to(at::kDouble).flatten();
-  const at::Tensor expected = atens.to(at::kDouble).flatten();
+  const at::Tensor expected = reference.to(at::kDouble).flatten();
   const auto* const a = found.const_data_ptr<double>();
   const auto* const b = expected.const_data_ptr<double>();
   for (std::int64_t i = 0; i < expected.numel(); ++i) {
     const bool close = std::abs(a[i] - b[i]) <= tolerance * (1 + std::abs(b[i]));
-    if (!close) throw Error("element {} of {} is {:.9g}, where ATen has {:.9g}", i, what, a[i], b[i]);
+    if (!close)
+      throw Error("element {} of {} is {:.9g}, where the reference has {:.9g}", i, what, a[i], b[i]);
   }
 }
 
@@ -255,69 +257,43 @@ void check_attention(at::ScalarType type) {
   expect_close("the values' gradient", of.value, weights.mT().matmul(gradient.exact), tolerance_of(type));
 }
 
-constexpr kernels::Coefficients kStep{.gradient_scale = 0.5F,
-                                      .step_size = 0.1F,
-                                      .decay = 0.25F,
-                                      .shrink = 0.9F,
-                                      .first = {0.75F, 0.25F},
-                                      .second = {0.875F, 0.125F},
-                                      .root_scale = 2,
-                                      .epsilon = 0.01F};
+/// The arrays of an optimizer's pass.
+struct UpdateArrays {
+  at::Tensor master, gradient, moments, compute;
+  kernels::Update pass;
 
-struct State {
-  at::Tensor master = wave(0.3);
-  at::Tensor gradient = wave(0.7);
-  at::Tensor first = wave(1.1).abs();
-  at::Tensor second = wave(1.3).abs();
+  UpdateArrays(c10::Device device, const kernels::Rule& rule)
+      : master(copy_to(device, wave(0.3))),
+        gradient(copy_to(device, wave(0.7))),
+        moments(copy_to(device, at::arange(1, kernels::Rule::kMaxMoments + 1).outer(wave(1.1).abs()))),
+        compute(at::empty_like(master, at::kBFloat16)),
+        pass{.numel = kNumel,
+             .rule = rule,
+             .master = master.data_ptr<float>(),
+             .gradient = gradient.data_ptr<float>(),
+             .compute = compute.data_ptr(),
+             .compute_type = kernels::Type::kBf16} {
+    for (int i = 0; i < rule.moment_count; ++i) pass.moments[i] = moments[i].data_ptr<float>();
+  }
 };
 
-at::Tensor atens_direction(Rule rule, const State& state) {
-  const at::Tensor decay = state.master.mul(kStep.decay);
-  at::Tensor gradient = state.gradient.mul(kStep.gradient_scale).add(decay, rule == Rule::kLamb ? 0 : 1);
-  at::Tensor first = state.first.lerp(gradient, kStep.first.gain);
-  const at::Tensor second = state.second.lerp(gradient.square(), kStep.second.gain);
-  switch (rule) {
-    case Rule::kAdam:
-    case Rule::kLamb:
-      return first.div(second.sqrt().mul(kStep.root_scale).add(kStep.epsilon))
-          .add(decay, rule == Rule::kLamb ? 1 : 0);
-    case Rule::kLion:
-      return first.sign();
-    case Rule::kAdagrad:
-      return gradient.div(state.first.add(gradient.square()).sqrt().add(kStep.epsilon));
-    case Rule::kMomentumSgd:
-      return first;
-    case Rule::kSgd:
-      break;
-  }
-  return gradient;
-}
-
-void check_update(c10::Device device, Rule rule) {
-  const State before;
-  const State ours{copy_to(device, before.master), copy_to(device, before.gradient),
-                   copy_to(device, before.first), copy_to(device, before.second)};
-  const at::Tensor compute = at::empty_like(ours.master, at::kBFloat16);
-  const at::Tensor sums = copy_to(device, at::zeros({2}, at::kDouble));
-  const kernels::Update pass{.numel = kNumel,
-                             .rule = rule,
-                             .coefficients = kStep,
-                             .master = ours.master.data_ptr<float>(),
-                             .gradient = ours.gradient.data_ptr<float>(),
-                             .moments = {ours.first.data_ptr<float>(), ours.second.data_ptr<float>()},
-                             .compute = compute.data_ptr(),
-                             .compute_type = kernels::Type::kBf16};
+/// ATen lacks most optimizers, so the reference is the portable CPU kernel. tests/ops checks the formulas.
+void check_update(c10::Device device, const kernels::Rule& rule) {
+  const UpdateArrays ours(device, rule);
+  const UpdateArrays portable(c10::kCPU, rule);
   const Operands operands("self-check", ours.master.device());
-  const at::Tensor direction = atens_direction(rule, before);
-  if (rule == Rule::kLamb) {
-    operands.backend().add_lamb_norms(pass, sums.data_ptr<double>());
-    expect_close("the master's norm", sums[0], before.master.square().sum(), kRounding);
-    expect_close("the update's norm", sums[1], direction.square().sum(), kRounding);
+  if (kernels::optimizers()[rule.optimizer].name == "Lamb") {
+    const at::Tensor sums = copy_to(device, at::zeros({2}, at::kDouble));
+    operands.backend().add_lamb_norms(ours.pass, sums.data_ptr<double>());
+    const double direction = kernels::cpu::kPortable.lamb_norms(portable.pass, {0, kNumel}).direction;
+    expect_close("the master's norm", sums[0], portable.master.square().sum(), kRounding);
+    expect_close("the update's norm", sums[1], at::full({}, direction, at::kDouble), kRounding);
   }
-  operands.backend().update(pass);
-  expect_close("the master", ours.master, before.master.mul(kStep.shrink).sub(direction, kStep.step_size),
-               kRounding);
-  expect_close("the 16-bit weights", compute, ours.master.cpu().to(at::kBFloat16), 0);
+  operands.backend().update(ours.pass);
+  kernels::cpu::kPortable.update(portable.pass, {0, kNumel});
+  expect_close("the master", ours.master, portable.master, kRounding);
+  expect_close("the moments", ours.moments, portable.moments, kRounding);
+  expect_close("the 16-bit weights", ours.compute, ours.master.cpu().to(at::kBFloat16), 0);
 }
 
 KernelCheck run(std::string kernel, const std::function<void()>& check) {
@@ -336,9 +312,6 @@ KernelCheck run(std::string kernel, const std::function<void()>& check) {
 std::vector<KernelCheck> check_kernels(c10::Device device) {
   constexpr std::pair<const char*, at::ScalarType> kTypes[] = {
       {"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
-  constexpr std::pair<const char*, Rule> kRules[] = {
-      {"Adam", Rule::kAdam},       {"Lamb", Rule::kLamb}, {"Lion", Rule::kLion},
-      {"Adagrad", Rule::kAdagrad}, {"SGD", Rule::kSgd},   {"SGD with momentum", Rule::kMomentumSgd}};
   constexpr std::pair<const char*, void (*)(c10::Device, at::ScalarType)> kKernels[] = {
       {"convert", check_convert},
       {"accumulate", check_accumulate},
@@ -358,8 +331,10 @@ std::vector<KernelCheck> check_kernels(c10::Device device) {
       checks.push_back(run(fmt::format("attention {}", name), std::bind_front(check_attention, type)));
     }
   }
-  for (const auto& [name, rule] : kRules)
+  for (const kernels::Rule& rule : kernels::sample_rules()) {
+    const std::string name(kernels::optimizers()[rule.optimizer].name);
     checks.push_back(run(name, std::bind_front(check_update, device, rule)));
+  }
   return checks;
 }
 
@@ -367,7 +342,7 @@ void require_kernels(c10::Device device) {
   if (device.is_cuda()) require_gpu(device);
   for (const KernelCheck& check : check_kernels(device)) {
     if (check.problem.empty()) continue;
-    throw Error("the {} kernel disagrees with LibTorch on {}: {}. Run `shardrun doctor`", check.kernel,
+    throw Error("the {} kernel disagrees with its reference on {}: {}. Run `shardrun doctor`", check.kernel,
                 device.str(), check.problem);
   }
 }

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/optimizers/base/optimizer.h"
 #include "runtime/config/engine_config.h"
 
 namespace shardrun::optim {
@@ -22,14 +22,7 @@ struct Segment {
   at::Tensor compute;
 };
 
-struct Step {
-  /// The number of updates of this parameter, this one included.
-  std::int64_t count = 1;
-  /// Multiplies the gradient: unscaling and clipping in one.
-  float gradient_scale = 1;
-  /// Lamb only; from trust_ratio().
-  float trust_ratio = 1;
-};
+using kernels::Step;
 
 /// One fused pass: unscale, clip, update, and write `compute`. On a GPU it only enqueues.
 void update(const config::OptimizerConfig& config, const Step& step, const Segment& segment);

@@ -1,4 +1,4 @@
-"""Prints the CUDA kernels' registers, spills and widest memory accesses. It needs nvcc, and no GPU.
+"""Prints the CUDA kernels' registers, spills and widest memory accesses. It needs nvcc and a build.
 
 python scripts/bench/cuda_code.py [--architecture sm_90]... [kernels/cuda/norms.cu ...]
 
@@ -17,9 +17,11 @@ from pathlib import Path
 
 from harness import ROOT, new_parser, table
 
-# Both as in kernels/cuda/CMakeLists.txt.
+# As in kernels/cuda/CMakeLists.txt.
 ARCHITECTURES = ("sm_70", "sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
-FLAGS = ("-std=c++20", "--fmad=false", f"-I{ROOT}")
+BUILDS = Path(os.environ.get("SHARDRUN_BUILD_DIR", ROOT / "build")).resolve()
+GENERATED = BUILDS.glob("*/kernels/optimizers/list")
+FLAGS = ("-std=c++20", "--fmad=false", f"-I{ROOT}", *(f"-I{folder}" for folder in GENERATED))
 # The bytes that the widest load and store must have, where that is not 16. A pack of four 16-bit numbers
 # has 8, and some kernels write only a sum or two.
 NARROWER = {

@@ -8,6 +8,7 @@
 #include <gmock/gmock.h>
 
 #include "kernels/cuda/module.h"
+#include "kernels/optimizers/base/registry.h"
 #include "tests/kernels/guarded_arrays.h"
 #include "tests/kernels/on_host/blocks.h"
 #include "tests/kernels/on_host/simulation.h"
@@ -158,21 +159,18 @@ TEST_P(CudaKernel, Accumulate) {
   }
 }
 
-Update make_update(GuardedArrays& arrays, std::int64_t numel, Rule rule, Role role) {
+Update make_update(GuardedArrays& arrays, std::int64_t numel, const Rule& rule, Role role) {
   Update pass{.numel = numel,
               .rule = rule,
-              .coefficients = {0.3F, 0.01F, 0.1F, 0.999F, {0.9F, 0.1F}, {0.99F, 0.01F}, 1.7F, 1e-8F},
               .master = arrays.random(role, numel),
               .gradient = arrays.random(Role::kInput, numel)};
-  for (int i = 0; i < moment_count(rule); ++i)
-    pass.moments[i] = arrays.random(role, numel, /*positive=*/true);
+  for (int i = 0; i < rule.moment_count; ++i) pass.moments[i] = arrays.random(role, numel, /*positive=*/true);
   return pass;
 }
 
 TEST_P(CudaKernel, Update) {
   for (const std::int64_t numel : kNumels) {
-    for (const Rule rule :
-         {Rule::kAdam, Rule::kLamb, Rule::kLion, Rule::kAdagrad, Rule::kSgd, Rule::kMomentumSgd}) {
+    for (const Rule& rule : sample_rules()) {
       for (const Type type : kTypes) {
         compare(0, [&](GuardedArrays& arrays, bool gpu) {
           Update pass = make_update(arrays, numel, rule, Role::kOutput);
@@ -187,9 +185,11 @@ TEST_P(CudaKernel, Update) {
 }
 
 TEST_P(CudaKernel, LambNorms) {
+  const auto optimizer = std::ranges::find(optimizers(), "Lamb", &Optimizer::name);
+  const Rule lamb = optimizer->rule([](auto) { return 0.3; }, {.gradient_scale = 0.3F});
   for (const std::int64_t numel : kNumels) {
     compare(0, [&](GuardedArrays& arrays, bool gpu) {
-      const Update pass = make_update(arrays, numel, Rule::kLamb, Role::kInput);
+      const Update pass = make_update(arrays, numel, lamb, Role::kInput);
       double* sums = arrays.holding<double>(Role::kOutput, {0.5, 0.25});
       double* scratch = arrays.scratch<double>(2 * kMaxBlocks);
       if (gpu) {

@@ -8,6 +8,7 @@
 #include <gmock/gmock.h>
 
 #include "kernels/cpu/kernels.h"
+#include "kernels/optimizers/base/registry.h"
 
 namespace shardrun::kernels::cpu {
 namespace {
@@ -21,25 +22,24 @@ std::vector<float> random_floats(std::size_t count, unsigned seed) {
 }
 
 /// The bits of everything that three steps write.
-std::vector<std::uint32_t> after_steps(const Kernels& kernels, Rule rule) {
+std::vector<std::uint32_t> after_steps(const Kernels& kernels, const Rule& rule) {
   constexpr std::int64_t kNumel = 1003;
   std::vector<float> master = random_floats(kNumel, 0);
-  std::vector<float> moments(2 * kNumel);
+  std::vector<float> moments(Rule::kMaxMoments * kNumel);
   std::vector<Fp16> compute(kNumel);
   for (unsigned step = 1; step <= 3; ++step) {
     const std::vector<float> gradient = random_floats(kNumel, step);
     kernels.update({.numel = kNumel,
                     .rule = rule,
-                    .coefficients = {0.3F, 0.01F, 0.1F, 0.999F, {0.9F, 0.1F}, {0.99F, 0.01F}, 1.7F, 1e-8F},
                     .master = master.data(),
                     .gradient = gradient.data(),
-                    .moments = {moments.data(), moments.data() + kNumel},
+                    .moments = {moments.data(), &moments[kNumel], &moments[2 * kNumel], &moments[3 * kNumel]},
                     .compute = compute.data(),
                     .compute_type = Type::kFp16},
                    {0, kNumel});
   }
   std::vector<std::uint32_t> bits;
-  bits.reserve(4 * kNumel);
+  bits.reserve(master.size() + moments.size() + compute.size());
   for (const float value : master) bits.push_back(std::bit_cast<std::uint32_t>(value));
   for (const float value : moments) bits.push_back(std::bit_cast<std::uint32_t>(value));
   for (const Fp16 value : compute) bits.push_back(value.bits);
@@ -47,8 +47,7 @@ std::vector<std::uint32_t> after_steps(const Kernels& kernels, Rule rule) {
 }
 
 TEST(InstructionSets, AllTakeTheSameOptimizerStepsBitForBit) {
-  for (const Rule rule :
-       {Rule::kAdam, Rule::kLamb, Rule::kLion, Rule::kAdagrad, Rule::kSgd, Rule::kMomentumSgd}) {
+  for (const Rule& rule : sample_rules()) {
     for (const Kernels* kernels : runnable()) {
       EXPECT_EQ(after_steps(*kernels, rule), after_steps(kPortable, rule)) << kernels->instruction_set;
     }

@@ -10,6 +10,7 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "kernels/optimizers/base/registry.h"
 #include "tests/ops/device_test.h"
 
 namespace shardrun::optim {
@@ -60,10 +61,14 @@ void lamb(const OptimizerConfig& c, std::int64_t count, const Segment& s) {
   s.master.sub_(u.mul(ratio), c.learning_rate * (c.bias_correction ? correction : 1));
 }
 
-const OptimizerConfig kEachRule[] = {
-    {.kind = kAdam, .weight_decay = 0.1}, {.kind = kLamb, .weight_decay = 0.1},
-    {.kind = kLion, .weight_decay = 0.1}, {.kind = kAdagrad, .weight_decay = 0.1},
-    {.kind = kSgd, .weight_decay = 0.1},  {.kind = kSgd, .momentum = 0.9}};
+/// Every optimizer in kernels/optimizers, and SGD with a momentum too.
+std::vector<OptimizerConfig> each_rule() {
+  std::vector<OptimizerConfig> configs{{.kind = kSgd, .momentum = 0.9}};
+  for (int kind = 0; kind < std::ssize(kernels::optimizers()); ++kind) {
+    configs.push_back({.kind = static_cast<config::OptimizerKind>(kind), .weight_decay = 0.1});
+  }
+  return configs;
+}
 
 Segment slice(const Segment& whole, std::int64_t first, std::int64_t end) {
   Segment part{whole.master.slice(0, first, end),
@@ -167,7 +172,7 @@ TEST_P(Update, LambMatchesItsFormula) {
 }
 
 TEST_P(Update, ShardBoundariesChangeNoBit) {
-  for (const OptimizerConfig& config : kEachRule) {
+  for (const OptimizerConfig& config : each_rule()) {
     const at::Tensor start = at::randn({1100});
     const Segment whole = segment_of(config, start, at::kBFloat16);
     const Segment cut = segment_of(config, start, at::kBFloat16);
@@ -187,7 +192,7 @@ TEST_P(Update, ShardBoundariesChangeNoBit) {
 }
 
 TEST_P(Update, PaddingStaysZero) {
-  for (OptimizerConfig config : kEachRule) {
+  for (OptimizerConfig config : each_rule()) {
     for (const double epsilon : {1e-8, 0.0}) {
       config.epsilon = epsilon;
       const Segment segment = segment_of(config, at::zeros({21}), at::kHalf);

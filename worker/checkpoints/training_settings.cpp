@@ -7,6 +7,8 @@
 
 #include <fmt/format.h>
 
+#include "runtime/base/text.h"
+#include "runtime/config/hyperparameters.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/source.h"
 
@@ -91,8 +93,8 @@ RunFacts facts_under(const RunFacts& facts, std::string_view prefix) {
   return found;
 }
 
-const char* optimizer_name(const config::Job& job) {
-  return std::array{"adam", "lamb", "lion", "adagrad", "sgd"}.at(static_cast<int>(job.engine.optimizer.kind));
+std::string optimizer_name(const config::Job& job) {
+  return lower_case(config::optimizer_of(job.engine.optimizer.kind).name);
 }
 
 TrainingSettings::TrainingSettings(const config::JobSource& source, const config::Job& job, int world_size)

@@ -17,7 +17,7 @@ using RunFacts = std::map<std::string, std::string>;
 RunFacts facts_under(const RunFacts& facts, std::string_view prefix);
 
 /// As checkpoints have it.
-const char* optimizer_name(const config::Job& job);
+std::string optimizer_name(const config::Job& job);
 
 /// What a command asks of training, apart from the model and the rows: the optimizer, the schedule, the
 /// length, the batch and the precision. Where the job runs and what it reports are no part of it.

@@ -30,7 +30,7 @@ SelfTest test_kernels(c10::Device device) {
     if (!check.problem.empty() && failures++ == 0) test.detail = check.kernel + ": " + check.problem;
   }
   if (failures == 0) {
-    test.detail = fmt::format("all {} agree with ATen", checks.size());
+    test.detail = fmt::format("all {} agree with their references", checks.size());
   } else {
     test.verdict = Verdict::kFailed;
     test.detail = fmt::format("{} of {}, the first being {}", failures, checks.size(), test.detail);

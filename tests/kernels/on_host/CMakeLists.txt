@@ -8,7 +8,7 @@ target_compile_options(cuda_on_host_headers INTERFACE
 
 add_library(cuda_on_host_objects OBJECT accesses.cpp blocks.cpp runtime.cpp sources.cpp)
 set_target_properties(cuda_on_host_objects PROPERTIES UNITY_BUILD OFF CXX_VISIBILITY_PRESET hidden)
-target_link_libraries(cuda_on_host_objects PUBLIC cuda_on_host_headers Threads::Threads)
+target_link_libraries(cuda_on_host_objects PUBLIC cuda_on_host_headers Threads::Threads PRIVATE shardrun_optimizer_list)
 target_compile_options(cuda_on_host_objects PRIVATE -O1 -UNDEBUG)
 
 add_library(cuda_on_host MODULE)

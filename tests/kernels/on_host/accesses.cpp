@@ -68,7 +68,7 @@ void of_update(Stream stream, const Update& pass) {
   const Report report{stream, "the update kernel"};
   report.reads(pass.gradient, pass.numel);
   report.writes(pass.master, pass.numel);
-  for (int moment = 0; moment < moment_count(pass.rule); ++moment)
+  for (int moment = 0; moment < pass.rule.moment_count; ++moment)
     report.writes(pass.moments[moment], pass.numel);
   report.writes(pass.compute, pass.numel, pass.compute_type);
 }
@@ -77,7 +77,8 @@ void of_lamb_norms(Stream stream, const Update& pass, double* sums, double* scra
   const Report report{stream, "the kernel of Lamb's norms"};
   report.reads(pass.gradient, pass.numel);
   report.reads(pass.master, pass.numel);
-  for (const float* moment : pass.moments) report.reads(moment, pass.numel);
+  for (int moment = 0; moment < pass.rule.moment_count; ++moment)
+    report.reads(pass.moments[moment], pass.numel);
   report.writes(sums, 2);
   report.writes(scratch, 2 * kMaxBlocks);
 }
