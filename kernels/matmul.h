@@ -17,7 +17,7 @@ struct Matrix {
 /// result = scale x left x right + addend, summed in fp32 and rounded once. An element's bits depend on its
 /// own row and column alone, not on the size of the rest.
 struct Matmul {
-  /// The grain of the work: what stays in the second-level cache, and then in the third.
+  /// The blocks are sized for the second-level cache, and the spans for the third.
   static constexpr std::int64_t kDepthBlock = 256;
   static constexpr std::int64_t kColumnBlock = 256;
   static constexpr std::int64_t kRowSpan = 1056;

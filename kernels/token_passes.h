@@ -45,17 +45,17 @@ struct NormForward {
 
 struct NormBackward {
   Tokens tokens;
-  /// The output's, or without a norm the sum's.
+  /// The gradient of the output, or without a norm that of the sum.
   const void* gradient = nullptr;
   Dropout dropout;
-  /// These five are there if the weight is.
+  /// These five are null if there was no norm.
   const void* weight = nullptr;
   const void* sum = nullptr;
   const Moments* moments = nullptr;
   void* of_sum = nullptr;
   float* weight_bands = nullptr;
   bool centred = true;
-  /// There if dropout is active.
+  /// Null unless dropout is active.
   void* of_input = nullptr;
   float* shift_bands = nullptr;
   float* bias_bands = nullptr;

@@ -55,7 +55,8 @@ class AttentionLoops : SmallMatrices<Isa> {
     std::int64_t head;
     std::int64_t first;
     std::int64_t queries;
-    /// All that its queries see lie in this range, which starts on a vector.
+    /// The keys that the block's queries can see lie in this range, which starts at a multiple of the vector
+    /// length.
     std::int64_t first_key;
     std::int64_t keys;
   };
@@ -86,7 +87,7 @@ class AttentionLoops : SmallMatrices<Isa> {
 
   void run_backward(Range rows) const {
     const Matrix of_key = at(layout_.of_key);
-    // These two take the place of what is no longer needed.
+    // These two gradients reuse areas that the backward pass no longer needs.
     const Matrix of_value = at(layout_.value);
     const Matrix of_query = at(layout_.output);
     const Matrix of_output = at(layout_.output);

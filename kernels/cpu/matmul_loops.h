@@ -96,7 +96,7 @@ class MatmulLoops {
   /// One panel of the left operand times a block of the right: a row of tiles, each contiguous.
   struct Strip {
     const float* left;
-    /// From `left` to the next panel.
+    /// The distance from `left` to the next panel.
     std::int64_t panel;
     const float* right;
     /// In words.
@@ -230,7 +230,7 @@ class MatmulLoops {
     }
   }
 
-  /// Into panels of one tile's width, each depth after depth.
+  /// Packs the right operand into panels as wide as a tile, each laid out depth after depth.
   [[gnu::noinline, gnu::flatten]] static void pack_right(Matrix matrix, Range depth, Range columns,
                                                          float* to) {
     const std::int64_t panel = words(length(depth)) * kWidth;
@@ -296,12 +296,12 @@ class MatmulLoops {
   static consteval int interleaved(int lane, int half) {
     return lane / 4 * 4 + half * 2 + lane % 4 / 2 + lane % 2 * kLanes;
   }
-  /// The same for whole groups, across the vectors.
+  /// The source of a lane when whole groups of four lanes are interleaved.
   static consteval int grouped(int lane, int half) {
     return half * kLanes / 2 + lane / 8 * 4 + lane % 4 + lane / 4 % 2 * kLanes;
   }
 
-  /// First the 4 x 4 squares, which the cheap shuffles stay inside, and then the square of those squares.
+  /// Transposes each 4 x 4 square, which takes only cheap shuffles, and then swaps the squares.
   template <int... kLane>
   static void transpose(Floats (&rows)[kLanes], std::integer_sequence<int, kLane...> /*lanes*/) {
     constexpr int kGroups = kLanes / 4;

@@ -5,14 +5,14 @@
 
 #include "kernels/cpu/vectors.h"
 
-// What the 32-bit words of a matmul's packed operands hold. Each kind has:
-//   kDepths        the depths in a word
+// A matmul packs its operands into 32-bit words. A depth is one index along the dimension that is summed
+// over, and a word holds the values of one or two depths. Each kind of word has:
+//   kDepths        how many depths a word holds
 //   with_element   calls its argument with an element of an operand's type
-//   along          a vector of words from `count` depths that lie side by side
-//   across         a word for each of `count` rows or columns that lie side by side, from `depths` depths
-//                  that are `stride` apart
-//   multiply_add   sums + word x words
-// What is past a count is zero.
+//   along          loads a vector of words from `count` depths that lie side by side
+//   across         loads a word for each of `count` adjacent rows or columns, whose depths are `stride` apart
+//   multiply_add   returns sums + word x words
+// Whatever lies past a count is loaded as zero.
 namespace shardrun::kernels::cpu {
 
 /// One depth of any type, widened to fp32.

@@ -36,7 +36,8 @@ class SmallMatrices {
     std::int64_t columns;
   };
 
-  /// Both also write the columns up to the end of the last vector, from those of `right`.
+  /// Both write whole vectors, so they also compute the columns past the end, from whatever `right` holds
+  /// there.
   static void multiply(Left left, Matrix right, Matrix result, Shape shape) {
     panels<kTileVectors>({left, right, result, shape, false}, 0);
   }
@@ -44,7 +45,7 @@ class SmallMatrices {
     panels<kTileVectors>({left, right, result, shape, true}, 0);
   }
 
-  /// Of whole squares of four.
+  /// Transposes in 4 x 4 squares, so it rounds both sizes up to a multiple of four.
   static void transpose(Matrix from, Matrix to, std::int64_t rows, std::int64_t columns) {
     using Four = typename V::Four;
     for (std::int64_t row = 0; row < rows; row += 4) {

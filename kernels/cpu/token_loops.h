@@ -112,7 +112,7 @@ class TokenLoops {
   using V = Vectors<Isa>;
   using Floats = typename V::Floats;
 
-  /// One band's sums, or nothing if `bands` is null.
+  /// Adds up one band (see Note [Sums by band]), or does nothing if `bands` is null.
   class BandSum {
    public:
     BandSum(float* bands, Tokens tokens, Range band)

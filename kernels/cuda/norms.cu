@@ -9,7 +9,7 @@ constexpr int kWarps = kThreads / kWarp;
 
 std::int64_t blocks_for_rows(const Tokens& tokens) { return (tokens.rows + kWarps - 1) / kWarps; }
 
-/// The same for all of a warp.
+/// The row that this thread's warp works on.
 __device__ std::int64_t my_row() { return std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp; }
 
 /// A thread gets the same columns each time, so it may read what it has stored.

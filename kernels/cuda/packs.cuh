@@ -14,9 +14,9 @@
 namespace shardrun::kernels::cuda {
 
 inline constexpr int kThreads = 256;
-/// In flat passes: 16 bytes of fp32.
+/// The size of a pack in a pass over flat arrays, which is 16 bytes of fp32.
 inline constexpr int kPackNumel = 4;
-/// In passes over a matrix's rows.
+/// The size of a pack in a pass over a matrix's rows.
 inline constexpr int kPackBytes = 16;
 template <typename T>
 inline constexpr int kRowPackNumel = kPackBytes / sizeof(T);
@@ -125,7 +125,7 @@ __device__ void for_each_flat_pack(std::int64_t numel, Visit visit) {
                             visit);
 }
 
-/// It does not depend on the GPU, so the order of a sum does not either.
+/// The number of blocks does not depend on the GPU, so the order of a sum does not either.
 inline std::int64_t blocks_for(std::int64_t numel) {
   constexpr std::int64_t kBlockNumel = kThreads * kPackNumel;
   return numel >= kMaxBlocks * kBlockNumel ? kMaxBlocks : (numel + kBlockNumel - 1) / kBlockNumel;

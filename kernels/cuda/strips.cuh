@@ -8,7 +8,7 @@
 /// parameter once and sums its gradient in registers, while a warp still reads along a row.
 namespace shardrun::kernels::cuda {
 
-/// Of the strips of a pass that sums nothing.
+/// The height of a strip in a pass that sums nothing.
 inline constexpr std::int64_t kStripRows = 4;
 
 struct Strip {
@@ -16,7 +16,7 @@ struct Strip {
   std::int64_t first_row;
   std::int64_t end_row;
   std::int64_t column;
-  /// Of columns.
+  /// How many columns the strip has.
   int count;
 };
 
@@ -32,7 +32,7 @@ class Strips {
     return ((rows_ + strip_rows_ - 1) / strip_rows_ * packs_ + kThreads - 1) / kThreads;
   }
 
-  /// In a launch with blocks(). The last few threads get a first row past the end.
+  /// This thread's strip, in a launch of blocks() blocks. The last few threads get a first row past the end.
   __device__ Strip mine() const {
     const std::int64_t thread = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
     const std::int64_t index = thread / packs_;
@@ -52,7 +52,7 @@ class Strips {
 template <typename T>
 using RowPack = Floats<kRowPackNumel<T>>;
 
-/// All `filler` if the array is null.
+/// Loads a pack of the array, or one full of `filler` if the array is null.
 template <typename T>
 __device__ RowPack<T> load_as(const void* array, std::int64_t i, int count, float filler = 0) {
   if (array != nullptr) return load<kRowPackNumel<T>>(static_cast<const T*>(array) + i, count, filler);

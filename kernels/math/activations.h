@@ -7,7 +7,7 @@
 // See Note [Shared formulas].
 namespace shardrun::kernels {
 
-/// Each is x times a gate that rises from 0 to 1.
+/// The activation functions. Each is x times a gate that rises from 0 to 1.
 enum class Curve { kGelu, kTanhGelu, kSilu };
 
 /// Calls `visit` with the curve as a std::integral_constant.

@@ -23,7 +23,7 @@ struct Dropout {
   std::uint64_t seed = 0;
   /// The probability times 2^kBits.
   std::uint32_t threshold = 0;
-  /// Of what is kept.
+  /// Multiplies the elements that are kept.
   float scale = 1;
 
   struct Row {

@@ -7,7 +7,7 @@
 // See Note [Shared formulas].
 namespace shardrun::kernels {
 
-/// Of one row. An RMS norm's mean is 0.
+/// The statistics of one row. An RMS norm's mean is 0.
 struct Moments {
   float mean;
   float inverse_deviation;

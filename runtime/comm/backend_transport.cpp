@@ -47,11 +47,6 @@ class BackendTransport final : public Transport {
   void close() override { backend_->close(); }
 
  private:
-  /// Keeps the operators below from the caller's interceptor, autocast and the like.
-  struct PlainDispatch {
-    c10::impl::ForceDispatchKeyGuard guard{c10::default_included_set, c10::default_excluded_set};
-  };
-
   /// Allocated at first use, and so on the stream that uses it.
   at::Tensor staging(at::Tensor& buffer, std::int64_t numel, at::ScalarType dtype) const {
     if (!buffer.defined()) buffer = at::empty({staging_bytes_}, at::TensorOptions(at::kByte).device(device_));

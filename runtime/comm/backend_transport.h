@@ -17,7 +17,7 @@ enum class Summing {
   kWidened,
 };
 
-/// A library's own collectives, on flat tensors and the current stream.
+/// The plain collectives of a library such as NCCL, on flat tensors and the current stream.
 class Backend {
  public:
   Backend(int rank, int world_size) : rank_(rank), world_size_(world_size) {}
@@ -34,7 +34,7 @@ class Backend {
   virtual void all_to_all(const at::Tensor& from, const at::Tensor& to) = 0;
   /// `to` becomes the sum of this rank's slice of every rank's `from`. Both are fp32.
   virtual void reduce_scatter(const at::Tensor& from, const at::Tensor& to) = 0;
-  /// As a Transport's.
+  /// See Transport::check() and Transport::close().
   virtual void check() {}
   virtual void close() {}
 
@@ -43,7 +43,8 @@ class Backend {
   int world_size_;
 };
 
-/// It keeps two buffers of `staging_bytes` on `device`, so all calls must be made on one stream.
+/// Builds a Transport on a Backend. It keeps two buffers of `staging_bytes` on `device`, so all calls must be
+/// made on one stream.
 std::unique_ptr<Transport> backend_transport(std::unique_ptr<Backend> backend, c10::Device device,
                                              Summing summing, std::int64_t staging_bytes);
 

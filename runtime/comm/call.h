@@ -14,7 +14,7 @@ struct Call {
 
   Kind kind = Kind::kSum;
   c10::ScalarType dtype = c10::ScalarType::Undefined;
-  /// Of one rank's shard, or of the values of an all_reduce.
+  /// The size of one rank's shard, or the number of values in an all_reduce.
   std::int64_t numel = 0;
   /// Counts the group's calls of every kind, from 1.
   std::int64_t sequence = 0;

@@ -26,9 +26,10 @@ class Work {
 /// kOr is bitwise, and for integers alone.
 enum class Reduction { kSum, kMin, kMax, kOr };
 
-/// Every rank makes the same calls in the same order, from one thread at a time. Tensors are flat,
-/// contiguous and on the group's device. Tensor collectives start after what the current stream holds,
-/// and take effect in the order of the calls. A lost peer is a PeerError.
+/// The collectives of one process group. Every rank makes the same calls in the same order, from one thread
+/// at a time. Tensors are flat, contiguous and on the group's device. A tensor collective starts after the
+/// work already on the current stream, and takes effect in the order of the calls. Losing a peer throws
+/// PeerError.
 class Collectives {
  public:
   virtual ~Collectives() = default;
@@ -52,7 +53,7 @@ class Collectives {
   virtual void all_reduce(std::span<double> values, Reduction reduction) = 0;
   virtual void all_reduce(std::span<std::int64_t> values, Reduction reduction) = 0;
 
-  /// The end of the tensor collectives that this rank has started on a GPU.
+  /// Returns an event that passes when the GPU has finished the tensor collectives started so far.
   virtual StreamEvent latest() const = 0;
   /// Blocks until every rank has finished its tensor collectives, so that any of them may exit.
   virtual void drain() = 0;

@@ -54,13 +54,14 @@ int find_remote_rank(KeyValueStore& store, const std::string& prefix, const Grou
   return remote;
 }
 
-/// As large as 16 MB for all of a rank's boxes allows, within what keeps a socket busy.
+/// Shares 16 MB among a rank's inboxes and outboxes, but keeps each between 64 KiB and 1 MiB.
 std::int64_t gloo_message_bytes(int world_size) {
   constexpr std::int64_t kUnit = 64 << 10;
   return std::clamp<std::int64_t>(128 / world_size, 1, 16) * kUnit;
 }
 
-/// Aborting the communicator instead would let the rank go on with whatever its buffers hold.
+/// Ends the process if NCCL has failed. Only aborting the communicator would let the rank go on training with
+/// whatever its buffers hold.
 void exit_if_failed(Transport& transport, const GroupOptions& options) {
   try {
     transport.check();
@@ -100,7 +101,7 @@ GroupParts connect_parts(KeyValueStore& store, const GroupOptions& options, Acti
   const bool overlap = !shm || options.overlap.value_or(at::get_num_threads() > 1);
   return {.rounds = std::move(links.rounds),
           .transport = link_transport(std::move(links.tensors)),
-          .runner = overlap ? thread_runner(activity) : inline_runner(activity)};
+          .runner = host_runner(activity, overlap)};
 }
 
 }  // namespace
@@ -110,7 +111,8 @@ std::unique_ptr<Collectives> connect(KeyValueStore& store, const GroupOptions& o
   static Activity unwatched;
   Activity& activity = options.activity != nullptr ? *options.activity : unwatched;
   if (options.world_size == 1) {
-    return make_group(options, activity, {.transport = solo_transport(), .runner = inline_runner(activity)});
+    return make_group(options, activity,
+                      {.transport = solo_transport(), .runner = host_runner(activity, /*overlap=*/false)});
   }
   auto group = make_group(options, activity, connect_parts(store, options, activity));
   if (!options.device.is_cpu()) {

@@ -10,6 +10,8 @@
 
 namespace shardrun::comm {
 
+/// `rounds` carries the all-reduces on the host. For tensor collectives, `transport` moves the bytes and
+/// `runner` decides on which thread or stream. connect() chooses all three for the device and the hosts.
 struct GroupParts {
   /// Null in a world of one.
   std::unique_ptr<Link> rounds;
@@ -17,7 +19,7 @@ struct GroupParts {
   std::unique_ptr<Runner> runner;
 };
 
-/// Checks and numbers the calls, and passes them on to the parts.
+/// Returns Collectives that check and number each call, and pass it on to the parts.
 std::unique_ptr<Collectives> make_group(const GroupOptions& options, Activity& activity, GroupParts parts);
 
 }  // namespace shardrun::comm

@@ -25,7 +25,7 @@ struct GroupOptions {
   config::Transport transport = config::Transport::kAuto;
   /// The address of this host that Gloo listens on.
   std::string address = "127.0.0.1";
-  /// Longer than the coordinator's own, so that it speaks first.
+  /// How long to wait for a peer. It should exceed the coordinator's timeout, whose message says more.
   std::chrono::seconds timeout{1800};
   /// Optional; must outlive the group.
   Activity* activity = nullptr;
@@ -35,7 +35,7 @@ struct GroupOptions {
   /// For shared memory: whether tensor collectives run on a thread of their own, beside the caller's
   /// work. By default they do if LibTorch has more than one thread. Ranks may differ.
   std::optional<bool> overlap;
-  /// Ranks with different values are taken to be on different hosts. Empty: found out.
+  /// Ranks with different values are taken to be on different hosts. If empty, host_identity() is used.
   std::string host;
 };
 

@@ -16,8 +16,8 @@ enum class Pattern {
   kScatter,
 };
 
-/// Bounded messages in host memory, from every rank to every rank, in lockstep: fill the outboxes,
-/// exchange, read the inboxes. For one thread at a time, except abort().
+/// Exchanges messages of bounded size between all ranks, in host memory. In lockstep, each rank fills its
+/// outboxes, calls exchange() and reads its inboxes. Only abort() may be called from a second thread.
 class Link {
  public:
   Link(int rank, int world_size) : rank_(rank), world_size_(world_size) {}
@@ -30,14 +30,15 @@ class Link {
 
   /// The most bytes in one message: a multiple of 64, and the same on every rank.
   virtual std::int64_t capacity(Pattern pattern) const = 0;
-  /// Good for the next exchange only.
+  /// Where to write the message for `peer`. It is valid for the next exchange only.
   virtual std::byte* outbox(int peer) = 0;
-  /// What `peer`, which may be this rank, sent here. Good until an outbox is next written.
+  /// The message from `peer`, which may be this rank. It is valid until an outbox is next written.
   virtual std::byte* inbox(int peer, Pattern pattern) = 0;
   /// Makes the exchange under way, and later ones, fail without waiting for a peer.
   virtual void abort() = 0;
 
-  /// Blocks for the other ranks. After a failure the ranks are out of step, so it is thrown again.
+  /// Blocks for the other ranks. After a failure the ranks are out of step, so every later call throws it
+  /// too.
   void exchange(const Call& call, Pattern pattern, std::int64_t bytes) {
     if (failure_) std::rethrow_exception(failure_);
     try {
@@ -60,7 +61,7 @@ class Link {
   std::exception_ptr failure_;
 };
 
-/// Separate, so that a host-side round never queues behind a tensor.
+/// There are two links so that a small all-reduce never queues behind a tensor.
 struct Links {
   std::unique_ptr<Link> rounds;
   std::unique_ptr<Link> tensors;

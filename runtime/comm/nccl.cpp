@@ -147,7 +147,7 @@ class NcclBackend final : public Backend {
     throw Error("{}", message);
   }
 
-  /// The results are already in, so a failure here is of no interest.
+  /// Ends the communicator with `how`, once. The results are already in, so a failure here does not matter.
   void end(Result (*how)(nccl::Communicator*)) {
     std::unique_lock lock(mutex_);
     nccl::Communicator* communicator = std::exchange(communicator_, nullptr);

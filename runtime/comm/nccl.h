@@ -10,7 +10,7 @@
 
 namespace shardrun::comm {
 
-/// Of the NCCL that PyTorch uses, as 22809 for 2.28.9. Unset if there is none.
+/// The version of the NCCL that PyTorch uses, as 22809 for 2.28.9. Unset if there is none.
 std::optional<int> nccl_version();
 
 /// Blocks until every rank has called it. NCCL opens its connections at the first collectives.

@@ -1,6 +1,7 @@
 #include "runtime/comm/runner.h"
 
 #include <chrono>
+#include <optional>
 #include <thread>
 
 #include <c10/core/StreamGuard.h>
@@ -12,12 +13,6 @@
 
 namespace shardrun::comm {
 namespace {
-
-void run_counted(const std::function<void()>& collective, Activity& activity) {
-  ++activity.reached;
-  collective();
-  ++activity.completed;
-}
 
 class HostWork final : public Work {
  public:
@@ -36,24 +31,11 @@ class HostWork final : public Work {
   std::shared_future<void> done_;
 };
 
-class InlineRunner final : public Runner {
+class HostRunner final : public Runner {
  public:
-  explicit InlineRunner(Activity& activity) : activity_(activity) {}
-
-  std::unique_ptr<Work> start(std::function<void()> collective) override {
-    const WaitTimer timer(activity_);
-    run_counted(collective, activity_);
-    return std::make_unique<HostWork>(activity_);
-  }
-
- private:
-  Activity& activity_;
-};
-
-class ThreadRunner final : public Runner {
- public:
-  explicit ThreadRunner(Activity& activity) : activity_(activity) {
-    queue_.submit([] {
+  HostRunner(Activity& activity, bool overlap) : activity_(activity) {
+    if (!overlap) return;
+    queue_.emplace().submit([] {
       // A second OpenMP team would fight the caller's for the cores.
       ops::use_one_thread();
       profile::name_thread("collectives");
@@ -61,18 +43,24 @@ class ThreadRunner final : public Runner {
   }
 
   std::unique_ptr<Work> start(std::function<void()> collective) override {
-    return std::make_unique<HostWork>(activity_, queue_.submit([this, collective = std::move(collective)] {
-      run_counted(collective, activity_);
-    }));
+    auto counted = [this, collective = std::move(collective)] {
+      ++activity_.reached;
+      collective();
+      ++activity_.completed;
+    };
+    if (queue_) return std::make_unique<HostWork>(activity_, queue_->submit(std::move(counted)));
+    const WaitTimer timer(activity_);
+    counted();
+    return std::make_unique<HostWork>(activity_);
   }
 
   void finish() override {
-    HostWork(activity_, queue_.submit([] {})).wait();
+    if (queue_) HostWork(activity_, queue_->submit([] {})).wait();
   }
 
  private:
   Activity& activity_;
-  SerialQueue queue_;
+  std::optional<SerialQueue> queue_;
 };
 
 /// The caching allocator reuses a freed block at once on the stream that allocated it. So the tensors
@@ -154,9 +142,9 @@ class StreamRunner final : public Runner {
 
 }  // namespace
 
-std::unique_ptr<Runner> inline_runner(Activity& activity) { return std::make_unique<InlineRunner>(activity); }
-
-std::unique_ptr<Runner> thread_runner(Activity& activity) { return std::make_unique<ThreadRunner>(activity); }
+std::unique_ptr<Runner> host_runner(Activity& activity, bool overlap) {
+  return std::make_unique<HostRunner>(activity, overlap);
+}
 
 std::unique_ptr<Runner> stream_runner(c10::Device device, Activity& activity, std::function<void()> watch) {
   return std::make_unique<StreamRunner>(device, activity, std::move(watch));

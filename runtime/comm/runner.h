@@ -33,17 +33,14 @@ class Runner {
   /// `collective` holds the tensors that it uses.
   virtual std::unique_ptr<Work> start(std::function<void()> collective) = 0;
   /// Blocks until all that were started have finished.
-  virtual void finish() {}
+  virtual void finish() = 0;
   virtual StreamEvent latest() const { return {}; }
 };
 
-/// At once, on the calling thread.
-std::unique_ptr<Runner> inline_runner(Activity& activity);
+/// Runs each collective at once on the calling thread, or with `overlap` on a thread of its own.
+std::unique_ptr<Runner> host_runner(Activity& activity, bool overlap);
 
-/// On a thread of its own, which uses one core.
-std::unique_ptr<Runner> thread_runner(Activity& activity);
-
-/// On a stream of its own. While the device has work left there, another thread calls `watch` every 10 ms.
+/// Runs them on a stream of its own. While that has work left, another thread calls `watch` every 10 ms.
 std::unique_ptr<Runner> stream_runner(c10::Device device, Activity& activity, std::function<void()> watch);
 
 }  // namespace shardrun::comm

@@ -31,6 +31,7 @@ constexpr std::int64_t kLineBytes = 64;
 constexpr std::int64_t kStagingBytes = 4 << 20;
 constexpr std::int64_t kLeastSlotBytes = 256 << 10;
 
+/// A lane is the part of the segment that one link uses.
 enum Lane : std::uint8_t { kRounds, kTensors, kLanes };
 
 struct alignas(kLineBytes) Barrier {
@@ -46,7 +47,7 @@ struct Header {
   std::atomic<int> departed;
 };
 
-/// One rank's place on one lane.
+/// What one rank tells the others about its latest calls on one lane.
 struct alignas(kLineBytes) Mailbox {
   std::array<Call, 2> calls;
   std::atomic<std::int64_t> turns;
@@ -208,7 +209,7 @@ class ShmLink final : public Link {
     return ranks;
   }
 
-  /// If not, the peer that a rank spins for may be waiting for that rank's core, or its quota.
+  /// Spinning pays only with a core for each rank. Otherwise the peer may be waiting for the spinner's core.
   bool ranks_have_own_cores() const {
     cpu_set_t all{};
     for (int peer = 0; peer < world_size(); ++peer) CPU_OR(&all, &all, &members_[peer].cores);

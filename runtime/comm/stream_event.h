@@ -17,11 +17,11 @@ using WaitSite = std::source_location;
 /// The calling thread's stream on `device`, which may be the CPU.
 c10::Stream current_stream(c10::Device device);
 
-/// The end of what a stream holds so far. Every wait for a GPU's stream goes through one. Any thread may
-/// use it, whatever its current device.
+/// An event recorded after the work that a stream holds so far. Every wait for a GPU's stream goes through
+/// one. Any thread may use it, whatever its current device.
 class StreamEvent {
  public:
-  /// One that has passed, as has any on a CPU.
+  /// Makes an event that has already passed. So has any event on a CPU.
   StreamEvent() = default;
   explicit StreamEvent(c10::Stream stream);
 

@@ -111,7 +111,7 @@ void copy_flat(const at::Tensor& from, const at::Tensor& to) {
   if (to.is_cpu()) {
     std::memcpy(to.data_ptr(), from.const_data_ptr(), to.nbytes());
   } else {
-    const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
+    const PlainDispatch plain;
     to.copy_(from);
   }
 }

@@ -34,6 +34,11 @@ class Transport {
   virtual void close() {}
 };
 
+/// While this lives, operators bypass the engine's interceptor, autocast and the user's dispatch modes.
+class PlainDispatch {
+  c10::impl::ForceDispatchKeyGuard guard_{c10::default_included_set, c10::default_excluded_set};
+};
+
 /// For a world of one, on any device.
 std::unique_ptr<Transport> solo_transport();
 
@@ -44,7 +49,7 @@ std::unique_ptr<Transport> link_transport(std::unique_ptr<Link> link);
 /// where the caller may be in the middle of paging a parameter in.
 at::Tensor slice(const at::Tensor& flat, std::int64_t begin, std::int64_t numel);
 
-/// As ops::convert, for any type if both have the same. Does nothing if they are the same memory.
+/// Copies a flat tensor, converting as ops::convert does if the types differ. It skips a copy onto itself.
 void copy_flat(const at::Tensor& from, const at::Tensor& to);
 
 }  // namespace shardrun::comm

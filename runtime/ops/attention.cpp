@@ -121,7 +121,8 @@ class Description {
             positions(all.position_key)};
   }
 
-  /// A task is one row's head of keys. Positions' gradients are sums over the rows, so then it has all rows.
+  /// Each task is one key head of one row. With relative positions it takes all rows, since their gradients
+  /// are sums over the rows.
   void run(decltype(cpu::Kernels::attention_forward) kernel, bool backward) const {
     const bool whole = pass_.relative();
     const std::int64_t tasks = (whole ? 1 : pass_.rows) * pass_.key_heads;
@@ -157,7 +158,7 @@ AttentionOperands from_list(at::TensorList list) {
   return {list.at(0), list.at(1), list.at(2), list.at(3), list.at(4)};
 }
 
-/// Without gradients, it is the forward pass.
+/// Runs the backward pass, or the forward pass if `gradients` is empty.
 void run_attention(at::TensorList operands, double scale, double dropout, std::int64_t seed, bool causal,
                    std::int64_t window, const Optional& mask, const Optional& starts, std::int64_t length,
                    const Tensor& output, at::TensorList gradients) {

@@ -27,15 +27,15 @@ struct AttentionRules {
   double scale = 1;
   Dropout dropout;
   bool causal = false;
-  /// Not 0: a causal query sees only this many keys, its own included.
+  /// Unless it is 0, a causal query sees only this many keys, its own included.
   std::int64_t window = 0;
   /// Optional, and not with `starts`: added to the scaled scores, to whose shape it is broadcast. A query
   /// that sees no key gives zeros.
   at::Tensor mask;
-  /// Optional, int64: the operands have one row, in which row r is the tokens from starts[r] up to starts[r +
-  /// 1].
+  /// Optional int64 offsets for packed rows, like FlashAttention's cu_seqlens. The operands then have one
+  /// row, in which row r of the batch begins at token starts[r] and ends where the next begins.
   at::Tensor starts;
-  /// With `starts`: no row is longer.
+  /// With `starts`, a bound on the length of a row.
   std::int64_t length = 0;
 };
 

@@ -6,8 +6,9 @@
 
 namespace shardrun::ops {
 
-/// Runs whole passes on one kind of device: on a CPU over LibTorch's threads, and on a GPU on the current
-/// device's current stream. Every pointer is to that device's memory, and every sum has a fixed order.
+/// Runs kernels on one kind of device: on a CPU over LibTorch's threads, and on a GPU on the current stream.
+/// A pass is the arguments of one kernel call. Its pointers are to that device's memory, and every sum has a
+/// fixed order.
 class Backend {
  public:
   virtual ~Backend() = default;

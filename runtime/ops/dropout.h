@@ -8,7 +8,8 @@
 
 namespace shardrun::ops {
 
-/// One mask. The probability is rounded to a multiple of 2^-24.
+/// Identifies one dropout mask, which kernels compute from the seed and never store. The probability is
+/// rounded to a multiple of 2^-24.
 struct Dropout {
   double probability = 0;
   std::int64_t seed = 0;

@@ -7,8 +7,8 @@
 
 #include "kernels/cuda/module.h"
 
-/// The way to all that needs CUDA's runtime; see Note [The CUDA module]. A device without an index is the
-/// current one.
+/// Everything that needs CUDA's runtime goes through here; see Note [The CUDA module]. A device without an
+/// index is the current one.
 namespace shardrun::ops {
 
 /// Loads $SHARDRUN_CUDA_MODULE, or else lib/shardrun/cuda.so of the tree that this code is in. Throws

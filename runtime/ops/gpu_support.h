@@ -18,7 +18,7 @@ struct TorchOnGpu {
   GpuProperties gpu;
 };
 
-/// Why it cannot, and which PyTorch to install. Empty if it can.
+/// Says why this PyTorch cannot use the GPU, and which one to install. Empty if it can.
 std::string torch_problem(const TorchOnGpu& facts);
 
 /// "Tesla T4 (compute capability 7.5)"

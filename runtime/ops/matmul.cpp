@@ -7,16 +7,15 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
-#include <torch/library.h>
 
 #include "kernels/cpu/kernels.h"
 #include "runtime/base/error.h"
 #include "runtime/ops/flat.h"
 #include "runtime/ops/gpu.h"
 #include "runtime/ops/operands.h"
+#include "runtime/ops/registration.h"
 #include "runtime/ops/threads.h"
 
 namespace shardrun::ops {
@@ -173,14 +172,11 @@ void run_matmul(const at::Tensor& left, const at::Tensor& right, bool left_trans
   }
 }
 
-}  // namespace
+const Operator<run_matmul> kMatmul(
+    "matmul(Tensor left, Tensor right, bool left_transposed, bool right_transposed, Tensor? addend, "
+    "Tensor(a!) result) -> ()");
 
-TORCH_LIBRARY_FRAGMENT(shardrun, library) {
-  library.def(
-      "matmul(Tensor left, Tensor right, bool left_transposed, bool right_transposed, Tensor? addend, "
-      "Tensor(a!) result) -> ()",
-      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(run_matmul)));
-}
+}  // namespace
 
 bool has_own_matmul(c10::Device device, c10::ScalarType dtype) {
   if (!device.is_cpu() || (dtype != c10::kFloat && dtype != c10::kBFloat16 && dtype != c10::kHalf))
@@ -221,11 +217,7 @@ at::Tensor with_aligned_rows(const at::Tensor& like, std::int64_t rows, std::int
 
 void matmul(const at::Tensor& left, const at::Tensor& right, Transposed transposed, const at::Tensor& addend,
             const at::Tensor& result) {
-  static const auto handle =
-      c10::Dispatcher::singleton().findSchemaOrThrow("shardrun::matmul", "").typed<decltype(run_matmul)>();
-  const at::NoGradGuard no_grad;
-  handle.call(left, right, transposed.left, transposed.right,
-              addend.defined() ? std::optional(addend) : std::nullopt, result);
+  kMatmul(left, right, transposed.left, transposed.right, if_defined(addend), result);
 }
 
 void cpu_matmul(const at::Tensor& left, const at::Tensor& right, float scale, const at::Tensor& addend,

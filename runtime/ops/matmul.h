@@ -13,9 +13,9 @@
 
 namespace shardrun::ops {
 
-/// Whether our kernel multiplies this type on this device, and not LibTorch's libraries. It does on a CPU
-/// that multiplies a 16-bit type no faster than fp32, and for fp32 and bf16 on AMD's. SHARDRUN_CPU_PRODUCTS
-/// (own or library) overrides.
+/// Whether our kernel replaces LibTorch's libraries for this type on this device. It does on a CPU that has
+/// no fast instructions for a 16-bit type, and on AMD's CPUs. SHARDRUN_CPU_PRODUCTS (own or library)
+/// overrides the choice.
 bool has_own_matmul(c10::Device device, c10::ScalarType dtype);
 
 /// Throws an InputError if the device is a GPU that cannot multiply this type.
@@ -25,7 +25,7 @@ void require_matmuls(c10::Device device, c10::ScalarType dtype);
 std::int64_t matmul_scratch_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
                                   std::int64_t columns, std::int64_t depth);
 
-/// What a matmul takes beyond that if its result is fp32 and its operands are not.
+/// The further memory that a matmul takes if its result is fp32 and its operands are not.
 std::int64_t fp32_result_bytes(c10::Device device, c10::ScalarType dtype, std::int64_t rows,
                                std::int64_t columns);
 

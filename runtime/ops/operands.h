@@ -10,8 +10,8 @@
 
 namespace shardrun::ops {
 
-/// The way from tensors to a kernel's pointers. Kernels check nothing, so whatever they could not take
-/// is an Error here. The device is current for as long as this object lives.
+/// Turns tensors into a kernel's pointers. Kernels check nothing, so this throws an Error for whatever they
+/// could not take. The device is the current one for as long as this object lives.
 class Operands {
  public:
   /// `operation` is a literal, for messages.
@@ -19,10 +19,10 @@ class Operands {
 
   const Backend& backend() const;
 
-  /// fp32, bf16 or fp16.
+  /// Throws unless the type is fp32, bf16 or fp16. `name` is what a message calls the tensor, here and below.
   kernels::Type type_of(std::string_view name, const at::Tensor& tensor) const;
 
-  /// The first element, whatever the layout.
+  /// Returns the address of the first element, whatever the layout.
   void* start(std::string_view name, const at::Tensor& tensor) const;
 
   /// The data of a contiguous tensor of `numel` elements.

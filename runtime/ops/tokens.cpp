@@ -76,7 +76,8 @@ T* data_of(const Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
 }
 
-/// The sum, unless it is the input, and with a weight the output and the moments.
+/// Returns the sum, the output and the moments. The first is undefined if it would equal the input, and the
+/// others if there is no weight.
 std::tuple<Tensor, Tensor, Tensor> run_norm(const Tensor& input, const Optional& bias, double dropout,
                                             std::int64_t seed, const Optional& residual,
                                             const Optional& weight, const Optional& shift, double epsilon,

@@ -43,10 +43,10 @@ struct NormForward {
   NormRecord record;
 };
 
-/// The blend, rounded to its type, and then the norm if that has a weight.
+/// Computes the blend and rounds it to its type. If the norm has a weight, it then normalises that.
 NormForward norm_forward(const Blend& blend, const Norm& norm);
 
-/// The input's and the residual's are one tensor unless something was dropped.
+/// Without dropout, `input` and `residual` are the same tensor.
 struct NormGradients {
   at::Tensor input;
   at::Tensor bias;
@@ -77,8 +77,8 @@ struct ActivationGradients {
 
 ActivationGradients activation_backward(const Activation& activation, const at::Tensor& gradient);
 
-/// Turns each head by its token's angles, or `back`, which gives the gradient. `angles` are the cosines and
-/// the sines, [2, tokens, pairs]. A head has 2 x pairs columns, and its first half pairs with its second.
+/// Applies a rotary embedding to each head, or with `back` its inverse, which gives the gradient. `angles`
+/// holds the cosines and the sines, [2, tokens, pairs]. A head's first `pairs` columns pair with its last.
 at::Tensor rotate(const at::Tensor& input, const at::Tensor& angles, bool back);
 
 }  // namespace shardrun::ops

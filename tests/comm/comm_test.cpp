@@ -328,7 +328,7 @@ TEST(BackendTransport, MatchesPlainArithmetic) {
       const auto group = comm::make_group(options, activity,
                                           {.rounds = comm::connect_gloo(store, "rounds", options, 64),
                                            .transport = std::move(transport),
-                                           .runner = comm::inline_runner(activity)});
+                                           .runner = comm::host_runner(activity, /*overlap=*/false)});
       for (const std::int64_t numel : {0, 5, 701}) {
         check_every_form(*group, c10::kCPU, numel, summing == comm::Summing::kAllToAll);
       }
