@@ -16,8 +16,8 @@ void install_cpu_allocator();
 /// otherwise stays as large as set-up's peak.
 void release_cached_memory();
 
-/// For long-lived state. Each block is a mapping of its own that reads as zeros, and takes memory only
-/// once it is written. It counts in Usage.
+/// Returns the allocator for long-lived state. Each block is a mapping of its own that reads as zeros, and
+/// takes memory only once it is written. It counts in Usage.
 c10::Allocator& zeroed_allocator();
 
 struct Usage {

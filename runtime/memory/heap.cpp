@@ -28,8 +28,9 @@ std::span<std::byte> Heap::allocate(std::size_t bytes, Heap& donor) {
   bytes = round_up(bytes, alignment_);
   std::byte* block = find(bytes, donor);
   if (block != nullptr && bytes_to_boundary(block + bytes) == 0) {
-    // The next granule may be unmapped, and a library's vector loads may overshoot. Padding every
-    // block would keep three blocks of one size out of the hole left by one thrice as large.
+    // A block that ends with its granule is padded, since a library's vector loads may overshoot into
+    // unmapped memory. If every block were padded, three would no longer fit the hole left by one thrice as
+    // large.
     bytes += alignment_;
     block = find(bytes, donor);
   }

@@ -20,8 +20,8 @@ class Heap {
   /// Blocks start and end on multiples of `alignment`.
   explicit Heap(std::size_t alignment) : alignment_(alignment) {}
 
-  /// At least `bytes`, or empty if the system refuses. `donor`'s free granules are used up too before
-  /// new ones.
+  /// Returns at least `bytes`, or nothing if the system refuses. It takes `donor`'s free granules before it
+  /// asks the system for new ones.
   std::span<std::byte> allocate(std::size_t bytes, Heap& donor);
   void free(std::byte* block, std::size_t bytes);
   /// Unmaps the free granules and the reserved addresses.

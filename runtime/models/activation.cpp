@@ -62,11 +62,11 @@ class Activation : public FusingBlock {
 
   Deferred extend(Deferred input, const Pass& /*pass*/) const override {
     if (formula_.curve) return {activated(std::move(input), *formula_.curve)};
-    return {formula_.apply(settled(std::move(input)))};
+    return {formula_.apply(materialize(std::move(input)))};
   }
 
   Footprint footprint(Extent& extent) const override {
-    // One that keeps nothing else still needs its output for the gradient.
+    // An activation that keeps no other tensor still needs its output for the gradient.
     return {formula_.kept * extent.bytes(), (std::max<std::int64_t>(formula_.kept, 1) + 2) * extent.bytes() +
                                                 (formula_.curve ? band_bytes(extent) : 0)};
   }

@@ -19,7 +19,7 @@ struct Traits {
   std::int64_t type_vocab_size = 0;
   /// Whether a token sees only those before it. That decides which kind of language model it can be.
   bool causal = false;
-  /// Not 0: it takes vectors of this many numbers, in place of tokens.
+  /// Unless it is 0, the model takes vectors of this many numbers in place of tokens.
   std::int64_t features = 0;
   /// As in data::ModelFacts.
   bool positions_after_padding = false;
@@ -46,7 +46,7 @@ struct Architecture {
   std::string classifier_class;
   std::string masked_lm_class;
   std::string causal_lm_class;
-  /// The flag that decides whether it is causal, if there is one.
+  /// The field of config.json that makes the model causal, if there is one.
   std::string causal_switch;
 
   Traits (*traits)(const Settings& settings);
@@ -61,7 +61,7 @@ struct Assembly {
   BlockPtr blocks;
 };
 
-/// From a config.json that for_task() gave.
+/// Assembles the model of a config.json that for_task() gave.
 Assembly assemble(const std::string& config_json, config::Task task);
 
 /// All of them, by model_type. To add one, write a file in architectures/ and name it in CMakeLists.txt.

@@ -117,7 +117,7 @@ class Attention : public Block {
           slides(extent.length) ? inner.bytes() / inner.numel() * extent.length * extent.length : 0;
       mixing.kept += log_sums + mask;
       mixing.peak = mixing.kept + operands + 2 * inner.bytes();
-      // The kernel keeps its output too, but so does the next block, unless the types differ.
+      // The kernel also keeps its output, which the next block counts already unless the types differ.
       if (inner.dtype != extent.dtype) mixing.kept += inner.bytes();
     }
     return {mixing.kept, std::max(mixing.peak, projection.peak)};
@@ -153,7 +153,7 @@ class Attention : public Block {
                                    .dropout = ops::Dropout::draw(dropout, c10::kCPU),
                                    .causal = options_.causal,
                                    .window = options_.window,
-                                   .mask = pass.has_odd_padding() ? pass.key_mask : Tensor(),
+                                   .mask = pass.has_unpacked_padding() ? pass.key_mask : Tensor(),
                                    .starts = pass.is_packed() ? pass.starts : Tensor(),
                                    .length = pass.length}));
   }
@@ -176,7 +176,7 @@ class Attention : public Block {
         .flatten(1);
   }
 
-  /// The rows go in as one, which may be no shorter than the longest that is announced.
+  /// The rows are passed as a single one, which must be at least as long as the maximum length that is given.
   Tensor by_ragged_efficient(const std::vector<Tensor>& parts, const Pass& pass) const {
     constexpr std::int64_t kNoMask = 0;
     constexpr std::int64_t kCausalFromTopLeft = 1;
@@ -202,7 +202,7 @@ class Attention : public Block {
   /// A causal model's mask, if there is one, hides the future too.
   Visibility visibility_in(const Pass& pass, const at::TensorOptions& type) const {
     const auto causal = [&] { return causal_mask(pass.length, pass.length, options_.window, type); };
-    if (!pass.has_odd_padding()) {
+    if (!pass.has_unpacked_padding()) {
       // No token that matters to a causal model sees any padding.
       if (options_.causal) return {.mask = slides(pass.length) ? causal() : Tensor()};
       return {.mask = pass.key_mask.defined() ? pass.key_mask.to(type) : Tensor()};

@@ -14,7 +14,7 @@ struct Step {
   std::function<std::vector<at::Tensor>(const at::Tensor& gradient)> backward;
 };
 
-/// For operands, or their gradients, of which some are optional.
+/// Drops the undefined tensors from a list of operands or gradients, some of which are optional.
 inline std::vector<at::Tensor> defined_among(std::vector<at::Tensor> operands) {
   std::erase_if(operands, [](const at::Tensor& operand) { return !operand.defined(); });
   return operands;

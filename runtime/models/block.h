@@ -16,15 +16,17 @@
 
 // What it takes to write a new kind of block.
 //
-// Note [Parameters are paged]: at stage 3 a parameter has values only while a dispatched operator that
-// was given it runs. So a block never reads a parameter's memory itself, and gives a large one to as few
-// operators as it can: even a view of it may cost a gather.
+// Note [Parameters are paged]: at stage 3 a parameter has values only inside an operator that was given it
+// (see Note [Demand paging]). So a block never reads a parameter's memory itself, and gives a large one to as
+// few operators as it can, since even a view of it may cost a gather.
 //
-// Note [Padding is left out]: where each row is some real tokens and then padding, and no padding predicts a
-// label, the pass is packed: its matrices have the real tokens only. Any other padding is odd, and stays in.
+// Note [Padding is left out]: if each row is real tokens followed by padding, and no padding predicts a
+// label, the pass is packed: its matrices hold only the real tokens. Otherwise the padding stays in, and is
+// masked.
 //
-// Note [Deferred steps]: a linear layer, dropout and a residual sum only note what is to be done. A norm or
-// an activation that follows does those steps in its own kernel, and any other block has them settled first.
+// Note [Deferred steps]: linear layers, dropout and residual sums only record their work in a Deferred. A
+// norm or an activation that follows fuses that work into its own kernel. Any other block calls materialize()
+// first.
 
 namespace shardrun::models {
 
@@ -63,7 +65,7 @@ struct Pass {
 
   /// See Note [Padding is left out].
   bool is_packed() const { return positions.defined(); }
-  bool has_odd_padding() const { return key_mask.defined() && !is_packed(); }
+  bool has_unpacked_padding() const { return key_mask.defined() && !is_packed(); }
   std::int64_t start(std::int64_t row) const { return starts.const_data_ptr<std::int64_t>()[row]; }
   /// From the pass's tokens to all rows x length, with zeros for padding, and back.
   at::Tensor pad(const at::Tensor& tokens) const;
@@ -84,9 +86,10 @@ struct Deferred {
   bool blends() const { return dropout > 0 || residual.defined(); }
 };
 
-at::Tensor settled(Deferred steps);
+/// Does the deferred work.
+at::Tensor materialize(Deferred steps);
 
-/// The size of the matrix between two blocks, in a training pass that is imagined and not run.
+/// The size of the matrix between two blocks, for estimating a training pass's memory without running it.
 struct Extent {
   std::int64_t rows = 0;
   std::int64_t length = 0;
@@ -120,13 +123,13 @@ class Block {
   virtual ~Block() = default;
 
   virtual at::Tensor forward(const at::Tensor& input, const Pass& pass) const = 0;
-  /// The same within a sequence; see Note [Deferred steps].
+  /// What a sequence calls in place of forward(), so that work can be fused; see Note [Deferred steps].
   virtual Deferred extend(Deferred input, const Pass& pass) const {
     // A statement of its own, so that what was deferred is freed before forward() runs.
-    const at::Tensor values = settled(std::move(input));
+    const at::Tensor values = materialize(std::move(input));
     return {forward(values, pass)};
   }
-  /// Also turns `extent` from the input's into the output's.
+  /// Estimates the block's memory, and changes `extent` from that of its input to that of its output.
   virtual Footprint footprint(Extent& extent) const = 0;
 };
 
@@ -134,12 +137,12 @@ class Block {
 class FusingBlock : public Block {
  public:
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const final {
-    return settled(extend({input}, pass));
+    return materialize(extend({input}, pass));
   }
   Deferred extend(Deferred input, const Pass& pass) const override = 0;
 };
 
-/// A Parameter's tensor.
+/// Makes the tensor of a Parameter: it has its shape and requires a gradient, but holds no bytes.
 at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::ScalarType dtype);
 
 using ops::upload;

@@ -59,14 +59,15 @@ class Blueprint {
   bool in_body_ = true;
 };
 
-/// Null blocks are left out, here and in the other lists.
+/// Runs the blocks one after another. Null blocks are left out, here and in the other lists.
 BlockPtr sequence(std::vector<BlockPtr> blocks);
 
-/// Adds the input to what the blocks make of it. If they hold a pick, it is the `shortcut` too.
+/// Adds the input to what the blocks make of it. If one of them selects tokens, give it as `shortcut` too, so
+/// that the input loses the same tokens.
 BlockPtr residual(std::vector<BlockPtr> blocks, BlockPtr shortcut = nullptr);
 
 /// A sequence that gradient checkpointing runs again in the backward pass, keeping only its input.
-/// It may hold neither a lookup nor pick_last(), which read the batch.
+/// It may hold neither a lookup nor select_last(), which read the batch.
 BlockPtr layer(std::vector<BlockPtr> blocks);
 
 /// The sum of what two blocks make of the input.
@@ -83,7 +84,8 @@ struct GatedParts {
 /// activation(gate(input)) x value(input), as in SwiGLU.
 BlockPtr gated(GatedParts parts);
 
-/// A sequence whose blocks all see what `side` makes, once for each pass and from no input.
+/// A sequence whose blocks share a side input, Pass::side, such as rotary angles. `side` computes it once for
+/// each pass, from no input.
 BlockPtr with_side(BlockPtr side, std::vector<BlockPtr> blocks);
 
 /// The batch's vectors, as a model's first block.
@@ -151,7 +153,7 @@ struct VocabularyOptions {
   bool tied = true;
   /// The bias's whole name; empty for none.
   std::string bias_name;
-  /// Its other names.
+  /// Holds the other names that the bias may have in a file of weights.
   Origin bias_origin;
 };
 
@@ -159,7 +161,7 @@ struct VocabularyOptions {
 BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Embedding& words,
                                const VocabularyOptions& options);
 
-/// By its name in transformers.
+/// The activation that transformers calls `name`.
 BlockPtr activation(const std::string& name);
 /// The one that a field of config.json names.
 BlockPtr activation(const Settings& settings, const std::string& key);
@@ -172,7 +174,7 @@ struct AttentionOptions {
   double scale = 1;
   double dropout = 0;
   bool causal = false;
-  /// Not 0: a causal model's token sees only this many, itself included.
+  /// Unless it is 0, a causal model's token sees only this many tokens, itself included.
   std::int64_t window = 0;
 };
 
@@ -187,7 +189,7 @@ BlockPtr rotary_angles(Rotation rotation);
 /// How a distance between two tokens picks one of the 2 x `span` rows of an embedding.
 struct Distances {
   std::int64_t span = 0;
-  /// Not 0: distances from half the span up to this share rows, in buckets that grow geometrically.
+  /// Unless it is 0, distances from half the span up to this share rows, in buckets that grow geometrically.
   std::int64_t farthest = 0;
 };
 
@@ -208,8 +210,7 @@ struct DisentangledOptions {
   Distances distances;
 };
 
-/// DeBERTa's attention. Its side input is made from relative_rows(), the part of the embedding that is in
-/// use.
+/// DeBERTa's attention. Its side input is made from relative_rows(), the rows of the embedding in use.
 BlockPtr disentangled_attention(DisentangledProjections projections, const DisentangledOptions& options);
 BlockPtr relative_rows(const Embedding& embedding, const Distances& distances);
 
@@ -228,16 +229,16 @@ struct RecurrentOptions {
 BlockPtr recurrent(Blueprint& blueprint, const std::string& owner, const std::string& suffix,
                    const RecurrentOptions& options);
 
-// No token reads another after the last attention, so a pick may come right there and spare the rest of that
-// layer.
+// The blocks below keep only the tokens that the task's head needs. Tokens do not affect each other after the
+// last attention, so a model may select right there, and skip the rest of that layer for the others.
 
 /// Keeps the positions of a language model that have a label to predict.
-BlockPtr pick_labelled();
+BlockPtr select_labelled();
 /// Keeps each row's first token.
-BlockPtr pick_first();
+BlockPtr select_first();
 /// Keeps each row's last real token that is not `skipped_id`, or else its first.
-BlockPtr pick_last(std::optional<std::int64_t> skipped_id);
+BlockPtr select_last(std::optional<std::int64_t> skipped_id);
 /// Keeps each row's last state of a recurrent layer, or of two directions side by side.
-BlockPtr pick_final_states(bool bidirectional);
+BlockPtr select_final_states(bool bidirectional);
 
 }  // namespace shardrun::models

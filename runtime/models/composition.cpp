@@ -1,4 +1,4 @@
-// Blocks that only route tokens: sequences, branches, layers and picks.
+// Blocks that only route tokens: sequences, branches, layers and selections.
 
 #include <functional>
 #include <utility>
@@ -42,9 +42,9 @@ class Residual : public FusingBlock {
       : branch_(std::move(blocks)), shortcut_({std::move(shortcut)}) {}
 
   Deferred extend(Deferred input, const Pass& pass) const override {
-    const at::Tensor values = settled(std::move(input));
+    const at::Tensor values = materialize(std::move(input));
     Deferred sum = branch_.extend({values}, pass);
-    if (sum.residual.defined()) sum = {settled(std::move(sum))};
+    if (sum.residual.defined()) sum = {materialize(std::move(sum))};
     sum.residual = shortcut_.forward(values, pass);
     return sum;
   }
@@ -140,7 +140,7 @@ class Features : public Block {
 class ZeroPadding : public Block {
  public:
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    if (!pass.has_odd_padding()) return input;
+    if (!pass.has_unpacked_padding()) return input;
     return input.mul(pass.key_mask.view({-1, 1}).eq(0).to(input.scalar_type()));
   }
 
@@ -175,27 +175,27 @@ class Layer : public Block {
   Sequence blocks_;
 };
 
-/// The gradient of a pick is a matrix of zeros and a copy of it with the picked rows added.
-Footprint pick_footprint(Extent& extent, std::int64_t picked) {
+/// The gradient of a selection is a matrix of zeros and a copy of it with the selected rows added.
+Footprint selection_footprint(Extent& extent, std::int64_t selected) {
   const std::int64_t input = extent.bytes();
-  extent.tokens = picked;
+  extent.tokens = selected;
   return {0, 2 * input + extent.bytes()};
 }
 
-class PickLabelled : public Block {
+class SelectLabelled : public Block {
  public:
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     return input.index_select(0, pass.labelled);
   }
 
-  Footprint footprint(Extent& extent) const override { return pick_footprint(extent, extent.labelled); }
+  Footprint footprint(Extent& extent) const override { return selection_footprint(extent, extent.labelled); }
 };
 
-class PickOnePerRow : public Block {
+class SelectOnePerRow : public Block {
  public:
   using Column = std::function<std::int64_t(const Pass& pass, std::int64_t row)>;
 
-  explicit PickOnePerRow(Column column) : column_(std::move(column)) {}
+  explicit SelectOnePerRow(Column column) : column_(std::move(column)) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     std::vector<std::int64_t> positions(pass.rows);
@@ -205,15 +205,15 @@ class PickOnePerRow : public Block {
     return input.index_select(0, upload(positions, input.device()));
   }
 
-  Footprint footprint(Extent& extent) const override { return pick_footprint(extent, extent.rows); }
+  Footprint footprint(Extent& extent) const override { return selection_footprint(extent, extent.rows); }
 
  private:
   Column column_;
 };
 
-class PickFinalStates : public Block {
+class SelectFinalStates : public Block {
  public:
-  explicit PickFinalStates(bool bidirectional) : directions_(bidirectional ? 2 : 1) {}
+  explicit SelectFinalStates(bool bidirectional) : directions_(bidirectional ? 2 : 1) {}
 
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     // Each direction's state passes through any padding to the end of its walk.
@@ -226,7 +226,7 @@ class PickFinalStates : public Block {
     return by_direction.index_select(0, upload(states, input.device())).view({pass.rows, -1});
   }
 
-  Footprint footprint(Extent& extent) const override { return pick_footprint(extent, extent.rows); }
+  Footprint footprint(Extent& extent) const override { return selection_footprint(extent, extent.rows); }
 
  private:
   std::int64_t directions_;
@@ -258,16 +258,18 @@ BlockPtr features(std::int64_t width) { return std::make_shared<Features>(width)
 
 BlockPtr zero_padding() { return std::make_shared<ZeroPadding>(); }
 
-BlockPtr pick_final_states(bool bidirectional) { return std::make_shared<PickFinalStates>(bidirectional); }
-
-BlockPtr pick_labelled() { return std::make_shared<PickLabelled>(); }
-
-BlockPtr pick_first() {
-  return std::make_shared<PickOnePerRow>([](const Pass&, std::int64_t) { return std::int64_t{0}; });
+BlockPtr select_final_states(bool bidirectional) {
+  return std::make_shared<SelectFinalStates>(bidirectional);
 }
 
-BlockPtr pick_last(std::optional<std::int64_t> skipped_id) {
-  return std::make_shared<PickOnePerRow>([skipped_id](const Pass& pass, std::int64_t row) {
+BlockPtr select_labelled() { return std::make_shared<SelectLabelled>(); }
+
+BlockPtr select_first() {
+  return std::make_shared<SelectOnePerRow>([](const Pass&, std::int64_t) { return std::int64_t{0}; });
+}
+
+BlockPtr select_last(std::optional<std::int64_t> skipped_id) {
+  return std::make_shared<SelectOnePerRow>([skipped_id](const Pass& pass, std::int64_t row) {
     const data::Batch& batch = *pass.batch;
     std::int64_t column = batch.length - 1;
     for (; column > 0; --column) {

@@ -27,8 +27,8 @@ constexpr const char* kCommonDefaults = R"({
 constexpr const char* kSingleLabel = "single_label_classification";
 constexpr const char* kMultiLabel = "multi_label_classification";
 
-/// An override may set these although the architecture does not ask for them. They are read or passed on
-/// here, or matter only to the export's users, or are usual on run_clm.py's lines and change nothing there
+/// config_overrides may set these fields although the architecture does not read them. Some are handled here,
+/// some matter only to users of the export, and the rest are common with run_clm.py and have no effect there
 /// either.
 constexpr std::string_view kFieldsBesideArchitecture =
     " rope_theta architectures id2label label2id use_cache bos_token_id eos_token_id sep_token_id qa_dropout"

@@ -89,7 +89,7 @@ class DisentangledAttention : public Block {
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     const Operands operands = project(input, pass);
     const double dropout = pass.training ? options_.dropout : 0;
-    if (input.is_cpu() && !pass.has_odd_padding()) return on_cpu(operands, dropout, pass);
+    if (input.is_cpu() && !pass.has_unpacked_padding()) return on_cpu(operands, dropout, pass);
     return step_by_step(operands, dropout, pass);
   }
 
@@ -231,7 +231,7 @@ class DisentangledAttention : public Block {
     const at::Tensor mask = pass.key_mask.transpose(0, 1);
     scores.add_(mask.to(scores.scalar_type()));
     // A query that is padding attends evenly to every position, which seldom matters.
-    if (pass.has_odd_padding()) scores.masked_fill_(mask.transpose(2, 3).ne(0), 0);
+    if (pass.has_unpacked_padding()) scores.masked_fill_(mask.transpose(2, 3).ne(0), 0);
     return scores;
   }
 

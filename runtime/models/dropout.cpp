@@ -14,7 +14,7 @@ class Dropout : public FusingBlock {
 
   Deferred extend(Deferred input, const Pass& pass) const override {
     if (!pass.training || probability_ == 0) return input;
-    if (input.blends()) input = {settled(std::move(input))};
+    if (input.blends()) input = {materialize(std::move(input))};
     input.dropout = probability_;
     return input;
   }
@@ -31,7 +31,7 @@ class Dropout : public FusingBlock {
 
 at::Tensor dropped(const at::Tensor& input, double probability) {
   if (!has_kernels(input)) return at::dropout(input, probability, /*train=*/true);
-  return settled({.values = input, .dropout = probability});
+  return materialize({.values = input, .dropout = probability});
 }
 
 BlockPtr dropout(double probability) { return std::make_shared<Dropout>(probability); }

@@ -11,7 +11,7 @@ namespace {
 
 using at::Tensor;
 
-/// Takes the matmul, and leaves the bias to the kernel that comes next.
+/// Computes the deferred matmul, and leaves the bias to the kernel that comes next.
 void multiply(Deferred& steps) {
   if (!steps.weight.defined()) return;
   steps.values = projected(steps.values, std::exchange(steps.weight, {}), {}, steps.transposed);
@@ -31,7 +31,7 @@ bool has_kernels(const Tensor& tensor) {
   return type == c10::kFloat || type == c10::kBFloat16 || type == c10::kHalf;
 }
 
-Tensor settled(Deferred steps) {
+Tensor materialize(Deferred steps) {
   if (steps.blends()) return normalized(std::move(steps), {});
   return steps.weight.defined() ? projected(steps.values, steps.weight, steps.bias, steps.transposed)
                                 : steps.values;
@@ -56,7 +56,7 @@ Tensor normalized(Deferred input, const ops::Norm& norm) {
 }
 
 Tensor activated(Deferred input, ops::Curve curve, const Tensor& factor) {
-  if (input.blends()) input = {settled(std::move(input))};
+  if (input.blends()) input = {materialize(std::move(input))};
   multiply(input);
   const ops::Activation activation = {curve, input.values, input.bias, factor};
   return differentiable(defined_among({activation.input, activation.bias, factor}), [&] {

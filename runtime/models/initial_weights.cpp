@@ -95,8 +95,8 @@ void refuse_unreadable_weights(const std::filesystem::path& folder) {
       folder.string(), some_of(found), checkpoint::kWeightsFile);
 }
 
-/// huggingface_hub keeps unfinished files below the folder, or in the blobs of its cache. Others keep them in
-/// it.
+/// huggingface_hub keeps unfinished downloads below the folder, or among the blobs of its cache. Other tools
+/// keep them in the folder itself.
 void refuse_unfinished_download(const std::filesystem::path& folder) {
   static const std::set<std::string> extensions = {".incomplete", ".part",  ".crdownload",
                                                    ".download",   ".aria2", ".gstmp"};
@@ -216,7 +216,7 @@ class Matcher {
     return false;
   }
 
-  /// Tensors that were trained apart differ nearly everywhere, so a sample tells.
+  /// Compares only a sample, since tensors that were trained separately differ nearly everywhere.
   void check_tied(const std::string& name, const std::string& other) const {
     const auto sample = [&](const std::string& tensor) {
       const std::int64_t numel = weights_.tensors().at(tensor).numel;

@@ -12,7 +12,7 @@ class Linear : public FusingBlock {
       : weight_(weight), bias_(bias), options_(options) {}
 
   Deferred extend(Deferred input, const Pass& pass) const override {
-    return {settled(std::move(input)), pass[weight_], options_.transposed, pass[bias_]};
+    return {materialize(std::move(input)), pass[weight_], options_.transposed, pass[bias_]};
   }
 
   Footprint footprint(Extent& extent) const override { return projection_footprint(extent, options_.out); }

@@ -15,7 +15,7 @@ class Lookup : public Block {
         pass[embedding_.weight], {.keys = keys,
                                   .shape = {std::ssize(keys)},
                                   .padding_row = embedding_.options.padding_row,
-                                  .handover = key_ == LookupKey::kToken ? pass.tied_gradient : nullptr});
+                                  .tied_gradient = key_ == LookupKey::kToken ? pass.tied_gradient : nullptr});
     return input.defined() ? input.add(found) : found;
   }
 

@@ -64,7 +64,8 @@ class Network : public Model {
       const at::Tensor& weight = parameters_[i].tensor;
       after_trained |= weight.requires_grad();
       if (weight.dim() < 2 || (entry.is_embedding && !entry.is_vocabulary)) continue;
-      // The output, the input's gradient if anything needs it, and the weight's.
+      // A weight takes part in up to three matmuls: for the output, the input's gradient and its own
+      // gradient.
       const int matmuls = weight.requires_grad() ? 3 : after_trained || entry.is_vocabulary ? 2 : 1;
       const bool in_head = entry.is_vocabulary || !entry.origin.in_body;
       (in_head ? result.per_loss_term : result.per_token) += 2.0 * matmuls * weight.numel();

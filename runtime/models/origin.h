@@ -15,7 +15,7 @@ enum class Fill { kZeros, kOnes, kNormal, kSinusoids, kUniform };
 /// Where a parameter's first values come from: a file of weights, or else `fill`.
 struct Origin {
   Fill fill = Fill::kZeros;
-  /// Of kNormal; of kUniform, the bound on either side of zero.
+  /// The standard deviation for kNormal, and for kUniform the bound on either side of zero.
   double deviation = 0;
   /// A matrix row that starts as zeros whatever the fill.
   std::optional<std::int64_t> zero_row;

@@ -22,7 +22,7 @@ struct BuildOptions {
   bool gradient_checkpointing = false;
 };
 
-/// From a description that for_task() gave. Allocates no weights.
+/// Builds the model of a description that for_task() gave. It allocates no weights.
 std::unique_ptr<Model> build(const Description& description, const BuildOptions& options);
 
 struct WeightOptions {

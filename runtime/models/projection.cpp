@@ -12,15 +12,15 @@ namespace shardrun::models {
 namespace {
 
 auto backward_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, bool transposed,
-                 const std::shared_ptr<at::Tensor>& handover) {
+                 const std::shared_ptr<at::Tensor>& tied_gradient) {
   return [=](const at::Tensor& gradient) {
     std::vector<at::Tensor> results(bias.defined() ? 3 : 2);
-    // The input's comes first, so that stage 3 can drop the weight before its gradient takes as much room.
+    // The input's gradient comes first, so that stage 3 can evict the weight before making one of its size.
     if (input.requires_grad()) results[0] = (transposed ? times_transposed : times)(gradient, weight, {});
     if (weight.requires_grad()) {
-      zero::DirectAccess* access = handover ? nullptr : zero::DirectAccess::to(weight);
-      const at::Tensor place = access != nullptr ? access->gradient_place() : at::Tensor();
-      (handover ? *handover : results[1]) =
+      zero::DirectAccess* access = tied_gradient ? nullptr : zero::DirectAccess::to(weight);
+      const at::Tensor place = access != nullptr ? access->gradient_buffer() : at::Tensor();
+      (tied_gradient ? *tied_gradient : results[1]) =
           transposed ? transposed_times(input, gradient, place) : transposed_times(gradient, input, place);
     }
     if (bias.defined() && bias.requires_grad()) results[2] = gradient.sum(0);
@@ -39,10 +39,10 @@ at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const
 }  // namespace
 
 at::Tensor project_onto_words(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                              const std::shared_ptr<at::Tensor>& handover) {
+                              const std::shared_ptr<at::Tensor>& tied_gradient) {
   return differentiable(defined_among({input, weight, bias}), [&] {
     return Step{logits_of(input, weight, bias),
-                backward_of(input, weight, bias, /*transposed=*/false, handover)};
+                backward_of(input, weight, bias, /*transposed=*/false, tied_gradient)};
   });
 }
 

@@ -12,12 +12,12 @@
 
 namespace shardrun::models {
 
-/// projected(), of a matrix, with a result like that of logits_of(). With a `handover`, the weight's gradient
-/// is left there.
+/// The linear layer that gives a language model's logits, whose rows may be apart as in logits_of(). If
+/// `tied_gradient` is not null, the weight's gradient is left there and not given to autograd.
 at::Tensor project_onto_words(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                              const std::shared_ptr<at::Tensor>& handover);
+                              const std::shared_ptr<at::Tensor>& tied_gradient);
 
-/// Also turns `extent` from the input's into the output's.
+/// Implements Block::footprint() for a linear layer with `out` outputs.
 Footprint projection_footprint(Extent& extent, std::int64_t out);
 
 }  // namespace shardrun::models

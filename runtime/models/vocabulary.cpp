@@ -12,11 +12,11 @@
 namespace shardrun::models {
 namespace {
 
-/// Each chunk passes over the weight's fp32 gradient, which this many tokens' matmuls hide.
+/// Each chunk reads and writes the weight's whole fp32 gradient. With this many tokens, its matmuls outweigh
+/// that.
 std::int64_t chunk_tokens(c10::Device device) { return device.is_cpu() ? 512 : 4096; }
 
-/// For each word, chunks keep its weights beside their fp32 gradient. A short batch's logits take less than
-/// that.
+/// Chunking needs the weight and its fp32 gradient at once. A short batch's whole logits take less than that.
 std::int64_t chunked_bytes_per_word(c10::Device device, c10::ScalarType dtype, std::int64_t width) {
   return 4 * width + chunk_tokens(device) * static_cast<std::int64_t>(c10::elementSize(dtype));
 }
@@ -26,11 +26,10 @@ bool chunks_save_memory(c10::Device device, c10::ScalarType dtype, std::int64_t 
          chunked_bytes_per_word(device, dtype, width);
 }
 
-/// The summed cross-entropy. Each chunk's logits become its share of the gradients at once, for the weight
-/// that the loss is expected to get, so that none is computed twice. The backward pass corrects for the true
-/// weight.
+/// Returns the summed cross-entropy. Each chunk's logits are turned into gradients at once, so none is
+/// computed twice. That assumes Pass::loss_weight, and the backward pass corrects for the true factor.
 Step chunked_loss(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, const Pass& pass,
-                  const std::shared_ptr<at::Tensor>& handover) {
+                  const std::shared_ptr<at::Tensor>& tied_gradient) {
   const at::TensorOptions fp32 = input.options().dtype(c10::kFloat);
   const at::Tensor expected = input.new_full({}, pass.loss_weight, fp32);
   const at::Tensor loss = input.new_zeros({}, fp32);
@@ -58,7 +57,7 @@ Step chunked_loss(const at::Tensor& input, const at::Tensor& weight, const at::T
               return sums.defined() ? sums.to(c10::kFloat).mul_(correction).to(of_input.scalar_type()) : sums;
             };
             std::vector<at::Tensor> results = {corrected(of_input), at::Tensor()};
-            (handover ? *handover : results[1]) = corrected(std::exchange(of_weight, {}));
+            (tied_gradient ? *tied_gradient : results[1]) = corrected(std::exchange(of_weight, {}));
             if (of_bias.defined()) results.push_back(corrected(of_bias));
             return results;
           }};
@@ -77,13 +76,13 @@ class Vocabulary : public Block {
   at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
     const at::Tensor& weight = pass[parameters_.weight];
     const at::Tensor bias = pass[parameters_.bias];
-    const auto handover = parameters_.tied ? pass.tied_gradient : nullptr;
+    const auto tied_gradient = parameters_.tied ? pass.tied_gradient : nullptr;
     if (!pass.labels.defined() ||
         !chunks_save_memory(input.device(), input.scalar_type(), input.size(0), input.size(1))) {
-      return project_onto_words(input, weight, bias, handover);
+      return project_onto_words(input, weight, bias, tied_gradient);
     }
     return differentiable(defined_among({input, weight, bias}),
-                          [&] { return chunked_loss(input, weight, bias, pass, handover); });
+                          [&] { return chunked_loss(input, weight, bias, pass, tied_gradient); });
   }
 
   Footprint footprint(Extent& extent) const override {

@@ -13,12 +13,6 @@
 namespace shardrun::offload {
 namespace {
 
-std::int64_t end_of(Range range) { return range.begin + range.numel; }
-bool overlap(Range a, Range b) { return a.begin < end_of(b) && b.begin < end_of(a); }
-bool contains(Range outer, Range inner) {
-  return outer.begin <= inner.begin && end_of(inner) <= end_of(outer);
-}
-
 std::span<std::byte> bytes_of(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
 }
@@ -62,7 +56,7 @@ class DiskArray final : public StateArray {
     if (range.numel == 0) return;
     finish_writes(kWriteBytes);
     const std::lock_guard lock(mutex_);
-    std::erase_if(hints_, [&](const Transfer& hint) { return overlap(hint.range, range); });
+    std::erase_if(hints_, [&](const Transfer& hint) { return hint.range.overlaps(range); });
     const auto write = [this, range, values] { file_.write(range.begin * element_bytes_, bytes_of(values)); };
     writes_.push_back({.range = range, .done = queue_.submit(write)});
   }
@@ -85,8 +79,8 @@ class DiskArray final : public StateArray {
     return total;
   }
 
-  /// Placed within its block as the range is in the file. Buffers are never reused here: that is left
-  /// to the allocators, and the pinned one waits for a GPU's copies in flight.
+  /// The buffer has the same offset within a block as the range has in the file, so direct I/O needs no copy.
+  /// Reusing buffers is left to the allocators, since the pinned one waits for a GPU's copies in flight.
   at::Tensor new_buffer(Range range) const {
     const at::Tensor buffer =
         at::empty({buffer_bytes(range) / element_bytes_}, at::TensorOptions(dtype_).pinned_memory(pinned_));
@@ -97,7 +91,7 @@ class DiskArray final : public StateArray {
   }
 
   std::deque<Transfer>::iterator find_hint(Range range) {
-    return std::ranges::find_if(hints_, [&](const Transfer& hint) { return contains(hint.range, range); });
+    return std::ranges::find_if(hints_, [&](const Transfer& hint) { return hint.range.contains(range); });
   }
 
   Transfer start_read(Range range) {

@@ -31,16 +31,12 @@ class MemoryArray final : public StateArray {
     return values_.narrow(0, range.begin, range.numel);
   }
 
-  at::Tensor blank(Range range) override { return load(range); }
-
   void store(Range range, const at::Tensor& values) override {
     check_range(range, values_.numel());
     check_values(values, range, values_.scalar_type(), device());
     if (values.is_alias_of(values_) && values.storage_offset() == range.begin) return;
     load(range).copy_(values);
   }
-
-  void flush() override {}
 
  private:
   at::Tensor values_;

@@ -10,7 +10,7 @@ shardrun_library(zero
           rounds/rounds.cpp rounds/user_collectives.cpp
           state/changes.cpp state/full_array.cpp state/layout.cpp state/row_selection.cpp
           state/sharded_optimizer.cpp state/staging.cpp state/state_arrays.cpp state/tiers.cpp
-          weights/parameter_storages.cpp weights/replicated_weights.cpp weights/residency.cpp
+          weights/parameter_storage.cpp weights/replicated_weights.cpp weights/residency.cpp
           weights/sharded_weights.cpp
   PUBLIC shardrun::base shardrun::optim shardrun::torch shardrun::zero_access
   PRIVATE shardrun::comm shardrun::offload shardrun::ops shardrun::update)

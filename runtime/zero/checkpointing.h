@@ -6,7 +6,7 @@
 
 namespace shardrun::zero {
 
-/// The engine's counters and tensors. The step, the batch and the run are the caller's to fill in.
+/// Describes the engine's counters and tensors. The caller fills in the step, the batch and the run.
 checkpoint::Manifest manifest_of(const Engine& engine);
 
 /// Loads the masters, moments and counters of a checkpoint that has all the engine's parameters. One that
@@ -14,7 +14,7 @@ checkpoint::Manifest manifest_of(const Engine& engine);
 void restore(Engine& engine, const checkpoint::Reader& checkpoint,
              const Progress& progress = ignore_progress);
 
-/// The counters alone. A parameter that the checkpoint lacks counts as never updated.
+/// Loads only the counters. A parameter that the checkpoint lacks counts as never updated.
 void restore_counters(Engine& engine, const checkpoint::Manifest& manifest);
 
 }  // namespace shardrun::zero

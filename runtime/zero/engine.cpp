@@ -23,7 +23,7 @@ namespace {
 /// Fills the wanted parameters' places in this rank's slice of a unit, and gathers the slices.
 at::Tensor gather_unit(const Context& context, int unit_index, std::span<const int> parameters,
                        const std::function<void(const Piece&, std::span<float>)>& read) {
-  const Unit& unit = context.layout.units()[unit_index];
+  const Unit& unit = context.unit(unit_index);
   const at::Tensor shard = at::zeros({context.shard.numel(unit)}, at::kFloat);
   for (const int parameter : parameters) {
     const Piece piece = context.layout.piece(parameter, context.shard);
@@ -84,8 +84,10 @@ void Engine::end_forward() { parts_->context.rounds.end_pass(); }
 
 void Engine::barrier(Barrier reason) {
   const PlainMode plain;
-  for (int i = 0; reason != Barrier::kDiscard && i < std::ssize(parameters()); ++i) {
-    parts_->storages.reclaim(i, /*always=*/reason != Barrier::kRead && reason != Barrier::kSave);
+  // A parameter that was given another storage must be back before the state is read or changed.
+  const bool only_reads = reason == Barrier::kRead || reason == Barrier::kSave;
+  if (reason != Barrier::kDiscard) {
+    for (ParameterStorage& storage : parts_->storages) storage.reclaim(/*always=*/!only_reads);
   }
   for (auto& [parameter, hook] : parts_->hooks) hook.renew();
   parts_->context.rounds.barrier(reason);
@@ -104,7 +106,7 @@ void Engine::give_up(const std::string& symptom, std::span<const std::int64_t> c
 
 void Engine::check_before_step() const {
   for (int i = 0; i < std::ssize(parameters()); ++i) {
-    parts_->storages.check_not_held(i);
+    parts_->storages[i].check_not_held();
     if (!parameters()[i].tensor.grad().defined()) continue;
     if (!frozen(i)) {
       throw Error(
@@ -128,7 +130,8 @@ StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
   barrier(Barrier::kStep);
   parts.weights->before_update();
 
-  // One exchange: who used which parameter, then the sum of squares.
+  // One all-reduce tells how many ranks used each parameter, and in its last element the gradient's sum of
+  // squares. `counts` numbers each parameter's coming update, or has 0 for one that no rank used.
   std::vector<double> sums(counters.updates.size() + 1);
   for (int i = 0; i < std::ssize(counters.updates); ++i) sums[i] = parts.gradients->used(i) ? 1 : 0;
   sums.back() = parts.gradients->finish();
@@ -136,6 +139,7 @@ StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
   std::vector<std::int64_t> counts(counters.updates.size());
   for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = sums[i] > 0 ? counters.updates[i] + 1 : 0;
 
+  // Every rank now has the same norm, and so makes the same choice between skipping and updating.
   const double loss_scale = parts.scaler.scale();
   const double scale = parts.gradient_scale();
   const double norm = std::sqrt(sums.back()) / scale;
@@ -196,7 +200,7 @@ void Engine::read_state(const StateRange& range, std::span<float> out) const {
 
 void Engine::read_gradient(const StateRange& range, std::span<float> out) {
   parts_->gradients->finish();
-  const int unit = parts_->context.layout.placements()[parts_->index_of.at(range.parameter)].unit;
+  const int unit = parts_->context.layout.unit_of(parts_->index_of.at(range.parameter));
   if (!parts_->gradients->reduced(unit)) {
     std::ranges::fill(out, 0.0F);
     return;
@@ -208,7 +212,7 @@ void Engine::read_gradient(const StateRange& range, std::span<float> out) {
 
 void Engine::load_state(const StateReader& read, bool with_moments, const Progress& progress) {
   const PlainMode plain;
-  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->storages.check_not_held(i);
+  for (const ParameterStorage& storage : parts_->storages) storage.check_not_held();
   parts_->weights->before_update();
   parts_->arrays.load(read, with_moments, progress);
   parts_->weights->after_update(/*frozen_too=*/true);
@@ -227,8 +231,7 @@ std::vector<at::Tensor> Engine::read_whole(std::span<const int> parameters, cons
     slot == kGradientSlot ? read_gradient(range, out) : read_state(range, out);
   };
   std::map<int, std::vector<int>> by_unit;
-  for (const int parameter : parameters)
-    by_unit[context.layout.placements()[parameter].unit].push_back(parameter);
+  for (const int parameter : parameters) by_unit[context.layout.unit_of(parameter)].push_back(parameter);
   std::map<int, at::Tensor> copies;
   for (const auto& [unit, members] : by_unit) {
     const at::Tensor full = gather_unit(context, unit, members, read);
@@ -252,8 +255,8 @@ void Engine::write_whole(int parameter, const std::string& slot, const at::Tenso
   // The values may be those of a sharded parameter.
   const at::Tensor real = ManagedStorage::of(values) != nullptr ? values.detach().clone() : values;
   const PlainMode plain;
-  parts_->storages.check_not_held(parameter);
-  parts_->storages.reclaim(parameter, /*always=*/true);
+  parts_->storages[parameter].check_not_held();
+  parts_->storages[parameter].reclaim(/*always=*/true);
   parts_->context.rounds.barrier(Barrier::kWrite);
   const at::Tensor flat = real.detach().contiguous().view(-1);
   parts_->apply(parameter, slot,
@@ -267,15 +270,16 @@ std::optional<int> Engine::find_unfilled() const {
   return std::nullopt;
 }
 
-void Engine::hold(int parameter) { parts_->storages.hold(parameter); }
+void Engine::hold(int parameter) { parts_->storages[parameter].hold(); }
 
 void Engine::release(std::span<const int> parameters, bool keep_changes) {
-  parts_->storages.release(parameters, keep_changes);
+  for (const int parameter : parameters) parts_->storages[parameter].release(keep_changes);
+  for (const int parameter : parameters) parts_->storages[parameter].publish();
 }
 
 void Engine::hand_over() {
   if (!parts_->weights->on_demand()) return;
-  for (int i = 0; i < std::ssize(parameters()); ++i) parts_->storages.hand_over(i, parts_->storages.copy(i));
+  for (ParameterStorage& storage : parts_->storages) storage.hand_over(storage.copy());
 }
 
 Counters Engine::counters() const {

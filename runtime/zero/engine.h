@@ -19,13 +19,27 @@
 
 namespace shardrun::zero {
 
-/// What continuing a run needs besides the arrays. The same on every rank.
+// Note [One step]
+// This is a step at stage 3. The parameters are grouped into units, and between steps a rank has only its
+// shard of each (state/layout.h). Ranks agree on each gather and reduction in a round (rounds/rounds.h).
+//   1. Forward. The model runs as usual. Before each operator, dispatch/interceptor.cpp pins the parameters
+//      among its arguments. If a unit is not at hand, weights/sharded_weights.cpp all-gathers it from the
+//      shards. weights/residency.h chooses which units to prefetch at that moment, and which to evict.
+//   2. Backward. backward() runs autograd, whose operators gather evicted units in the same way. A hook moves
+//      each gradient into its unit's bucket, and a full bucket is reduce-scattered onto the owners' fp32 sums
+//      while autograd goes on (gradients/gradients.h). Steps 1 and 2 repeat for each micro-batch.
+//   3. Update. step() waits at a barrier, drops the gathered units, and finds the gradient's norm with one
+//      all-reduce. state/sharded_optimizer.h then updates this rank's shard of the fp32 masters. Nothing is
+//      sent afterwards, since the next forward pass gathers the new values.
+// The lower stages differ only in the Weights and Gradients that engine_parts.cpp chooses.
+
+/// What a checkpoint must hold besides the masters and moments. It is the same on every rank.
 struct Counters {
   std::int64_t applied_steps = 0;
   std::int64_t skipped_steps = 0;
   std::int64_t skipped_in_a_row = 0;
   optim::LossScaler::State loss_scaler;
-  /// By parameter, in the order they were given.
+  /// How many times each parameter has been updated, in the order that they were given.
   std::vector<std::int64_t> updates;
 };
 
@@ -44,22 +58,24 @@ struct EngineOptions {
   double divisor = 1;
   /// Called for a gradient that comes from no engine's backward(). It may throw.
   std::function<void(const std::string& parameter)> on_plain_backward;
-  /// For setting up the state.
+  /// These report on slow or degraded allocation of the state.
   Progress progress = ignore_progress;
   Notify notify = [](const std::string& /*line*/) {};
 };
 
-/// Trains any set of parameters at any ZeRO stage. It never sees the model, only its tensors.
+/// Trains any set of parameters at any ZeRO stage; see Note [One step]. It sees the model's tensors, never
+/// the model. Use it on the thread that created it.
 ///
-/// A pass is whatever a rank computes, or nothing, followed by backward() or end_forward(). Ranks may use
-/// the collectives themselves after a barrier, or after a pass if all have made equally many. Use the
-/// engine on the thread that created it.
+/// A pass is whatever a rank computes, which may be nothing, followed by backward() or end_forward(). The
+/// caller may use the Collectives itself after a barrier, or after a pass if all ranks have made equally
+/// many.
 class Engine {
  public:
   /// The parameters are best given in the order of their first use.
   Engine(std::vector<Parameter> parameters, const config::EngineConfig& config,
          comm::Collectives& collectives, c10::Device device, EngineOptions options = {});
-  /// One of several in a process. All ranks create it, and destroy it, between the same two rounds.
+  /// For a process whose engines share `rounds`. All ranks create it, and destroy it, between the same two
+  /// rounds.
   Engine(std::vector<Parameter> parameters, const config::EngineConfig& config, Rounds& rounds,
          c10::Device device, EngineOptions options);
   ~Engine();
@@ -73,35 +89,39 @@ class Engine {
   void backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph = false);
   /// Ends a pass that has no backward.
   void end_forward();
-  /// Clips and applies the gradient, with each group's settings. A parameter that no rank used is left
-  /// alone. A non-finite step is skipped on all ranks, and an Error once that looks hopeless.
+  /// Clips the gradient and updates the parameters, each with the settings of its group. It is a barrier. A
+  /// parameter that no rank used is left alone. All ranks skip a step whose gradient is not finite, and throw
+  /// DivergenceError when a smaller loss scale cannot help or too many are skipped in a row.
   StepResult step(std::span<const config::OptimizerConfig> groups);
   /// Drops the step's gradient. It is a barrier if there is any.
   void discard_gradient();
 
-  /// Returns when every rank has come with the same call, and the state holds all their writes.
+  /// Blocks until every rank has called it for the same reason, and serves their gathers and reductions
+  /// meanwhile. The masters then hold every write that any rank has made to a parameter.
   void barrier(Barrier reason);
 
   bool frozen(int parameter) const;
-  /// The master first, and then the moments unless the parameter is frozen.
+  /// Names the parameter's kinds of state: the master, and then the moments unless it is frozen.
   std::vector<std::string> slots(int parameter) const;
-  /// The masters and moments that this rank saves. Over all ranks, they cover each element once.
+  /// Lists the masters and moments that this rank saves. Over all ranks, they cover each element once.
   std::vector<StateRange> owned_state() const;
-  /// Any part of an owned range. Safe from another thread, except during step() and load_state().
+  /// Reads any part of an owned range. Another thread may call it, except during step() and load_state().
   void read_state(const StateRange& range, std::span<float> out) const;
-  /// The unscaled gradient over any part of an owned range, between a step's last pass and step().
+  /// Reads the unscaled gradient over any part of an owned range, between a step's last pass and step().
   void read_gradient(const StateRange& range, std::span<float> out);
-  /// Pulls this rank's masters, and its moments too if `with_moments`. Every rank calls it.
+  /// Fills this rank's masters from `read`, and its moments too if `with_moments`. Every rank calls it.
   void load_state(const StateReader& read, bool with_moments, const Progress& progress);
 
-  /// Barriers. The first gives whole fp32 copies on the host, unless `wanted` is false on this rank.
+  /// Gathers one slot of each parameter into a whole fp32 tensor on the host. It is a barrier. A rank that
+  /// passes false for `wanted` only contributes its shards, and gets undefined tensors.
   std::vector<at::Tensor> read_whole(std::span<const int> parameters, const std::string& slot, bool wanted);
-  /// Takes rank 0's values.
+  /// Sets one slot of a parameter to rank 0's `values`. It is a barrier.
   void write_whole(int parameter, const std::string& slot, const at::Tensor& values);
   /// A parameter that has not been loaded or written, if there is one.
   std::optional<int> find_unfilled() const;
 
-  /// Between these, the parameters are whole on this rank, and pointers may read and write them.
+  /// These implement GatheredParameters. Between them, the parameters are whole on this rank, and raw
+  /// pointers may read and write them.
   void hold(int parameter);
   void release(std::span<const int> parameters, bool keep_changes);
 

@@ -44,17 +44,17 @@ Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig eng
       context(make_context(std::move(parameters), rounds, device)),
       scaler(config.loss_scale, config.precision),
       filled(context.parameters.size()),
-      arrays{.context = context, .moment_names = optim::moment_names(config.optimizer)},
-      storages(context) {
+      arrays{.context = context, .moment_names = optim::moment_names(config.optimizer)} {
+  for (int i = 0; i < std::ssize(context.parameters); ++i) {
+    storages.emplace_back(context, i, weights, access_.emplace_back(*this, i));
+  }
   make_state();
-  storages.connect(*weights);
   optimizer.emplace(context, config, arrays);
 
   counters.updates.resize(context.parameters.size());
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
     const Parameter& parameter = context.parameters[i];
     index_of[parameter.name] = i;
-    storages.offer(i, access_.emplace_back(*this, i));
     if (!parameter.tensor.requires_grad()) continue;
     hooks.try_emplace(i, parameter.tensor,
                       [this, i](const at::Tensor& gradient) { take_gradient(i, gradient); });
@@ -143,9 +143,9 @@ void Engine::Parts::take_gradient(int parameter, const at::Tensor& gradient) {
   if (!rounds.backward() && options.on_plain_backward) {
     options.on_plain_backward(context.parameters[parameter].name);
   }
-  // The pass may be another engine's, with another loss scale.
+  // The backward pass may be another engine's, whose loss scale must be exchanged for this one's.
   const double factor = scaler.scale() / (rounds.backward() ? rounds.loss_scale() : 1);
-  // A gradient may be a view of a parameter, whose bytes will not last.
+  // A gradient that is a view of a parameter is copied, since the parameter may be evicted.
   const at::Tensor own =
       factor != 1 || ManagedStorage::of(gradient) != nullptr ? gradient.mul(factor) : gradient;
   const PlainMode plain;
@@ -153,14 +153,14 @@ void Engine::Parts::take_gradient(int parameter, const at::Tensor& gradient) {
 }
 
 void Engine::Parts::serve_write(int parameter) {
-  merge(storages.take_change(parameter), context.layout.placements()[parameter].numel, context.collectives,
+  merge(storages[parameter].take_change(), context.layout.placements()[parameter].numel, context.collectives,
         context.device, [&](const Change& change) { apply(parameter, kMasterSlot, change); });
   filled[parameter] = true;
 }
 
 void Engine::Parts::apply(int parameter, const std::string& slot, const Change& change) {
   if (slot == kMasterSlot) {
-    // First, since it waits for a gather that may be reading the arrays.
+    // The gathered copy comes first, because local() waits for any gather that is still reading the arrays.
     if (const at::Tensor local = weights->local(parameter); local.defined()) change.apply(0, local);
     filled[parameter] = true;
   }
@@ -180,10 +180,10 @@ bool Engine::Parts::ParameterAccess::add_gradient_rows(std::span<const std::int6
   return takes_gradient() && parts_.gradients->add_rows(parameter_, rows, values);
 }
 
-at::Tensor Engine::Parts::ParameterAccess::gradient_place() {
+at::Tensor Engine::Parts::ParameterAccess::gradient_buffer() {
   if (!takes_gradient()) return {};
   const PlainMode plain;
-  const at::Tensor flat = parts_.gradients->place(parameter_);
+  const at::Tensor flat = parts_.gradients->buffer_for(parameter_);
   return flat.defined() ? flat.view(parts_.context.parameters[parameter_].tensor.sizes()) : flat;
 }
 

@@ -10,11 +10,12 @@
 #include "runtime/zero/gradients/gradient_hook.h"
 #include "runtime/zero/gradients/gradients.h"
 #include "runtime/zero/state/sharded_optimizer.h"
-#include "runtime/zero/weights/parameter_storages.h"
+#include "runtime/zero/weights/parameter_storage.h"
 
 namespace shardrun::zero {
 
-/// The stage decides which parts there are, here, and nothing asks for it afterwards.
+/// Builds and connects the parts of one engine. The ZeRO stage decides here which Weights and Gradients it
+/// gets, so Engine's methods never ask for the stage.
 struct Engine::Parts {
   /// Checks the parameters. Throws InputError.
   Parts(std::vector<Parameter> parameters, config::EngineConfig engine_config, Rounds& rounds,
@@ -32,6 +33,7 @@ struct Engine::Parts {
   optim::LossScaler scaler;
   Counters counters;
   std::unordered_map<std::string, int> index_of;
+  /// Whether each parameter has been loaded or written yet.
   std::vector<bool> filled;
   std::vector<std::unique_ptr<offload::StateArray>> owned_arrays;
   StateArrays arrays;
@@ -45,6 +47,7 @@ struct Engine::Parts {
   bool in_backward = false;
 
  private:
+  /// Passes a model's DirectAccess calls for one parameter on to the Weights and the Gradients.
   class ParameterAccess final : public DirectAccess {
    public:
     ParameterAccess(Parts& parts, int parameter) : parts_(parts), parameter_(parameter) {}
@@ -52,7 +55,7 @@ struct Engine::Parts {
     bool has_rows() const override;
     at::Tensor fetch_rows(std::span<const std::int64_t> rows) override;
     bool add_gradient_rows(std::span<const std::int64_t> rows, const at::Tensor& values) override;
-    at::Tensor gradient_place() override;
+    at::Tensor gradient_buffer() override;
 
    private:
     bool takes_gradient() const;

@@ -15,13 +15,13 @@ struct Bytes {
   std::int64_t disk = 0;
 };
 
-/// What one rank's engine holds. The state is exact; the rest is an estimate of the peak.
+/// What one rank's engine will hold, for planning. The state is exact, and the rest estimates the peak.
 struct Footprint {
   /// Weights in the compute type, gradient sums, masters and moments.
   Bytes state;
   /// Gathered units, buckets, and what offloading passes through.
   Bytes buffers;
-  /// On the device, for a moment: the largest parameter's gradient, or at stage 3 that parameter itself.
+  /// What the device briefly needs besides: the largest parameter's gradient, or at stage 3 that parameter.
   std::int64_t largest_parameter = 0;
 };
 

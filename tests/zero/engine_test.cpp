@@ -213,7 +213,7 @@ struct PlacedMatmul : torch::autograd::Function<PlacedMatmul> {
     const std::vector<at::Tensor> saved = context->get_saved_variables();
     at::Tensor of_weight = saved[0].t().mm(gradients[0]);
     DirectAccess* access = DirectAccess::to(saved[1]);
-    if (const at::Tensor place = access != nullptr ? access->gradient_place() : at::Tensor();
+    if (const at::Tensor place = access != nullptr ? access->gradient_buffer() : at::Tensor();
         place.defined()) {
       of_weight = place.copy_(of_weight);
       ++placed;

@@ -5,7 +5,7 @@
 
 namespace shardrun::models {
 
-BlockPtr pick_for(const Head& head) { return head.predicts_tokens() ? pick_labelled() : pick_first(); }
+BlockPtr select_for(const Head& head) { return head.predicts_tokens() ? select_labelled() : select_first(); }
 
 BertParts::BertParts(const Settings& settings, Blueprint& blueprint, std::string body)
     : settings_(settings),
@@ -47,11 +47,12 @@ std::string BertParts::layer_name(std::int64_t index) const {
 }
 
 std::vector<BlockPtr> BertParts::layer_around(const BlockPtr& self_attention, std::int64_t index,
-                                              const BlockPtr& pick) const {
+                                              const BlockPtr& selection) const {
   const std::string name = layer_name(index);
   const std::int64_t inner = settings_.size("intermediate_size");
   return {
-      residual({self_attention, pick, square(name + ".attention.output.dense"), hidden_dropout()}, pick),
+      residual({self_attention, selection, square(name + ".attention.output.dense"), hidden_dropout()},
+               selection),
       norm(name + ".attention.output"),
       residual({
           linear(blueprint_, name + ".intermediate.dense", {width_, inner}),
@@ -86,9 +87,9 @@ BlockPtr BertParts::encoder(const Embedding& words, const Head& head,
   };
   const std::int64_t layers = settings_.layer_count("num_hidden_layers");
   for (std::int64_t i = 0; i < layers; ++i) {
-    blocks.push_back(layer(layer_around(self_attention(i), i, i == layers - 1 ? pick_for(head) : nullptr)));
+    blocks.push_back(layer(layer_around(self_attention(i), i, i == layers - 1 ? select_for(head) : nullptr)));
   }
-  if (layers == 0) blocks.push_back(pick_for(head));
+  if (layers == 0) blocks.push_back(select_for(head));
   return sequence(blocks);
 }
 

@@ -10,7 +10,7 @@
 namespace shardrun::models {
 
 /// Keeps the tokens that an encoder's head reads.
-BlockPtr pick_for(const Head& head);
+BlockPtr select_for(const Head& head);
 
 /// What BERT's descendants have kept of it, in their fields and in their parameters' names.
 class BertParts {
@@ -31,9 +31,9 @@ class BertParts {
   BlockPtr head_dropout(const std::string& key) const;
 
   std::string layer_name(std::int64_t index) const;
-  /// The blocks of a layer, which begins with `self_attention`. `pick` may be null.
+  /// The blocks of a layer, which begins with `self_attention`. `selection` may be null.
   std::vector<BlockPtr> layer_around(const BlockPtr& self_attention, std::int64_t index,
-                                     const BlockPtr& pick) const;
+                                     const BlockPtr& selection) const;
   /// BERT's own, from tokens to the last layer's states that the head reads. The position embedding has a
   /// padding row if one is given.
   BlockPtr encoder(const Embedding& words, const Head& head,

@@ -68,7 +68,7 @@ class Deberta {
         settings_.has("embedding_size") ? settings_.size("embedding_size") : width_;
     const Embedding words =
         parts_.embedding("word", {settings_.size("vocab_size"), word_width, settings_.padding_row()});
-    const BlockPtr body = sequence({embeddings(words), encoder(pick_for(head))});
+    const BlockPtr body = sequence({embeddings(words), encoder(select_for(head))});
     blueprint_.begin_head();
     if (!head.predicts_tokens()) return sequence({body, classifier(head.outputs)});
     return sequence({body, settings_.flag("legacy") ? parts_.predictions(words) : token_head(words)});
@@ -95,7 +95,7 @@ class Deberta {
     return sequence(blocks);
   }
 
-  BlockPtr encoder(const BlockPtr& pick) const {
+  BlockPtr encoder(const BlockPtr& selection) const {
     // transformers has these parameters even where no layer uses them.
     std::vector<BlockPtr> positions;
     if (relative_) {
@@ -109,7 +109,7 @@ class Deberta {
     std::vector<BlockPtr> layers;
     const std::int64_t count = settings_.integer("num_hidden_layers", 1, 10'000);
     for (std::int64_t i = 0; i < count; ++i) {
-      const BlockPtr if_last = i == count - 1 ? pick : nullptr;
+      const BlockPtr if_last = i == count - 1 ? selection : nullptr;
       if (i == 0 && optional_size(settings_, "conv_kernel_size") > 0) {
         layers.insert(
             layers.end(),

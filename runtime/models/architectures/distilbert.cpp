@@ -12,9 +12,9 @@ Traits distilbert_traits(const Settings& settings) {
   return {.hidden_size = settings.size("dim"), .max_positions = settings.size("max_position_embeddings")};
 }
 
-/// `pick` may be null.
+/// `selection` may be null.
 BlockPtr transformer_layer(const Settings& settings, Blueprint& blueprint, const std::string& name,
-                           const BlockPtr& pick) {
+                           const BlockPtr& selection) {
   const std::int64_t width = settings.size("dim");
   const std::int64_t inner = settings.size("hidden_dim");
   const std::int64_t heads = settings.divisor("n_heads", "dim");
@@ -27,7 +27,7 @@ BlockPtr transformer_layer(const Settings& settings, Blueprint& blueprint, const
                                              .scale = 1 / std::sqrt(head_width),
                                              .dropout = settings.probability("attention_dropout")});
   return layer({
-      residual({self_attention, pick, projection("out")}, pick),
+      residual({self_attention, selection, projection("out")}, selection),
       layer_norm(blueprint, name + ".sa_layer_norm", width, kEpsilon),
       residual({
           linear(blueprint, name + ".ffn.lin1", {width, inner}),
@@ -81,9 +81,9 @@ BlockPtr assemble_distilbert(const Settings& settings, const Head& head, Bluepri
   for (std::int64_t i = 0; i < layers; ++i) {
     blocks.push_back(transformer_layer(settings, blueprint,
                                        "distilbert.transformer.layer." + std::to_string(i),
-                                       i == layers - 1 ? pick_for(head) : nullptr));
+                                       i == layers - 1 ? select_for(head) : nullptr));
   }
-  if (layers == 0) blocks.push_back(pick_for(head));
+  if (layers == 0) blocks.push_back(select_for(head));
   blueprint.begin_head();
   blocks.push_back(head.predicts_tokens() ? distilbert_token_head(settings, blueprint, words)
                                           : classifier(settings, blueprint, head.outputs));

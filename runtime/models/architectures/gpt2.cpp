@@ -69,7 +69,7 @@ BlockPtr assemble_gpt2(const Settings& settings, const Head& head, Blueprint& bl
   for (std::int64_t i = 0; i < settings.layer_count("n_layer"); ++i) {
     blocks.push_back(decoder_layer(settings, blueprint, i));
   }
-  blocks.push_back(head.predicts_tokens() ? pick_labelled() : pick_last(settings.pad_token()));
+  blocks.push_back(head.predicts_tokens() ? select_labelled() : select_last(settings.pad_token()));
   blocks.push_back(norm(settings, blueprint, "transformer.ln_f"));
   blueprint.begin_head();
   blocks.push_back(

@@ -89,7 +89,7 @@ class Llama {
     const BlockPtr body = sequence({
         lookup(words, LookupKey::kToken),
         with_side(rotary_angles(read_rotation(settings_, head_width_)), layers),
-        head.predicts_tokens() ? pick_labelled() : pick_last(settings_.pad_token()),
+        head.predicts_tokens() ? select_labelled() : select_last(settings_.pad_token()),
         norm("model.norm"),
     });
     blueprint_.begin_head();

@@ -77,9 +77,9 @@ BlockPtr assemble_rnn(const Settings& settings, const Head& head, Blueprint& blu
                                   recurrent_layers(settings, blueprint, cell)});
   blueprint.begin_head();
   if (head.predicts_tokens())
-    return sequence({body, pick_labelled(), rnn_token_head(settings, blueprint, *words)});
-  return sequence(
-      {body, pick_final_states(settings.flag("bidirectional")), new_head(settings, blueprint, head.outputs)});
+    return sequence({body, select_labelled(), rnn_token_head(settings, blueprint, *words)});
+  return sequence({body, select_final_states(settings.flag("bidirectional")),
+                   new_head(settings, blueprint, head.outputs)});
 }
 
 template <Cell cell>

@@ -20,7 +20,9 @@ using torch::autograd::variable_list;
 /// The rows of an embedding that one lookup uses.
 struct UsedRows : torch::CustomClassHolder {
   UsedRows(at::Tensor whole, const Lookup& lookup)
-      : embedding(std::move(whole)), rows(lookup.keys.begin(), lookup.keys.end()), handover(lookup.handover) {
+      : embedding(std::move(whole)),
+        rows(lookup.keys.begin(), lookup.keys.end()),
+        tied_gradient(lookup.tied_gradient) {
     std::ranges::sort(rows);
     rows.erase(std::ranges::unique(rows).begin(), rows.end());
     TORCH_CHECK_INDEX(rows.empty() || (rows.front() >= 0 && rows.back() < embedding.size(0)),
@@ -41,12 +43,12 @@ struct UsedRows : torch::CustomClassHolder {
     return fetched.defined() ? fetched : embedding.index_select(0, ops::upload(rows, embedding.device()));
   }
 
-  /// Undefined once the engine has it.
+  /// Returns the dense gradient for autograd, or an undefined tensor if the engine took the rows directly.
   at::Tensor gradient_of_embedding(const at::Tensor& gradient) const {
     const at::Tensor sums = at::embedding_dense_backward(gradient.to(c10::kFloat), slots, std::ssize(rows),
                                                          padding_slot, /*scale_grad_by_freq=*/false)
                                 .to(embedding.scalar_type());
-    at::Tensor dense = handover ? std::exchange(*handover, {}) : at::Tensor();
+    at::Tensor dense = tied_gradient ? std::exchange(*tied_gradient, {}) : at::Tensor();
     if (!dense.defined()) {
       DirectAccess* access = DirectAccess::to(embedding);
       if (access != nullptr && access->add_gradient_rows(rows, sums)) return {};
@@ -56,12 +58,12 @@ struct UsedRows : torch::CustomClassHolder {
   }
 
   at::Tensor embedding;
-  /// Each one once, in order.
+  /// The distinct keys, sorted.
   std::vector<std::int64_t> rows;
   /// For each key, the index of its row in `rows`.
   at::Tensor slots;
   std::int64_t padding_slot = -1;
-  std::shared_ptr<at::Tensor> handover;
+  std::shared_ptr<at::Tensor> tied_gradient;
 };
 
 struct RowLookup : torch::autograd::Function<RowLookup> {

@@ -14,7 +14,7 @@
 #include "runtime/zero/dispatch/mixed_types.h"
 #include "runtime/zero/rounds/user_collectives.h"
 
-// Their header includes every operator's.
+// These are declared here because their header includes every operator's.
 namespace at::autocast {
 TORCH_API bool is_autocast_cache_enabled();
 TORCH_API void set_autocast_cache_enabled(bool enabled);
@@ -25,13 +25,13 @@ namespace {
 
 using Arguments = std::span<c10::IValue>;
 
-/// Above autograd, and unused by PyTorch itself.
+/// The interceptor's dispatch key. It comes before autograd's, and PyTorch itself does not use it.
 constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
 
-/// Whether this thread's operators are only checked.
+/// Set by check_this_thread().
 thread_local bool only_checking = false;
 
-/// The storages that one operator holds.
+/// Pins the parameters among one operator's arguments, for as long as it lives.
 class Pins {
  public:
   Pins() = default;
@@ -60,14 +60,14 @@ class Pins {
     dtype_ = value.toTensor().scalar_type();
   }
 
-  /// After the last round before the operator, which may gather a pinned unit again.
+  /// Call this after the last round before the operator, since a round may gather a pinned unit again.
   void begin_writes() {
     for (ManagedStorage* managed : to_write_) {
       if (managed->begin_write()) writing_.push_back(managed);
     }
   }
 
-  /// All are set aside first, since the rounds of one may overwrite the next.
+  /// Finds all the changes before it publishes any, since publishing one may overwrite the next one's copy.
   void publish_writes() {
     const auto written = std::exchange(writing_, {});
     for (ManagedStorage* managed : written) managed->end_write(/*succeeded=*/true);
@@ -101,7 +101,8 @@ std::optional<at::Tensor> substitute(const std::string& name, Arguments argument
   return std::nullopt;
 }
 
-/// The result of an embedding that can do with some rows of its weight. Keys on a GPU would cost a wait.
+/// Runs aten::embedding on only the rows in use, if it can; see Note [Embeddings by row]. It declines indices
+/// on a GPU, since reading them would wait for the device.
 std::optional<at::Tensor> embed_by_rows(c10::DispatchKeySet keys, Arguments arguments) {
   const c10::DispatchKeySet plain =
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
@@ -121,7 +122,7 @@ std::optional<at::Tensor> embed_by_rows(c10::DispatchKeySet keys, Arguments argu
 
 void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
                           Arguments arguments) {
-  // Their schemas do not say what they write.
+  // The schemas of c10d's operators do not say what they write, so any argument may be written.
   Pins pins;
   for (const c10::IValue& argument : arguments)
     pins.add(argument, [] { return ManagedStorage::Use::kWrite; });
@@ -137,6 +138,7 @@ void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet key
   pins.publish_writes();
 }
 
+/// Runs in place of every operator, and then passes the call on to the next dispatch key.
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = std::span(*stack).last(schema.arguments().size());

@@ -11,57 +11,70 @@ class Tensor;
 
 namespace shardrun::zero {
 
-/// Cheaper ways to a parameter and its gradient than operators and autograd, for the engine's thread and its
-/// backward passes. Any may be refused, and the caller then takes the usual way.
+// Note [Demand paging]
+// A parameter keeps its shape and its storage for life. Evicting it at stage 3 only empties that storage,
+// which its views and autograd's saved tensors share, so all of them work again once it is gathered. The
+// interceptor pins each parameter among an operator's arguments: pinning gathers it if need be, and keeps it
+// until the operator returns. Backward operators and recomputation are intercepted too, so the engine needs
+// no hooks on modules. Outside an operator, an evicted parameter's pointer throws (pointer_guard.h).
+
+/// Lets a layer exchange data with the engine more cheaply than through operators and autograd. Call it on
+/// the engine's thread or in its backward passes. The engine may decline any call, and the caller then falls
+/// back on ordinary operators.
 class DirectAccess {
  public:
-  /// Null for a tensor that is not an engine's parameter.
+  /// Returns null for a tensor that is not an engine's parameter.
   static DirectAccess* to(const at::Tensor& parameter);
 
-  /// Whether it is an embedding whose rows may be worth moving alone.
+  /// Whether the parameter's rows can move on their own; see Note [Embeddings by row].
   virtual bool has_rows() const = 0;
-  /// A matrix of these distinct rows, or undefined. It serves rounds.
+  /// Gathers only these distinct rows, as a matrix. The result is undefined if the engine declines.
   virtual at::Tensor fetch_rows(std::span<const std::int64_t> rows) = 0;
-  /// Takes a gradient that is zero outside these distinct rows, in place of autograd.
+  /// Gives the engine a gradient that is zero outside these distinct rows. If it returns true, the caller
+  /// must not give that gradient to autograd too.
   virtual bool add_gradient_rows(std::span<const std::int64_t> rows, const at::Tensor& values) = 0;
-  /// Memory of the parameter's shape, or undefined. A gradient that is computed there, and then given to
-  /// autograd, is not copied again.
-  virtual at::Tensor gradient_place() = 0;
+  /// Returns where the parameter's gradient may be computed directly, or an undefined tensor if there is no
+  /// such place. A gradient that is computed there and then returned to autograd is not copied again.
+  virtual at::Tensor gradient_buffer() = 0;
 
  protected:
   ~DirectAccess() = default;
 };
 
-/// What stands behind the storage of a parameter, and so of its views and of autograd's saved tensors.
+/// What the interceptor knows of a parameter's storage; see Note [Demand paging]. ParameterStorage implements
+/// it.
 class ManagedStorage {
  public:
   enum class Use { kView, kRead, kWrite };
 
-  /// Null for any other tensor.
+  /// Returns null unless the tensor is a parameter or shares a parameter's storage.
   static ManagedStorage* of(const at::Tensor& tensor);
 
-  /// Before an operator: the storage must have its bytes until the matching unpin().
+  /// Called before an operator. The storage then has its values until the matching unpin().
   virtual void pin(Use use) = 0;
   virtual void unpin() noexcept = 0;
 
-  /// In place of pin(), on a thread that cannot serve rounds. Throws if the use is not safe there.
+  /// Replaces pin() on a thread other than the engine's, which cannot gather. Throws if the use is not safe
+  /// there.
   virtual void check_from_other_thread(Use use) const = 0;
 
-  /// Around an operator that writes, inside its pins. False: there is nothing to follow, and so no end.
+  /// Called around an operator that writes, while it is pinned; see Note [Writes to parameters]. If
+  /// begin_write() returns false, the write is tracked already and end_write() must not follow.
   virtual bool begin_write() = 0;
   virtual void end_write(bool succeeded) = 0;
-  /// Gives the other ranks what end_write() found. It serves rounds.
+  /// Sends the changed elements to their owners, and blocks until a round has served that.
   virtual void publish() = 0;
 
-  /// Whether the bytes may go once no operator has them pinned.
+  /// Whether the values may be evicted once no operator has them pinned.
   virtual bool evictable() const = 0;
-  /// Says that somebody is about to keep a pointer to the bytes.
+  /// Says that the user is about to keep a raw pointer to the values, as numpy() does.
   virtual void expose() = 0;
 
-  /// Null unless the tensor is the parameter itself, and as the engine left it.
+  /// Returns null for a view, and for a parameter that the user has reshaped or is holding.
   virtual DirectAccess* direct_access(const at::Tensor& tensor) = 0;
 
-  /// What to put in the storage, with `data` null while it is released. This object must outlive it.
+  /// Makes the pointer by which of() recognises the storage. `data` is null while the values are evicted.
+  /// This object must outlive the pointer.
   c10::DataPtr data_ptr(void* data, c10::Device device);
 
  protected:

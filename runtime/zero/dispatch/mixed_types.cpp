@@ -1,7 +1,7 @@
 #include "runtime/zero/dispatch/mixed_types.h"
 
 #include <algorithm>
-#include <array>
+#include <iterator>
 #include <string_view>
 #include <vector>
 
@@ -12,43 +12,42 @@ namespace shardrun::zero {
 namespace {
 
 using Arguments = std::span<c10::IValue>;
-using namespace std::string_view_literals;
 
-constexpr std::array kMatmuls{"addmm"sv,
-                              "addmv"sv,
-                              "baddbmm"sv,
-                              "bilinear"sv,
-                              "bmm"sv,
-                              "conv1d"sv,
-                              "conv2d"sv,
-                              "conv3d"sv,
-                              "conv_transpose1d"sv,
-                              "conv_transpose2d"sv,
-                              "conv_transpose3d"sv,
-                              "dot"sv,
-                              "einsum"sv,
-                              "gru"sv,
-                              "gru_cell"sv,
-                              "linear"sv,
-                              "lstm"sv,
-                              "lstm_cell"sv,
-                              "matmul"sv,
-                              "mm"sv,
-                              "mv"sv,
-                              "rnn_relu"sv,
-                              "rnn_relu_cell"sv,
-                              "rnn_tanh"sv,
-                              "rnn_tanh_cell"sv,
-                              "tensordot"sv};
-/// Some take the pair, and only their backward operators refuse it.
-constexpr std::array kLosses{"binary_cross_entropy"sv, "cross_entropy_loss"sv, "huber_loss"sv, "mse_loss"sv,
-                             "nll_loss_nd"sv};
+constexpr std::string_view kMatmuls[] = {"addmm",
+                                         "addmv",
+                                         "baddbmm",
+                                         "bilinear",
+                                         "bmm",
+                                         "conv1d",
+                                         "conv2d",
+                                         "conv3d",
+                                         "conv_transpose1d",
+                                         "conv_transpose2d",
+                                         "conv_transpose3d",
+                                         "dot",
+                                         "einsum",
+                                         "gru",
+                                         "gru_cell",
+                                         "linear",
+                                         "lstm",
+                                         "lstm_cell",
+                                         "matmul",
+                                         "mm",
+                                         "mv",
+                                         "rnn_relu",
+                                         "rnn_relu_cell",
+                                         "rnn_tanh",
+                                         "rnn_tanh_cell",
+                                         "tensordot"};
+/// Some of these accept mixed types, but their backward operators do not.
+constexpr std::string_view kLosses[] = {"binary_cross_entropy", "cross_entropy_loss", "huber_loss",
+                                        "mse_loss", "nll_loss_nd"};
 /// Only the input has to follow the weights; running statistics are written in place.
-constexpr std::array kNorms{"batch_norm"sv, "group_norm"sv, "instance_norm"sv,
-                            "layer_norm"sv, "prelu"sv,      "rms_norm"sv};
+constexpr std::string_view kNorms[] = {"batch_norm", "group_norm", "instance_norm",
+                                       "layer_norm", "prelu",      "rms_norm"};
 /// The values take the type of the tensor that they go into.
-constexpr std::array kScatters{"index_add"sv,      "index_copy"sv, "index_put"sv,
-                               "masked_scatter"sv, "scatter"sv,    "scatter_add"sv};
+constexpr std::string_view kScatters[] = {"index_add",      "index_copy", "index_put",
+                                          "masked_scatter", "scatter",    "scatter_add"};
 
 bool is_floating(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() && value.toTensor().is_floating_point();
@@ -92,15 +91,15 @@ void match_types(const c10::FunctionSchema& schema, Arguments arguments,
   constexpr std::string_view kAten = "aten::";
   std::string_view name = schema.name();
   if (!mixes_fp32_and_16_bits(arguments) || !name.starts_with(kAten)) return;
-  // A converted copy would get the result.
+  // An out= argument must not be converted, or the result would go to the copy.
   if (schema.arguments().back().is_out()) return;
   name.remove_prefix(kAten.size());
-  const auto is_among = [&](const auto& names) { return std::ranges::find(names, name) != names.end(); };
+  const auto is_among = [&](const auto& names) { return std::ranges::find(names, name) != std::end(names); };
 
   if (is_among(kMatmuls)) return convert(arguments, weights.value_or(at::kFloat));
   if (is_among(kLosses)) return convert(arguments, at::kFloat);
   if (weights && is_among(kNorms)) return convert(arguments.first(1), *weights);
-  // Its mask may be fp32 in any case.
+  // Only the queries, keys and values count, since an fp32 mask is accepted with any of them.
   if (name == "scaled_dot_product_attention" && mixes_fp32_and_16_bits(arguments.first(3))) {
     return convert(arguments, at::kFloat);
   }

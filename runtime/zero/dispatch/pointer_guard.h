@@ -6,7 +6,8 @@
 
 namespace shardrun::zero {
 
-/// What a use of the storage's pointer throws while that is forbidden. A null pointer would crash instead.
+/// While access is forbidden, asking the storage for its pointer throws `message`. Without this, code that
+/// reads an evicted parameter outside an operator would crash on a null pointer.
 void set_access_message(const c10::Storage& storage, const std::string& message);
 void forbid_access(const c10::Storage& storage, bool on);
 

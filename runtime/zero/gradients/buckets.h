@@ -15,28 +15,29 @@ class Buckets {
   explicit Buckets(const Context& context);
 
   bool started(int unit) const { return buckets_[unit].defined(); }
-  bool filled(int parameter) const { return slots_[parameter] == Slot::kFilled; }
+  bool filled(int parameter) const { return states_[parameter] == State::kFilled; }
 
-  /// The parameter's flat place, for its gradient to be computed in; or undefined. It stays valid, and
-  /// unchanged, whatever happens to the bucket.
-  at::Tensor lend(int parameter);
-  /// For a parameter that is not filled. A gradient that is in its place already is not copied.
+  /// Returns the parameter's slice of its bucket, for its gradient to be computed in, or an undefined tensor.
+  /// Whatever then happens to the bucket, nothing else writes to that memory.
+  at::Tensor reserve(int parameter);
+  /// Stores the gradient of a parameter that is not filled. One that was computed in its slice is not copied.
   void fill(int parameter, const at::Tensor& gradient);
-  /// Takes the bucket up to its last gradient, with zeros wherever none came.
+  /// Removes the bucket and returns it, cut off after its last gradient and with zeros wherever none came.
   at::Tensor close(int unit);
 
  private:
-  enum class Slot : std::uint8_t { kEmpty, kLent, kFilled };
+  enum class State : std::uint8_t { kEmpty, kReserved, kFilled };
 
-  at::Tensor place(int parameter);
-  /// Leaves the lent places to their borrowers, and goes on with a copy of the bucket.
-  void abandon_loans(int unit);
+  at::Tensor slice_of(int parameter);
+  /// Goes on with a copy of the bucket if any slice is reserved, since its caller may still be using it.
+  void cancel_reservations(int unit);
 
   const Context& context_;
   std::vector<at::Tensor> buckets_;
-  std::vector<Slot> slots_;
-  /// By parameter: whether a loan has come to nothing, as it does for a weight that is used twice.
-  std::vector<bool> defaulted_;
+  std::vector<State> states_;
+  /// Set for a parameter whose gradient came from other memory than it had reserved, as happens when autograd
+  /// adds up two uses of a weight. Reserving for it again would only cost a copy of the bucket.
+  std::vector<bool> never_reserve_;
 };
 
 }  // namespace shardrun::zero

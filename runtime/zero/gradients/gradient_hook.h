@@ -9,7 +9,8 @@
 
 namespace shardrun::zero {
 
-/// Takes a parameter's gradient away as soon as autograd has it, for as long as it exists.
+/// While it exists, each gradient that autograd accumulates in the parameter goes to `take`, and the
+/// parameter's own grad() is left undefined.
 class GradientHook {
  public:
   GradientHook(at::Tensor parameter, std::function<void(const at::Tensor& gradient)> take);
@@ -17,10 +18,11 @@ class GradientHook {
   GradientHook& operator=(const GradientHook&) = delete;
   ~GradientHook();
 
-  /// For before a backward pass: set_(), or a passing change of type, replaces the accumulator.
+  /// Call this before a backward pass. set_(), or a change of type, gives the parameter a new accumulator
+  /// node, which needs the hook again.
   void renew();
-  /// Whether the backward pass under way would show the parameter's gradient to this hook, and to nobody
-  /// else.
+  /// Whether only this hook would see the gradient in the backward pass under way. If so, the gradient may
+  /// bypass autograd without anyone noticing.
   bool is_only_reader() const;
 
  private:
@@ -28,7 +30,7 @@ class GradientHook {
 
   const at::Tensor parameter_;
   const std::function<void(const at::Tensor& gradient)> take_;
-  /// The parameter holds it only weakly.
+  /// Kept alive here, because the parameter holds it only weakly.
   compat::NodePointer accumulator_;
   std::uintptr_t key_ = 0;
 };

@@ -13,23 +13,26 @@
 
 namespace shardrun::zero {
 
-/// Takes gradients from autograd as they appear, and leaves their fp32 sum over ranks and micro-steps
-/// with each owner. A unit is reduced as soon as it is complete, while the backward pass goes on.
-/// One that is reduced early, or gets another gradient afterwards, simply opens again.
+/// Collects gradients as autograd makes them, and leaves each owner with their fp32 sum over ranks and
+/// passes. A unit is open while it holds gradients that have not been reduced. Once all its parameters have
+/// one, its reduction is posted (see Note [Rounds]) and overlaps with the rest of the backward pass. Reducing
+/// a unit early is harmless: missing gradients count as zeros, and a later one opens it again.
 class Gradients {
  public:
   explicit Gradients(Context& context);
   virtual ~Gradients() = default;
 
   void begin_backward(bool last_of_step);
+  /// Takes a gradient from the parameter's hook. It blocks for a round if it posts a reduction.
   void add(int parameter, const at::Tensor& gradient);
-  /// As the DirectAccess, for the engine's own backward pass.
-  virtual at::Tensor place(int /*parameter*/) { return {}; }
+  /// These two implement DirectAccess::gradient_buffer() and DirectAccess::add_gradient_rows().
+  virtual at::Tensor buffer_for(int /*parameter*/) { return {}; }
   bool add_rows(int parameter, std::span<const std::int64_t> indices, const at::Tensor& values);
-  /// Asks for the reductions that the backward pass left open, or with flush() that any did.
+  /// flush() posts the reductions of all open units. end_backward() does too, unless they can wait for the
+  /// step's last pass.
   void end_backward();
   void flush();
-  /// They serve rounds; see Note [Rounds].
+  /// Every rank calls these together, when a round serves that need.
   void reduce(int unit);
   void reduce_rows(int unit);
 
@@ -40,7 +43,7 @@ class Gradients {
   /// Whether the unit's sums are of this step. If not, they count as zeros.
   bool reduced(int unit) const { return reduced_[unit]; }
   bool empty() const;
-  /// Laid out as the owned share.
+  /// The sums over the share of the parameters that this rank owns.
   virtual offload::StateArray& sums() = 0;
   /// Starts the next step.
   void reset();
@@ -48,10 +51,11 @@ class Gradients {
  protected:
   /// Whether open units wait for the step's last backward pass, at no cost in memory.
   virtual bool accumulates_locally() const = 0;
-  /// While these run, used() and reduced() still say what held before.
+  /// store() keeps a gradient until its unit is reduced. start_reduction() adds the result's sum of squares
+  /// to `squares`. During both, used() and reduced() still say what held before the call.
   virtual void store(int parameter, const at::Tensor& gradient) = 0;
   virtual void start_reduction(int unit, const at::Tensor& squares) = 0;
-  /// Null where gradients are only taken whole.
+  /// Null if embeddings' gradients cannot be reduced by row.
   virtual RowGradients* rows() { return nullptr; }
   /// Waits for the reductions of one unit, or of all.
   virtual void wait(int unit) = 0;
@@ -63,12 +67,12 @@ class Gradients {
 
  private:
   bool reducing() const { return last_of_step_ || !accumulates_locally(); }
-  /// Goes to `home_`, after what the current stream holds.
-  c10::StreamGuard go_home() const;
+  /// Makes `gradient_stream_` the current stream, and has it wait for the one that was.
+  c10::StreamGuard use_gradient_stream() const;
 
   /// The stream on which autograd hands over gradients: the one that was current when the engine was made.
   /// A round may be served in the middle of an operator on any other.
-  const c10::Stream home_;
+  const c10::Stream gradient_stream_;
   /// By unit, on the device: the sum of squares that its latest reduction left.
   at::Tensor squares_;
   std::vector<bool> used_;
@@ -80,10 +84,12 @@ class Gradients {
   bool last_of_step_ = false;
 };
 
-/// Stages 0 and 1: each rank sums full fp32 gradients, and reduces them once per step, in place.
+/// The gradients of stages 0 and 1. Each rank sums whole fp32 gradients, and reduces them once a step, in
+/// place.
 std::unique_ptr<Gradients> make_replicated_gradients(Context& context);
 
-/// Stages 2 and 3: a bucket in the compute type per open unit, reduced onto `sums` in every pass.
+/// The gradients of stages 2 and 3. Each open unit has a bucket in the compute type, which is
+/// reduce-scattered onto `sums` in every pass, so no rank holds the whole gradient.
 std::unique_ptr<Gradients> make_sharded_gradients(Context& context,
                                                   std::unique_ptr<offload::StateArray> sums);
 

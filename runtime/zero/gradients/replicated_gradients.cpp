@@ -26,7 +26,7 @@ class ReplicatedGradients final : public Gradients {
   bool accumulates_locally() const override { return true; }
 
   void store(int parameter, const at::Tensor& gradient) override {
-    const int unit = context_.layout.placements()[parameter].unit;
+    const int unit = context_.layout.unit_of(parameter);
     if (reduced(unit) && !open(unit)) reopen(unit);
     const bool fresh = !used(parameter) && !reduced(unit);
     ops::accumulate({gradient}, full_.parameter(parameter), fresh ? ops::Onto::kZeros : ops::Onto::kContent);
@@ -34,7 +34,7 @@ class ReplicatedGradients final : public Gradients {
 
   void start_reduction(int unit, const at::Tensor& squares) override {
     if (!reduced(unit)) {
-      for (const int parameter : context_.layout.units()[unit].parameters) {
+      for (const int parameter : context_.unit(unit).parameters) {
         if (!used(parameter)) full_.parameter(parameter).zero_();
       }
     } else if (!open(unit)) {
@@ -48,13 +48,14 @@ class ReplicatedGradients final : public Gradients {
     }
   }
 
-  /// After a reduction this rank's slice holds the sum so far, and the others are counted by their owners.
+  /// Prepares a reduced unit for more gradients. This rank's shard holds the sum so far. The other shards are
+  /// zeroed, since their owners hold those sums and would count them twice.
   void reopen(int unit) {
     wait_for(works_[unit]);
-    const Unit& place = context_.layout.units()[unit];
-    const std::int64_t begin = context_.shard.begin_in_unit(place);
+    const Unit& extent = context_.unit(unit);
+    const std::int64_t begin = context_.shard.begin_in_unit(extent);
     full_.unit(unit).slice(0, 0, begin).zero_();
-    full_.unit(unit).slice(0, begin + context_.shard.numel(place)).zero_();
+    full_.unit(unit).slice(0, begin + context_.shard.numel(extent)).zero_();
   }
 
   void wait(int unit) override { wait_for(works_[unit]); }

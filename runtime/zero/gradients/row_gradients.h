@@ -12,15 +12,15 @@
 
 namespace shardrun::zero {
 
-/// Gradients of a few rows of an embedding, on their way to sharded sums. Neither a rank nor a message ever
-/// holds the embedding's zeros, and the sums are cleared only where the last step wrote.
+/// Reduces the gradients of a few rows of an embedding onto the sharded sums; see Note [Embeddings by row].
+/// The dense gradient is never made, and the sums are cleared only where the last step wrote.
 class RowGradients {
  public:
   RowGradients(Context& context, offload::StateArray& sums);
 
-  /// `rows` are distinct, and `values` has one for each.
+  /// `rows` must be distinct, and `values` has a row for each.
   void add(int unit, std::vector<std::int64_t> rows, at::Tensor values);
-  /// The first unit that has some to reduce.
+  /// The first unit with rows that have not been reduced yet.
   std::optional<int> waiting() const;
 
   /// Every rank calls it, with no other reduction of the unit under way. `squares` gets the sum of squares of
@@ -38,7 +38,7 @@ class RowGradients {
   Context& context_;
   offload::StateArray& sums_;
   std::map<int, std::vector<Rows>> waiting_;
-  /// By unit, where known: the cells of this rank's sums outside which all are zero, in order.
+  /// For each unit, the sorted cells of this rank's sums that may not be zero. Unset if any may be nonzero.
   std::vector<std::optional<std::vector<std::int64_t>>> written_;
 };
 

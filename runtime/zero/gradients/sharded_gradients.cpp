@@ -8,7 +8,7 @@
 namespace shardrun::zero {
 namespace {
 
-/// Each keeps its bucket alive.
+/// Bounds memory, since each reduction in flight keeps its bucket alive.
 constexpr std::size_t kMaxInFlight = 2;
 
 class ShardedGradients final : public Gradients {
@@ -18,9 +18,9 @@ class ShardedGradients final : public Gradients {
 
   offload::StateArray& sums() override { return *sums_; }
 
-  at::Tensor place(int parameter) override {
+  at::Tensor buffer_for(int parameter) override {
     expect_gradient(parameter);
-    return buckets_.lend(parameter);
+    return buckets_.reserve(parameter);
   }
 
  private:
@@ -38,13 +38,14 @@ class ShardedGradients final : public Gradients {
   RowGradients* rows() override { return &rows_; }
 
   void expect_gradient(int parameter) {
-    const int unit = context_.layout.placements()[parameter].unit;
+    const int unit = context_.layout.unit_of(parameter);
     if (!buckets_.started(unit) && reduced(unit)) sums_->prefetch(context_.shard_range(unit));
   }
 
   void store(int parameter, const at::Tensor& gradient) override {
-    // Adding to the first gradient here would round in 16 bits.
-    if (buckets_.filled(parameter)) context_.rounds.reduce(context_.layout.placements()[parameter].unit);
+    // A second gradient for a parameter waits for the first to be reduced, since adding them here would round
+    // the sum to 16 bits.
+    if (buckets_.filled(parameter)) context_.rounds.reduce(context_.layout.unit_of(parameter));
     expect_gradient(parameter);
     buckets_.fill(parameter, gradient);
   }

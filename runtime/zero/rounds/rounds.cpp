@@ -73,7 +73,7 @@ Rounds::Rounds(comm::Collectives& collectives) : collectives_(collectives), proc
 void Rounds::barrier(Barrier reason) { serve_until({Kind::kBarrier, 0, static_cast<int>(reason)}); }
 
 void Rounds::wait_for_group(const UserCollective& call) {
-  const bool all = !call.message && call.group_size == collectives_.world_size();
+  const bool all = !call.point_to_point && call.group_size == collectives_.world_size();
   serve_until({Kind::kUserCollective, 0, all ? kWholeWorld : kPartOfWorld}, {}, call);
 }
 
@@ -94,6 +94,7 @@ Rounds::Round Rounds::exchange(const Need& need, std::string_view name) {
   auto mine = static_cast<std::int64_t>(need.kind);
   mine =
       (((mine << kEngineBits | need.engine) << kIndexBits | need.index) << kRankBits) | collectives_.rank();
+  // With the negated copy, one minimum gives both the earliest post and the latest.
   std::array bounds{mine, -mine};
   try {
     collectives_.all_reduce(std::span(bounds), comm::Reduction::kMin);
@@ -133,6 +134,7 @@ void Rounds::serve_until(const Need& need, std::string_view name, const UserColl
 
 void Rounds::serve(const Need& need) {
   const Services& services = services_.at(need.engine);
+  // This undoes forward_index() and backward_index().
   if (need.kind == Kind::kForward)
     (need.index % 2 == 0 ? services.gather : services.gather_rows)(need.index / 2);
   if (need.kind == Kind::kRows) services.reduce_rows(need.index);
@@ -147,19 +149,20 @@ void Rounds::serve(const Need& need) {
 bool Rounds::group_is_complete(const Round& round, const UserCollective& call) {
   if (round.latest.need == Need{Kind::kUserCollective, 0, kWholeWorld}) return true;
 
-  // A key holds the group, whether it is a message, and its size. A rank at a barrier has none.
+  // The ranks exchange keys that pack the group, whether the call is point to point, and the group's size. A
+  // rank at a barrier has the key 0. A group is complete when as many ranks hold its key as it has members.
   constexpr std::int64_t kMessageBit = std::int64_t{1} << kRankBits;
   std::vector<std::int64_t> keys(collectives_.world_size());
   std::int64_t& mine = keys[collectives_.rank()];
   mine = static_cast<std::int64_t>(call.group_id >> (kRankBits + 2) << (kRankBits + 1)) |
-         (call.message ? kMessageBit : 0) | call.group_size;
+         (call.point_to_point ? kMessageBit : 0) | call.group_size;
   collectives_.all_reduce(std::span(keys), comm::Reduction::kSum);
 
   std::map<std::int64_t, std::int64_t> present;
   for (const std::int64_t key : keys) ++present[key];
   const auto complete = [&](std::int64_t key) { return present[key] == key % kMessageBit; };
   if (std::ranges::any_of(keys, complete)) return complete(mine);
-  // Ranks in a ring each start a send that nobody is yet receiving.
+  // No group is complete. Sends and receives go first, since in a ring each rank sends before it receives.
   const auto is_message = [](std::int64_t key) { return (key & kMessageBit) != 0; };
   if (std::ranges::any_of(keys, is_message)) return is_message(mine);
   if (round.latest.need.kind == Kind::kUserCollective) return true;

@@ -12,31 +12,32 @@ class Collectives;
 
 namespace shardrun::zero {
 
-/// A call that every rank must make before any goes on.
+/// Why a rank is at a barrier. Ranks that give different reasons get an error that names both.
 enum class Barrier { kCreate, kStep, kDiscard, kRead, kWrite, kSave, kLoad, kExplicit, kClose, kExit };
 
-/// A collective, or a message, of the user's own.
+/// A torch.distributed call that the user's own code makes.
 struct UserCollective {
-  /// The same on the ranks that take part, and on no other.
+  /// Identifies the process group, or for a send or a receive the pair of ranks.
   std::uint64_t group_id = 0;
   int group_size = 0;
-  /// A send or a receive, which may not block.
-  bool message = false;
+  /// Whether it is a send or a receive, which may return before its peer has come.
+  bool point_to_point = false;
 };
 
 // Note [Rounds]
-// Ranks may take different paths through a model, or have no data at all, yet must make the same
-// collectives in the same order. So a rank never starts one on its own. It posts its next need as a
-// position in one agreed order, and all ranks serve the earliest. A rank whose need was not served posts it
-// again. The order is:
-//   1. gathers in a forward pass, then gathers and reductions in a backward pass, and then
-//      the reductions of single rows;
-//   2. the end of a pass, which only keeps ranks abreast, since those further on pass it too;
-//   3. a write to a parameter, so late that ranks which make the same write are served together;
-//   4. a collective of the user's own, once all its members are there;
-//   5. a barrier, which must be the same one on all ranks.
-// Rounds follow program order, never timing, so runs repeat exactly. The engines of one process share
-// them, since one rank may be in one model while another is in a second.
+// Ranks may take different paths through a model, or have no data at all, yet must make the same collectives
+// in the same order. So a rank never starts one on its own. It posts what it needs next, such as a gather of
+// unit 3. In a round, a small all-reduce on the host finds the earliest of the ranks' needs, and every rank
+// serves it, which means that it does its part of that collective. A rank whose own need was not served posts
+// it again. From the earliest to the latest, the needs are:
+//   1. gathers in a forward pass, then gathers and reductions in a backward pass, then reductions of
+//      embedding rows;
+//   2. the end of a pass, which only keeps the ranks abreast, since ranks that are further on serve it too;
+//   3. a write to a parameter, which is this late so that ranks making the same write are served together;
+//   4. a user collective, which may start once its whole process group is waiting for it;
+//   5. a barrier, which is reached only when no rank needs anything else.
+// Rounds follow program order, never timing, so runs repeat exactly. The engines of one process share them,
+// since one rank may be in one model while another rank is in a second.
 class Rounds {
  public:
   /// What every rank does when a need is served.
@@ -49,7 +50,7 @@ class Rounds {
     std::function<void(int parameter)> write;
   };
 
-  /// One engine's part in the rounds. All ranks join and leave between the same two rounds.
+  /// Posts one engine's needs. All ranks create it, and destroy it, between the same two rounds.
   class Participant {
    public:
     Participant(Rounds& rounds, Services services);
@@ -57,10 +58,10 @@ class Rounds {
     Participant& operator=(const Participant&) = delete;
     ~Participant();
 
-    /// Each blocks until its need has been served, serving other ranks' meanwhile. `name` is of a
-    /// parameter, for errors.
+    /// Each of these blocks until its need has been served, and serves other ranks' needs meanwhile. `name`
+    /// is the parameter to name in an error.
     void gather(int unit, std::string_view name);
-    /// Not in a backward pass.
+    /// This one must not be called in a backward pass.
     void gather_rows(int unit, std::string_view name);
     void reduce(int unit);
     void reduce_rows(int unit);
@@ -95,7 +96,7 @@ class Rounds {
   double loss_scale() const { return loss_scale_; }
 
   void barrier(Barrier reason);
-  /// Returns when the call cannot leave a rank waiting for this one in a round.
+  /// Serves rounds until this rank can enter the call without leaving another waiting for it in a round.
   void wait_for_group(const UserCollective& call);
 
  private:

@@ -40,7 +40,7 @@ UserCollective describe(const c10d::ProcessGroup& group, const c10::FunctionSche
   return {.group_id =
               hash(fmt::format("{} {} {}", group.getGroupName(), std::min(own, peer), std::max(own, peer))),
           .group_size = 2,
-          .message = true};
+          .point_to_point = true};
 }
 
 }  // namespace

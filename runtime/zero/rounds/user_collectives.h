@@ -7,18 +7,20 @@ struct FunctionSchema;
 struct IValue;
 }  // namespace c10
 
-/// The user's own collectives, which are the operators of c10d. A rank blocked in one serves no rounds, so
-/// it must not enter one while another member still needs it; see Note [Rounds].
+/// The user's own torch.distributed calls, which the interceptor sees as c10d operators. A rank that is
+/// blocked in one serves no rounds, so it must not enter while another member still needs it; see Note
+/// [Rounds].
 namespace shardrun::zero {
 
 class Rounds;
 
-/// From now on this thread's collectives, and its backward passes', wait in `rounds`, which must last.
+/// From now on, the calls of this thread and its backward passes wait in `rounds`, which must outlive them.
 void route_collectives_through(Rounds& rounds);
 
+/// The interceptor calls this before a c10d operator. It returns when the operator may safely block.
 void wait_for_group(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments);
 
-/// Waits for the work among an operator's results.
+/// Waits for the c10d::Work among the operator's results, if there is one.
 void finish_collective(std::span<const c10::IValue> results);
 
 }  // namespace shardrun::zero

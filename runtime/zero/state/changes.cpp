@@ -11,7 +11,7 @@
 namespace shardrun::zero {
 namespace {
 
-/// Only the root's `values` are read. The result is fp32.
+/// Returns the root's `values` in fp32. Collectives has no broadcast, so the other ranks add zeros to them.
 at::Tensor broadcast(const at::Tensor& values, std::int64_t numel, int root, comm::Collectives& collectives,
                      c10::Device device) {
   const std::int64_t share = numel / collectives.world_size() + 1;

@@ -20,7 +20,7 @@ struct Context {
   std::vector<Parameter> parameters;
   comm::Collectives& collectives;
   c10::Device device;
-  /// The compute type.
+  /// The compute type, in which the model sees its weights and makes its gradients.
   c10::ScalarType dtype;
   Layout layout;
   /// This rank's slice in a gather or a reduction.
@@ -30,11 +30,12 @@ struct Context {
   Rounds::Participant rounds;
   Staging staging;
 
+  const Unit& unit(int index) const { return layout.units()[index]; }
   c10::TensorOptions options(c10::ScalarType type) const { return c10::TensorOptions(type).device(device); }
 
-  /// A unit's place in a sharded state array.
-  offload::Range shard_range(int unit) const {
-    return {shard.begin_in_array(layout.units()[unit]), shard.numel(layout.units()[unit])};
+  /// Where this rank's shard of a unit lies in a state array.
+  offload::Range shard_range(int index) const {
+    return {shard.begin_in_array(unit(index)), shard.numel(unit(index))};
   }
 };
 

@@ -19,22 +19,22 @@ at::Tensor FullArray::parameter(int parameter) const {
 }
 
 at::Tensor FullArray::unit(int unit) const {
-  const Unit& place = context_.layout.units()[unit];
-  return flat_.narrow(0, place.offset, place.numel);
+  const Unit& extent = context_.unit(unit);
+  return flat_.narrow(0, extent.offset, extent.numel);
 }
 
 at::Tensor FullArray::shard(int unit) const {
-  const Unit& place = context_.layout.units()[unit];
-  return flat_.narrow(0, place.offset + context_.shard.begin_in_unit(place), context_.shard.numel(place));
+  const Unit& extent = context_.unit(unit);
+  return flat_.narrow(0, extent.offset + context_.shard.begin_in_unit(extent), context_.shard.numel(extent));
 }
 
 at::Tensor FullArray::load(offload::Range range) {
   const Share owned = context_.owned;
   const std::vector<Unit>& all = context_.layout.units();
-  const Unit& place = all[*std::prev(std::ranges::upper_bound(
+  const Unit& extent = all[*std::prev(std::ranges::upper_bound(
       units_, range.begin, {}, [&](int unit) { return owned.begin_in_array(all[unit]); }))];
-  const std::int64_t inside = range.begin - owned.begin_in_array(place);
-  return flat_.narrow(0, place.offset + owned.begin_in_unit(place) + inside, range.numel);
+  const std::int64_t inside = range.begin - owned.begin_in_array(extent);
+  return flat_.narrow(0, extent.offset + owned.begin_in_unit(extent) + inside, range.numel);
 }
 
 }  // namespace shardrun::zero

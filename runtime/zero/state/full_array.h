@@ -7,8 +7,9 @@
 
 namespace shardrun::zero {
 
-/// All the units that train, or all the frozen ones, end to end on the device. As a StateArray it shows the
-/// owned share alone, and a range must stay inside one unit.
+/// Holds whole units end to end on the device, for the state that stages 0 to 2 replicate: either all units
+/// that train, or all frozen ones. As a StateArray it shows only the share that this rank owns, so the
+/// optimizer can update it in place. A range must then stay inside one unit.
 class FullArray final : public offload::StateArray {
  public:
   FullArray(const Context& context, at::ScalarType dtype, bool frozen);
@@ -22,9 +23,7 @@ class FullArray final : public offload::StateArray {
   c10::Device device() const override { return context_.device; }
   void prefetch(offload::Range /*range*/) override {}
   at::Tensor load(offload::Range range) override;
-  at::Tensor blank(offload::Range range) override { return load(range); }
   void store(offload::Range /*range*/, const at::Tensor& /*values*/) override {}
-  void flush() override {}
 
  private:
   const Context& context_;

@@ -22,8 +22,8 @@ std::int64_t preferred_unit_numel(std::int64_t total, bool on_gpu) {
 
 bool has_room(const Unit& unit, std::int64_t numel, std::int64_t preferred, std::int64_t limit) {
   const std::int64_t grown = unit.numel + numel;
-  // A bias rides with its weight rather than cost a collective, but a large parameter stays alone, so
-  // that its gradient can be its own bucket.
+  // A small parameter, such as a bias, joins a full unit to save a collective. A large parameter stays alone,
+  // so that its gradient can serve as the unit's bucket without a copy.
   const bool rides_along = numel <= preferred / 16 && unit.numel <= preferred;
   return grown <= limit && (grown <= preferred || rides_along);
 }

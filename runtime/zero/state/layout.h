@@ -8,28 +8,33 @@
 
 namespace shardrun::zero {
 
-/// A run of parameters in one flat, padded buffer that the ranks split evenly. It is what one gather
-/// moves, and the bucket of one reduction.
+// Note [Units and shards]
+// Consecutive parameters are grouped into units, much as FSDP groups them into flat parameters. A unit is
+// padded so that it splits into one equal shard for each rank, and a shard may begin or end inside a
+// parameter. For each kind of state (masters, gradient sums, each moment), a rank keeps its shards of all
+// units end to end in one flat state array.
+
+/// A run of parameters in one flat buffer. One gather or one reduction moves one unit.
 struct Unit {
   std::vector<int> parameters;
-  /// With padding.
+  /// This includes the padding.
   std::int64_t numel = 0;
   /// Where it starts when all units of its kind, frozen or not, stand end to end.
   std::int64_t offset = 0;
-  /// Stage 3: once gathered, it stays until the weights change.
+  /// A unit of small parameters, which at stage 3 is not evicted until the weights change.
   bool persistent = false;
   /// Its parameters have weights, and no other state.
   bool frozen = false;
 };
 
+/// Where a parameter lies: in which unit, and at which offset from the start of that unit.
 struct Placement {
   int unit = 0;
-  /// Within the unit.
   std::int64_t offset = 0;
   std::int64_t numel = 0;
 };
 
-/// Slice `index` of `count` equal ones, of every unit. A state array holds those slices end to end.
+/// Selects slice `index` of `count` equal ones from every unit: a rank's shard, or by default the whole.
 struct Share {
   int index = 0;
   int count = 1;
@@ -54,21 +59,22 @@ struct Chunk {
   std::vector<Piece> pieces;
 };
 
-/// Where every element lives. The same on all ranks.
+/// Assigns the parameters to units; see Note [Units and shards]. It is the same on all ranks.
 class Layout {
  public:
   /// Parameters and shards start on multiples of this: at least 256 bytes in every type.
   static constexpr std::int64_t kAlignment = 128;
 
-  /// `frozen` is by parameter, or empty if none is.
+  /// `frozen` has an element for each parameter, or is empty if none is frozen.
   Layout(std::span<const std::int64_t> parameter_numels, const config::ZeroConfig& config, int world_size,
          bool on_gpu, const std::vector<bool>& frozen = {});
 
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<Placement>& placements() const { return placements_; }
+  int unit_of(int parameter) const { return placements_[parameter].unit; }
   int unit_count() const { return static_cast<int>(units_.size()); }
-  bool frozen(int parameter) const { return units_[placements_[parameter].unit].frozen; }
-  /// Of all units that train, and of all the others.
+  bool frozen(int parameter) const { return units_[unit_of(parameter)].frozen; }
+  /// The total size of the units that train, and of the frozen ones.
   std::int64_t numel() const { return numel_; }
   std::int64_t frozen_numel() const { return frozen_numel_; }
   /// The largest unit that is not persistent, leaving out an embedding and a head that may dwarf the rest.
@@ -76,7 +82,7 @@ class Layout {
 
   /// The part of a parameter that falls in a share; it may be empty.
   Piece piece(int parameter, Share share) const;
-  /// Covers a share's state array, in order.
+  /// Cuts a share's state array into chunks of up to `max_numel` elements, in order.
   std::vector<Chunk> chunks(Share share, std::int64_t max_numel, bool frozen = false) const;
 
  private:

@@ -7,7 +7,7 @@
 namespace shardrun::zero {
 
 struct Parameter {
-  /// The group of a parameter that is never updated, as one that needs no gradient is not.
+  /// The group of a parameter that is never updated. One that does not require a gradient is frozen too.
   static constexpr int kFrozen = -1;
 
   std::string name;

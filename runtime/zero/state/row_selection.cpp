@@ -32,18 +32,18 @@ std::vector<std::int64_t> union_over_ranks(comm::Collectives& collectives, std::
 
 bool RowSelection::suits(const Context& context, int parameter, std::int64_t count) {
   const at::Tensor& embedding = context.parameters[parameter].tensor;
-  const Unit& unit = context.layout.units()[context.layout.placements()[parameter].unit];
+  const Unit& unit = context.unit(context.layout.unit_of(parameter));
   return embedding.dim() == 2 && embedding.numel() > 0 && unit.parameters.size() == 1 && !unit.persistent &&
          cell_numel(context, unit) >= kLeastCellNumel && 2 * count * context.shard.count <= embedding.size(0);
 }
 
 RowSelection::RowSelection(const Context& context, int unit, std::span<const std::int64_t> rows)
     : before_(context.shard.count) {
-  const Unit& place = context.layout.units()[unit];
-  const at::Tensor& embedding = context.parameters[place.parameters.front()].tensor;
-  cell_numel_ = cell_numel(context, place);
+  const Unit& extent = context.unit(unit);
+  const at::Tensor& embedding = context.parameters[extent.parameters.front()].tensor;
+  cell_numel_ = cell_numel(context, extent);
   row_cells_ = embedding.size(1) / cell_numel_;
-  shard_cells_ = context.shard.numel(place) / cell_numel_;
+  shard_cells_ = context.shard.numel(extent) / cell_numel_;
   rows_ = union_over_ranks(context.collectives, rows, embedding.size(0));
 
   std::vector<std::int64_t> counts(context.shard.count);

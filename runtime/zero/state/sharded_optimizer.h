@@ -10,7 +10,8 @@
 
 namespace shardrun::zero {
 
-/// Walks this rank's state chunk by chunk, reading ahead, wherever it lives.
+/// Updates the share of the state that this rank owns. It goes chunk by chunk and reads ahead, so the state
+/// may be offloaded to host memory or to disk.
 class ShardedOptimizer {
  public:
   ShardedOptimizer(Context& context, const config::EngineConfig& config, const StateArrays& arrays);

@@ -21,8 +21,7 @@ Staging::Staging(c10::Device compute_device) {
 
 at::Tensor Staging::fetch(offload::StateArray& array, offload::Range range, c10::Device device) {
   const auto overlaps = [&](const Return& other) {
-    return other.array == &array && other.range.begin < range.begin + range.numel &&
-           range.begin < other.range.begin + other.range.numel;
+    return other.array == &array && other.range.overlaps(range);
   };
   while (std::ranges::any_of(returning_, overlaps)) finish_oldest();
 

@@ -21,9 +21,9 @@ class Staging {
  public:
   explicit Staging(c10::Device compute_device);
 
-  /// The range's content, ready for the current stream or, on the host, at once.
+  /// Returns the range's content on `device`, ready for the current stream or, on the host, at once.
   at::Tensor fetch(offload::StateArray& array, offload::Range range, c10::Device device);
-  /// As fetch(), for a caller that will overwrite every element.
+  /// Like fetch(), but reads nothing, for a caller that will overwrite every element.
   at::Tensor blank(offload::StateArray& array, offload::Range range, at::ScalarType dtype,
                    c10::Device device);
   /// Stores a tensor from fetch() or blank(). The array may not see it until drain().
@@ -32,7 +32,8 @@ class Staging {
   /// Blocks until no copy is under way, so that the memory at either end may be freed.
   void finish_copies();
 
-  /// Runs `work` with the copy stream as the current one, and returns its end.
+  /// Runs `work` with the copy stream as the current one, and returns an event for its end. On a CPU it just
+  /// runs `work`.
   comm::StreamEvent on_copy_stream(const std::function<void()>& work);
 
  private:

@@ -13,15 +13,17 @@
 
 namespace shardrun::zero {
 
-/// This rank's state, in arrays laid out as the owned share, and its access by parameter and slot.
+/// This rank's state arrays (see Note [Units and shards]), and access to them by parameter. A slot is one
+/// kind of state: the master, the gradient or one of the optimizer's moments.
 struct StateArrays {
-  /// The grain of a walk over offloaded state, which bounds its buffers.
+  /// Offloaded state is moved this many elements at a time, which bounds the buffers.
   static constexpr std::int64_t kChunkNumel = 1 << 20;
 
-  /// The master first. A frozen parameter has no other.
+  /// Names the master, and then the moments unless the parameter is frozen.
   std::vector<std::string> slots(int parameter) const;
 
-  /// Any part of the parameter's owned piece. Safe from another thread while nothing changes the state.
+  /// Reads any part of the parameter's owned piece. Another thread may call it while nothing changes the
+  /// state.
   void read(int parameter, const std::string& slot, std::int64_t begin, std::span<float> out) const;
   /// Applies the owned part of a change to a whole parameter.
   void write(int parameter, const std::string& slot, const Change& change) const;
@@ -32,7 +34,7 @@ struct StateArrays {
   std::vector<std::string> moment_names;
   std::vector<offload::StateArray*> moments;
   offload::StateArray* gradient = nullptr;
-  /// Optional: gets the masters in the compute type.
+  /// A copy of the masters in the compute type, which the optimizer keeps current. It may be null.
   offload::StateArray* compute = nullptr;
   /// The frozen units, in the compute type. They are in none of the others.
   offload::StateArray* frozen = nullptr;

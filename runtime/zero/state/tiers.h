@@ -8,12 +8,13 @@ namespace shardrun::zero {
 
 /// Where each kind of per-rank state lives; config::Offload::kNone is the device.
 struct Tiers {
-  /// Unset: the masters are this rank's slices of the full fp32 weights.
+  /// Unset where the replicated fp32 weights serve as the masters.
   std::optional<config::Offload> master;
   config::Offload moments{};
   /// Unset below stage 2, where each rank sums full gradients on the device.
   std::optional<config::Offload> gradient;
-  /// A shard in the compute type for stage 3 to gather from. Unset: it gathers from the masters.
+  /// A copy of the shard in the compute type, for stage 3 to gather from. If unset, it gathers from the
+  /// masters.
   std::optional<config::Offload> compute;
 };
 

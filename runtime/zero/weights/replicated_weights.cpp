@@ -12,12 +12,12 @@ class ReplicatedWeights final : public Weights {
   ReplicatedWeights(Context& context, ParameterStorages& storages, const FullArray& training,
                     const FullArray& frozen)
       : context_(context), storages_(storages), training_(training), frozen_(frozen) {
-    for (int i = 0; i < std::ssize(context.parameters); ++i) storages.point(i, local(i).data_ptr());
+    for (int i = 0; i < std::ssize(context.parameters); ++i) storages[i].point_to(local(i).data_ptr());
   }
 
   /// The model stays usable after the engine has gone.
   ~ReplicatedWeights() override {
-    for (int i = 0; i < std::ssize(context_.parameters); ++i) storages_.hand_over(i, local(i));
+    for (int i = 0; i < std::ssize(context_.parameters); ++i) storages_[i].hand_over(local(i));
   }
 
   bool on_demand() const override { return false; }

@@ -21,7 +21,7 @@ Residency::Residency(const Layout& layout, Budget budget) : units_(layout.units(
   for (int unit = 0; unit < layout.unit_count(); ++unit) {
     if (!units_[unit].persistent) order.push_back(unit);
   }
-  // Forward and back again; at the turn, the last two are still claimed.
+  // The first guess is all units forward and then back again. At the turn, the last two are still claimed.
   for (std::int64_t i = std::ssize(order) - 3; i >= 0; --i) order.push_back(order[i]);
   expect(std::move(order));
 }

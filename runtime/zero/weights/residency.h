@@ -19,12 +19,13 @@ struct Budget {
 
 Budget budget_for(const Layout& layout, const config::ZeroConfig& config);
 
-/// Decides which units are resident at stage 3. Only served rounds feed it, so it decides the same on
-/// every rank. It expects each pass to claim units in the order that the last one did, gathers ahead
-/// along that order, and evicts what is needed latest. A wrong guess costs time, never correctness.
+/// Decides which units are resident at stage 3, and moves no data itself. A unit is claimed when a round
+/// serves a gather of it. All ranks see the same claims, so they decide alike. It expects each pass to claim
+/// units in the order that the last one did, prefetches along that order, and evicts what is needed latest. A
+/// wrong guess costs time, never correctness.
 class Residency {
  public:
-  /// To be carried out in this order.
+  /// What ShardedWeights must do next, in this order.
   struct Moves {
     std::vector<int> release;
     std::vector<int> gather;
@@ -40,10 +41,11 @@ class Residency {
   /// Whether the unit is larger than the whole budget, and so goes as soon as it is not claimed.
   bool oversized(int unit) const;
 
-  /// Claiming a claimed unit gathers it again, for a rank that let it go early.
+  /// Makes the unit resident. One that is claimed already is gathered again, since some rank evicted it
+  /// early.
   Moves claim(int unit);
   Moves end_pass();
-  /// For when the weights change.
+  /// Evicts every unit, for when the weights are about to change.
   Moves release_all();
 
  private:
@@ -64,12 +66,14 @@ class Residency {
   std::int64_t live_numel_ = 0;
   std::array<int, 2> last_claimed_{kNone, kNone};
 
+  /// The claims of this pass so far, and of the last one.
   std::vector<int> observed_;
   std::vector<int> expected_;
   /// By unit: its indices in expected_.
   std::vector<std::vector<std::int64_t>> uses_;
   /// The index in expected_ of the next claim.
   std::int64_t cursor_ = 0;
+  /// Whether the latest claim was not near the cursor in expected_.
   bool lost_ = false;
 };
 

@@ -24,45 +24,46 @@ class ShardedWeights final : public Weights {
         storages_(storages),
         arrays_(arrays),
         residency_(context.layout, budget_for(context.layout, config)),
-        frames_(context.layout.units().size()) {}
+        units_(context.layout.units().size()) {}
 
   bool on_demand() const override { return true; }
 
   void pin(int parameter, ManagedStorage::Use use) override {
-    const int unit = context_.layout.placements()[parameter].unit;
-    Frame& frame = frames_[unit];
-    if (frame.pins == 0 && !(frame.buffer.defined() && residency_.claimed(unit))) {
+    const int unit = context_.layout.unit_of(parameter);
+    UnitState& state = units_[unit];
+    // A unit that was only prefetched still takes a round, from which all ranks learn how far the pass is.
+    if (state.pins == 0 && !(state.buffer.defined() && residency_.claimed(unit))) {
       context_.rounds.gather(unit, context_.parameters[parameter].name);
     }
-    finish_gather(frame);
-    if (!frame.mapped) map(unit, static_cast<std::byte*>(frame.buffer.data_ptr()));
-    ++frame.pins;
+    finish_gather(state);
+    if (!state.mapped) point_storages(unit, static_cast<std::byte*>(state.buffer.data_ptr()));
+    ++state.pins;
 
-    // A huge weight is read once in the backward pass, and its gradient then needs the same room.
-    const bool alone = context_.layout.units()[unit].parameters.size() == 1;
+    // An oversized weight is read once in the backward pass. It goes at once, to make room for its gradient.
+    const bool alone = context_.unit(unit).parameters.size() == 1;
     if (use == ManagedStorage::Use::kRead && context_.rounds.all().backward() && alone &&
         residency_.oversized(unit)) {
-      frame.release_when_unpinned = true;
+      state.release_when_unpinned = true;
     }
   }
 
   void unpin(int parameter) noexcept override {
-    const int unit = context_.layout.placements()[parameter].unit;
-    Frame& frame = frames_[unit];
-    // A gather that began meanwhile keeps the buffer; the Residency will release it.
-    if (--frame.pins == 0 && frame.release_when_unpinned && !frame.readers.empty()) drop(unit);
+    const int unit = context_.layout.unit_of(parameter);
+    UnitState& state = units_[unit];
+    // No readers means that a new gather is writing to the buffer, so the Residency must release it later.
+    if (--state.pins == 0 && state.release_when_unpinned && !state.readers.empty()) drop(unit);
   }
 
   at::Tensor local(int parameter) override {
     const Placement& placement = context_.layout.placements()[parameter];
-    Frame& frame = frames_[placement.unit];
-    finish_gather(frame);
-    return frame.buffer.defined() ? frame.buffer.narrow(0, placement.offset, placement.numel) : at::Tensor();
+    UnitState& state = units_[placement.unit];
+    finish_gather(state);
+    return state.buffer.defined() ? state.buffer.narrow(0, placement.offset, placement.numel) : at::Tensor();
   }
 
   at::Tensor fetch_rows(int parameter, std::span<const std::int64_t> rows) override {
-    const int unit = context_.layout.placements()[parameter].unit;
-    const bool at_hand = frames_[unit].buffer.defined() && residency_.claimed(unit);
+    const int unit = context_.layout.unit_of(parameter);
+    const bool at_hand = units_[unit].buffer.defined() && residency_.claimed(unit);
     if (at_hand || context_.rounds.all().backward() ||
         !RowSelection::suits(context_, parameter, std::ssize(rows))) {
       return {};
@@ -86,8 +87,7 @@ class ShardedWeights final : public Weights {
         at::empty({context_.shard.count * slice.numel()}, context_.options(context_.dtype));
     context_.collectives.all_gather(slice, message)->wait();
     if (!mine) return;
-    const std::int64_t width =
-        context_.parameters[context_.layout.units()[unit].parameters.front()].tensor.size(1);
+    const std::int64_t width = context_.parameters[context_.unit(unit).parameters.front()].tensor.size(1);
     wanted_.values = selection.as_cells(message)
                          .index_select(0, ops::upload(selection.places(wanted_.rows), context_.device))
                          .view({std::ssize(wanted_.rows), width});
@@ -98,9 +98,9 @@ class ShardedWeights final : public Weights {
   void before_update() override { carry_out(residency_.release_all()); }
 
  private:
-  /// One unit on this rank. It follows the Residency, except that a pinned unit goes late and a huge
-  /// one may go early.
-  struct Frame {
+  /// One unit on this rank. It is resident when the Residency says so, except that a pinned unit is evicted
+  /// late and an oversized one may be evicted early.
+  struct UnitState {
     at::Tensor buffer;
     /// The buffer's latest gather, and the streams that have waited for it.
     std::unique_ptr<comm::Work> gather;
@@ -120,7 +120,7 @@ class ShardedWeights final : public Weights {
   };
 
   offload::StateArray& source(int unit) const {
-    if (context_.layout.units()[unit].frozen) return *arrays_.frozen;
+    if (context_.unit(unit).frozen) return *arrays_.frozen;
     return arrays_.compute != nullptr ? *arrays_.compute : *arrays_.master;
   }
 
@@ -132,40 +132,42 @@ class ShardedWeights final : public Weights {
 
   void start_gather(int unit) {
     const profile::Span span(profile::Part::kGathers, "start gather");
-    Frame& frame = frames_[unit];
-    frame.release_when_unpinned = false;
-    // A buffer that is still here gets the bytes that it already holds, so its readers are safe.
-    if (!frame.buffer.defined()) {
-      frame.buffer = at::empty({context_.layout.units()[unit].numel}, context_.options(context_.dtype));
+    UnitState& state = units_[unit];
+    state.release_when_unpinned = false;
+    // If the buffer is still here, the gather writes the bytes that it already holds, so its readers are
+    // safe.
+    if (!state.buffer.defined()) {
+      state.buffer = at::empty({context_.unit(unit).numel}, context_.options(context_.dtype));
     }
-    frame.staged = context_.staging.on_copy_stream([&] {
+    state.staged = context_.staging.on_copy_stream([&] {
       const at::Tensor shard =
           context_.staging.fetch(source(unit), context_.shard_range(unit), context_.device);
-      frame.gather = context_.collectives.all_gather(shard, frame.buffer);
+      state.gather = context_.collectives.all_gather(shard, state.buffer);
     });
-    frame.readers.clear();
+    state.readers.clear();
   }
 
   /// Makes the buffer ready for the current stream.
-  void finish_gather(Frame& frame) const {
-    if (!frame.gather) return;
+  void finish_gather(UnitState& state) const {
+    if (!state.gather) return;
     const c10::Stream stream = comm::current_stream(context_.device);
-    if (std::ranges::find(frame.readers, stream) != frame.readers.end()) return;
+    if (std::ranges::find(state.readers, stream) != state.readers.end()) return;
     const profile::Span span(profile::Part::kGathers, "wait for gather");
     const PlainMode plain;
-    frame.staged.block_current_stream();
-    frame.gather->wait();
-    // A module cannot do this itself: the allocator ignores record_stream() on a paged parameter.
+    state.staged.block_current_stream();
+    state.gather->wait();
+    // The user's code cannot do this itself, because the allocator ignores record_stream() on a managed
+    // storage.
     c10::impl::VirtualGuardImpl(stream.device_type())
-        .recordDataPtrOnStream(frame.buffer.storage().data_ptr(), stream);
-    frame.readers.push_back(stream);
+        .recordDataPtrOnStream(state.buffer.storage().data_ptr(), stream);
+    state.readers.push_back(stream);
   }
 
   void release(int unit) {
-    Frame& frame = frames_[unit];
-    finish_gather(frame);
-    if (frame.pins > 0) {
-      frame.release_when_unpinned = true;
+    UnitState& state = units_[unit];
+    finish_gather(state);
+    if (state.pins > 0) {
+      state.release_when_unpinned = true;
     } else {
       drop(unit);
     }
@@ -173,25 +175,25 @@ class ShardedWeights final : public Weights {
 
   /// The allocator knows the buffer's readers, so their kernels finish before any reuse.
   void drop(int unit) noexcept {
-    Frame& frame = frames_[unit];
-    if (frame.mapped) map(unit, nullptr);
-    frame = {};
+    UnitState& state = units_[unit];
+    if (state.mapped) point_storages(unit, nullptr);
+    state = {};
   }
 
-  void map(int unit, std::byte* buffer) {
+  void point_storages(int unit, std::byte* buffer) {
     const std::size_t width = c10::elementSize(context_.dtype);
-    for (const int parameter : context_.layout.units()[unit].parameters) {
+    for (const int parameter : context_.unit(unit).parameters) {
       const std::int64_t offset = context_.layout.placements()[parameter].offset;
-      storages_.point(parameter, buffer == nullptr ? nullptr : buffer + offset * width);
+      storages_[parameter].point_to(buffer == nullptr ? nullptr : buffer + offset * width);
     }
-    frames_[unit].mapped = buffer != nullptr;
+    units_[unit].mapped = buffer != nullptr;
   }
 
   Context& context_;
   ParameterStorages& storages_;
   const StateArrays& arrays_;
   Residency residency_;
-  std::vector<Frame> frames_;
+  std::vector<UnitState> units_;
   WantedRows wanted_;
 };
 

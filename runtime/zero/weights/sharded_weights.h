@@ -4,12 +4,12 @@
 
 #include "runtime/config/engine_config.h"
 #include "runtime/zero/state/state_arrays.h"
-#include "runtime/zero/weights/parameter_storages.h"
+#include "runtime/zero/weights/parameter_storage.h"
 
 namespace shardrun::zero {
 
-/// Stage 3. A parameter keeps its shape for life, but its storage is empty until an operator needs
-/// it; then its unit is gathered from every rank's arrays.
+/// The weights of stage 3. When an operator needs a parameter that is evicted, its unit is gathered from the
+/// shards in every rank's `arrays`, in the compute type; see Note [Demand paging].
 std::unique_ptr<Weights> make_sharded_weights(Context& context, const config::ZeroConfig& config,
                                               ParameterStorages& storages, const StateArrays& arrays);
 

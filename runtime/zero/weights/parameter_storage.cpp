@@ -1,0 +1,157 @@
+#include "runtime/zero/weights/parameter_storage.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "runtime/base/error.h"
+#include "runtime/zero/dispatch/pointer_guard.h"
+#include "runtime/zero/rounds/plain_mode.h"
+
+namespace shardrun::zero {
+
+ParameterStorage::ParameterStorage(Context& context, int index, const std::unique_ptr<Weights>& weights,
+                                   DirectAccess& access)
+    : context_(context),
+      index_(index),
+      parameter_(context.parameters[index]),
+      weights_(weights),
+      access_(access),
+      anchor_(parameter_.tensor.variable_data()) {
+  anchor_.storage().unsafeGetStorageImpl()->set_resizable(false);
+  set_access_message(anchor_.storage(), access_message());
+  point_to(nullptr);
+}
+
+ParameterStorage::~ParameterStorage() {
+  if (handed_over_) return;
+  set_access_message(anchor_.storage(),
+                     fmt::format("the parameter {} lost its values when its engine ended", parameter_.name));
+  set_storage(c10::DataPtr(nullptr, anchor_.device()));
+}
+
+void ParameterStorage::pin(Use use) {
+  if (holds_ == 0) weights_->pin(index_, use);
+}
+
+void ParameterStorage::unpin() noexcept {
+  if (holds_ == 0) weights_->unpin(index_);
+}
+
+void ParameterStorage::check_from_other_thread(Use use) const {
+  if (evictable()) throw Error("{}", access_message());
+  if (holds_ > 0 || use != Use::kWrite) return;
+  throw Error("a write to the parameter {} would be lost; make it on the thread that made the engine",
+              parameter_.name);
+}
+
+bool ParameterStorage::begin_write() {
+  if (holds_ > 0 || before_.defined()) return false;
+  const PlainMode plain;
+  before_ = weights_->local(index_).clone();
+  return true;
+}
+
+void ParameterStorage::end_write(bool succeeded) {
+  const at::Tensor before = std::exchange(before_, {});
+  if (!succeeded) return;
+  const PlainMode plain;
+  change_ = difference(before, weights_->local(index_).clone());
+}
+
+void ParameterStorage::publish() {
+  if (change_.values.defined()) context_.rounds.write(index_, parameter_.name);
+}
+
+DirectAccess* ParameterStorage::direct_access(const at::Tensor& tensor) {
+  const bool itself = tensor.is_same(parameter_.tensor) && tensor.sizes() == anchor_.sizes() &&
+                      tensor.dtype() == anchor_.dtype() && tensor.is_contiguous();
+  return itself && holds_ == 0 ? &access_ : nullptr;
+}
+
+void ParameterStorage::point_to(void* data) noexcept {
+  data_ = data;
+  if (holds_ == 0 && !handed_over_) set_storage(data_ptr(data, anchor_.device()));
+}
+
+void ParameterStorage::hand_over(const at::Tensor& values) {
+  const at::Tensor& kept = holds_ > 0 ? held_ : values;
+  handed_over_ = true;
+  set_storage({kept.data_ptr(), new at::Tensor(kept),
+               [](void* tensor) { delete static_cast<at::Tensor*>(tensor); }, anchor_.device()});
+}
+
+at::Tensor ParameterStorage::copy() {
+  const PlainMode plain;
+  weights_->pin(index_, Use::kRead);
+  const auto unpin = c10::make_scope_exit([this] { weights_->unpin(index_); });
+  return weights_->local(index_).clone();
+}
+
+void ParameterStorage::hold() {
+  if (holds_ == 0) {
+    const PlainMode plain;
+    held_ = exposed_ ? held_.copy_(copy()) : copy();
+    held_digest_ = digest(held_);
+    set_storage(data_ptr(held_.data_ptr(), anchor_.device()));
+  }
+  ++holds_;
+}
+
+void ParameterStorage::release(bool keep_changes) {
+  if (--holds_ > 0) return;
+  const PlainMode plain;
+  // An array that points into the copy may outlive the hold, so an exposed one stays.
+  const at::Tensor held = exposed_ ? held_ : std::exchange(held_, {});
+  point_to(data_);
+  if (keep_changes && digest(held) != held_digest_) change_ = difference(copy(), held);
+}
+
+void ParameterStorage::check_not_held() const {
+  if (holds_ == 0) return;
+  throw Error("the parameter {} is still in a GatheredParameters scope; end that first", parameter_.name);
+}
+
+void ParameterStorage::reclaim(bool always) {
+  const at::Tensor& tensor = parameter_.tensor;
+  if (tensor.sizes() != anchor_.sizes() || tensor.dtype() != anchor_.dtype() ||
+      tensor.device() != anchor_.device()) {
+    throw Error(
+        "the parameter {} changed its shape, type or device after the engine was made; do that before",
+        parameter_.name);
+  }
+  // is_alias_of() would look at the data, which may be released.
+  const bool same = tensor.storage().unsafeGetStorageImpl() == anchor_.storage().unsafeGetStorageImpl();
+  if (same && tensor.is_contiguous()) return;
+  if (ManagedStorage::of(tensor) != nullptr) {
+    throw Error("the parameter {} became a view of a parameter after the engine was made; tie weights before",
+                parameter_.name);
+  }
+  if (!always && anchor_.storage().use_count() > 1) {
+    throw Error(
+        "the parameter {} was given another storage while its own is kept elsewhere; swap values "
+        "with clone() and copy_()",
+        parameter_.name);
+  }
+  {
+    const PlainMode plain;
+    change_ = difference(copy(), tensor.variable_data().flatten().clone());
+    tensor.set_data(anchor_);
+  }
+  publish();
+}
+
+std::string ParameterStorage::access_message() const {
+  return fmt::format(
+      "the parameter {} is sharded, and has values only inside PyTorch's operators on the thread that made "
+      "the engine. Use a clone() of it, or GatheredParameters",
+      parameter_.name);
+}
+
+void ParameterStorage::set_storage(c10::DataPtr data) noexcept {
+  const c10::Storage& storage = anchor_.storage();
+  const bool present = data.get() != nullptr;
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(present ? anchor_.nbytes() : 0);
+  forbid_access(storage, !present && anchor_.numel() > 0);
+}
+
+}  // namespace shardrun::zero
