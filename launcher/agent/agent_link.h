@@ -21,7 +21,8 @@ class AgentLink {
   AgentLink(const std::string& address, const std::string& token);
   ~AgentLink() { cancel(); }
 
-  /// The first call. Returns the first order. Throws Error if there is none within `patience`.
+  /// Call this first. It sends the application and returns the first order, or throws Error if none comes
+  /// within `patience`.
   v1::AgentOrder join(const v1::AgentMessage& application, Seconds patience);
 
   /// Blocks for the next order; unset once the stream has ended.

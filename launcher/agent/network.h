@@ -37,7 +37,7 @@ bool is_loopback_name(const std::string& host);
 /// Keeps a free TCP port from everyone else until it is destroyed. Throws Error.
 class ReservedPort {
  public:
-  /// At a numeric address of this host. Empty: at all of them.
+  /// Reserves it at one numeric address of this host, or at all of them if `address` is empty.
   explicit ReservedPort(const std::string& address = {});
 
   int port() const { return port_; }

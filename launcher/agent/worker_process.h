@@ -22,7 +22,7 @@ namespace shardrun::launcher {
 /// Throws Error if it is missing.
 std::filesystem::path worker_program();
 
-/// As exec takes them: pointers into `strings`, then a null.
+/// Returns pointers into `strings` and then a null, which is the form that exec takes.
 std::vector<char*> c_strings(std::vector<std::string>& strings);
 
 /// A child that leads its own session, so that a terminal's Ctrl-C reaches only the launcher.
@@ -44,7 +44,7 @@ class WorkerProcess {
     /// If set, it gets the output in place of a log, on a thread of its own; and the child is not one of our
     /// workers, so it starts with every signal as a shell would leave it.
     OutputPump::Sink on_output;
-    /// All that its standard input holds. Unset: it shares this process's.
+    /// The whole of the child's standard input. If unset, the child shares this process's.
     std::optional<std::string> input = "";
   };
 

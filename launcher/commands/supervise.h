@@ -16,7 +16,7 @@ struct ProgramJob {
   Site site;
   /// The job's output folder: its logs, status and failure.json. Empty: a temporary one.
   std::filesystem::path log_dir;
-  /// Between the signal that asks a process to end and SIGKILL.
+  /// How long a process has between the signal that asks it to end and SIGKILL.
   double shutdown_seconds = 30;
   /// The console's first lines.
   std::vector<std::string> notes;

@@ -6,7 +6,7 @@
 
 namespace shardrun::launcher {
 
-/// Whose token a call carries: none of the server's, the read token, the join token, or the token.
+/// Which of the server's tokens a call carries: none, the read token, the join token, or the owner's token.
 enum class Bearer { kStranger, kReader, kJoiner, kOwner };
 
 /// `authorization` is the value of that metadata, or empty.

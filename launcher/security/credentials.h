@@ -49,7 +49,7 @@ std::string read_secret(const std::filesystem::path& file);
 /// As read_secret, but first makes the file and its folders if need be. Several hosts may race to do so.
 std::string read_or_make_secret(const std::filesystem::path& file);
 
-/// Takes a time that depends only on the lengths.
+/// Compares in a time that depends only on the lengths, so that timing reveals nothing of the secret.
 bool is_same_secret(std::string_view given, std::string_view secret);
 
 }  // namespace shardrun::launcher

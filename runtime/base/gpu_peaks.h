@@ -13,7 +13,7 @@ struct GpuPeaks {
   double in_16_bits = 0;
 };
 
-/// By the name that the driver gives. Unset for an unknown model, and for a slice of a GPU.
+/// Looks a GPU up by the name that the driver gives it. Unset for an unknown model, and for a MIG slice.
 std::optional<GpuPeaks> gpu_peaks(const std::string& name);
 
 }  // namespace shardrun

@@ -38,7 +38,7 @@ class Span {
       detail::open(part, name);
     }
   }
-  /// Counts towards the part of the span around it.
+  /// Such a span counts towards the same Part as the span around it.
   explicit Span(std::string_view name) {
     if (open_) [[unlikely]] {
       detail::open(name);

@@ -52,7 +52,7 @@ void export_model(const OutputFolder& folder, const ModelExport& model, const st
                   const StateReader& read, Group& group, Ledger& ledger, const Progress& progress,
                   const Notify& notify);
 
-/// What a checkpoint holds.
+/// Describes the export of the model that a checkpoint holds.
 ModelExport model_of(const Reader& checkpoint, FloatType type);
 
 /// As export_model, from a verified checkpoint and in one process.

@@ -30,7 +30,7 @@ class Reader {
   /// Reads this rank's share of the files, and throws an Error that names a damaged one.
   void verify(int rank, int world_size, const Progress& progress) const;
 
-  /// Any range, across shards. Safe from several threads.
+  /// Reads any range, even one that spans several shards. It is thread-safe.
   void read(const StateRange& range, std::span<float> out) const;
   Attachments attachments() const;
 

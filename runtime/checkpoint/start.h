@@ -24,7 +24,7 @@ struct Start {
   /// Verified; null when the job starts afresh.
   std::unique_ptr<const Reader> checkpoint;
   std::vector<Entry> damaged;
-  /// Of a history that resume_from leaves behind.
+  /// The checkpoints that no longer belong to the run, because resume_from takes it elsewhere.
   std::vector<Entry> superseded;
   std::vector<Entry> overwritten;
 };
@@ -34,7 +34,8 @@ struct Start {
 std::unique_ptr<const Reader> open_newest(const std::filesystem::path& path, Group& group,
                                           const Progress& progress, const Notify& notify);
 
-/// Changes nothing on disk. Throws InputError when the folder has checkpoints but no good one.
+/// Decides where the job begins, and changes nothing on disk. Throws InputError when the folder has
+/// checkpoints but no good one.
 Start find_start(const OutputFolder& folder, const StartOptions& options, Group& group,
                  const Progress& progress, const Notify& notify);
 

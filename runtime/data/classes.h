@@ -19,11 +19,11 @@ struct Classes {
 struct ClassOptions {
   const ModelFacts& model;
   bool trains = true;
-  /// As for ready rows: integer labels are never renumbered.
+  /// Integer labels are never renumbered. That is set for rows that came already tokenised.
   bool integers_are_ids = false;
   /// The job says that the labels are classes.
   bool task_given = false;
-  /// What the files call the integers from 0, if they say.
+  /// The names that the files give the classes 0, 1 and so on, if they give any.
   std::vector<std::string> declared;
 };
 

@@ -32,7 +32,7 @@ struct Layout {
   /// The columns that a language model leaves out because another comes first.
   std::vector<std::string> passed_over;
 
-  /// It needs no tokenizer.
+  /// Whether the rows are ready: they come as ids or vectors, and so need no tokenizer.
   bool ready() const { return input == Input::kIds || input == Input::kVectors; }
 };
 

@@ -15,7 +15,7 @@ struct ModelFacts {
   /// For `features`: the model takes vectors of whatever size the first row has.
   static constexpr std::int64_t kAnyFeatures = -1;
 
-  /// For both, 0 is unknown, and then sets no limit.
+  /// For these two, 0 means unknown and sets no limit.
   std::int64_t vocab_size = 0;
   std::int64_t max_positions = 0;
   /// 0 when the model takes no token types.
@@ -29,9 +29,9 @@ struct ModelFacts {
   std::optional<std::int64_t> num_labels;
   /// The job's ignore_mismatched_sizes: labels that do not fit the saved head get a new one.
   bool new_head_allowed = false;
-  /// Not 0: a row is a sequence of vectors of this many numbers, in place of tokens.
+  /// Unless it is 0, a row is a sequence of vectors of this many numbers, in place of tokens.
   std::int64_t features = 0;
-  /// Not 0: no row is longer than this, and every batch is padded to it.
+  /// Unless it is 0, no row is longer than this, and every batch is padded to it.
   std::int64_t fixed_length = 0;
   /// The name of the model's input of vectors, if it has one; a row's column may have that name too.
   std::string features_name;

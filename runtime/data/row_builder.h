@@ -12,13 +12,13 @@
 /// Each adds a record as one row, and throws InputError for anything that the model could not take.
 namespace shardrun::data {
 
-/// Its input_ids, and the lists that go with them.
+/// Adds a record that is already tokenised: its input_ids, and the lists that go with them.
 void add_ready_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows);
 
 void add_vector_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows);
 
 struct TextOptions {
-  /// Joins the columns. Unset, two are a pair, and more are joined with a space.
+  /// What joins the columns. If it is unset, two columns form a pair, and more are joined with a space.
   std::optional<std::string> delimiter;
   /// Unset for text that is cut into blocks later.
   std::optional<std::int64_t> max_length;

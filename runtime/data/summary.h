@@ -11,7 +11,7 @@ namespace shardrun::data {
 
 /// The rows for training, evaluation or prediction.
 struct Part {
-  /// Of its table of rows, in the file.
+  /// Where the index of its rows starts in the cache file.
   std::int64_t offset = 0;
   /// 0 when the job has no such part.
   std::int64_t rows = 0;

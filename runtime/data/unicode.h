@@ -24,7 +24,7 @@ inline std::string_view trim(std::string_view text) { return trim_end(trim_start
 /// Equal for texts that differ only in letter case, or in how Unicode spells their characters.
 std::string folded(const std::string& text);
 
-/// Three characters of Chinese or Japanese count as a word. It stops at a dozen.
+/// Counts words, up to a dozen. Three characters of Chinese or Japanese count as one.
 int count_words(std::string_view text);
 /// With a full stop, a question mark or an exclamation mark.
 bool ends_as_sentence(std::string_view text);

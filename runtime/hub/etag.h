@@ -12,7 +12,7 @@ namespace shardrun::hub {
 /// anything.
 bool is_hash(std::string_view etag);
 
-/// For an ETag that is a hash. `reading` hears how many bytes have been read.
+/// Whether the file's content has the hash that `etag` is. `reading` is told how many bytes have been read.
 bool has_hash(const File& file, std::string_view etag,
               const std::function<void(std::int64_t bytes)>& reading);
 

@@ -19,9 +19,9 @@ struct Request {
   std::vector<std::string> files;
   /// Also the weights, single or sharded: safetensors, or else PyTorch's. Having neither is an error.
   bool weights = false;
-  /// The revision's, if another process has found it already, or a run has begun from it.
+  /// The revision's commit, if another process has found it already, or a run has begun from it.
   std::string commit;
-  /// Unset, a revision that the cache knows keeps its commit there, and so stays usable offline.
+  /// If false, a revision that the cache knows keeps its commit there, and so stays usable offline.
   bool moves_ref = true;
 };
 
@@ -32,8 +32,8 @@ class Repository {
  public:
   virtual ~Repository() = default;
 
-  /// Empty for a folder. During an outage it is the cached one. That changes, once, if the cache turns out to
-  /// lack a file and the hub comes back with a newer commit.
+  /// The commit, or empty for a folder. During an outage it is the cached commit, which changes once if the
+  /// cache turns out to lack a file and the hub comes back with a newer one.
   virtual std::string commit() const = 0;
   /// What went wrong, if the cache has stood in for the hub.
   virtual std::string outage() const = 0;
@@ -42,7 +42,7 @@ class Repository {
   virtual bool has(const std::string& name) = 0;
   /// Returns the folder or the snapshot, with those of the files that exist.
   virtual std::filesystem::path fetch(const std::vector<std::string>& names) = 0;
-  /// For files that are no reason to stop during an outage.
+  /// Fetches optional files, whose absence during an outage is no reason to stop.
   virtual void fetch_if_reachable(const std::vector<std::string>& names) = 0;
   /// The files directly in a subfolder. If the hub does not list them, those that the cache knows of.
   virtual std::vector<std::string> list(const std::string& subfolder) = 0;

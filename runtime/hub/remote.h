@@ -26,8 +26,8 @@ struct FileInfo {
   std::string url;
 };
 
-/// How long to go on after a failure that may pass. kBrief is for when the cache can stand in. Both keep a
-/// wait that the hub names.
+/// How long to keep retrying after a transient failure. kBrief is for when the cache can stand in. Both
+/// honour a wait that the hub asks for.
 enum class Patience { kBrief, kFull };
 
 /// One repository on the hub. Everything here throws InputError.

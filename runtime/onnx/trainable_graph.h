@@ -24,7 +24,7 @@ class TrainableGraph {
 
   const std::filesystem::path& file() const { return file_; }
   const CompiledGraph& compiled() const { return compiled_; }
-  /// As the file is, for reading the data. `task` is the job's.
+  /// Describes the graph before any head is added, which is what reading the data needs. `task` is the job's.
   models::Description description(std::optional<config::Task> task) const;
 
   /// Checks that the graph can do the task, and adds a head if it needs one and the job `trains`. Call it
@@ -32,7 +32,7 @@ class TrainableGraph {
   models::Description fit(config::Task task, const std::vector<std::string>& label_names,
                           const config::ModelConfig& model, std::uint64_t seed, bool trains);
 
-  /// Says what is trained and what is not.
+  /// Returns a reader of the graph's weights, and tells the user which of its tensors are trained.
   StateReader initial_weights(const Notify& notify) const;
   /// The graph to export, without its weights' values.
   std::string skeleton() const;

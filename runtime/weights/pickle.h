@@ -13,7 +13,7 @@ namespace shardrun::weights {
 struct Object {
   enum class Kind {
     kNone,
-    /// A boolean too.
+    /// An integer or a boolean.
     kInteger,
     kText,
     /// A tuple, list or set.

@@ -10,7 +10,8 @@ namespace shardrun::data {
 struct CacheKey {
   /// A hash of the settings and the files' names.
   std::uint64_t subject = 0;
-  /// A hash of the state of those files and of this program. A new one makes the subject's others useless.
+  /// A hash of the state of those files and of this program. It outdates all other versions of the same
+  /// subject.
   std::uint64_t version = 0;
 
   bool operator==(const CacheKey&) const = default;

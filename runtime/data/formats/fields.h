@@ -32,7 +32,7 @@ struct SplitRow {
   /// The fields that are not blank.
   std::size_t filled() const;
   bool blank() const { return fault.empty() && filled() == 0; }
-  /// Spreadsheets add empty fields at the end.
+  /// Whether the row has that many columns, ignoring the empty fields that spreadsheets add at the end.
   bool fits(std::size_t columns) const;
 };
 

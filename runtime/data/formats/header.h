@@ -15,7 +15,8 @@ using Fields = std::vector<std::string>;
 /// fields, or more.
 bool is_row_of_data(const Fields& first, const std::vector<Fields>& below, const ReadOptions& options);
 
-/// The delimiter, if each line of a file that starts as `text` has one of a few values at the same end.
+/// Detects a labelled file without a header: if each line of `text` has one of a few values at the same end,
+/// returns the delimiter that sets it off.
 std::optional<char> delimiter_of_labels(std::string_view text);
 
 }  // namespace shardrun::data

@@ -81,7 +81,7 @@ class RecordReader {
   virtual ~RecordReader() = default;
   /// False at the end. Throws InputError.
   virtual bool next(Record& record) = 0;
-  /// Of the file as it is stored.
+  /// Counts bytes of the file as it is stored, before any decompression.
   virtual std::int64_t bytes_read() const = 0;
 };
 
@@ -93,7 +93,7 @@ struct ReadOptions {
   std::vector<std::string> text_columns;
   /// Those of the job's first record, once it has been read.
   std::vector<std::string> earlier_columns;
-  /// Both are false for a language model's task, and they differ when the job names none.
+  /// Both are false for a language model's task. They differ when the job names no task.
   bool needs_labels = false;
   bool may_have_labels = false;
   bool keep_linebreaks = false;
@@ -103,7 +103,7 @@ struct ReadOptions {
 
 /// Equal but for letter case and the spaces around them.
 bool same_name(std::string_view a, std::string_view b);
-/// By same_name().
+/// Whether one of `names` is the same_name() as `name`.
 bool among(const std::vector<std::string>& names, std::string_view name);
 
 }  // namespace shardrun::data

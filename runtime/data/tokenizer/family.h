@@ -32,7 +32,7 @@ Family choose_family(const nlohmann::json& settings, const nlohmann::json& model
 std::string named_class(const nlohmann::json& settings, const nlohmann::json& model_config);
 /// The class that a model of this type gets, whichever the files name.
 std::optional<Family> forced_family(const nlohmann::json& model_config);
-/// kGeneric's for a family without rules of its own.
+/// The class's name in transformers. A family without rules of its own gets the name of kGeneric.
 std::string class_name(Family family);
 
 /// False for a tokenizer.json of another kind than the class, whose rules would then make nonsense of it.
@@ -44,7 +44,8 @@ void apply_rules(Family family, nlohmann::json& settings, nlohmann::json& spec);
 /// What turns the class's tokens back into text, for a tokenizer.json that is made from older files.
 nlohmann::json decoder_of(Family family);
 
-/// Words divided by spaces: A, B, or the setting that names a token, each with ":1" for the second type.
+/// A template is words divided by spaces. Each is A or B for a text, or the setting that names a special
+/// token, and ends in ":1" if it has the second token type.
 struct TemplateText {
   std::string single;
   std::string pair;

@@ -7,7 +7,7 @@
 
 namespace shardrun::data {
 
-/// Stages that each double a text would soon fill any memory.
+/// Refuses a text that has grown too long, since stages that each double it would soon fill any memory.
 inline void check_growth(std::string_view text) {
   constexpr std::size_t kLimit = 4 * kMaxRowBytes;
   if (text.size() > kLimit)

@@ -53,7 +53,7 @@ struct WeightLink {
   bool decays = false;
   /// The other names that the parameter and its copies go by.
   std::vector<std::string> aliases;
-  /// Of an embedding: a row that gets no gradient from being looked up.
+  /// For an embedding, the row that gets no gradient from being looked up.
   std::optional<std::int64_t> padding_row;
 };
 
@@ -61,8 +61,8 @@ struct Tensor {
   std::string name;
   DataType type = DataType::kUndefined;
   Shape shape;
-  /// The little-endian elements are `held`, unless they are at `offset` in `file`. Of a type that is not
-  /// supported, `held` is the tensor's whole encoding.
+  /// The little-endian elements, unless they are at `offset` in `file`. For a type that is not supported,
+  /// this is the tensor's whole encoding.
   std::string held;
   std::filesystem::path file;
   std::int64_t offset = 0;

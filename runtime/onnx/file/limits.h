@@ -13,10 +13,10 @@ namespace shardrun::onnx {
 /// Protocol Buffers read no larger message.
 inline constexpr std::int64_t kMaxFileBytes = std::numeric_limits<std::int32_t>::max();
 
-/// A model's bytes, the nesting of its graphs, and how much they hold.
+/// Checks a model's size, how deeply its graphs nest, and how much they hold.
 void check_encoding(std::string_view model);
 
-/// The nodes and the nesting that it would have with each function written out where it is called.
+/// Checks how many nodes it would have, and how deeply nested, with each function inlined where it is called.
 void check_expansion(const Document& document);
 
 }  // namespace shardrun::onnx

@@ -9,10 +9,11 @@
 
 namespace shardrun::onnx {
 
-/// Large tensors stay on disk. Their sizes are checked, and that external data is in the file's folder.
+/// Reads a model and leaves its large tensors on disk. It checks their sizes, and that any external data is
+/// in the file's folder.
 Document read_document(const std::filesystem::path& file);
 
-/// What write_skeleton() gave.
+/// Reads what write_skeleton() gave.
 Document read_skeleton(std::string_view skeleton);
 
 /// A file of one TensorProto.

@@ -12,12 +12,12 @@
 #include "runtime/onnx/file/document.h"
 #include "runtime/onnx/operators/operator.h"
 
-// Note [One precision policy]: the float types that a graph names mean nothing here. A weight has the
-// job's type, which may be narrow, and every other float starts as fp32. Then:
-//  - A matmul with a narrow operand is narrow.
-//  - Reductions, softmax, recurrences, and functions that can leave fp16's range give fp32. A
-//    normalisation works in fp32, and gives its scale's type.
-//  - Elsewhere, narrow and fp32 operands give fp32; only a scalar of everyday size leaves a tensor narrow.
+// Note [One precision policy]: the float types that a graph names mean nothing here. A weight has the job's
+// type, which may be narrow (16-bit), and every other float starts as fp32. Then:
+//   - A matmul with a narrow operand is narrow.
+//   - Reductions, softmax, recurrences, and functions that can leave fp16's range give fp32.
+//   - A normalisation works in fp32, and gives its scale's type.
+//   - Elsewhere, narrow and fp32 operands give fp32; only a scalar of everyday size leaves a tensor narrow.
 // So masks, positions and angles never pass through 16 bits.
 
 namespace shardrun::onnx {
@@ -82,11 +82,11 @@ at::Tensor wrap_indices(const at::Tensor& indices, std::int64_t size);
 // See Note [One precision policy]. These leave integers and undefined tensors as they are.
 bool is_narrow(const at::Tensor& tensor);
 at::Tensor wide(const at::Tensor& tensor);
-/// All fp32 if any is.
+/// Converts all the tensors to fp32 if any of them is fp32.
 Tensors alike(Tensors tensors);
 /// The type of a matmul of the two.
 c10::ScalarType matmul_result(const at::Tensor& left, const at::Tensor& right);
-/// NumPy's matmul.
+/// Multiplies as NumPy's matmul does, with a result of the type that matmul_result() gives.
 at::Tensor mixed_matmul(const at::Tensor& left, const at::Tensor& right);
 /// `weight` is [out, in], or [in, out] if `transposed`. `bias` may be undefined. The rows of logits may be
 /// apart.

@@ -39,7 +39,7 @@ enum Trait : unsigned {
   /// What its backward pass keeps.
   kKeepsInputs = 1U << 2,
   kKeepsOutput = 1U << 3,
-  /// A scalar on the host may meet a tensor on a device.
+  /// One operand may be a scalar on the host while another is on a device.
   kTakesScalars = 1U << 4,
   /// Its inputs after the first are sizes or settings, which are read on the host.
   kHostArguments = 1U << 5,

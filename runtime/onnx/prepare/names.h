@@ -9,10 +9,11 @@
 
 namespace shardrun::onnx {
 
-/// Such as "onnx::MatMul_375", "val_65" or "1203", and unlike "encoder.dense.weight".
+/// Whether an exporter made the name up, as with "onnx::MatMul_375" or "1203", but not
+/// "encoder.dense.weight".
 bool is_generated(std::string_view name);
 
-/// Of "encoder.dense.weight", "encoder.dense" and "weight". The second is in lower case.
+/// These two split "encoder.dense.weight" into "encoder.dense" and "weight". The second is in lower case.
 std::string owner_of(std::string_view name);
 std::string leaf_of(std::string_view name);
 

@@ -21,7 +21,7 @@ struct Input {
 /// How a batch goes into a graph.
 struct Signature {
   std::vector<Input> inputs;
-  /// Not 0: the graph takes no other size.
+  /// Unless it is 0, the graph takes no other size.
   std::int64_t fixed_rows = 0;
   std::int64_t fixed_length = 0;
 
@@ -34,7 +34,8 @@ struct Signature {
 /// The output that the loss is about: the logits, or else the first that could be logits or hidden states.
 const ValueInfo& main_output(const Graph& graph);
 
-/// Goes by the inputs' names, types and ranks. Throws an InputError if one that is used cannot be fed.
+/// Works out what to feed each input, from its name, type and rank. Throws InputError if one that is used
+/// cannot be fed.
 Signature signature_of(const Graph& graph, const FlatGraph& flat);
 
 /// The embedding that an input's values are looked up in, if there is one.
