@@ -23,6 +23,8 @@ endif()
 
 add_subdirectory(kernels)
 add_subdirectory(runtime)
+add_subdirectory(worker/control)
+add_subdirectory(worker/rank)
 if(NOT SHARDRUN_ENGINE_ONLY)
   add_custom_target(programs)
   add_subdirectory(proto)

@@ -1,6 +1,6 @@
 add_library(shardrun_engine SHARED
-  adoption.cpp buffer_terms.cpp checkpoints.cpp config.cpp engine.cpp gathered.cpp module.cpp process.cpp
-  cpu_matmuls.cpp step_reports.cpp torch_store.cpp)
+  adoption.cpp automatic_saves.cpp buffer_terms.cpp checkpoints.cpp config.cpp engine.cpp gathered.cpp module.cpp process.cpp
+  cpu_matmuls.cpp random_state.cpp torch_store.cpp)
 add_library(shardrun::engine ALIAS shardrun_engine)
 set_target_properties(shardrun_engine PROPERTIES
   OUTPUT_NAME shardrun EXPORT_NAME engine LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
@@ -9,14 +9,8 @@ target_include_directories(shardrun_engine PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(shardrun_engine
   PUBLIC $<BUILD_INTERFACE:shardrun_options> $<BUILD_INTERFACE:shardrun::torch> $<INSTALL_INTERFACE:torch> fmt::fmt
-  PRIVATE shardrun::comm shardrun::config shardrun::memory shardrun::update shardrun::zero_checkpointing)
+  PRIVATE shardrun::config shardrun::control shardrun::rank shardrun::update shardrun::zero_checkpointing)
 target_link_options(shardrun_engine PRIVATE LINKER:--no-undefined)
-
-if(SHARDRUN_ENGINE_ONLY)
-  target_sources(shardrun_engine PRIVATE no_coordinator.cpp)
-else()
-  target_link_libraries(shardrun_engine PRIVATE shardrun::control)
-endif()
 
 # Users build it against the installed package; this is for the linter.
 add_executable(library_example EXCLUDE_FROM_ALL example/train.cpp)

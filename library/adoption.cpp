@@ -160,6 +160,15 @@ std::vector<NamedTensor> Adopted::buffers() const {
   return all;
 }
 
+std::int64_t Adopted::steps() const {
+  const zero::Counters counters = shards->engine->counters();
+  return counters.applied_steps + counters.skipped_steps;
+}
+
+void Adopted::enter(worker::Phase phase, std::int64_t step) const {
+  if (process().reporter == shards.get()) process().control.enter(phase, step);
+}
+
 Adopted adopt(ModelTensors model, const config::EngineConfig& config,
               const std::vector<ParameterGroup>& groups, bool trains_all, zero::EngineOptions options) {
   Process& all = process();

@@ -14,6 +14,10 @@ namespace shardrun::library {
 struct Adopted {
   /// The buffers, and the parameters that are not floating-point.
   std::vector<NamedTensor> buffers() const;
+  /// Updates so far, with the skipped ones.
+  std::int64_t steps() const;
+  /// Shows in `status`, if this is the engine whose steps are the job's.
+  void enter(worker::Phase phase, std::int64_t step) const;
 
   std::shared_ptr<Shards> shards;
   /// Every name of every parameter, with its index in the engine.

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
-#include <set>
 
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 
 #include "library/buffer_terms.h"
-#include "runtime/checkpoint/saver.h"
+#include "library/random_state.h"
 #include "runtime/checkpoint/start.h"
 #include "runtime/zero/checkpointing.h"
 #include "runtime/zero/rounds/plain_mode.h"
@@ -21,54 +20,11 @@ namespace fs = std::filesystem;
 using checkpoint::Manifest;
 using checkpoint::TensorRecord;
 
-/// The store as one save or load sees it: empty at first, and emptied afterwards.
-class Transfer final : public KeyValueStore {
- public:
-  Transfer()
-      : all_(process()),
-        prefix_(fmt::format("transfer/{}/", ++all_.transfers)),
-        group_(all_.world.rank, all_.world.size, *this, [this](std::span<std::int64_t> values) {
-          all_.collectives->all_reduce(values, comm::Reduction::kSum);
-        }) {}
-
-  checkpoint::Group& group() { return group_; }
-
-  void finish() {
-    group_.sum(0);
-    for (const std::string& key : written_) all_.store->erase(key);
-  }
-
-  void set(const std::string& key, const std::string& value) override { all_.store->set(note(key), value); }
-  std::string get(const std::string& key) override { return all_.store->get(prefix_ + key); }
-  std::optional<std::string> try_get(const std::string& key) override {
-    return all_.store->try_get(prefix_ + key);
-  }
-  std::int64_t add(const std::string& key, std::int64_t amount) override {
-    return all_.store->add(note(key), amount);
-  }
-  bool erase(const std::string& key) override { return all_.store->erase(prefix_ + key); }
-
- private:
-  std::string note(const std::string& key) {
-    const std::lock_guard lock(mutex_);
-    return *written_.insert(prefix_ + key).first;
-  }
-
-  Process& all_;
-  std::string prefix_;
-  std::mutex mutex_;
-  std::set<std::string> written_;
-  checkpoint::Group group_;
-};
-
-void tell(const std::string& line) {
-  if (process().world.rank == 0) fmt::print(stderr, "shardrun: {}\n", line);
-}
-
 void check_names(const Attachments& attachments) {
   for (const auto& [name, content] : attachments) {
     if (name.empty() || name.starts_with('.') || name.find('/') != std::string::npos ||
-        name == checkpoint::kManifestFile || checkpoint::is_shard_name(name)) {
+        name == checkpoint::kManifestFile || name == checkpoint::kRankStatesFile ||
+        checkpoint::is_shard_name(name)) {
       throw InputError("'{}' cannot be the name of a checkpoint's attachment", name);
     }
   }
@@ -80,20 +36,21 @@ ParameterShape shape_of(const NamedTensor& named) {
   return shape;
 }
 
-using BufferTerms = std::map<std::pair<std::string, std::string>, std::vector<float>>;
-
-BufferTerms add_buffers(const std::vector<NamedTensor>& buffers, Manifest& manifest,
-                        std::vector<StateRange>& owned) {
-  BufferTerms all;
+void add_buffers(const std::vector<NamedTensor>& buffers, worker::Save& save) {
   for (const NamedTensor& buffer : buffers) {
-    TensorRecord& record = manifest.tensors.emplace_back(TensorRecord{.parameter = shape_of(buffer)});
-    for (std::vector<float>& term : split_into_terms(buffer.name, buffer.tensor)) {
-      const std::string& slot = record.slots.emplace_back(term_name(record.slots.size()));
-      if (!term.empty()) owned.push_back({buffer.name, slot, 0, std::ssize(term)});
-      all[{buffer.name, slot}] = std::move(term);
-    }
+    TensorRecord& record = save.manifest.tensors.emplace_back(TensorRecord{.parameter = shape_of(buffer)});
+    for (std::vector<float>& term : split_into_terms(buffer.name, buffer.tensor))
+      save.arrays[{buffer.name, record.slots.emplace_back(term_name(record.slots.size()))}] = std::move(term);
   }
-  return all;
+}
+
+/// A load would otherwise take a later step of a history that this run has left.
+void set_aside_later(const checkpoint::OutputFolder& output, std::int64_t step) {
+  for (const checkpoint::Entry& entry : output.entries()) {
+    if (entry.step <= step || entry.owner != checkpoint::Owner::kShardrun) continue;
+    process().notify(fmt::format("{} is later than the step just saved, and is now {}", entry.path.string(),
+                                 output.set_aside(entry.path, "superseded").string()));
+  }
 }
 
 /// Which of a checkpoint's tensors each of the model's is; null for none.
@@ -163,7 +120,7 @@ void load_parameters(zero::Engine& engine, const checkpoint::Reader& reader, con
   };
 
   if (records.size() == found.parameters.size()) {
-    engine.load_state(read, training_state, progress());
+    engine.load_state(read, training_state, process().progress);
   } else {
     for (int i = 0; i < std::ssize(found.parameters); ++i) {
       const zero::Parameter& parameter = engine.parameters()[i];
@@ -201,55 +158,55 @@ bool holds_nothing(const fs::path& path) {
 
 }  // namespace
 
-fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& options,
-              std::int64_t global_batch) {
+fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& options, SaveKind kind,
+              std::optional<int> recoverable_engine, std::int64_t global_batch) {
+  Process& all = process();
   zero::Engine& engine = *model.shards->engine;
   const std::vector<NamedTensor> buffers = model.buffers();
+  const std::int64_t step = model.steps();
+  model.enter(worker::Phase::kSaving, step);
+  const auto resume = c10::make_scope_exit([&] { model.enter(worker::Phase::kForward, step + 1); });
   engine.barrier(zero::Barrier::kSave);
   const zero::PlainMode plain;
-  Transfer transfer;
-  checkpoint::Group& group = transfer.group();
+  all.writer->wait();
+  checkpoint::Group& group = all.writer->group();
 
-  Manifest manifest = zero::manifest_of(engine);
-  const std::int64_t step = manifest.step = manifest.applied_steps + manifest.skipped_steps;
+  worker::Save save{.manifest = zero::manifest_of(engine), .may_fail = kind == SaveKind::kByTheClock};
+  Manifest& manifest = save.manifest;
+  manifest.step = step;
+  manifest.temporary = kind == SaveKind::kByTheClock;
   manifest.global_batch = global_batch;
+  if (kind != SaveKind::kOwn) manifest.values[kAutomatic] = 1;
+  if (group.sum(recoverable_engine ? 0 : 1) == 0) manifest.values[kRecoverable] = *recoverable_engine;
   std::string& run_id = model.shards->run_id;
-  if (run_id.empty()) run_id = group.token();
+  if (run_id.empty()) run_id = fmt::format("{}-{}", group.token(), ++all.runs_named);
   manifest.run[checkpoint::kRunId] = run_id;
-  std::vector<StateRange> owned = engine.owned_state();
+  Attachments attachments = options.attachments;
+  attachments[checkpoint::kRankStatesFile] = gather_rank_states(options.rank_state);
   // Each rank may have made up a name of its own, as for a temporary folder.
   const checkpoint::OutputFolder output(*group.first(fs::absolute(folder).string()));
-  BufferTerms terms;
   group.on_rank_zero([&] {
     check_names(options.attachments);
     if (checkpoint::is_checkpoint(output.path())) {
       throw InputError("{} is a checkpoint itself; save into the folder above it", output.path().string());
     }
-    terms = add_buffers(buffers, manifest, owned);
-    fs::create_directories(output.path());
+    add_buffers(buffers, save);
+    std::error_code error;
+    fs::create_directories(output.path(), error);
+    if (error) throw Error("cannot create {}: {}", output.path().string(), error.message());
     output.remove_partials();
   });
 
-  {
-    checkpoint::Saver saver(
-        output, group,
-        {.attachments = options.attachments, .keep = options.keep, .progress = progress(), .notify = tell});
-    saver.save(std::move(manifest), std::move(owned), [&](const StateRange& range, std::span<float> out) {
-      const auto term = terms.find({range.parameter, range.slot});
-      if (term == terms.end()) return engine.read_state(range, out);
-      std::copy_n(term->second.begin() + range.begin, range.numel, out.begin());
-    });
-    saver.wait();
-  }
-  group.on_rank_zero([&] {
-    // Otherwise a load would take a later step of a history that this run has left.
-    for (const checkpoint::Entry& entry : output.entries()) {
-      if (entry.step <= step || entry.owner != checkpoint::Owner::kShardrun) continue;
-      tell(fmt::format("{} is later than the step just saved, and is now {}", entry.path.string(),
-                       output.set_aside(entry.path, "superseded").string()));
-    }
-  });
-  transfer.finish();
+  all.writer->open(engine, output,
+                   {.attachments = std::move(attachments),
+                    .keep = options.keep,
+                    .published = std::bind_front(set_aside_later, output)},
+                   /*reports=*/all.reporter == model.shards.get());
+  all.writer->save(std::move(save));
+  if (kind == SaveKind::kByTheClock) return output.checkpoint(step);
+  all.writer->wait();
+  // Rank 0 prunes after it has published.
+  group.sum(0);
   return output.checkpoint(step);
 }
 
@@ -258,16 +215,14 @@ std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path,
   const std::vector<NamedTensor> buffers = model.buffers();
   engine.barrier(zero::Barrier::kLoad);
   const zero::PlainMode plain;
-  Transfer transfer;
-  checkpoint::Group& group = transfer.group();
+  Process& all = process();
+  all.writer->wait();
+  checkpoint::Group& group = all.writer->group();
 
   bool nothing = false;
   group.on_rank_zero([&] { nothing = holds_nothing(path); });
-  if (group.sum(nothing ? 1 : 0) > 0) {
-    transfer.finish();
-    return std::nullopt;
-  }
-  const auto reader = checkpoint::open_newest(fs::absolute(path), group, progress(), tell);
+  if (group.sum(nothing ? 1 : 0) > 0) return std::nullopt;
+  const auto reader = checkpoint::open_newest(fs::absolute(path), group, all.progress, all.notify);
   Match found;
   group.on_all([&] {
     try {
@@ -283,7 +238,11 @@ std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path,
   const auto run_id = reader->manifest().run.find(checkpoint::kRunId);
   if (options.training_state && run_id != reader->manifest().run.end()) model.shards->run_id = run_id->second;
   LoadedCheckpoint loaded{.path = reader->folder(), .attachments = reader->attachments()};
-  transfer.finish();
+  const auto rank_states = loaded.attachments.extract(checkpoint::kRankStatesFile);
+  if (options.training_state && !rank_states.empty())
+    loaded.rank_state = restore_rank_state(rank_states.mapped());
+  // No rank goes on, and perhaps prunes, while another still reads.
+  group.sum(0);
   return loaded;
 }
 

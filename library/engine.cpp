@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 #include <thread>
 #include <utility>
 
-#include "library/checkpoints.h"
-#include "library/step_reports.h"
+#include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+
+#include "library/automatic_saves.h"
 #include "runtime/config/resolve.h"
 #include "runtime/ops/matmul.h"
 #include "runtime/optim/schedule.h"
@@ -15,6 +18,7 @@
 #include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/pointer_guard.h"
+#include "shardrun/binding.h"
 
 namespace shardrun {
 namespace {
@@ -47,8 +51,6 @@ void check_groups(const std::vector<OptimizerConfig>& groups, const OptimizerCon
   }
 }
 
-void say(const std::string& line) { fmt::print(stderr, "shardrun: {}\n", line); }
-
 }  // namespace
 
 class Engine::State {
@@ -59,10 +61,10 @@ class Engine::State {
         group_count(groups.size()),
         accumulation_steps(std::make_shared<std::int64_t>(config.accumulation_steps())),
         model(library::adopt(std::move(tensors), engine_config(), user_groups,
-                             /*trains_all=*/user_groups.empty() && !groups.empty(), engine_options())),
-        reports(*model.shards) {
-    if (join().rank == 0) std::ranges::for_each(config.notes(), say);
-    if (!groups.empty()) reports.begin(0, config.resolved());
+                             /*trains_all=*/user_groups.empty() && !groups.empty(), engine_options())) {
+    std::ranges::for_each(config.notes(), library::process().notify);
+    saves.global_batch = config.micro_batch() * *accumulation_steps * join().size;
+    if (!groups.empty()) begin_training();
   }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
@@ -70,9 +72,51 @@ class Engine::State {
 
   zero::Engine& core() const { return *model.shards->engine; }
 
-  std::int64_t steps() const {
-    const zero::Counters counters = core().counters();
-    return counters.applied_steps + counters.skipped_steps;
+  /// Makes this the engine whose steps are the job's.
+  void begin_training() const {
+    library::Process& all = library::process();
+    if (std::exchange(all.reporter, model.shards.get()) != all.reporter) all.training.clear();
+    const config::DeepSpeedConfig& resolved = config.resolved();
+    protocol::RunSummary summary{.global_batch = resolved.batch.global,
+                                 .zero_stage = resolved.engine.zero.stage,
+                                 .precision = resolved.engine.precision};
+    for (const zero::Parameter& parameter : core().parameters())
+      summary.parameters += parameter.tensor.numel();
+    all.begin_training({.finished_steps = model.steps(),
+                        .summary = summary,
+                        .tensorboard_dir = resolved.tensorboard_dir,
+                        .steps_per_print = resolved.steps_per_print});
+    saves.report_obstacle();
+    model.enter(Phase::kForward, model.steps() + 1);
+  }
+
+  zero::StepResult update(const std::vector<OptimizerConfig>& settings) {
+    library::Process& all = library::process();
+    const std::int64_t step = model.steps() + 1;
+    model.enter(Phase::kOptimizer, step);
+    const auto resume = c10::make_scope_exit([&] { model.enter(Phase::kForward, model.steps() + 1); });
+    const worker::PendingLoss pending(loss.defined() ? std::exchange(loss, {}) : at::zeros({}, at::kFloat),
+                                      1.0 / join().size);
+    const zero::StepResult result = core().step(settings);
+    micro_steps = 0;
+    const auto took = std::chrono::steady_clock::now() - all.step_began;
+    if (all.reporter == model.shards.get()) {
+      all.end_step({.step = step, .learning_rate = settings.front().learning_rate}, pending, result);
+      all.begin_step();
+    }
+    saves.agree(took);
+    return result;
+  }
+
+  std::optional<LoadedCheckpoint> load(const std::filesystem::path& path, const LoadOptions& options) {
+    std::optional<LoadedCheckpoint> loaded = saves.load(path, options);
+    if (loaded && options.training_state) {
+      micro_steps = 0;
+      loss.reset();
+      core().discard_gradient();
+      if (!groups.empty()) begin_training();
+    }
+    return loaded;
   }
 
   int index_of(const at::Tensor& parameter) const {
@@ -106,7 +150,10 @@ class Engine::State {
   std::int64_t micro_steps = 0;
   std::optional<bool> boundary;
   const library::Adopted model;
-  library::StepReports reports;
+  library::AutomaticSaves saves{model};
+  std::function<SaveOptions()> state_source = [] { return SaveOptions(); };
+  /// This rank's part of the step's loss so far, on the device.
+  at::Tensor loss;
 
  private:
   config::EngineConfig engine_config() const {
@@ -130,8 +177,8 @@ class Engine::State {
               throw Error("a plain backward() reached the parameter {}; call the engine's, which {}", name,
                           scales ? "scales the loss for fp16" : "divides by the accumulation steps");
             },
-        .progress = library::progress(),
-        .notify = say};
+        .progress = library::process().progress,
+        .notify = library::process().notify};
   }
 };
 
@@ -167,10 +214,15 @@ void Engine::backward(const at::Tensor& loss, bool divide, bool retain_graph) {
     throw InputError("the loss does not depend on anything that needs a gradient");
   }
   const double weight = divide ? 1.0 / static_cast<double>(*self.accumulation_steps) : 1.0;
-  self.reports.add_loss(loss, weight);
-  self.reports.enter(Phase::kBackward, steps() + 1);
+  self.saves.note_backward();
+  if (loss.defined() && library::process().control.has_coordinator()) {
+    const at::Tensor part = loss.detach().to(at::kFloat).sum().mul(weight);
+    self.loss = self.loss.defined() ? self.loss.add(part) : part;
+  }
+  const std::int64_t step = self.model.steps() + 1;
+  self.model.enter(Phase::kBackward, step);
+  const auto resume = c10::make_scope_exit([&] { self.model.enter(Phase::kForward, step); });
   self.core().backward(loss, weight, at_boundary(), retain_graph);
-  self.reports.enter(Phase::kForward, steps() + 1);
 }
 
 void Engine::end_forward() {
@@ -179,22 +231,41 @@ void Engine::end_forward() {
 }
 
 std::optional<StepResult> Engine::step() {
-  State& self = state();
+  const std::optional<StepResult> result = Binding::update(*this);
+  if (result && Binding::end_step(*this, state().state_source)) std::exit(kStoppedExitCode);
+  return result;
+}
+
+std::optional<StepResult> Binding::update(Engine& engine) {
+  Engine::State& self = engine.state();
   self.check_ready("step()");
-  if (!at_boundary()) {
+  if (!engine.at_boundary()) {
     ++self.micro_steps;
     return std::nullopt;
   }
   if (self.groups.size() != self.group_count) throw InputError("optimizer groups cannot be added or removed");
-  const std::vector<OptimizerConfig> settings = scheduled_groups();
+  const std::vector<OptimizerConfig> settings = engine.scheduled_groups();
   check_groups(settings, self.core().config().optimizer);
-  self.reports.enter(Phase::kOptimizer, steps() + 1);
-  const zero::StepResult result = self.core().step(settings);
-  self.micro_steps = 0;
-  self.reports.finish_step(steps(), result, settings.front().learning_rate);
+  const zero::StepResult result = self.update(settings);
   return StepResult{
       .grad_norm = result.grad_norm, .loss_scale = result.loss_scale, .skipped = result.skipped};
 }
+
+bool Binding::end_step(Engine& engine, const std::function<SaveOptions()>& source) {
+  return engine.state().saves.serve(source);
+}
+
+void Binding::declare_state(Engine& engine, bool registered) {
+  engine.state().saves.declare_state(registered);
+}
+
+void Engine::register_state(std::function<SaveOptions()> source) {
+  state().state_source = std::move(source);
+  Binding::declare_state(*this, /*registered=*/true);
+}
+
+bool Engine::should_save() const { return state().saves.tell_program().save(); }
+bool Engine::should_stop() const { return state().saves.tell_program().stop; }
 
 void Engine::zero_grad() {
   if (state().micro_steps == 0) state().core().discard_gradient();
@@ -209,6 +280,7 @@ void Engine::set_boundary(std::optional<bool> boundary) { state().boundary = bou
 void Engine::set_accumulation_steps(std::int64_t steps) {
   if (steps < 1) throw InputError("the accumulation steps are {}, but must be at least 1", steps);
   *state().accumulation_steps = steps;
+  state().saves.global_batch = config().micro_batch() * steps * join().size;
 }
 
 void Engine::set_max_grad_norm(double norm) {
@@ -227,31 +299,28 @@ std::vector<OptimizerConfig> Engine::scheduled_groups() const {
   return settings;
 }
 
-std::int64_t Engine::steps() const { return state().steps(); }
+std::int64_t Engine::steps() const {
+  if (const auto folder = Binding::recovery_point(*this)) state().load(*folder, {.automatic_folder = ""});
+  return state().model.steps();
+}
+
+std::optional<std::filesystem::path> Binding::recovery_point(const Engine& engine) {
+  return engine.state().groups.empty() ? std::nullopt : engine.state().saves.recovery_point();
+}
+
+std::int64_t Binding::steps(const Engine& engine) { return engine.state().model.steps(); }
 std::int64_t Engine::skipped_steps() const { return state().core().counters().skipped_steps; }
 double Engine::loss_scale() const { return state().core().counters().loss_scaler.scale; }
 
 std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folder,
                                               const SaveOptions& options) {
-  State& self = state();
-  self.check_filled();
-  self.reports.enter(Phase::kSaving, steps());
-  const std::int64_t global_batch = config().micro_batch() * *self.accumulation_steps * join().size;
-  std::filesystem::path saved = library::save(self.model, folder, options, global_batch);
-  self.reports.checkpoint(steps());
-  return saved;
+  state().check_filled();
+  return state().saves.save(folder, options);
 }
 
 std::optional<LoadedCheckpoint> Engine::load_checkpoint(const std::filesystem::path& path,
                                                         const LoadOptions& options) {
-  State& self = state();
-  std::optional<LoadedCheckpoint> loaded = library::load(self.model, path, options);
-  if (loaded && options.training_state) {
-    self.micro_steps = 0;
-    self.core().discard_gradient();
-    if (!self.groups.empty()) self.reports.begin(steps(), config().resolved());
-  }
-  return loaded;
+  return state().load(path, options);
 }
 
 std::vector<NamedTensor> Engine::full_state_dict(std::optional<int> only_on) {
@@ -286,6 +355,7 @@ at::Tensor Engine::read(const at::Tensor& parameter, const std::string& slot) {
 void Engine::write(const at::Tensor& parameter, const at::Tensor& values, const std::string& slot) {
   if (slot == kGradientSlot)
     throw InputError("a gradient cannot be set; change it in a hook on the parameter");
+  state().saves.note_write();
   state().core().write_whole(state().index_of(parameter), slot, values);
 }
 

@@ -5,18 +5,19 @@
 
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <unistd.h>
 
+#include "library/automatic_saves.h"
 #include "library/environment.h"
 #include "library/torch_store.h"
-#include "runtime/comm/connect.h"
+#include "runtime/comm/c10d_store.h"
 #include "runtime/comm/memory_store.h"
-#include "runtime/memory/cpu_allocator.h"
-#include "runtime/ops/self_check.h"
+#include "runtime/config/job.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/rounds/user_collectives.h"
+#include "shardrun/binding.h"
+#include "worker/rank/stop_signals.h"
 
 namespace shardrun {
 namespace library {
@@ -25,21 +26,15 @@ namespace {
 Process* joined = nullptr;
 pid_t joined_process = 0;
 
-c10::Device open_device(std::optional<c10::Device> chosen, int local_rank) {
+c10::Device choose_device(std::optional<c10::Device> chosen, int local_rank) {
   const int gpus = at::globalContext().hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0;
   c10::Device device = chosen.value_or(gpus > 0 ? c10::kCUDA : c10::kCPU);
-  if (device.is_cpu()) {
-    memory::install_cpu_allocator();
-    return c10::kCPU;
-  }
+  if (device.is_cpu()) return c10::kCPU;
   if (!device.has_index()) device.set_index(static_cast<c10::DeviceIndex>(local_rank));
   if (!device.is_cuda() || device.index() >= gpus) {
     throw InputError("this rank's device is {}, but it sees {} NVIDIA GPUs; start one process for each GPU",
                      device.str(), gpus);
   }
-  at::globalContext().lazyInitDevice(c10::kCUDA);
-  c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(device);
-  ops::require_kernels(device);
   return device;
 }
 
@@ -51,7 +46,7 @@ World find_world(const JoinOptions& options) {
                      world.size);
   }
   world.local_rank = integer_variable("LOCAL_RANK").value_or(world.rank);
-  world.device = open_device(options.device, world.local_rank);
+  world.device = choose_device(options.device, world.local_rank);
   return world;
 }
 
@@ -64,12 +59,24 @@ config::Transport find_transport() {
   throw InputError("SHARDRUN_COLLECTIVES is '{}'; use auto, nccl, gloo or shm", name);
 }
 
-void serve_others() {
+double find_save_seconds() {
+  const std::string text = variable(protocol::kSaveSecondsVariable);
+  const double seconds = text.empty() ? config::SaveConfig().seconds : to_number<double>(text).value_or(-1);
+  if (seconds >= 0) return seconds;
+  throw InputError("{} is '{}', but it must be a number of seconds", protocol::kSaveSecondsVariable, text);
+}
+
+void serve_others(int status) {
   try {
-    const c10::DeviceGuard guard(joined->world.device);
-    joined->rounds->barrier(zero::Barrier::kExit);
-    joined->collectives->drain();
-    joined->collectives->close();
+    const c10::DeviceGuard guard(joined->device);
+    const bool serves = joined->rounds->has_engines();
+    if (serves) joined->rounds->barrier(zero::Barrier::kExit);
+    // A program that was told to stop has not finished, whatever its exit code.
+    const bool stops = joined->policy->wanted().stop && joined->saves.program_knows;
+    conclude_saves(/*succeeded=*/status == 0 && !joined->policy->wanted().stop);
+    if (stops) worker::ignore_stop_signals(/*from_the_agent_too=*/true);
+    if (stops && !joined->saves.stopped) joined->control.finish(worker::Outcome::kStopped, {});
+    if (serves) joined->leave(std::nullopt);
   } catch (const std::exception&) {
     // The ranks that are still working get the same error, and can act on it.
     return;
@@ -78,43 +85,44 @@ void serve_others() {
 
 /// A rank that has finished may still hold shards that another needs. One that has failed leaves at once.
 void serve_until_all_exit(int status, void* /*argument*/) {
-  if (status != 0 || ::getpid() != joined_process || !joined->rounds->has_engines()) return;
-  if (joined->world.device.is_cpu()) return serve_others();
+  if ((status != 0 && status != kStoppedExitCode) || ::getpid() != joined_process) return;
+  if (!joined->policy->wanted().stop) worker::restore_stop_signals();
+  if (joined->device.is_cpu()) return serve_others(status);
   // exit() has destroyed this thread's thread-local objects, and with them PyTorch's current streams.
-  std::thread(serve_others).join();
+  std::thread(serve_others, status).join();
+}
+
+/// Null unless this process is that rank of a job under `shardrun run`. A program may start ranks of its own,
+/// which inherit the variables of one of the job's.
+worker::Control* job_control(std::optional<int> rank, std::optional<int> size) {
+  if (!rank || integer_variable(protocol::kRankVariable) != rank) return nullptr;
+  worker::Control* control = worker::attach_to_job();
+  return control != nullptr && control->assignment().world_size == size ? control : nullptr;
+}
+
+/// Like the process, it is never destroyed.
+worker::Control& open_control(const World& world, const c10::intrusive_ptr<c10d::Store>& store,
+                              std::chrono::seconds timeout) {
+  if (worker::Control* control = job_control(world.rank, world.size)) return *control;
+  worker::Assignment assignment{.rank = world.rank,
+                                .world_size = world.size,
+                                .local_world_size = integer_variable("LOCAL_WORLD_SIZE").value_or(1)};
+  if (assignment.local_world_size != world.size) assignment.address = own_address();
+  if (world.size == 1) return *new worker::Control(assignment, std::make_unique<comm::MemoryStore>());
+  return *new worker::Control(assignment,
+                              store ? wrap_store(store, timeout) : open_master_store(world, timeout));
 }
 
 std::unique_ptr<Process> connect(const c10::intrusive_ptr<c10d::Store>& store, const JoinOptions& options) {
   const zero::PlainMode plain;
-  auto process = std::make_unique<Process>();
-  const World& world = process->world = find_world(options);
-  // A program may start ranks of its own, which inherit the variables of one of the coordinator's.
-  if (integer_variable("SHARDRUN_RANK") == world.rank) process->control = worker::attach_to_job();
-  if (process->control && process->control->assignment().world_size != world.size) process->control.reset();
-  worker::Control* control = process->control.get();
-
-  if (world.size == 1) {
-    process->own_store = std::make_unique<comm::MemoryStore>();
-  } else if (store) {
-    process->own_store = wrap_store(store, options.timeout);
-  } else if (control == nullptr) {
-    process->own_store = open_master_store(world, options.timeout);
-  }
-  process->store = process->own_store ? process->own_store.get() : &control->store();
-
-  const bool one_host = integer_variable("LOCAL_WORLD_SIZE").value_or(1) == world.size;
-  comm::GroupOptions group{.rank = world.rank,
-                           .world_size = world.size,
-                           .device = world.device,
-                           .transport = find_transport(),
-                           .timeout = options.timeout};
-  if (control != nullptr) {
-    group.address = control->assignment().address;
-    group.activity = &control->activity();
-  } else if (!one_host) {
-    group.address = own_address();
-  }
-  process->collectives = comm::connect(*process->store, group);
+  const World world = find_world(options);
+  auto process = std::make_unique<Process>(open_control(world, store, options.timeout));
+  process->world = world;
+  process->saves.seconds = find_save_seconds();
+  // Unless the program has a limit of its own, the coordinator's step_timeout speaks first, and names the
+  // rank.
+  const bool watched = process->control.has_coordinator() && options.timeout == JoinOptions().timeout;
+  process->connect(world.device, find_transport(), watched ? std::chrono::days(7) : options.timeout);
   process->rounds = std::make_unique<zero::Rounds>(*process->collectives);
   return process;
 }
@@ -126,14 +134,9 @@ Process& process() {
   return *joined;
 }
 
-Progress progress() {
-  worker::Control* control = process().control.get();
-  return control != nullptr ? Progress(std::bind_front(&worker::Control::progress, control))
-                            : ignore_progress;
-}
-
 void free_shards(Shards& shards, bool keep_weights) {
   Process& all = process();
+  all.writer->wait();
   if (keep_weights) {
     shards.engine->hand_over();
     all.rounds->barrier(zero::Barrier::kClose);
@@ -141,7 +144,13 @@ void free_shards(Shards& shards, bool keep_weights) {
   // A rank may exit next, and on a GPU its part of a gather may be no more than enqueued.
   all.collectives->drain();
   shards.engine.reset();
-  if (all.reporter == &shards) all.reporter = nullptr;
+  all.training.erase(&shards);
+  if (all.reporter == &shards) {
+    all.reporter = nullptr;
+    worker::restore_stop_signals();
+    all.saves.reported_obstacle = "the program has closed its engine";
+    if (all.leads()) all.control.report_obstacle(*all.saves.reported_obstacle);
+  }
   std::erase_if(all.shards, [&](const auto& other) { return other.get() == &shards; });
 }
 
@@ -158,6 +167,13 @@ const World& join(const c10::intrusive_ptr<c10d::Store>& store, const JoinOption
     ::on_exit(library::serve_until_all_exit, nullptr);
   }
   return joined->world;
+}
+
+c10::intrusive_ptr<c10d::Store> Binding::job_store() {
+  worker::Control* control =
+      library::job_control(library::integer_variable("RANK"), library::integer_variable("WORLD_SIZE"));
+  if (control == nullptr) return {};
+  return c10::make_intrusive<comm::C10dStore>(control->store(), "torch/", /*keeps_deadlines=*/true);
 }
 
 void barrier() { library::process().rounds->barrier(zero::Barrier::kExplicit); }

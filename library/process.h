@@ -1,14 +1,15 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <optional>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/comm/collectives.h"
-#include "runtime/zero/engine.h"
 #include "shardrun/world.h"
-#include "worker/control/control.h"
+#include "worker/rank/rank.h"
 
 namespace shardrun::library {
 
@@ -24,29 +25,45 @@ struct Shards {
   std::string run_id;
 };
 
-/// What all the engines of this process share. It is never destroyed, since that would have to wait for
-/// other ranks.
-struct Process {
+/// How the job's requests stand with the program as a whole; see Note [Automatic saves].
+struct ProgramSaves {
+  /// Between two saves by the clock; 0 for none.
+  double seconds = 0;
+  std::chrono::duration<double> longest_step{0};
+  /// The program has called should_save() or should_stop(), and has heard of what is wanted now.
+  bool program_asks = false;
+  bool program_knows = false;
+  int steps_unserved = 0;
+  /// The engine has served a stop. A program with a handler for the signal may run on.
+  bool stopped = false;
+  /// Why the last request was not served, and until when the coordinator is told so.
+  std::string refusal;
+  std::chrono::steady_clock::time_point refused_until;
+  std::optional<std::string> reported_obstacle;
+  /// The checkpoints that only the clock asked for.
+  std::vector<checkpoint::Entry> temporary;
+};
+
+/// The rank that a user's program is, with what all its engines share. It is never destroyed, since that
+/// would have to wait for other ranks.
+struct Process : worker::Rank {
+  using Rank::Rank;
+
   World world;
-  /// Null except under `shardrun run`.
-  std::unique_ptr<worker::Control> control;
-  std::unique_ptr<KeyValueStore> own_store;
-  KeyValueStore* store = nullptr;
-  std::unique_ptr<comm::Collectives> collectives;
   std::unique_ptr<zero::Rounds> rounds;
   /// In the order of their creation.
   std::vector<std::shared_ptr<Shards>> shards;
-  /// The one whose steps appear in `status`.
+  int engines_made = 0;
+  int runs_named = 0;
+  /// The newest engine that trains, whose steps and checkpoints are the job's.
   const Shards* reporter = nullptr;
-  /// How many saves and loads there have been, which keeps their keys in the store apart.
-  std::int64_t transfers = 0;
+  /// The engines that have made a step since then.
+  std::set<const Shards*> training;
+  ProgramSaves saves;
 };
 
 /// Joins with the defaults if need be.
 Process& process();
-
-/// Shows in `status` under `shardrun run`.
-Progress progress();
 
 /// Frees the shards. Every rank calls it, after a barrier.
 void free_shards(Shards& shards, bool keep_weights);

@@ -1,8 +1,6 @@
 #include "library/torch_store.h"
 
-#include <algorithm>
 #include <array>
-#include <thread>
 #include <utility>
 
 #include <ifaddrs.h>
@@ -17,8 +15,6 @@
 namespace shardrun::library {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr const char* kLoopback = "127.0.0.1";
 
 class TorchStore final : public KeyValueStore {
@@ -31,16 +27,7 @@ class TorchStore final : public KeyValueStore {
   }
 
   /// It polls, since a thread that waits in PyTorch's client locks the others out.
-  std::string get(const std::string& key) override {
-    const auto deadline = std::chrono::steady_clock::now() + timeout_;
-    for (std::chrono::microseconds pause = 100us;; pause = std::min<decltype(pause)>(2 * pause, 20ms)) {
-      if (auto value = try_get(key)) return std::move(*value);
-      if (std::chrono::steady_clock::now() > deadline) {
-        throw PeerError("no rank gave {} to the store within {} s", key, timeout_.count());
-      }
-      std::this_thread::sleep_for(pause);
-    }
-  }
+  std::string get(const std::string& key) override { return poll(key, timeout_); }
 
   std::optional<std::string> try_get(const std::string& key) override {
     if (!store_->check({prefix_ + key})) return std::nullopt;

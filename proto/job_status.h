@@ -83,6 +83,10 @@ struct JobStatus {
   /// The coordinator's.
   std::string address;
   int pid = 0;
+  /// Where the job's last save went.
+  std::string checkpoint_path;
+  /// Why a program cannot be made to save just now; empty if it can.
+  std::string cannot_save;
 };
 
 }  // namespace shardrun::protocol

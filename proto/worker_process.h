@@ -16,6 +16,10 @@ inline constexpr const char* kGenerationVariable = "SHARDRUN_GENERATION";
 inline constexpr const char* kRankVariable = "SHARDRUN_RANK";
 /// Set for a program under `shardrun run`, which gets neither of the descriptors below.
 inline constexpr const char* kProgramVariable = "SHARDRUN_PROGRAM";
+/// For such a program: its agent's process id, the --log_dir if there is one, and --save_seconds.
+inline constexpr const char* kAgentVariable = "SHARDRUN_AGENT_PID";
+inline constexpr const char* kLogDirVariable = "SHARDRUN_LOG_DIR";
+inline constexpr const char* kSaveSecondsVariable = "SHARDRUN_SAVE_SECONDS";
 
 /// Each asks for a checkpoint and a stop: those that terminals, users and schedulers send to end a process,
 /// but not a hangup under nohup. A worker starts with them blocked, so that one which arrives while it loads

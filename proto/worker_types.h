@@ -36,6 +36,8 @@ struct Assignment {
   /// Set if the world size has changed: the first generation's global batch, which the job keeps unless a
   /// checkpoint has another.
   std::optional<std::int64_t> global_batch;
+  /// For a program: the last checkpoint that this command saved, here or in an unfinished earlier launch.
+  std::string checkpoint;
 };
 
 /// What has been asked of a rank. Ranks hear of it at different times, so they agree before acting.
@@ -43,6 +45,8 @@ struct Requests {
   /// The number of saves asked for in this generation.
   std::int64_t saves = 0;
   bool stop = false;
+  /// The signal that a program's processes will get once they have saved for the stop.
+  int signal = 0;
 };
 
 enum class Phase {
@@ -154,6 +158,13 @@ struct Evaluation {
 
 struct CheckpointSaved {
   std::int64_t step = 0;
+  std::string path;
+};
+
+/// A program's rank 0 sends it when an engine begins to train, and whenever the answer changes.
+struct SaveObstacle {
+  /// Why a request to save cannot be served; empty if it can.
+  std::string reason;
 };
 
 struct Signalled {
@@ -176,7 +187,7 @@ struct Failed {
 
 /// What a worker tells the coordinator.
 using Report = std::variant<Heartbeat, Note, TrainingBegan, StepMetrics, Evaluation, CheckpointSaved,
-                            Signalled, Finished, Failed>;
+                            SaveObstacle, Signalled, Finished, Failed>;
 
 /// How a worker's process ended, as its agent saw it.
 struct Exit {

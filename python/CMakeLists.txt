@@ -31,7 +31,7 @@ endforeach()
 
 set(sources
   __init__.py _native.pyi casting.py checkpoints.py deferred.py engine.py filling.py initialization.py
-  lightning.py module_methods.py optimizers.py pretrained.py py.typed raw_access.py shards.py utils.py
+  lightning.py loader.py module_methods.py optimizers.py pretrained.py py.typed raw_access.py shards.py utils.py
   world.py zero.py)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/shardrun/)
 foreach(source ${sources})

@@ -1,12 +1,13 @@
 // shardrun._native: the C++ API as it stands. shardrun/_native.pyi gives its types.
 
+#include "shardrun/binding.h"
+
 #include <pybind11/chrono.h>
+#include <pybind11/functional.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <torch/csrc/utils/pybind.h>
-
-#include "shardrun/engine.h"
 
 namespace shardrun {
 namespace {
@@ -54,6 +55,8 @@ void bind_world(py::module_& module) {
       },
       Blocks());
   module.def("barrier", &barrier, Blocks());
+  module.def("job_store", &Binding::job_store, Blocks());
+  module.attr("STOPPED_EXIT_CODE") = kStoppedExitCode;
 }
 
 void bind_config(py::module_& module) {
@@ -100,32 +103,36 @@ std::unique_ptr<Engine> make_engine(std::vector<NamedTensor> parameters,
   return std::make_unique<Engine>(std::move(model), config, std::move(groups));
 }
 
-std::filesystem::path save(Engine& engine, const std::filesystem::path& folder, Attachments attachments,
-                           std::int64_t keep) {
-  return engine.save_checkpoint(folder, {.attachments = std::move(attachments), .keep = keep});
-}
-
-py::object load(Engine& engine, const std::filesystem::path& path, bool training_state, bool strict) {
+py::object load(Engine& engine, const std::filesystem::path& path, bool training_state, bool strict,
+                const std::string& automatic_folder) {
   std::optional<LoadedCheckpoint> loaded;
   {
     const py::gil_scoped_release released;
-    loaded = engine.load_checkpoint(path, {.training_state = training_state, .strict = strict});
+    loaded = engine.load_checkpoint(
+        path, {.training_state = training_state, .strict = strict, .automatic_folder = automatic_folder});
   }
   if (!loaded) return py::none();
   py::dict attachments;
   for (const auto& [name, bytes] : loaded->attachments) attachments[name.c_str()] = py::bytes(bytes);
-  return py::make_tuple(loaded->path, attachments);
+  return py::make_tuple(loaded->path, attachments, py::bytes(loaded->rank_state));
 }
 
 void bind_engine(py::module_& module) {
   py::class_<StepResult>(module, "StepResult")
       .def_readonly("grad_norm", &StepResult::grad_norm)
       .def_readonly("skipped", &StepResult::skipped);
+  py::class_<SaveOptions>(module, "SaveOptions")
+      .def(py::init<Attachments, std::int64_t, std::string, std::optional<std::filesystem::path>>());
   py::class_<Engine>(module, "Engine")
       .def(py::init(&make_engine))
       .def("backward", &Engine::backward, Blocks())
       .def("end_forward", &Engine::end_forward, Blocks())
-      .def("step", &Engine::step, Blocks())
+      .def("update", &Binding::update, Blocks())
+      .def("end_step", &Binding::end_step, Blocks())
+      .def("declare_state", &Binding::declare_state)
+      .def("recovery_point", &Binding::recovery_point)
+      .def("should_save", &Engine::should_save)
+      .def("should_stop", &Engine::should_stop)
       .def("zero_grad", &Engine::zero_grad, Blocks())
       .def("at_boundary", &Engine::at_boundary)
       .def("set_boundary", &Engine::set_boundary)
@@ -134,10 +141,10 @@ void bind_engine(py::module_& module) {
       .def("set_groups",
            [](Engine& engine, std::vector<OptimizerConfig> groups) { engine.groups() = std::move(groups); })
       .def("scheduled_groups", &Engine::scheduled_groups)
-      .def("steps", &Engine::steps)
+      .def("steps", &Binding::steps)
       .def("skipped_steps", &Engine::skipped_steps)
       .def("loss_scale", &Engine::loss_scale)
-      .def("save_checkpoint", &save, Blocks())
+      .def("save_checkpoint", &Engine::save_checkpoint, Blocks())
       .def("load_checkpoint", &load)
       .def("full_state_dict", &Engine::full_state_dict, Blocks())
       .def("read", &Engine::read, Blocks())

@@ -53,6 +53,7 @@ class Relay {
 WorkerProcess::Options program_process(const RankContext& context, const Place& place) {
   Process process = describe_process(*context.agent.program, place);
   process.environment[protocol::kProgramVariable] = "1";
+  process.environment[protocol::kAgentVariable] = std::to_string(::getpid());
   context.ship({.rank = place.rank, .log = banner(context, place)});
   return {.command = process.command,
           .environment = process.environment,

@@ -135,11 +135,9 @@ class RankPrinter {
   std::optional<int> open_line_;
 };
 
-bool runs_a_plain_program(const JobStatus& status) {
-  return !status.workers.empty() &&
-         std::ranges::all_of(status.workers, [](const protocol::WorkerStatus& worker) {
-           return worker.position.phase == protocol::Phase::kRunning;
-         });
+std::string checkpoint_of(const JobStatus& status) {
+  if (!status.checkpoint_path.empty()) return status.checkpoint_path;
+  return fmt::format("checkpoint-{}, which the job began from", *status.checkpoint_step);
 }
 
 }  // namespace
@@ -162,19 +160,20 @@ void save_job(const std::string& target, bool wait) {
     throw Error("the job at {} is not running (it {}), so it cannot save", target,
                 protocol::name(asked.state));
   }
-  if (runs_a_plain_program(asked))
-    throw Error("the job at {} runs a program of its own, which shardrun cannot have save", target);
-  if (!wait) return;
+  if (!wait && asked.cannot_save.empty()) return;
   // After a restart the job may be back before the step at which it was asked.
   const auto is_saved = [&](const JobStatus& status) {
     return status.checkpoint_step >= asked.step ||
            (status.restarts > asked.restarts && status.checkpoint_step > asked.checkpoint_step);
   };
-  const JobStatus status = await(job, asked, is_saved);
+  const JobStatus status =
+      await(job, asked, [&](const JobStatus& now) { return is_saved(now) || !now.cannot_save.empty(); });
   if (is_saved(status)) {
-    print(fmt::format("saved {}/checkpoint-{}\n", status.output_dir, *status.checkpoint_step));
+    print(fmt::format("saved {}\n", checkpoint_of(status)));
     return;
   }
+  if (!status.cannot_save.empty())
+    throw Error("the job at {} cannot save, since {}", target, status.cannot_save);
   throw_if_failed(status);
   throw Error("the job {} before it could save", protocol::name(status.state));
 }
@@ -182,8 +181,11 @@ void save_job(const std::string& target, bool wait) {
 void stop_job(const std::string& target, bool wait) {
   Target job(target);
   if (wait) job.follow(Follower::Replay::kNothing);
-  JobStatus status = job.call(Target::Call::kStop);
+  const JobStatus asked = job.call(Target::Call::kStop);
+  JobStatus status = asked;
   if (!has_ended(status.state)) {
+    if (!asked.cannot_save.empty())
+      print(fmt::format("stopping without a save, since {}\n", asked.cannot_save));
     if (!wait) return;
     status = await(job, status, [](const JobStatus&) { return false; });
     throw_if_failed(status);
@@ -193,6 +195,13 @@ void stop_job(const std::string& target, bool wait) {
     std::this_thread::sleep_for(kPollInterval);
   status.workers.clear();
   print(status_report(status));
+  const std::int64_t saved = status.checkpoint_step.value_or(0);
+  if (asked.state == protocol::JobState::kRunning && status.state == protocol::JobState::kStopped &&
+      saved < std::min(asked.step, status.step)) {
+    throw Error("the job has stopped, but its steps after step {} were not saved", saved);
+  }
+  if (!status.checkpoint_path.empty())
+    print(fmt::format("the last checkpoint is {}\n", status.checkpoint_path));
 }
 
 void show_logs(const std::string& target, const LogsOptions& options) {

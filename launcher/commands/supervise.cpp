@@ -2,6 +2,7 @@
 
 #include "launcher/coordinator/launch.h"
 #include "launcher/output/folder_claim.h"
+#include "launcher/output/resume_record.h"
 #include "launcher/output/scratch_folder.h"
 
 namespace shardrun::launcher {
@@ -15,6 +16,7 @@ Ending supervise(const ProgramJob& job) {
                 .program = job.program};
   if (!job.log_dir.empty()) {
     launch.output_dir = std::filesystem::absolute(job.log_dir);
+    launch.plan.shared.checkpoint = ResumeRecord(launch.output_dir, job.program.command).checkpoint();
     if (launch.site.contact_file.empty()) launch.site.contact_file = ControlFiles(launch.output_dir).contact;
     return take_part(std::move(launch));
   }

@@ -19,6 +19,7 @@
 #include "launcher/output/console.h"
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
+#include "launcher/output/resume_record.h"
 #include "launcher/output/status_text.h"
 #include "launcher/report/run_reports.h"
 #include "proto/names.h"
@@ -255,7 +256,18 @@ class JobRunner final : public ServedJob {
     console_.show(figures, now());
   }
 
+  /// Unset unless the job is a program's, and holds its folder.
+  std::optional<ResumeRecord> resume_record() const {
+    if (!launch_.program || !folder_->is_held()) return std::nullopt;
+    return ResumeRecord(folder_->path(), launch_.program->command);
+  }
+
   void carry_out(const protocol::CheckpointSaved& saved) {
+    try {
+      if (const auto record = resume_record()) record->set(saved.path);
+    } catch (const std::exception& error) {
+      console_.say(error.what());
+    }
     if (launch_.program) return;
     folder_->checkpoint_saved();
     console_.show(saved, now());
@@ -268,6 +280,7 @@ class JobRunner final : public ServedJob {
     protocol::JobStatus& last = *last_status_;
     ending_ = {
         .code = end.code, .stop_signal = end.stop_signal, .stood_still = !launch_.program && !stepped_};
+    if (const auto record = resume_record(); record && end.code == ExitCode::kSucceeded) record->clear();
     std::optional<std::string> problem = record_end(end);
     const bool lost = !launch_.program && !folder_->is_held();
     if (last.state != protocol::JobState::kFailed &&

@@ -45,7 +45,9 @@ std::vector<int> suspects_of_lost_peer(const Workers& workers) {
 
 }  // namespace
 
-Coordinator::Coordinator(JobPlan plan) : plan_(std::move(plan)) {}
+Coordinator::Coordinator(JobPlan plan) : plan_(std::move(plan)) {
+  if (runs_program()) status_.cannot_save = "the program is not training on shardrun's engine";
+}
 
 Actions Coordinator::handle(const Event& event, Seconds time) {
   if (stage_ == Stage::kEnded) return {};
@@ -85,6 +87,7 @@ protocol::JobStatus Coordinator::status() const {
 
 void Coordinator::on(const Tick&) {
   if (stage_ == Stage::kWorking) check_health();
+  if (stage_ == Stage::kWorking && runs_program() && generation_.requests.stop) await_program_stop();
   muster();
 }
 
@@ -102,6 +105,7 @@ void Coordinator::on(const CoordinatorFailed& failed) {
 }
 
 void Coordinator::on(const SaveAsked&) {
+  if (!status_.cannot_save.empty()) return;
   save_owed_ = true;
   if (stage_ != Stage::kWorking) return;
   ++generation_.requests.saves;
@@ -113,19 +117,47 @@ void Coordinator::on(const StopAsked& stop) {
   const bool winds_up = runs_program() && stage_ == Stage::kClearing && generation_.signal != SIGKILL;
   if (winds_up && stop.signal == SIGTERM && std::exchange(generation_.signal, SIGTERM) != SIGTERM)
     actions_.emplace_back(KillWorkers{SIGTERM});
-  if (std::exchange(status_.stopping, true)) return;
+  const int signal = stop.signal != 0 ? stop.signal : SIGTERM;
+  if (std::exchange(status_.stopping, true)) {
+    if (stage_ == Stage::kWorking && runs_program() && signal == SIGTERM) request_stop(signal);
+    return;
+  }
   stop_signal_ = stop.signal;
-  if (stage_ == Stage::kWorking && runs_program()) {
-    say(fmt::format("{}: stopping", stop.source));
-    dismiss_workers(stop.signal != 0 ? stop.signal : SIGTERM);
-  } else if (stage_ == Stage::kWorking && generation_.training_began) {
+  if (stage_ == Stage::kWorking && saves_on_request()) {
     say(fmt::format("{}: saving a checkpoint, then stopping", stop.source));
-    generation_.requests.stop = true;
-    actions_.emplace_back(generation_.requests);
+    request_stop(signal);
+  } else if (stage_ == Stage::kWorking && runs_program()) {
+    const std::string loss = generation_.on_engine ? " without a save, since " + status_.cannot_save : "";
+    say(fmt::format("{}: stopping{}", stop.source, loss));
+    dismiss_workers(signal);
   } else if (stage_ == Stage::kWorking || stage_ == Stage::kGathering) {
     say(fmt::format("{}: stopping; there is nothing new to save", stop.source));
     stage_ == Stage::kWorking ? clear_workers(kKillPatience) : end(ExitCode::kStopped);
   }
+}
+
+/// Asks the ranks to save at the end of their step, and then to stop.
+void Coordinator::request_stop(int signal) {
+  if (!std::exchange(generation_.requests.stop, true)) deadline_ = now_;
+  generation_.requests.signal = signal;
+  actions_.emplace_back(generation_.requests);
+}
+
+/// A program can save only at the end of a step, and may be doing something else for a long time. Here
+/// `deadline_` is when it was asked to stop, or last showed that it is on its way there.
+void Coordinator::await_program_stop() {
+  const auto is_saving = [](const WorkerState& worker) {
+    return worker.beat.position.phase == protocol::Phase::kSaving;
+  };
+  deadline_ = std::ranges::any_of(generation_.workers, is_saving)
+                  ? now_
+                  : std::max(deadline_, generation_.stepped_at);
+  const bool all_saved = status_.step == status_.checkpoint_step.value_or(0);
+  const Seconds patience = std::max(3 * generation_.longest_step, all_saved ? Seconds(1) : plan_.shutdown);
+  if (now_ - deadline_ < patience) return;
+  if (!all_saved)
+    say(fmt::format("no step has ended in {:.0f} s, so the program cannot save", patience.count()));
+  dismiss_workers(generation_.requests.signal);
 }
 
 void Coordinator::on(const Interrupted&) {
@@ -186,6 +218,7 @@ void Coordinator::on(WorkerState& worker, const Joined&) {
   assignment.local_world_size = slot.local_world_size;
   assignment.generation = generation_.number;
   assignment.training_began = training_began_;
+  assignment.checkpoint = checkpoint_;
   assignment.gpu = slot.gpu;
   assignment.threads = slot.threads;
   assignment.address = slot.address;
@@ -231,6 +264,9 @@ void Coordinator::hear(WorkerState&, const protocol::TrainingBegan& began) {
   if (in_progress()) status_.state = JobState::kRunning;
   status_.step = began.finished_steps;
   status_.total_steps = began.total_steps;
+  generation_.stepped_at = now_;
+  // A program may have started again from the beginning, or with another model.
+  if (runs_program()) status_.checkpoint_step.reset();
   if (began.finished_steps > 0) status_.checkpoint_step = began.finished_steps;
   furthest_checkpoint_ = std::max(furthest_checkpoint_, began.finished_steps);
   actions_.emplace_back(began);
@@ -241,6 +277,8 @@ void Coordinator::hear(WorkerState& worker, const protocol::StepMetrics& metrics
   if (!runs_program() && (!generation_.training_began || metrics.step <= status_.step)) return;
   status_.step = metrics.step;
   status_.loss = metrics.loss;
+  generation_.longest_step =
+      std::max(generation_.longest_step, now_ - std::exchange(generation_.stepped_at, now_));
   worker.beat.position.step = std::max(worker.beat.position.step, metrics.step);
   generation_.stragglers.observe(generation_.workers, now_);
   if (withheld_ && metrics.step > withheld_->position.step) tell_withheld_cause();
@@ -253,6 +291,7 @@ void Coordinator::hear(WorkerState&, const protocol::Evaluation& evaluation) {
 
 void Coordinator::hear(WorkerState&, const protocol::CheckpointSaved& saved) {
   status_.checkpoint_step = saved.step;
+  status_.checkpoint_path = checkpoint_ = saved.path;
   save_owed_ = false;
   if (saved.step > furthest_checkpoint_) {
     furthest_checkpoint_ = saved.step;
@@ -262,6 +301,12 @@ void Coordinator::hear(WorkerState&, const protocol::CheckpointSaved& saved) {
   actions_.emplace_back(saved);
 }
 
+void Coordinator::hear(WorkerState&, const protocol::SaveObstacle& obstacle) {
+  generation_.on_engine = true;
+  generation_.can_save = obstacle.reason.empty();
+  status_.cannot_save = obstacle.reason;
+}
+
 void Coordinator::hear(WorkerState& worker, const protocol::Signalled& signalled) {
   ask_to_leave(
       generation_.slots[worker.rank].agent,
@@ -269,8 +314,8 @@ void Coordinator::hear(WorkerState& worker, const protocol::Signalled& signalled
 }
 
 void Coordinator::hear(WorkerState& worker, const protocol::Finished& finished) {
-  // A program has finished when it exits.
-  if (!in_progress() || runs_program()) return;
+  // A program has succeeded when it exits. Its engine says only that it has saved for a stop.
+  if (!in_progress() || (runs_program() && !generation_.on_engine)) return;
   if (worker.rank == 0) generation_.results = finished.results;
   finish(worker, finished.outcome);
 }
@@ -329,10 +374,14 @@ void Coordinator::finish(WorkerState& worker, Outcome outcome) {
   worker.outcome = outcome;
   generation_.moved_at = now_;
   const auto has_finished = [](const WorkerState& other) { return other.outcome.has_value(); };
-  if (stage_ == Stage::kWorking && std::ranges::all_of(generation_.workers, has_finished)) {
-    stage_ = Stage::kLeaving;
-    deadline_ = now_ + kLeavingPatience;
+  if (stage_ != Stage::kWorking || !std::ranges::all_of(generation_.workers, has_finished)) return;
+  if (runs_program() && !std::ranges::all_of(generation_.workers, &WorkerState::exited)) {
+    // The signal is for the program's own handler, and for a script around it.
+    dismiss_workers(generation_.requests.stop ? generation_.requests.signal : SIGTERM);
+    return;
   }
+  stage_ = Stage::kLeaving;
+  deadline_ = now_ + kLeavingPatience;
 }
 
 void Coordinator::check_health() {

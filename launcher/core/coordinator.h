@@ -94,6 +94,12 @@ class Coordinator {
     Seconds longest_standstill{0};
     bool training_began = false;
     protocol::Requests requests;
+    /// Whether a program trains on the engine, and whether that can save when it is asked to.
+    bool on_engine = false;
+    bool can_save = false;
+    /// When a program last finished a step, and the longest that one has taken.
+    Seconds stepped_at{0};
+    Seconds longest_step{0};
     std::vector<int> waiting_for;
     bool warned = false;
     StragglerWatch stragglers;
@@ -128,6 +134,7 @@ class Coordinator {
   void hear(WorkerState& worker, const protocol::StepMetrics& metrics);
   void hear(WorkerState& worker, const protocol::Evaluation& evaluation);
   void hear(WorkerState& worker, const protocol::CheckpointSaved& saved);
+  void hear(WorkerState& worker, const protocol::SaveObstacle& obstacle);
   void hear(WorkerState& worker, const protocol::Signalled& signalled);
   void hear(WorkerState& worker, const protocol::Finished& finished);
   void hear(WorkerState& worker, const protocol::Failed& failed);
@@ -155,6 +162,9 @@ class Coordinator {
 
   void start_generation();
   void finish(WorkerState& worker, protocol::Outcome outcome);
+  bool saves_on_request() const { return runs_program() ? generation_.can_save : generation_.training_began; }
+  void request_stop(int signal);
+  void await_program_stop();
   void check_health();
   Seconds unusual_standstill() const;
   void fail_generation(protocol::Fault fault);
@@ -192,7 +202,7 @@ class Coordinator {
   std::optional<Seconds> last_event_time_;
   /// The last time that the coordinator stood still for about as long as a lease.
   std::optional<Pause> pause_;
-  /// When kAwaitingCause, kLeaving or kClearing gives up.
+  /// When kAwaitingCause, kLeaving or kClearing gives up, or the wait for a program to end its step.
   Seconds deadline_{0};
 
   /// All of the status that is not read off the generation.
@@ -207,6 +217,7 @@ class Coordinator {
   int first_world_size_ = 0;
   std::int64_t global_batch_ = 0;
   int stop_signal_ = 0;
+  std::string checkpoint_ = plan_.shared.checkpoint;
   bool training_began_ = false;
   bool save_owed_ = false;
   bool quitting_ = false;

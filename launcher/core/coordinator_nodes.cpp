@@ -148,12 +148,11 @@ void Coordinator::take_in_arrivals() {
 
 /// Ends the generation without a fault, and with nothing lost.
 void Coordinator::regroup(const std::string& reason) {
-  const bool saves = generation_.training_began && !runs_program();
+  const bool saves = saves_on_request();
   say(fmt::format("{}; {}", reason, saves ? "saving a checkpoint to go on from" : "starting again"));
   if (std::exchange(generation_.regrouping, true)) return;
   if (saves) {
-    generation_.requests.stop = true;
-    actions_.emplace_back(generation_.requests);
+    request_stop(SIGTERM);
   } else {
     dismiss_workers();
   }

@@ -19,6 +19,8 @@ Seconds silence_allowed(const WorkerState& worker, const Timeouts& timeouts) {
   return std::max({timeouts.step, 6 * timeouts.heartbeat, Seconds(60s)});
 }
 
+bool waits_for_store(const WorkerState& worker) { return worker.at_work() && worker.beat.waits_for_store; }
+
 Seconds worth_mentioning(Seconds allowed) { return std::min(allowed / 2.5, Seconds(15s)); }
 
 std::optional<Holdup> find_silence(const Workers& workers, const Timeouts& timeouts, Seconds now) {
@@ -62,6 +64,8 @@ std::string explain_standstill(const Holdup& holdup, const Workers& workers) {
   };
   if (std::ranges::any_of(workers, is_ahead)) {
     text += fmt::format(", while the others wait in collective {}", entered + 1);
+  } else if (!workers[holdup.ranks.front()].joined) {
+    text += ", while the others wait for it to join the job";
   } else if (holdup.ranks.size() > 1) {
     text += ", and no rank is behind the others";
   }
@@ -80,18 +84,23 @@ Seconds Timeouts::longest_gap() const { return std::min({Seconds(1s), heartbeat 
 
 std::optional<Holdup> find_holdup(const Workers& workers, Seconds standstill, const Timeouts& timeouts,
                                   Seconds now) {
-  const bool all_joined = std::ranges::all_of(workers, &WorkerState::joined);
-  const bool stalled = all_joined && standstill >= timeouts.step;
+  // A program's rank owes no heartbeats before it joins, so only those that wait for it show that it is late.
+  const bool awaited = workers.front().is_program && std::ranges::any_of(workers, waits_for_store);
+  const bool watched = awaited || std::ranges::all_of(workers, &WorkerState::joined);
+  const bool stalled = watched && standstill >= timeouts.step;
   if (std::optional<Holdup> silence = find_silence(workers, timeouts, now)) {
     silence->overdue |= stalled;
     return silence;
   }
-  if (!all_joined || standstill < worth_mentioning(timeouts.step)) return std::nullopt;
+  if (!watched || standstill < worth_mentioning(timeouts.step)) return std::nullopt;
   Holdup holdup{.ranks = furthest_behind(workers), .duration = standstill, .overdue = stalled};
   if (holdup.ranks.empty()) return std::nullopt;
-  // A program may do anything between its steps, so it hangs only if some rank waits for another.
+  // A program may do anything between its steps, so it hangs only inside the engine, or if a rank waits.
+  const protocol::Phase phase = workers[holdup.ranks.front()].beat.position.phase;
+  const bool in_engine = phase != protocol::Phase::kForward && phase != protocol::Phase::kRunning;
   const bool nobody_waits = std::ssize(holdup.ranks) == std::ranges::count_if(workers, &WorkerState::at_work);
-  return workers.front().is_program && nobody_waits ? std::nullopt : std::optional(holdup);
+  return workers.front().is_program && nobody_waits && !in_engine && !awaited ? std::nullopt
+                                                                              : std::optional(holdup);
 }
 
 protocol::Fault diagnose(const Holdup& holdup, const Workers& workers) {

@@ -94,7 +94,9 @@ protocol::JobStatus status_from(const Json& json) {
       .waiting_for = json.at("waiting_for").get<std::vector<int>>(),
       .output_dir = json.at("output_dir").get<std::string>(),
       .address = json.at("address").get<std::string>(),
-      .pid = json.at("coordinator_pid").get<int>()};
+      .pid = json.at("coordinator_pid").get<int>(),
+      .checkpoint_path = json.value("checkpoint_path", ""),
+      .cannot_save = json.value("cannot_save", "")};
   for (const Json& worker : json.at("workers")) status.workers.push_back(parse_worker(worker));
   for (const Json& fault : json.at("faults")) status.faults.push_back(parse_fault(fault));
   if (const Json& straggler = json.at("straggler"); !straggler.is_null()) {
@@ -135,7 +137,9 @@ std::string to_json(const protocol::JobStatus& status) {
                {"faults", Json::array()},
                {"output_dir", status.output_dir},
                {"address", status.address},
-               {"coordinator_pid", status.pid}};
+               {"coordinator_pid", status.pid},
+               {"checkpoint_path", status.checkpoint_path},
+               {"cannot_save", status.cannot_save}};
   for (const protocol::WorkerStatus& worker : status.workers) json["workers"].push_back(worker_json(worker));
   for (const protocol::Fault& fault : status.faults) json["faults"].push_back(fault_json(fault));
   if (status.straggler)

@@ -71,6 +71,8 @@ constexpr Flag kFlags[] = {
     {"agents", kOurs, "HOST[:PORT],...", "Run on these standing agents"},
     {"secret_file", kOurs, "FILE", "The secret that the nodes share"},
     {"heartbeat_timeout", kOurs, "SECONDS", "Until a silent node is lost (default 10)"},
+    {"step_timeout", kOurs, "SECONDS", "Until a rank that holds the engine up is hung (default 1800)"},
+    {"save_seconds", kOurs, "SECONDS", "Between the engine's own saves; 0 for none (default 540)"},
     {"requeue", kOurs, "", "Requeue the Slurm job after a warning or preemption"},
     {"help", kOurs, "", "Print this", 'h'},
 

@@ -15,6 +15,7 @@
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/slurm.h"
 #include "proto/names.h"
+#include "proto/worker_process.h"
 #include "runtime/base/error.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/syntax.h"
@@ -196,10 +197,10 @@ bool uses_given_endpoint(const RunArguments& arguments, const config::ClusterCon
 config::LaunchConfig launch_of(const RunArguments& arguments, bool placed_by_site) {
   config::LaunchConfig launch{.max_restarts = count_flag(arguments, "max_restarts").value_or(0),
                               .step_timeout_seconds = kStepTimeoutSeconds};
-  if (arguments.has("heartbeat_timeout")) {
-    launch.heartbeat_timeout_seconds =
-        parse_seconds(arguments.text("heartbeat_timeout"), "--heartbeat_timeout");
-    if (launch.heartbeat_timeout_seconds == 0) throw InputError("--heartbeat_timeout must be above 0");
+  for (const auto& [name, seconds] : {std::pair("heartbeat_timeout", &launch.heartbeat_timeout_seconds),
+                                      std::pair("step_timeout", &launch.step_timeout_seconds)}) {
+    if (arguments.has(name)) *seconds = parse_seconds(arguments.text(name), fmt::format("--{}", name));
+    if (*seconds == 0) throw InputError("--{} must be above 0", name);
   }
   const std::string flag = given_flag(arguments, {"nproc_per_node", "num_gpus", "num_accelerators"});
   const std::string text = arguments.text(flag);
@@ -291,6 +292,11 @@ void describe_program(const RunArguments& arguments, const Environment& environm
   if (!job.site.cluster.hostfile.empty() && !runs_here)
     program.options[option::kPythonFolder] = fs::current_path();
   if (!job.log_dir.empty()) program.options[option::kErrorFolder] = log_folder(job.log_dir);
+  set_variable(program, protocol::kLogDirVariable, job.log_dir);
+  if (arguments.has("save_seconds")) {
+    set_variable(program, protocol::kSaveSecondsVariable,
+                 fmt::to_string(parse_seconds(arguments.text("save_seconds"), "--save_seconds")));
+  }
   program.options[option::kErrorStem] = "shardrun-" + random_name();
   describe_console(arguments, environment, program);
 }

@@ -1,11 +1,15 @@
 """What Python adds to a checkpoint: DeepSpeed's tags, and state that only Python can read."""
 
 import io
+import json
+import random
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ._native import InputError
 
@@ -25,6 +29,33 @@ def model_extra_state(model: nn.Module) -> dict[str, Any]:
 def restore_extra_state(model: nn.Module, extra_state: dict[str, Any]) -> None:
     for name in model_extra_state(model).keys() & extra_state.keys():
         model.get_submodule(name.rpartition(".")[0]).set_extra_state(extra_state[name])
+
+
+def random_state() -> bytes:
+    """Python's and NumPy's, on this rank. The engine saves PyTorch's."""
+    states = random.getstate(), numpy.random.get_state(legacy=False)
+    return json.dumps(states, default=numpy.ndarray.tolist).encode()
+
+
+def restore_random_state(saved: bytes) -> None:
+    (version, words, spare), numpy_state = json.loads(saved)
+    random.setstate((version, tuple(words), spare))
+    numpy.random.set_state(numpy_state)
+
+
+def can_go_stale(client_state: dict[str, Any]) -> bool:
+    """Anything but text may be a measure of progress, which is true only of the step that it was saved at."""
+    return not all(isinstance(leaf, str) for leaf in tree_leaves(client_state))
+
+
+class NoClientState(dict[str, Any]):
+    """What an automatic checkpoint gives a program that had not yet saved any client state."""
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(
+            f"{key}: shardrun saved this checkpoint before the program had given any client_state; "
+            "use engine.global_steps, or call engine.register_client_state()"
+        )
 
 
 def pack(model: nn.Module, state: dict[str, Any]) -> dict[str, bytes]:
@@ -54,8 +85,17 @@ def set_latest(folder: Path, tag: object) -> None:
     partial.replace(folder / _LATEST)
 
 
+def _has_later_automatic_save(folder: Path) -> bool:
+    """The engine's own saves have no tag, and leave the `latest` file alone."""
+    tagged_at = (folder / _LATEST).stat().st_mtime_ns
+    manifests = (
+        path for path in folder.glob("checkpoint-*/manifest.json") if path.stat().st_mtime_ns > tagged_at
+    )
+    return any(b'"automatic"' in manifest.read_bytes() for manifest in manifests)
+
+
 def locate(folder: Path, tag: object) -> Path:
-    if tag is None and (folder / _LATEST).is_file():
+    if tag is None and (folder / _LATEST).is_file() and not _has_later_automatic_save(folder):
         tag = (folder / _LATEST).read_text().strip()
     if tag is None:
         return folder

@@ -3,20 +3,21 @@
 import argparse
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import Dataset
 
 from . import _native, deferred, raw_access
 from ._native import InputError
 from .casting import place_buffers
 from .engine import Engine
 from .filling import Filling
+from .loader import Loader
 from .module_methods import guard_modules
 from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
 from .pretrained import find_folder
@@ -106,24 +107,6 @@ def _check_groups(model: nn.Module, optimizer: Optimizer | None) -> None:
             )
 
 
-class _Loader(DataLoader):
-    """Shuffles anew in each epoch, whether or not the loop sets the sampler's."""
-
-    def __iter__(self) -> Iterator[Any]:
-        epoch = self.sampler.epoch
-        yield from super().__iter__()
-        self.sampler.set_epoch(epoch + 1)
-
-
-def _loader(data: Dataset, collate: Callable[[Any], Any] | None, config: _native.Config) -> DataLoader:
-    if isinstance(data, torch.utils.data.IterableDataset):
-        raise InputError(
-            "training_data is an IterableDataset, which has no rows to deal out; use a DataLoader"
-        )
-    sampler = DistributedSampler(data)
-    return _Loader(data, config.micro_batch, sampler=sampler, collate_fn=collate, drop_last=config.drop_last)
-
-
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -138,7 +121,7 @@ def initialize(
     config_params: ConfigSource | None = None,
     pretrained: str | Path | None = None,
     ignore_mismatched_sizes: bool = False,
-) -> tuple[Engine, Optimizer | None, DataLoader | None, Any]:
+) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
     """Shards `model` in place. Every rank calls it. Returns (engine, optimizer, loader, scheduler).
 
     `config` is a DeepSpeed configuration: a path or a dict. `optimizer` wins over its optimizer block;
@@ -155,7 +138,7 @@ def initialize(
     chosen = _choose_optimizer(model, optimizer, model_parameters, settings)
     scheduler = _choose_scheduler(chosen, lr_scheduler, settings)
     adopted = AdoptedOptimizer(chosen, settings.optimizer, settings.has_scheduler) if chosen else None
-    loader = None if training_data is None else _loader(training_data, collate_fn, settings)
+    loader = None if training_data is None else Loader(training_data, collate_fn, settings)
     folder = None if pretrained is None else find_folder(pretrained)
     _check_groups(model, chosen)
 
@@ -167,4 +150,4 @@ def initialize(
     place_buffers(model, world.device, settings.dtype)
     shards = Shards(model, settings, adopted.groups() if adopted else [])
     filling.finish(shards.native, folder, ignore_mismatched_sizes)
-    return Engine(model, shards, settings, adopted, scheduler), chosen, loader, scheduler
+    return Engine(model, shards, settings, adopted, scheduler, loader), chosen, loader, scheduler

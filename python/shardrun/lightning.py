@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from . import zero
+from . import _native, zero
 from ._native import InputError
 from .casting import cast
 from .engine import Engine
@@ -153,6 +153,11 @@ class _Strategy:
         self._precision_plugin = plugin and self._precision_class(plugin.precision)
 
     def setup_distributed(self) -> None:
+        if _native.job_store() is not None:
+            # Otherwise Lightning would open a store of its own, which anybody can reach.
+            init_distributed(
+                self._ddp._get_process_group_backend(), timeout=self._timeout, device=self.root_device
+            )
         self._ddp.setup_distributed()
         init_distributed(timeout=self._timeout, device=self.root_device)
 
@@ -182,6 +187,8 @@ class _Strategy:
             config.pop("optimizer", None)
         self.engine, optimizer, _, _ = initialize(model=model, optimizer=optimizer, config=config)
         self.optimizers = [optimizer] if optimizer else []
+        # The Trainer's progress is only in the checkpoints that the Trainer saves.
+        self.engine._native.declare_state(False)
         for wrapper in self._lightning_optimizers:
             # It would inherit the method of the optimizer's class.
             wrapper.zero_grad = self.engine.zero_grad

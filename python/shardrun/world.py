@@ -24,7 +24,8 @@ def init_distributed(
 ) -> _native.World:
     """Starts torch.distributed unless the caller has, and joins the job. Only the first call counts.
 
-    Without a launcher the process is a job of one rank.
+    Under `shardrun run` the ranks find each other through the job's own store, which takes its token. Without a
+    launcher the process is a job of one rank.
     """
     global _world
     if _world is not None:
@@ -33,6 +34,14 @@ def init_distributed(
         backend = dist_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         if init_method is None and world_size < 0 and "WORLD_SIZE" not in os.environ:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        elif init_method is None and world_size < 0 and (store := _native.job_store()) is not None:
+            # The engine joins first, so that the coordinator can name a rank that never comes.
+            _world = _native.join(
+                store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device, timeout
+            )
+            dist.init_process_group(
+                backend, timeout=timeout, store=store, rank=_world.rank, world_size=_world.size
+            )
         else:
             dist.init_process_group(backend, init_method, timeout, world_size, rank)
     store = dist.distributed_c10d._get_default_store()

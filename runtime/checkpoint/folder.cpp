@@ -126,8 +126,13 @@ std::vector<Entry> OutputFolder::entries() const {
 
 void OutputFolder::publish(const fs::path& partial, std::int64_t step) const {
   disk_.sync_names(partial);
-  if (is_taken(checkpoint(step))) set_aside(checkpoint(step), "superseded");
+  const fs::path old = is_taken(checkpoint(step)) ? set_aside(checkpoint(step), "superseded") : fs::path();
   disk_.rename(partial, checkpoint(step));
+  if (!old.empty()) remove_if_temporary({step, old, owner_of(old)});
+}
+
+void OutputFolder::remove_if_temporary(const Entry& entry) const {
+  if (is_checkpoint(entry.path) && standing_of(entry.path) == Standing::kTemporary) remove(entry);
 }
 
 void OutputFolder::prune(std::int64_t step, std::int64_t keep, std::int64_t pruned_step,

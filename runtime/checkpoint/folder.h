@@ -53,6 +53,7 @@ class OutputFolder {
              std::optional<std::int64_t> best) const;
   /// What somebody has added to a checkpoint of ours stays, in kept-from-checkpoint-STEP.
   void remove(const Entry& entry) const;
+  void remove_if_temporary(const Entry& entry) const;
   /// Leaves only the weights in those checkpoints before `step` that have the optimizer's state in files of
   /// its own.
   void drop_moments(std::int64_t step) const;

@@ -30,12 +30,12 @@ std::int64_t Group::sum(std::int64_t value) {
   return value;
 }
 
-std::optional<std::string> Group::first(const std::optional<std::string>& text) {
-  if (world_size_ == 1) return text;
-  const std::int64_t exchange = exchanges_++;
-  const auto key = [&](std::int64_t rank) {
-    return fmt::format("checkpoint/{}/text/{}/{}", token_, exchange, rank);
-  };
+std::string Group::key(std::int64_t rank) const {
+  return fmt::format("checkpoint/{}/text/{}/{}", token_, exchanges_, rank);
+}
+
+std::vector<std::int64_t> Group::exchange(const std::optional<std::string>& text) {
+  ++exchanges_;
   std::vector<std::int64_t> has_text(world_size_);
   if (text) {
     store_->set(key(rank_), *text);
@@ -43,9 +43,26 @@ std::optional<std::string> Group::first(const std::optional<std::string>& text) 
   }
   // Ranks wait in the sum, not in the store, so that a hung one shows as behind in collectives.
   sum_(has_text);
+  // By now every rank has read what it needed of the exchange before.
+  if (!last_key_.empty()) store_->erase(last_key_);
+  last_key_ = text ? key(rank_) : "";
+  return has_text;
+}
+
+std::optional<std::string> Group::first(const std::optional<std::string>& text) {
+  if (world_size_ == 1) return text;
+  const std::vector<std::int64_t> has_text = exchange(text);
   const auto lowest = std::ranges::find(has_text, 1);
   if (lowest == has_text.end()) return std::nullopt;
   return store_->get(key(lowest - has_text.begin()));
+}
+
+std::vector<std::string> Group::gather(const std::string& text) {
+  if (world_size_ > 1) exchange(rank_ == 0 ? std::nullopt : std::optional(text));
+  if (rank_ != 0) return {};
+  std::vector<std::string> texts{text};
+  for (int rank = 1; rank < world_size_; ++rank) texts.push_back(store_->get(key(rank)));
+  return texts;
 }
 
 void Group::on_all(const std::function<void()>& work) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "runtime/base/key_value_store.h"
 
@@ -32,17 +33,29 @@ class Group {
   /// The text of the lowest rank that has one.
   std::optional<std::string> first(const std::optional<std::string>& text);
 
+  /// Every rank's text, on rank 0; nothing elsewhere.
+  std::vector<std::string> gather(const std::string& text);
+  /// Numbers the group's saves from 1, which keeps their keys in the store apart. It does not block.
+  std::int64_t next_save() const { return ++saves_; }
+
   /// Runs `work` here, and throws on every rank if it threw on any: the exception itself where it did,
   /// and elsewhere the same InputError or else a PeerError.
   void on_all(const std::function<void()>& work);
   void on_rank_zero(const std::function<void()>& work);
 
  private:
+  /// Returns which ranks have put a text in the store, once all have.
+  std::vector<std::int64_t> exchange(const std::optional<std::string>& text);
+  std::string key(std::int64_t rank) const;
+
   int rank_ = 0;
   int world_size_ = 1;
   KeyValueStore* store_ = nullptr;
   Sum sum_;
   std::int64_t exchanges_ = 0;
+  mutable std::int64_t saves_ = 0;
+  /// This rank's key in the last exchange, if it set one.
+  std::string last_key_;
   std::string token_;
 };
 

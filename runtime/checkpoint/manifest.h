@@ -16,6 +16,8 @@ namespace shardrun::checkpoint {
 inline constexpr int kFormatVersion = 1;
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kConfigFile = "config.json";
+/// The attachment with each rank's random state, in a checkpoint of a user's program.
+inline constexpr const char* kRankStatesFile = "rank_states.cbor";
 /// In a manifest's `run`: the name that a run keeps as it is continued.
 inline constexpr const char* kRunId = "run_id";
 

@@ -190,6 +190,7 @@ void export_model(const OutputFolder& folder, const ModelExport& model, const st
 
 ModelExport model_of(const Reader& checkpoint, FloatType type) {
   ModelExport model{.type = type, .attachments = checkpoint.attachments()};
+  model.attachments.erase(kRankStatesFile);
   for (const TensorRecord& tensor : checkpoint.manifest().tensors)
     model.parameters.push_back(tensor.parameter);
   return model;

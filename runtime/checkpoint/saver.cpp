@@ -1,7 +1,6 @@
 #include "runtime/checkpoint/saver.h"
 
 #include <algorithm>
-#include <chrono>
 #include <iterator>
 #include <utility>
 
@@ -11,8 +10,6 @@
 
 namespace shardrun::checkpoint {
 namespace {
-
-using namespace std::chrono_literals;
 
 constexpr const char* kOutcome = "outcome";
 constexpr std::string_view kPublished = "published";
@@ -25,11 +22,7 @@ void check_not_stopped(const std::stop_token& stop) {
 
 /// KeyValueStore::get cannot be interrupted, and the destructor must not wait for a peer.
 std::string await(KeyValueStore& store, const std::string& key, const std::stop_token& stop) {
-  for (auto pause = 1ms;; pause = std::min(2 * pause, 50ms)) {
-    if (auto value = store.try_get(key)) return std::move(*value);
-    check_not_stopped(stop);
-    std::this_thread::sleep_for(pause);
-  }
+  return store.poll(key, [&] { check_not_stopped(stop); });
 }
 
 SafetensorsLayout shard_layout(const std::vector<StateRange>& ranges) {
@@ -56,7 +49,7 @@ void Saver::save(Manifest manifest, std::vector<StateRange> owned, StateReader l
   wait();
   std::erase_if(owned, [](const StateRange& range) { return range.numel == 0; });
   if (options_.drops_old_moments) std::ranges::stable_partition(owned, is_master);
-  ++number_;
+  number_ = group_.next_save();
   vouched_ = options_.needs_vouching ? std::nullopt : std::optional(true);
   manifest_ = std::move(manifest);
   best_ = best;

@@ -10,12 +10,15 @@
 
 namespace shardrun::comm {
 
-/// Our store as Gloo sees it. Its deadlines are ignored: a wait ends with the generation.
+/// Our store as PyTorch sees it. Unless it `keeps_deadlines`, a wait ends only with the generation.
 class C10dStore final : public c10d::Store {
  public:
-  C10dStore(KeyValueStore& store, std::string prefix) : store_(store), prefix_(std::move(prefix)) {}
+  C10dStore(KeyValueStore& store, std::string prefix, bool keeps_deadlines = false)
+      : store_(store), prefix_(std::move(prefix)), keeps_deadlines_(keeps_deadlines) {}
 
-  c10::intrusive_ptr<Store> clone() override { return c10::make_intrusive<C10dStore>(store_, prefix_); }
+  c10::intrusive_ptr<Store> clone() override {
+    return c10::make_intrusive<C10dStore>(store_, prefix_, keeps_deadlines_);
+  }
 
   void set(const std::string& key, const std::vector<std::uint8_t>& value) override {
     store_.set(prefix_ + key, {value.begin(), value.end()});
@@ -42,13 +45,15 @@ class C10dStore final : public c10d::Store {
     for (const std::string& key : keys) store_.get(prefix_ + key);
   }
 
-  void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds& /*timeout*/) override {
-    wait(keys);
+  void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds& timeout) override {
+    if (!keeps_deadlines_ || timeout == kNoTimeout) return wait(keys);
+    for (const std::string& key : keys) store_.poll(prefix_ + key, timeout);
   }
 
  private:
   KeyValueStore& store_;
   std::string prefix_;
+  bool keeps_deadlines_;
 };
 
 }  // namespace shardrun::comm

@@ -126,6 +126,7 @@ StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
   Parts& parts = *parts_;
   Counters& counters = parts.counters;
   check_before_step();
+  parts.context.release_state();
   parts.gradients->flush();
   barrier(Barrier::kStep);
   parts.weights->before_update();
@@ -198,6 +199,10 @@ void Engine::read_state(const StateRange& range, std::span<float> out) const {
   parts_->arrays.read(parts_->index_of.at(range.parameter), range.slot, range.begin, out.first(range.numel));
 }
 
+void Engine::before_state_changes(std::function<void()> release) {
+  parts_->context.release_state = std::move(release);
+}
+
 void Engine::read_gradient(const StateRange& range, std::span<float> out) {
   parts_->gradients->finish();
   const int unit = parts_->context.layout.unit_of(parts_->index_of.at(range.parameter));
@@ -213,6 +218,7 @@ void Engine::read_gradient(const StateRange& range, std::span<float> out) {
 void Engine::load_state(const StateReader& read, bool with_moments, const Progress& progress) {
   const PlainMode plain;
   for (const ParameterStorage& storage : parts_->storages) storage.check_not_held();
+  parts_->context.release_state();
   parts_->weights->before_update();
   parts_->arrays.load(read, with_moments, progress);
   parts_->weights->after_update(/*frozen_too=*/true);

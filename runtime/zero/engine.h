@@ -107,6 +107,9 @@ class Engine {
   std::vector<StateRange> owned_state() const;
   /// Reads any part of an owned range. Another thread may call it, except during step() and load_state().
   void read_state(const StateRange& range, std::span<float> out) const;
+  /// Has `release` called before each change of the masters or moments, so that a checkpoint that is being
+  /// written from them can take a copy.
+  void before_state_changes(std::function<void()> release);
   /// Reads the unscaled gradient over any part of an owned range, between a step's last pass and step().
   void read_gradient(const StateRange& range, std::span<float> out);
   /// Fills this rank's masters from `read`, and its moments too if `with_moments`. Every rank calls it.

@@ -159,6 +159,7 @@ void Engine::Parts::serve_write(int parameter) {
 }
 
 void Engine::Parts::apply(int parameter, const std::string& slot, const Change& change) {
+  context.release_state();
   if (slot == kMasterSlot) {
     // The gathered copy comes first, because local() waits for any gather that is still reading the arrays.
     if (const at::Tensor local = weights->local(parameter); local.defined()) change.apply(0, local);

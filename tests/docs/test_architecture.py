@@ -22,6 +22,16 @@ NEVER = {
     "runtime": GRPC,
     "runtime/zero": ("runtime/models", "runtime/onnx"),
     "kernels": LIBTORCH,
+    "worker/control": LIBTORCH,
+    "worker/rank": ("worker/train", "library", "runtime/models", "runtime/onnx", "runtime/data", *GRPC),
+}
+# What a job does once, for both front ends. The doctor tests devices and transports outside any job.
+ONLY_THE_RANK = {
+    "opens a device": r"lazyInitDevice|require_kernels\(",
+    "connects the collectives": r"comm::connect\(",
+    "reports steps and checkpoints": r"\.report_step\(|\.report_checkpoint\(|control_?\.begin_training\(",
+    "reads requests": r"control_?\.requests\(",
+    "writes checkpoints": r"checkpoint::Saver\b",
 }
 SEEN_BY_MODELS = {"runtime/zero/dispatch/managed_storage.h", "runtime/zero/dispatch/embedding.h"}
 
@@ -90,9 +100,17 @@ def test_models_see_two_headers_of_the_engine() -> None:
     assert seen == SEEN_BY_MODELS
 
 
+@pytest.mark.parametrize("job", ONLY_THE_RANK)
+def test_only_the_rank_does_it(job: str) -> None:
+    files = [file for file in INCLUDES if within(file, "worker", "library", "python")]
+    doers = [file for file in files if re.search(ONLY_THE_RANK[job], (ROOT / file).read_text())]
+    assert any(within(file, "worker/rank") for file in doers)
+    assert [file for file in doers if not within(file, "worker/rank", "worker/doctor")] == []
+
+
 def test_no_folders_include_each_other() -> None:
     def folder_of(path: str) -> Path:
-        return Path(*Path(path).parent.parts[:2])
+        return Path(*Path(path).parent.parts[: 3 if within(path, "runtime/zero") else 2])
 
     uses = defaultdict(set)
     for file, name in includes_of(*MAY_USE):

@@ -301,6 +301,58 @@ TEST(Program, OnceAttachedShowsItsStepsAndHangsOnlyIfARankWaits) {
   EXPECT_EQ(job.faults().at(0).rank, 1);
 }
 
+SimulatedJob program_that_can_save() {
+  SimulatedJob job = program_with(0);
+  job.join_all();
+  job.report(0, SaveObstacle{});
+  job.finish_step(7);
+  return job;
+}
+
+TEST(Program, ThatCanSaveGetsItsSignalOnlyOnceEveryRankHasSaved) {
+  SimulatedJob job = program_that_can_save();
+  job.send(StopAsked{"SIGUSR1", SIGUSR1});
+  EXPECT_TRUE(job.all<Requests>().back().stop);
+  for (Heartbeat& beat : job.beats) beat.position.phase = Phase::kSaving;
+  job.pass(200);
+  job.report(0, Finished{Outcome::kStopped});
+  EXPECT_THAT(job.all<KillWorkers>(), IsEmpty());
+  job.report(1, Finished{Outcome::kStopped});
+  EXPECT_EQ(job.all<KillWorkers>().back().signal, SIGUSR1);
+  job.reap();
+  EXPECT_EQ(job.exit_code(), ExitCode::kStopped);
+  EXPECT_THAT(job.faults(), IsEmpty());
+}
+
+TEST(Program, ThatEndsNoStepIsStoppedAllTheSame) {
+  SimulatedJob job = program_that_can_save();
+  job.send(StopAsked{"stop request"});
+  job.pass(29);
+  EXPECT_THAT(job.all<KillWorkers>(), IsEmpty());
+  job.pass(2);
+  EXPECT_EQ(job.all<KillWorkers>().back().signal, SIGTERM);
+  EXPECT_THAT(job.console(), HasSubstr("cannot save"));
+}
+
+TEST(Program, ThatCannotSaveIsNotAskedTo) {
+  SimulatedJob job = program_that_can_save();
+  job.report(0, SaveObstacle{"it has no folder"});
+  job.send(SaveAsked{});
+  job.send(StopAsked{"stop request"});
+  EXPECT_THAT(job.all<Requests>(), IsEmpty());
+  EXPECT_EQ(job.core.status().cannot_save, "it has no folder");
+  EXPECT_EQ(job.all<KillWorkers>().back().signal, SIGTERM);
+}
+
+TEST(Program, WhoseRankNeverJoinsIsNamed) {
+  SimulatedJob job = program_with(0);
+  job.join(0);
+  job.beats[0].waits_for_store = true;
+  job.pass(301);
+  EXPECT_EQ(job.faults().at(0).rank, 1);
+  EXPECT_THAT(job.faults().at(0).cause, HasSubstr("wait for it to join"));
+}
+
 TEST(Program, ThatASchedulersSignalReachedFirstHasStopped) {
   SimulatedJob job = program_with(0);
   job.join_all();

@@ -87,7 +87,7 @@ class FakeTrainer {
     if (self_.rank != 0 || self_.command == Command::kVerify) return;
     control_.flush();
     write_file_atomically(job_.output_dir / "fake-checkpoint", std::to_string(step));
-    control_.report_checkpoint(step);
+    control_.report_checkpoint({step, fmt::format("{}/checkpoint-{}", job_.output_dir.string(), step)});
   }
 
   Control& control_;

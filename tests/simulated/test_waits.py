@@ -21,8 +21,8 @@ ENGINE = (
     "runtime/comm/*",
     "runtime/zero/**/*.*",
     "library/*.cpp",
-    "worker/gradient_step.*",
-    "worker/verify.cpp",
+    "worker/rank/rank.*",
+    "worker/train/verify.cpp",
 )
 EVENTS = "runtime/comm/stream_event"
 WAIT = re.compile(

@@ -37,7 +37,7 @@ class GrpcLink final : public Link {
   }
 
   const protocol::Assignment& assignment() const override { return assignment_; }
-  protocol::Requests requests() const override { return {.saves = saves_, .stop = stop_}; }
+  protocol::Requests requests() const override { return {.saves = saves_, .stop = stop_, .signal = signal_}; }
   bool waits_for_store() const override { return store_waiters_ > 0; }
 
   void send(const protocol::Report& report) override {
@@ -88,6 +88,7 @@ class GrpcLink final : public Link {
     for (v1::WorkerOrder order; stream_->Read(&order);) {
       if (order.has_requests()) {
         saves_ = order.requests().saves();
+        signal_ = order.requests().signal();
         stop_ = order.requests().stop();
       } else if (order.has_receipt()) {
         const std::lock_guard lock(mutex_);
@@ -156,6 +157,7 @@ class GrpcLink final : public Link {
 
   std::atomic<std::int64_t> saves_ = 0;
   std::atomic<bool> stop_ = false;
+  std::atomic<int> signal_ = 0;
   std::atomic<int> store_waiters_ = 0;
 
   std::mutex mutex_;

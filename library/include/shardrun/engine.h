@@ -56,6 +56,8 @@ using Attachments = std::map<std::string, std::string>;
 struct LoadedCheckpoint {
   std::filesystem::path path;
   Attachments attachments;
+  /// What this rank gave in SaveOptions, if the training state was loaded.
+  std::string rank_state;
 };
 
 struct SaveOptions {
@@ -63,6 +65,10 @@ struct SaveOptions {
   Attachments attachments;
   /// How many checkpoints to keep in the folder; 0 keeps all.
   std::int64_t keep = 0;
+  /// Each rank's own, such as the state of its random numbers. PyTorch's generators are saved anyway.
+  std::string rank_state;
+  /// Where the engine's own saves go from now on, if not in this folder. Empty leaves that as it is.
+  std::optional<std::filesystem::path> automatic_folder;
 };
 
 struct LoadOptions {
@@ -70,7 +76,12 @@ struct LoadOptions {
   bool training_state = true;
   /// False passes over names that only the model or only the checkpoint has.
   bool strict = true;
+  /// As in SaveOptions. Loading one named checkpoint, or the weights alone, changes nothing.
+  std::optional<std::filesystem::path> automatic_folder;
 };
+
+/// Of a process that has saved because it was asked to stop.
+inline constexpr int kStoppedExitCode = 75;
 
 /// Trains any model at any ZeRO stage. The model is called as before, on the thread that made the engine.
 ///
@@ -98,8 +109,17 @@ class Engine {
   void backward(const at::Tensor& loss, bool divide = true, bool retain_graph = false);
   /// Optional, after a forward pass that has no backward: it helps to gather ahead in the next.
   void end_forward();
-  /// Counts a micro-step. At an accumulation boundary, together: clips, updates and clears the gradient.
+  /// Counts a micro-step. At an accumulation boundary, together: clips, updates and clears the gradient. It
+  /// then saves, if the job's user, a signal or the clock wants that, where the program last loaded or saved
+  /// or else in the log folder. For a stop it goes on to exit the process with kStoppedExitCode.
   std::optional<StepResult> step();
+  /// Whether a checkpoint is wanted, or a stop. After a step, all ranks get the same answer. A program that
+  /// asks may save, and leave its loop, by itself; if it does not, the next step does.
+  bool should_save() const;
+  bool should_stop() const;
+  /// Says what the program's own state is, for the checkpoints that step() saves. All ranks call `source`.
+  /// Without it, a program that uses attachments cannot continue from those, so they go to a subfolder.
+  void register_state(std::function<SaveOptions()> source);
   /// Drops the gradient, unless step() has already counted part of it towards an update.
   void zero_grad();
 
@@ -114,7 +134,8 @@ class Engine {
   std::vector<OptimizerConfig>& groups();
   /// What the next update will use: groups() under the configuration's scheduler, if it has one.
   std::vector<OptimizerConfig> scheduled_groups() const;
-  /// Updates so far, with the skipped ones.
+  /// Updates so far, with the skipped ones. Under `shardrun run`, a program that asks on every rank before
+  /// its first backward() is taken to count by this, and after a restart or a stop it is recovered here.
   std::int64_t steps() const;
   std::int64_t skipped_steps() const;
   double loss_scale() const;
@@ -139,6 +160,7 @@ class Engine {
   void close(bool keep_weights = true);
 
  private:
+  friend struct Binding;
   class State;
   State& state() const;
 

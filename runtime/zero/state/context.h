@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include <c10/core/Device.h>
@@ -29,6 +30,8 @@ struct Context {
   Share owned;
   Rounds::Participant rounds;
   Staging staging;
+  /// See Engine::before_state_changes.
+  std::function<void()> release_state = [] {};
 
   const Unit& unit(int index) const { return layout.units()[index]; }
   c10::TensorOptions options(c10::ScalarType type) const { return c10::TensorOptions(type).device(device); }

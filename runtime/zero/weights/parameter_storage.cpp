@@ -46,6 +46,8 @@ void ParameterStorage::check_from_other_thread(Use use) const {
 bool ParameterStorage::begin_write() {
   if (holds_ > 0 || before_.defined()) return false;
   const PlainMode plain;
+  // Below stage 3 the operator may write straight to the state that a checkpoint is being written from.
+  context_.release_state();
   before_ = weights_->local(index_).clone();
   return true;
 }

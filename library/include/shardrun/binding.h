@@ -1,0 +1,26 @@
+#pragma once
+
+#include "shardrun/engine.h"
+
+namespace shardrun {
+
+/// For a binding to another language, which has state of its own to save and restore. These are the parts of
+/// Engine::step() and Engine::steps(), so that it can act between them. A C++ program needs none of them.
+struct Binding {
+  /// step() up to and with the update. If it gives a result, end_step() must follow.
+  static std::optional<StepResult> update(Engine& engine);
+  /// Together. Makes the save that is wanted, if any, with what `source` gives. Returns whether the process
+  /// should now exit with kStoppedExitCode.
+  static bool end_step(Engine& engine, const std::function<SaveOptions()>& source);
+  /// The program has state of its own. If that is `registered`, end_step()'s source has it.
+  static void declare_state(Engine& engine, bool registered);
+
+  /// What steps() would load before it answers. It is given only once.
+  static std::optional<std::filesystem::path> recovery_point(const Engine& engine);
+  static std::int64_t steps(const Engine& engine);
+
+  /// The store of the job that `shardrun run` has started, for torch.distributed. Null in any other process.
+  static c10::intrusive_ptr<c10d::Store> job_store();
+};
+
+}  // namespace shardrun

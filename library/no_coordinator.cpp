@@ -1,8 +1,0 @@
-#include "worker/control/control.h"
-
-namespace shardrun::worker {
-
-// Without gRPC, a program's rendezvous goes through PyTorch's store under any launcher.
-std::unique_ptr<Control> attach_to_job() { return nullptr; }
-
-}  // namespace shardrun::worker

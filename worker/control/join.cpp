@@ -1,0 +1,103 @@
+// How a process finds the coordinator of its job.
+
+#include <cstdio>
+#include <cstdlib>
+#include <tuple>
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "runtime/base/error.h"
+#include "worker/control/control.h"
+#include "worker/control/injection.h"
+
+namespace shardrun::worker {
+namespace {
+
+std::string required_variable(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr) throw InputError("{} is not set; workers are started by `shardrun train`", name);
+  return value;
+}
+
+/// Mapped for the life of the process.
+protocol::SharedPosition* map_shared_position() {
+  void* memory = ::mmap(nullptr, sizeof(protocol::SharedPosition), PROT_READ | PROT_WRITE, MAP_SHARED,
+                        protocol::kPositionDescriptor, 0);
+  if (memory == MAP_FAILED)
+    throw Error("the agent's shared memory is missing; was this worker started by hand?");
+  ::close(protocol::kPositionDescriptor);
+  return static_cast<protocol::SharedPosition*>(memory);
+}
+
+void die_with_children() {
+  std::fputs("the coordinator is gone; ending this worker\n", stderr);
+  const bool leads_group = ::getpgrp() == ::getpid();
+  ::kill(leads_group ? 0 : ::getpid(), SIGKILL);
+}
+
+std::unique_ptr<Control> open_control(bool is_worker) {
+  Link::Options options{.address = required_variable(protocol::kAddressVariable),
+                        .token = required_variable(protocol::kTokenVariable),
+                        .generation = std::stoi(required_variable(protocol::kGenerationVariable)),
+                        .rank = std::stoi(required_variable(protocol::kRankVariable)),
+                        // A program is its agent's to end.
+                        .on_loss = is_worker ? die_with_children : +[] {}};
+  if (is_worker) ::unsetenv(protocol::kTokenVariable);
+  auto control =
+      std::make_unique<Control>(Link::open(std::move(options)), is_worker ? map_shared_position() : nullptr);
+  try {
+    if (const char* text = std::getenv(kInjectVariable)) {
+      control->on_enter(
+          [faults = parse_injections(text), &self = control->assignment()](const auto& position) {
+            for (const Injection& fault : faults) {
+              if (fault.matches(self, position)) fault.strike();
+            }
+          });
+    }
+  } catch (const InputError& error) {
+    control->fail(Failure::kBadInput, error.what());
+    if (!is_worker) std::ignore = control.release();
+    throw;
+  }
+  return control;
+}
+
+/// The threads that start meanwhile take no signals, which are the program's.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    ::pthread_sigmask(SIG_BLOCK, &all, &before_);
+  }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Control> join_job() {
+  const sigset_t signals = protocol::stop_signal_set();
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // The log is a file, which would otherwise lose its last lines in a crash.
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  return open_control(/*is_worker=*/true);
+}
+
+Control* attach_to_job() {
+  if (std::getenv(protocol::kProgramVariable) == nullptr) return nullptr;
+  // Never destroyed: its threads must not be waited for while the process exits.
+  static Control* const shared = [] {
+    const SignalsBlocked blocked;
+    return open_control(/*is_worker=*/false).release();
+  }();
+  return shared;
+}
+
+}  // namespace shardrun::worker

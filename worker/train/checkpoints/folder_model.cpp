@@ -1,0 +1,132 @@
+#include "worker/train/checkpoints/folder_model.h"
+
+#include <algorithm>
+#include <span>
+
+#include <fmt/ranges.h>
+
+#include "runtime/base/model_folder.h"
+#include "runtime/base/numbers.h"
+#include "worker/train/checkpoints/run_record.h"
+
+namespace shardrun::worker {
+namespace {
+
+namespace fs = std::filesystem;
+using checkpoint::Claim;
+
+// These names are in users' folders, so they must not change.
+constexpr const char* kExportRecord = ".shardrun/export.json";
+constexpr const char* kExportStep = "step";
+
+RunFacts finished_model_in(const fs::path& folder) {
+  const RunFacts facts = read_strings(folder / kExportRecord);
+  const checkpoint::Ledger ledger(folder, run_id(facts));
+  const bool is_there = std::ranges::any_of(model_files_in(folder), [&](const std::string& name) {
+    return is_weights_name(name) &&
+           (!TrainingSettings::are_in(facts) || ledger.claim_on(folder, name) == Claim::kReplace);
+  });
+  return is_there ? facts : RunFacts();
+}
+
+std::int64_t exported_step(const RunFacts& facts) {
+  return facts.contains(kExportStep) ? to_number<std::int64_t>(facts.at(kExportStep)).value_or(0) : 0;
+}
+
+[[noreturn]] void refuse_finished_model(const fs::path& folder, const std::string& difference) {
+  throw InputError(
+      "{} holds the finished model of another run: {}. Use another output_dir, or set overwrite_output_dir",
+      folder.string(), difference);
+}
+
+}  // namespace
+
+std::int64_t finished_step(const fs::path& folder) { return exported_step(finished_model_in(folder)); }
+
+std::string list_files(const std::vector<std::string>& names) {
+  const std::size_t shown = std::min<std::size_t>(names.size(), 5);
+  return fmt::format("{}{}", fmt::join(std::span(names).first(shown), ", "),
+                     shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "");
+}
+
+void give_up_files(const fs::path& folder, const checkpoint::ModelExport& model,
+                   const std::vector<std::string>& names, checkpoint::Ledger& ledger) {
+  const bool is_model = std::ranges::any_of(model_files_in(folder), is_weights_name);
+  for (const std::string& name : names) {
+    ledger.add(is_model || model.attachments.contains(name) ? Claim::kReplace : Claim::kSetAside, folder,
+               {name});
+  }
+}
+
+FolderModel::FolderModel(const RunDescription& run, const RunIdentity& identity)
+    : run_(run),
+      identity_(identity),
+      folder_(run.job.output_dir),
+      ledger_(folder_, run_id(identity.facts())),
+      finished_(finished_model_in(folder_)) {}
+
+bool FolderModel::is_input(const std::string& name) const {
+  const fs::path config = run_.job.model.config_name;
+  std::vector<fs::path> inputs{run_.weights_folder / name, config};
+  if (!is_weights_name(name)) inputs.insert(inputs.end(), {run_.tokenizer_folder / name, config / name});
+  if (run_.graph) inputs.push_back(run_.graph->file);
+  return std::ranges::any_of(inputs, [&](const fs::path& input) {
+    std::error_code ignored;
+    return input.is_absolute() && fs::equivalent(input, folder_ / name, ignored);
+  });
+}
+
+void FolderModel::check_finished_model(const std::string& difference, const Situation& situation) const {
+  const bool overwrite = run_.job.overwrite_output_dir;
+  if (trains_in_place(run_) && situation.starts_afresh) {
+    if (!identity_.was_trained_in_place_on_these_rows(finished_) ||
+        (overwrite && !situation.restarted && !situation.requeued))
+      return;
+    throw InputError(
+        "{} has been trained in place on these rows already, and this job would train it a second time. To "
+        "do that, set overwrite_output_dir; the model from before is in superseded-model",
+        folder_.string());
+  }
+  // What a checkpoint also holds is not lost when the run goes on from there.
+  if (!overwrite && !difference.empty() && exported_step(finished_) > situation.saved_step) {
+    refuse_finished_model(folder_, difference);
+  }
+}
+
+void FolderModel::claim(const checkpoint::ModelExport& model, const Situation& situation) {
+  std::string difference;
+  if (!finished_.empty()) {
+    const fs::path config = folder_ / checkpoint::kConfigFile;
+    difference = identity_.difference_from_export(finished_, fs::exists(config) ? read_file(config) : "");
+    check_finished_model(difference, situation);
+  }
+  if (situation.restarted) return;
+
+  std::vector<std::string> others = checkpoint::files_in_the_way(folder_, model);
+  std::erase_if(others, [&](const std::string& name) {
+    return is_input(name) || ledger_.claim_on(folder_, name) != Claim::kNone;
+  });
+  if (situation.sets_others_aside) {
+    ledger_.add(Claim::kSetAside, folder_, others);
+  } else if (run_.job.overwrite_output_dir) {
+    give_up_files(folder_, model, others, ledger_);
+  } else if (!difference.empty() && std::ranges::any_of(others, is_weights_name)) {
+    refuse_finished_model(folder_, difference);
+  } else if (!others.empty()) {
+    throw InputError(
+        "{} holds {}, which this run did not write and its export would replace or remove. Use another "
+        "output_dir, move {} away, or set overwrite_output_dir",
+        folder_.string(), list_files(others), others.size() == 1 ? "it" : "them");
+  }
+  // The same run's model stays on record, and so protected, until it has been trained again.
+  if (!difference.empty() || run_id(finished_) != run_id(identity_.facts()))
+    fs::remove(folder_ / kExportRecord);
+}
+
+void FolderModel::record(std::int64_t step) const {
+  RunFacts facts = identity_.facts();
+  facts[kExportStep] = std::to_string(step);
+  write_strings(folder_ / kExportRecord, facts);
+}
+
+}  // namespace shardrun::worker

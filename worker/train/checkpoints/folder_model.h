@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "runtime/checkpoint/ledger.h"
+#include "runtime/checkpoint/model_export.h"
+#include "worker/train/checkpoints/run_identity.h"
+
+namespace shardrun::worker {
+
+/// Decides what a job's export may do to the model's files that are in its output folder. The export replaces
+/// what the run wrote, and what overwrite_output_dir gives up. It sets the job's own inputs aside. Anything
+/// else refuses the job before it trains.
+class FolderModel {
+ public:
+  struct Situation {
+    /// The job has trained here in an earlier generation, and has been checked then.
+    bool restarted = false;
+    bool requeued = false;
+    bool starts_afresh = true;
+    /// The latest step that a checkpoint in the folder holds, or will hold once it is set aside.
+    std::int64_t saved_step = 0;
+    /// The job goes on where a refusal would be wrong: after a requeue, under an overwrite_output_dir that
+    /// has done its work, or without the records that would show the folder's model to be the run's own.
+    bool sets_others_aside = false;
+  };
+
+  /// Both must outlive it.
+  FolderModel(const RunDescription& run, const RunIdentity& identity);
+
+  /// Throws InputError, and then has changed nothing.
+  void claim(const checkpoint::ModelExport& model, const Situation& situation);
+
+  checkpoint::Ledger& ledger() { return ledger_; }
+  /// After an export.
+  void record(std::int64_t step) const;
+
+ private:
+  bool is_input(const std::string& name) const;
+  void check_finished_model(const std::string& difference, const Situation& situation) const;
+
+  const RunDescription& run_;
+  const RunIdentity& identity_;
+  const std::filesystem::path& folder_;
+  checkpoint::Ledger ledger_;
+  /// Of the model that a job finished here; empty if its weights are no longer in the folder.
+  RunFacts finished_;
+};
+
+/// The step of the model that a job has finished in the folder; 0 if there is none.
+std::int64_t finished_step(const std::filesystem::path& folder);
+
+/// What overwrite_output_dir means for these files. One that belongs to no model, and has none of the
+/// export's names, is only set aside.
+void give_up_files(const std::filesystem::path& folder, const checkpoint::ModelExport& model,
+                   const std::vector<std::string>& names, checkpoint::Ledger& ledger);
+
+/// "a, b, c and 4 more".
+std::string list_files(const std::vector<std::string>& names);
+
+}  // namespace shardrun::worker

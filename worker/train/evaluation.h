@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "worker/train/training_rank.h"
+
+/// Passes without gradients, which take each row exactly once. Every rank makes them. Between batches all
+/// ranks ask `interrupted`, and there is no result if it says yes.
+namespace shardrun::worker {
+
+/// Figures under the Trainer's names.
+using Results = std::map<std::string, double>;
+
+/// Over the validation rows.
+std::optional<Results> evaluate(TrainingRank& rank, std::int64_t step,
+                                const std::function<bool()>& interrupted);
+
+/// Over the test rows. Writes predict_results.txt.
+std::optional<Results> predict(TrainingRank& rank, std::int64_t step,
+                               const std::function<bool()>& interrupted);
+
+}  // namespace shardrun::worker

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "worker/rank/rank.h"
+#include "worker/train/checkpoints/checkpoints.h"
+#include "worker/train/workload.h"
+
+namespace shardrun::worker {
+
+/// A rank of `shardrun train` or `verify`, with all that it holds in one generation of the job.
+struct TrainingRank : Rank {
+  using Rank::Rank;
+
+  Workload workload;
+  std::unique_ptr<zero::Engine> engine;
+  /// Only in a job that trains.
+  std::unique_ptr<Checkpoints> checkpoints;
+  /// What `shardrun plan` would show, for an out-of-memory error.
+  std::string memory_table;
+
+  const config::Job& job() const { return workload.job; }
+
+  /// Each parameter group's optimizer settings for the next step.
+  std::vector<config::OptimizerConfig> scheduled_groups() const;
+};
+
+/// Connects to the other ranks, checks the job, and fills the engine from a checkpoint or the initial
+/// weights. It fills `rank` in place, so that after a failure nothing is torn down before the report.
+void start_up(TrainingRank& rank);
+
+}  // namespace shardrun::worker

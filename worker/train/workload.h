@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <c10/core/Device.h>
+
+#include "proto/worker_types.h"
+#include "runtime/base/progress.h"
+#include "runtime/base/state.h"
+#include "runtime/config/resolve.h"
+#include "runtime/data/dataset.h"
+#include "runtime/data/sampler.h"
+#include "runtime/models/pretrained.h"
+#include "worker/train/model_files.h"
+
+namespace shardrun::onnx {
+class TrainableGraph;
+}
+
+namespace shardrun::worker {
+
+/// A job with its model and data, all checked. No weights are in memory yet.
+struct Workload {
+  config::Job job;
+  models::Description description;
+  /// Null unless the model is an ONNX file.
+  std::shared_ptr<onnx::TrainableGraph> graph;
+  data::Data data;
+  std::unique_ptr<models::Model> model;
+  std::filesystem::path weights_folder;
+  std::filesystem::path tokenizer_folder;
+  Commits commits;
+  /// Unset, and no steps, in a job that only evaluates.
+  std::optional<data::Sampler> sampler;
+  std::int64_t total_steps = 0;
+  /// The vocab_size of the model's files. That of `description` may have grown.
+  std::int64_t stored_vocab_size = 0;
+
+  /// A model like `model`, with the job's parameters frozen. Throws InputError.
+  std::unique_ptr<models::Model> build_model(c10::Device device, bool gradient_checkpointing) const;
+  std::vector<ParameterShape> shapes() const;
+  std::int64_t parameter_numel() const;
+  /// One line on the model, the task and the data.
+  std::string summary() const;
+  /// The same for report.html, in a job that trains.
+  protocol::RunSummary report_summary() const;
+  /// Checks the weights' names and shapes, and returns their reader. Throws InputError.
+  StateReader initial_weights(const Notify& notify) const;
+};
+
+struct WorkloadOptions {
+  config::Facts facts;
+  c10::Device device = c10::kCPU;
+  /// Whether to download a hub model's weights.
+  bool fetch_weights = true;
+  /// False: the data files are not opened, and the task and the rows' length are assumed.
+  bool read_data = true;
+  Progress progress = ignore_progress;
+  Notify notify;
+  Team team;
+};
+
+/// Throws InputError.
+Workload load_workload(const config::JobSource& source, const WorkloadOptions& options);
+
+}  // namespace shardrun::worker
