@@ -1,5 +1,8 @@
-# See Note [An optimizer is one file]. Those that config::OptimizerKind names come first, and in its order.
-file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} [a-z]*.h)
+# See Note [An optimizer is one file]. A new file changes the folder's time, and so runs CMake again. With the glob's
+# own CONFIGURE_DEPENDS, `ninja -n` would always find work, and the scripts could not stay silent.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR})
+file(GLOB headers RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} [a-z]*.h)
+# Those that config::OptimizerKind names come first, and in its order.
 list(PREPEND headers adam.h lamb.h lion.h adagrad.h sgd.h)
 list(REMOVE_DUPLICATES headers)
 foreach(header ${headers})
