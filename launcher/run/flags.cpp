@@ -10,6 +10,7 @@
 #include "launcher/sites/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
+#include "runtime/config/help.h"
 #include "runtime/config/syntax.h"
 
 namespace shardrun::launcher {
@@ -20,79 +21,87 @@ enum class From { kTorchrun, kDeepSpeed, kBoth, kOurs };
 using enum From;
 
 struct Flag {
-  std::string_view name;
+  std::string name;
   From from;
   /// What the help calls its value; empty for a switch.
-  std::string_view value;
+  std::string value;
   /// Empty for a flag that is taken but has no effect.
-  std::string_view meaning;
+  std::string meaning;
   char letter = '\0';
+  std::string heading;
 };
 
-constexpr Flag kFlags[] = {
-    {"nproc_per_node", kTorchrun, "N", "Processes on each node: a number, gpu, cpu or auto"},
-    {"nnodes", kTorchrun, "N|MIN:MAX", "Nodes; with a range, the job goes on as they come and go"},
-    {"node_rank", kBoth, "N", "This node's number; node 0 coordinates"},
-    {"master_addr", kBoth, "HOST", "Node 0"},
-    {"master_port", kBoth, "PORT", "The rendezvous port, or else the program's MASTER_PORT"},
-    {"rdzv_endpoint", kTorchrun, "HOST[:PORT]", "In place of the last two"},
-    {"rdzv_backend", kTorchrun, "NAME", "static, or c10d for nodes without a node_rank"},
-    {"rdzv_id", kTorchrun, "ID", "The job's name; nodes with another are refused"},
-    {"rdzv_conf", kTorchrun, "KEY=VALUE,...", "is_host, and timeout, join_timeout and last_call_timeout"},
-    {"local_addr", kTorchrun, "HOST", "How the other nodes reach this one"},
-    {"standalone", kTorchrun, "", "This node alone, whatever Slurm or nnodes says"},
-    {"max_restarts", kBoth, "N", "Restarts of all processes before the job fails (default 0)"},
-    {"shutdown_timeout", kBoth, "SECONDS", "Between a signal and SIGKILL (default 30)"},
-    {"signals_to_handle", kBoth, "SIGNAL,...", "More signals to pass on, and then stop"},
-    {"module", kBoth, "", "PROGRAM is a Python module", 'm'},
-    {"no_python", kBoth, "", "Run PROGRAM itself, whatever its name"},
-    {"run_path", kTorchrun, "", "Run PROGRAM with Python, whatever its name"},
-    {"log_dir", kBoth, "DIR", "The job's folder: each rank's log, and the status"},
-    {"redirects", kBoth, "STREAMS", "Keep off the console: 1 stdout, 2 stderr, 3 both, or 0:1,1:3", 'r'},
-    {"tee", kBoth, "STREAMS", "Show on the console, after the role and the local rank", 't'},
-    {"local_ranks_filter", kBoth, "N,...", "Show only these local ranks on the console"},
-    {"role", kTorchrun, "NAME", "The program's ROLE_NAME"},
-    {"virtual_local_rank", kTorchrun, "", "Each process sees only its own GPU, and has LOCAL_RANK 0"},
-    {"hostfile", kDeepSpeed, "FILE", "Start the job over ssh on these lines of HOST slots=N", 'H'},
-    {"include", kDeepSpeed, "HOST[:SLOT,...]@...", "Only these hosts and slots", 'i'},
-    {"exclude", kDeepSpeed, "HOST[:SLOT,...]@...", "All but these", 'e'},
-    {"num_nodes", kDeepSpeed, "N", "As nnodes"},
-    {"num_gpus", kDeepSpeed, "N", "As nproc_per_node"},
-    {"num_accelerators", kDeepSpeed, "N", "As nproc_per_node"},
-    {"min_elastic_nodes", kDeepSpeed, "N", "As the MIN of nnodes"},
-    {"max_elastic_nodes", kDeepSpeed, "N", "As the MAX of nnodes"},
-    {"ssh_port", kDeepSpeed, "PORT", "The hosts' port for ssh"},
-    {"launcher_args", kDeepSpeed, "OPTIONS", "More options for ssh"},
-    {"venv_script", kDeepSpeed, "FILE", "Sourced on each host first"},
-    {"no_ssh", kDeepSpeed, "", "The same command is run on each host of the hostfile"},
-    {"no_local_rank", kDeepSpeed, "", "Do not pass --local_rank=N to the program"},
-    {"enable_each_rank_log", kDeepSpeed, "DIR", "As log_dir with redirects 3"},
-    {"pass_local_rank", kOurs, "", "Pass --local_rank=N, as a line with DeepSpeed's flags does"},
-    {"agents", kOurs, "HOST[:PORT],...", "Run on these standing agents"},
-    {"secret_file", kOurs, "FILE", "The secret that the nodes share"},
-    {"heartbeat_timeout", kOurs, "SECONDS", "Until a silent node is lost (default 10)"},
-    {"step_timeout", kOurs, "SECONDS", "Until a rank that holds the engine up is hung (default 1800)"},
-    {"save_seconds", kOurs, "SECONDS", "Between the engine's own saves; 0 for none (default 540)"},
-    {"requeue", kOurs, "", "Requeue the Slurm job after a warning or preemption"},
-    {"help", kOurs, "", "Print this", 'h'},
+/// A row without a meaning names job keys, divided by spaces, and the key table says the rest about them.
+const std::vector<std::pair<std::string, std::vector<Flag>>> kGroups = {
+    {"Flags that most jobs need",
+     {{"nproc_per_node", kTorchrun, "N", "Processes on each node: a number, gpu, cpu or auto"},
+      {"log_dir", kBoth, "DIR", "The job's folder, for each rank's log and the status"},
+      {"max_restarts", kBoth, "N", "Restarts of all processes before the job fails [0]"},
+      {"help", kOurs, "", "Print this help", 'h'}}},
+    {"The program",
+     {{"module", kBoth, "", "PROGRAM is a Python module", 'm'},
+      {"no_python", kBoth, "", "Run PROGRAM itself, whatever its name"},
+      {"run_path", kTorchrun, "", "Run PROGRAM with Python, whatever its name"},
+      {"role", kTorchrun, "NAME", "The program's ROLE_NAME"},
+      {"virtual_local_rank", kTorchrun, "", "Each process sees only its own GPU, and has LOCAL_RANK 0"},
+      {"no_local_rank", kDeepSpeed, "", "Do not pass --local_rank=N to the program"},
+      {"pass_local_rank", kOurs, "", "Pass --local_rank=N, as a line with DeepSpeed's flags does"}}},
+    {"The console",
+     {{"redirects", kBoth, "STREAMS", "Keep these off it: 1 stdout, 2 stderr, 3 both, or 0:1,1:3 by rank",
+       'r'},
+      {"tee", kBoth, "STREAMS", "Show these on it, after the role and the local rank", 't'},
+      {"local_ranks_filter", kBoth, "N,...", "Show only these local ranks on it"},
+      {"enable_each_rank_log", kDeepSpeed, "DIR", "The same as --log_dir DIR --redirects 3"}}},
+    {"Signals, faults and saves",
+     {{"shutdown_timeout", kBoth, "SECONDS", "The time between a signal and SIGKILL [30]"},
+      {"signals_to_handle", kBoth, "SIGNAL,...", "More signals that are passed on and stop the job"},
+      {"heartbeat_timeout", kOurs, "SECONDS", "The time until a silent node counts as lost [10]"},
+      {"step_timeout", kOurs, "SECONDS", "The time until a rank that holds up the engine is hung [1800]"},
+      {"save_seconds", kOurs, "SECONDS", "The time between the engine's own saves. 0 is never [540]"},
+      {"requeue", kOurs, "", "Requeue the Slurm job after a warning or preemption"}}},
+    {"Several nodes",
+     {{"nnodes standalone local_addr rdzv_endpoint rdzv_id", kTorchrun},
+      {"rdzv_backend", kTorchrun, "NAME", "static, or c10d for nodes without a --node_rank"},
+      {"rdzv_conf", kTorchrun, "KEY=VALUE,...", "Sets is_host, timeout, join_timeout or last_call_timeout"},
+      {"node_rank master_addr", kBoth},
+      {"master_port", kBoth, "PORT", "The rendezvous port, or else the program's MASTER_PORT"},
+      {"secret_file", kOurs}}},
+    {"Starting other hosts",
+     {{"hostfile", kDeepSpeed, "", "", 'H'},
+      {"include", kDeepSpeed, "", "", 'i'},
+      {"exclude", kDeepSpeed, "", "", 'e'},
+      {"ssh_port launcher_args venv_script no_ssh", kDeepSpeed},
+      {"agents", kOurs}}},
+    {"DeepSpeed's names for other flags",
+     {{"num_nodes num_gpus num_accelerators min_elastic_nodes max_elastic_nodes", kDeepSpeed}}},
+    {"Without an effect",
+     {{"monitor_interval start_method numa_binding logs_specs event_log_handler", kTorchrun},
+      {"duplicate_stdout_filters duplicate_stderr_filters", kTorchrun},
+      {"launcher no_ssh_check force_multi elastic_training save_pid log_level", kDeepSpeed},
+      {"bind_cores_to_rank bind_core_list", kDeepSpeed},
+      {"quiet", kDeepSpeed, "", "", 'q'}}}};
 
-    {"monitor_interval", kTorchrun, "SECONDS"},
-    {"start_method", kTorchrun, "NAME"},
-    {"numa_binding", kTorchrun, "MODE"},
-    {"logs_specs", kTorchrun, "NAME"},
-    {"event_log_handler", kTorchrun, "NAME"},
-    {"duplicate_stdout_filters", kTorchrun, "WORDS"},
-    {"duplicate_stderr_filters", kTorchrun, "WORDS"},
-    {"launcher", kDeepSpeed, "NAME"},
-    {"no_ssh_check", kDeepSpeed},
-    {"force_multi", kDeepSpeed},
-    {"elastic_training", kDeepSpeed},
-    {"save_pid", kDeepSpeed},
-    {"bind_cores_to_rank", kDeepSpeed},
-    {"bind_core_list", kDeepSpeed, "CORES"},
-    {"log_level", kDeepSpeed, "LEVEL"},
-    {"quiet", kDeepSpeed, "", "", 'q'},
-};
+std::vector<Flag> all_flags() {
+  std::vector<Flag> flags;
+  for (const auto& [heading, rows] : kGroups) {
+    for (const Flag& row : rows) {
+      for (const std::string& name : config::split(row.name)) {
+        Flag& flag = flags.emplace_back(Flag{name, row.from, row.value, row.meaning, row.letter, heading});
+        if (!row.meaning.empty()) continue;
+        const config::Key& key = *config::key_table().find(name);
+        flag.value = config::placeholder(key.type);
+        if (key.is_listed_flag())
+          flag.meaning = key.name == name ? config::help_text(key) : "The same as --" + key.name;
+      }
+    }
+  }
+  return flags;
+}
+
+const std::vector<Flag>& known_flags() {
+  static const std::vector<Flag> flags = all_flags();
+  return flags;
+}
 
 std::string typed(const Flag& flag) { return fmt::format("--{}", flag.name); }
 
@@ -104,7 +113,7 @@ Flag find_long_flag(const std::string& word) {
   if (name == "autotuning")
     throw InputError("--autotuning is not supported; `shardrun plan` predicts memory");
   std::vector<const Flag*> begun;
-  for (const Flag& flag : kFlags) {
+  for (const Flag& flag : known_flags()) {
     if (flag.name == name) return flag;
     if (flag.name.starts_with(name)) begun.push_back(&flag);
   }
@@ -124,8 +133,9 @@ Flag find_long_flag(const std::string& word) {
 }
 
 Flag find_short_flag(const std::string& word) {
-  const Flag* found = std::ranges::find(kFlags, word[1], &Flag::letter);
-  if (found == std::end(kFlags)) throw InputError("unknown flag {}; `shardrun run --help` lists them", word);
+  const auto found = std::ranges::find(known_flags(), word[1], &Flag::letter);
+  if (found == known_flags().end())
+    throw InputError("unknown flag {}; `shardrun run --help` lists them", word);
   return *found;
 }
 
@@ -148,7 +158,7 @@ std::pair<Flag, std::string> take_flag(const std::vector<std::string>& words, st
 
 /// Kubeflow and others give torchrun its flags this way.
 void take_defaults(RunArguments& arguments, const Environment& environment) {
-  for (const Flag& flag : kFlags) {
+  for (const Flag& flag : known_flags()) {
     if (flag.from != kTorchrun && flag.from != kBoth) continue;
     std::string name = fmt::format("PET_{}", flag.name);
     for (char& letter : name) letter = static_cast<char>(std::toupper(letter));
@@ -171,7 +181,7 @@ RunArguments parse_run_arguments(const std::vector<std::string>& words, const En
       break;
     }
     const auto [flag, value] = take_flag(words, next);
-    arguments.flags[std::string(flag.name)] = value;
+    arguments.flags[flag.name] = value;
     origins.insert(flag.from);
     if (flag.meaning.empty()) arguments.ignored.push_back(typed(flag));
   }
@@ -181,20 +191,19 @@ RunArguments parse_run_arguments(const std::vector<std::string>& words, const En
   return arguments;
 }
 
-std::string run_flags_help() {
-  std::string text;
-  for (const Flag& flag : kFlags) {
+std::string run_flags_help(int width) {
+  std::vector<config::HelpRow> rows;
+  for (const Flag& flag : known_flags()) {
     if (flag.meaning.empty()) continue;
-    const std::string letter = flag.letter == '\0' ? "" : fmt::format("-{}, ", flag.letter);
-    text +=
-        fmt::format("  {:<34} {}\n", fmt::format("{}{} {}", letter, typed(flag), flag.value), flag.meaning);
+    const std::string letter = flag.letter == '\0' ? "" : fmt::format("-{},", flag.letter);
+    rows.push_back({flag.heading, letter + typed(flag), flag.value, flag.meaning});
   }
-  return text;
+  return config::help_table(rows, width);
 }
 
 std::vector<std::string> run_flag_names() {
   std::vector<std::string> names;
-  for (const Flag& flag : kFlags) {
+  for (const Flag& flag : known_flags()) {
     if (!flag.meaning.empty()) names.push_back(typed(flag));
   }
   return names;

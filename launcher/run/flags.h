@@ -26,8 +26,8 @@ struct RunArguments {
 RunArguments parse_run_arguments(const std::vector<std::string>& words,
                                  const std::map<std::string, std::string>& environment);
 
-/// The flags that have an effect, one to a line.
-std::string run_flags_help();
+/// The flags that have an effect, by group, for a terminal of this width.
+std::string run_flags_help(int width);
 
 /// The same, as they are typed.
 std::vector<std::string> run_flag_names();

@@ -9,18 +9,18 @@ void add_accelerate_config_keys(KeyTable& t) {
              one_of("no MULTI_GPU MULTI_CPU DEEPSPEED FSDP",
                     "MEGATRON_LM XLA TPU MULTI_NPU MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU "
                     "MULTI_NEURON MPS"),
-             "", "Required. The first three are stage 0");
+             "", "The file must have this key. The types no, MULTI_GPU and MULTI_CPU mean stage 0");
   t.honoured("num_processes", {Shape::kInteger, -1, 4096}, "",
              "The job's nproc_per_node, times num_machines");
   t.honoured("num_machines", {Shape::kInteger, -1, 4096}, "1", "The job's nnodes");
   t.honoured("machine_rank", kCount, "0", "The job's node_rank");
   t.honoured("main_process_ip", kText, "", "The job's master_addr");
-  t.honoured("main_process_port", {Shape::kInteger, 0, 65535}, "", "The job's master_port");
+  t.honoured("main_process_port", kPort, "", "The job's master_port");
   t.honoured("mixed_precision", one_of("no fp16 bf16", "fp8"), "no", "The job's fp16 or bf16");
   t.honoured("fp16", kBoolean, "false", "The old form of mixed_precision fp16");
-  t.honoured("use_cpu", kBoolean, "false", "True is the device cpu");
+  t.honoured("use_cpu", kBoolean, "false", "True sets the device to cpu");
   t.honoured("gpu_ids", {Shape::kList}, "all",
-             "all, or the first GPUs in order, or the same as CUDA_VISIBLE_DEVICES");
+             "It must be all, the first GPUs in order, or the same as CUDA_VISIBLE_DEVICES");
   t.harmless("rdzv_backend same_network", kAnything, "The coordinator is the rendezvous");
   t.harmless(
       "debug main_training_function enable_cpu_affinity downcast_bf16 dynamo_backend dynamo_config "
@@ -36,11 +36,6 @@ void add_deepspeed_block(KeyTable& t) {
   t.enter("accelerate_config.deepspeed_config");
   t.honoured("deepspeed_config_file", kText, "",
              "The job's deepspeed, relative to this file or else to the working folder");
-  t.honoured("zero_stage", kStage, "2", "The job's zero_stage");
-  t.honoured("gradient_accumulation_steps", kPositiveCount, "", "The job's gradient_accumulation_steps");
-  t.honoured("gradient_clipping", kNonNegative, "", "The job's max_grad_norm");
-  t.honoured("offload_optimizer_device", kOffloadDevice, "none", "The job's offload_optimizer");
-  t.honoured("offload_param_device", kOffloadDevice, "none", "The job's offload_param");
   t.honoured("offload_optimizer_nvme_path offload_param_nvme_path", kPath, "",
              "The folder for nvme, unless the job has an nvme_path");
   t.harmless("zero3_init_flag zero3_save_16bit_model", kBoolean, "Loading and export are always sharded");
@@ -59,10 +54,10 @@ void add_fsdp_keys(KeyTable& table, std::string_view block) {
   table.enter(block);
   table.honoured("sharding_strategy",
                  one_of("FULL_SHARD SHARD_GRAD_OP NO_SHARD HYBRID_SHARD HYBRID_SHARD_ZERO2 1 2 3 4 5"),
-                 "FULL_SHARD", "By name or number: stage 3, 2, 0, 3 and 2");
+                 "FULL_SHARD", "The five strategies, by name or by number, mean stages 3, 2, 0, 3 and 2");
   table.honoured("reshard_after_forward",
                  one_of("true false FULL_SHARD SHARD_GRAD_OP NO_SHARD HYBRID_SHARD HYBRID_SHARD_ZERO2"), "",
-                 "True is stage 3 and false is stage 2; or a strategy");
+                 "True means stage 3, and false stage 2. It may also name a strategy");
   table.honoured("offload_params", kBoolean, "false",
                  "Offload the optimizer's state, and at stage 3 the parameters, to the CPU");
   table.honoured("activation_checkpointing", kBoolean, "false", "The job's gradient_checkpointing");
@@ -83,6 +78,7 @@ void add_fsdp_keys(KeyTable& table, std::string_view block) {
 }
 
 void add_accelerate_keys(KeyTable& table) {
+  table.group("Other Accelerate keys", Rerun::kSkips);
   add_accelerate_config_keys(table);
   add_deepspeed_block(table);
   add_fsdp_keys(table, "accelerate_config.fsdp_config");

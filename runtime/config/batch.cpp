@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/config/keys.h"
 #include "runtime/config/parts.h"
 
 namespace shardrun::config {
@@ -55,11 +54,8 @@ bool multiplies_out(const BatchConfig& batch, Settings& settings, std::int64_t r
 }  // namespace
 
 BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient) {
-  settings.adopt("deepspeed.train_batch_size", kGlobal);
-  settings.adopt("deepspeed.train_micro_batch_size_per_gpu", kMicro);
-  settings.adopt("deepspeed.gradient_accumulation_steps", kAccumulation);
   const std::int64_t ranks = facts.world_size;
-  BatchConfig batch{.eval = settings.integer("per_device_eval_batch_size")};
+  auto batch = read_fields<BatchConfig>(settings);
 
   bool broken = false;
   if (settings.has(kGlobal)) {

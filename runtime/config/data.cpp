@@ -3,14 +3,10 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/seeds.h"
-#include "runtime/config/keys.h"
 #include "runtime/config/parts.h"
 
 namespace shardrun::config {
 namespace {
-
-constexpr Type kSeed{Shape::kInteger, 0, 9e15};
-constexpr Type kFiles{Shape::kFiles};
 
 struct LanguageKey {
   const char* name;
@@ -30,14 +26,8 @@ bool is_changed(Settings& settings, const std::string& key) {
   return settings.has(key) && settings.text(key) != key_table().find(key)->fallback;
 }
 
-/// The default goes on record too.
-std::optional<bool> given_switch(Settings& settings, const std::string& key) {
-  const bool value = settings.boolean(key);
-  return settings.has(key) ? std::optional(value) : std::nullopt;
-}
-
 DataFiles files_of(Settings& settings, const std::string& key) {
-  const std::vector<std::string> paths = split(settings.text(key), "\n");
+  const std::vector<std::string> paths = settings.list(key);
   return {{paths.begin(), paths.end()}};
 }
 
@@ -115,79 +105,17 @@ void match_keys_to_task(Settings& settings) {
 
 }  // namespace
 
-void add_data_keys(KeyTable& t) {
-  t.honoured("train_file", kFiles, "", "The training data");
-  t.honoured("validation_file", kFiles, "", "The evaluation data");
-  t.honoured("test_file", kFiles, "", "Rows to predict the labels of");
-  t.honoured("do_predict", kBoolean, "", "False leaves test_file out");
-  t.honoured("do_train", kBoolean, "",
-             "Whether to train on train_file; by default true, unless do_eval or do_predict is");
-  t.honoured("do_eval", kBoolean, "",
-             "False leaves validation_file out; true holds out part of a language model's train_file if "
-             "there is none");
-  t.honoured("validation_split_percentage",
-             {.shape = Shape::kNumber, .min = 0, .max = 100, .excludes_max = true}, "5",
-             "The part held out, if this key, do_eval or eval_strategy asks for evaluation");
-  t.honoured("text_column_names", {Shape::kList}, "", "The column of the text, or the two of a pair");
-  t.honoured("text_column_delimiter", kText, "", "Joins the text columns into one text");
-  t.honoured("label_column_name", kText, "", "The column of the label");
-  t.honoured("max_seq_length", kPositiveCount, "", "Longer rows are cut to this many tokens");
-  t.honoured("block_size", kPositiveCount, "", "Tokens in a row of a language model");
-  t.honoured("max_train_samples", kPositiveCount, "", "Train on the first rows only");
-  t.honoured("max_eval_samples", kPositiveCount, "", "Evaluate on the first rows only");
-  t.honoured("max_predict_samples", kPositiveCount, "", "Predict for the first rows only");
-  t.honoured("completion_only_loss", kBoolean, "true",
-             "Rows of a prompt and a completion train on the completion only");
-  t.honoured("preprocessing_num_workers", {Shape::kInteger, 0, 1024}, "",
-             "Threads that tokenise; by default one for each core, up to 16");
-  t.honoured("data_cache_dir", kPath, "",
-             "Where tokenised rows are kept, in place of ~/.cache/shardrun/data");
-  t.honoured("overwrite_cache", kBoolean, "false", "Tokenise again, whatever the cache holds");
-  t.honoured("line_by_line", kBoolean, "false", "Each line of text is a row of a masked language model");
-  t.honoured("keep_linebreaks", kBoolean, "true", "Keep the line ends of a causal model's text file");
-  t.honoured("mlm_probability", {.shape = Shape::kNumber, .min = 0, .max = 1, .excludes_min = true}, "0.15",
-             "The share of tokens that a masked language model predicts");
-  t.honoured("train_sampling_strategy", one_of("random sequential", "group_by_length batch_rebalance"),
-             "random", "The order of rows");
-  t.honoured("shuffle_train_dataset", kBoolean, "false",
-             "Rows are shuffled each epoch anyway; refused beside max_train_samples or sequential order");
-  t.honoured("shuffle_seed", kSeed, "42",
-             "With shuffle_train_dataset, another value gives another order of rows");
-  t.honoured("dataloader_drop_last", kBoolean, "false", "Drop an epoch's last step if it is short");
-  t.honoured("seed", kSeed, "42", "Decides new weights, dropout and, without data_seed, the order of rows");
-  t.honoured("data_seed", kSeed, "", "Decides the order of rows");
-  t.harmless("pad_to_max_length", kBoolean, "Each batch is padded to its longest row, and padding is masked");
-  t.harmless("remove_unused_columns", kBoolean, "A column that would reach the model is used or refused");
-  t.harmless(
-      "dataloader_pin_memory dataloader_persistent_workers "
-      "dataloader_in_order",
-      kBoolean, "They tune a Python data loader");
-  t.harmless("dataloader_num_workers dataloader_prefetch_factor", kNumber, "They tune a Python data loader");
-  t.harmless("dataloader_multiprocessing_context length_column_name", kText,
-             "They tune a Python data loader");
-  t.unsupported(
-      "dataset_name dataset_config_name task_name train_split_name validation_split_name test_split_name "
-      "remove_splits",
-      "", "Save the data set to files, and name them in train_file and validation_file");
-  t.unsupported("remove_columns", "", "Choose columns with text_column_names and label_column_name");
-  t.unsupported("label_names", "labels", "Choose columns with text_column_names and label_column_name");
-  t.unsupported("streaming group_by_length ignore_data_skip", "false",
-                "Rows come in the order that train_sampling_strategy gives");
-}
-
-std::optional<Task> task_of(Settings& settings) {
+void infer_task(Settings& settings) {
   if (is_set_to(settings, "do_regression", true)) settings.imply("task", "regression", "do_regression");
   if (is_set_to(settings, "do_regression", false)) {
     const bool language = settings.has("task") && settings.text("task").ends_with("_lm");
     if (!language) settings.imply("task", "classification", "do_regression");
   }
   match_keys_to_task(settings);
-  return settings.has("task") ? std::optional(choice<Task>(settings, "task")) : std::nullopt;
 }
 
 DataConfig data_of(Settings& settings) {
-  settings.adopt("deepspeed.dataloader_drop_last", "dataloader_drop_last");
-  DataConfig data;
+  auto data = read_fields<DataConfig>(settings);
   choose_files(settings, data);
   for (const LanguageKey& key : kLanguageKeys) {
     if (!settings.has(key.name)) continue;
@@ -195,31 +123,16 @@ DataConfig data_of(Settings& settings) {
     std::string& first = decides ? data.language_key : data.default_language_key;
     if (first.empty()) first = settings.quote(key.name);
   }
-  data.text_column_names = split(settings.text("text_column_names"), "\n");
-  if (settings.has("text_column_delimiter")) {
-    data.text_column_delimiter = settings.text("text_column_delimiter");
-  }
-  data.label_column_name = settings.text("label_column_name");
-  data.max_seq_length = settings.optional_integer("max_seq_length");
-  data.block_size = settings.optional_integer("block_size");
   if (data.block_size && data.max_seq_length && data.block_size != data.max_seq_length) {
     throw InputError("{}, but {}; both give the length of a row, so remove one", settings.quote("block_size"),
                      settings.quote("max_seq_length"));
   }
-  data.max_train_samples = settings.optional_integer("max_train_samples");
   if (!data.validation_file.empty() || data.validation_split_percentage > 0) {
     data.max_eval_samples = settings.optional_integer("max_eval_samples");
   }
   if (!data.test_file.empty()) data.max_predict_samples = settings.optional_integer("max_predict_samples");
-  data.completion_only_loss = given_switch(settings, "completion_only_loss");
   data.cache_folders = cache_folders(settings);
-  data.overwrite_cache = settings.boolean("overwrite_cache");
-  data.threads = settings.optional_integer("preprocessing_num_workers").value_or(0);
-  data.line_by_line = settings.boolean("line_by_line");
-  data.keep_linebreaks = given_switch(settings, "keep_linebreaks");
-  data.mlm_probability = settings.number("mlm_probability");
   data.shuffle = settings.text("train_sampling_strategy") == "random";
-  data.drop_last = settings.boolean("dataloader_drop_last");
   data.seed = seed_of_order(settings);
   if (is_set_to(settings, "shuffle_train_dataset", true) && (data.max_train_samples || !data.shuffle)) {
     throw InputError(

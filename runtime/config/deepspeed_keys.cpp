@@ -12,16 +12,7 @@ constexpr std::string_view kCheckpoints =
 
 void add_top_level_keys(KeyTable& t) {
   t.enter("deepspeed");
-  t.honoured("train_batch_size", kPositiveCount, "", "Rows in a step; the job's global_batch_size");
-  t.honoured("train_micro_batch_size_per_gpu", kPositiveCount, "", "The job's per_device_train_batch_size");
-  t.honoured("gradient_accumulation_steps", kPositiveCount, "", "The job's gradient_accumulation_steps");
-  t.honoured("gradient_clipping", kNonNegative, "1", "The job's max_grad_norm");
-  t.honoured("dataloader_drop_last", kBoolean, "false",
-             "The job's dataloader_drop_last. In Python, for the loader that initialize returns");
   t.honoured("allgather_size", kSize, "", "The old place of zero_optimization.allgather_bucket_size");
-  t.honoured("steps_per_print", kAnything, "",
-             "Steps between the console's lines, unless logging_steps is given. Also for a program under "
-             "shardrun run");
   t.harmless("wall_clock_breakdown dump_state memory_breakdown log_level", kAnything, kReporting);
   t.harmless(
       "communication_data_type seq_parallel_communication_data_type fp32_allreduce prescale_gradients "
@@ -47,19 +38,21 @@ void add_top_level_keys(KeyTable& t) {
 
 void add_precision_keys(KeyTable& t) {
   t.enter("deepspeed.fp16");
-  t.honoured("enabled", kBoolean, "false", "The job's fp16");
-  t.honoured("loss_scale", {Shape::kNumber, 0, 1e37}, "0", "A fixed scale; 0 is dynamic");
+  t.honoured("loss_scale", {Shape::kNumber, 0, 1e37}, "0", "A fixed loss scale. With 0, the scale is dynamic",
+             &LossScaleConfig::fixed_scale);
   t.honoured("initial_scale_power", {Shape::kInteger, 0, 126}, "16",
-             "The dynamic scale starts at 2 to this power");
-  t.honoured("loss_scale_window", kPositiveCount, "1000", "Clean steps between doublings");
-  t.honoured("hysteresis", kCount, "2", "Overflows until the scale is halved");
-  t.honoured("consecutive_hysteresis", kBoolean, "false", "Count only overflows in a row");
-  t.honoured("min_loss_scale", kNonNegative, "1", "An overflow at this scale ends the job");
+             "The dynamic scale starts at 2 to this power", &LossScaleConfig::initial_scale_power);
+  t.honoured("loss_scale_window", kPositiveCount, "1000",
+             "The scale doubles after this many steps without an overflow", &LossScaleConfig::window);
+  t.honoured("hysteresis", kCount, "2", "This many overflows halve the scale", &LossScaleConfig::hysteresis);
+  t.honoured("consecutive_hysteresis", kBoolean, "false", "Count only overflows in a row",
+             &LossScaleConfig::consecutive_hysteresis);
+  t.honoured("min_loss_scale", kNonNegative, "1", "An overflow at this scale ends the job",
+             &LossScaleConfig::min_scale);
   t.harmless("auto_cast", kBoolean, "Floating-point inputs always take the compute type");
   t.harmless("opt_level fp16_opt_level", kText, "They belong to Apex");
   t.unsupported("fp16_master_weights_and_grads", "false", kFp32State);
   t.enter("deepspeed.bf16");
-  t.honoured("enabled", kBoolean, "false", "The job's bf16");
   t.harmless("check_grad_overflow check_overflow", kBoolean, "A non-finite step is always skipped");
   t.harmless("immediate_grad_update", kBoolean, kFp32Sums);
   t.harmless(
@@ -76,17 +69,17 @@ void add_precision_keys(KeyTable& t) {
 
 void add_zero_keys(KeyTable& t) {
   t.enter("deepspeed.zero_optimization");
-  t.honoured("stage", kStage, "0", "The job's zero_stage. The whole block may be true for 1, or false for 0");
   t.honoured("reduce_bucket_size", kSize, "500000000",
-             "An upper bound on the elements moved at once; \"auto\" is H², for the hidden size H");
+             "The most elements that move at once. \"auto\" is H², where H is the hidden size");
   t.honoured("allgather_bucket_size sub_group_size", kSize, "",
-             "Another such bound; 0 moves each parameter alone");
+             "More limits on the elements that move at once. With 0, each parameter moves alone");
   t.honoured("stage3_prefetch_bucket_size", kSize, "",
-             "Elements gathered ahead: a few units by default; \"auto\" is 0.9 H²");
-  t.honoured("stage3_max_live_parameters", kSize, "", "Elements resident at once: a few units by default");
+             "The elements gathered ahead of their use: a few units by default. \"auto\" is 0.9 H²");
+  t.honoured("stage3_max_live_parameters", kSize, "",
+             "The most elements that are gathered at one time: a few units by default");
   t.honoured("stage3_param_persistence_threshold", kSize, "100000",
-             "Smaller parameters stay resident; \"auto\" is 10 H");
-  t.honoured("stage3_model_persistence_threshold", kSize, "", "The most elements that stay resident so");
+             "Parameters smaller than this stay gathered. \"auto\" is 10 H");
+  t.honoured("stage3_model_persistence_threshold", kSize, "", "The most elements that stay gathered in all");
   t.honoured("cpu_offload", kBoolean, "", "The old form of offload_optimizer.device cpu");
   t.honoured("cpu_offload_param", kBoolean, "", "The old form of offload_param.device cpu");
   t.harmless(
@@ -116,7 +109,6 @@ void add_zero_keys(KeyTable& t) {
   t.alias("stage3_gather_fp16_weights_on_model_save", "stage3_gather_16bit_weights_on_model_save");
   t.alias("cpu_offload_params", "cpu_offload_param");
   t.enter("deepspeed.zero_optimization.offload_optimizer");
-  t.honoured("device", kOffloadDevice, "none", "The job's offload_optimizer");
   t.honoured("nvme_path", kPath, "", "The folder for nvme, unless the job has an nvme_path");
   t.harmless(
       "pin_memory buffer_count pipeline pipeline_read pipeline_write fast_init super_offload "
@@ -124,7 +116,6 @@ void add_zero_keys(KeyTable& t) {
       kAnything, kTuning);
   t.harmless("ratio", kFraction, "All of the state is offloaded");
   t.enter("deepspeed.zero_optimization.offload_param");
-  t.honoured("device", kOffloadDevice, "none", "The job's offload_param; unused below stage 3");
   t.honoured("nvme_path", kPath, "", "The folder for nvme, unless the job has an nvme_path");
   t.harmless("pin_memory buffer_count buffer_size max_in_cpu", kAnything, kTuning);
   t.enter("deepspeed.zero_optimization.leaf_module");
@@ -139,30 +130,52 @@ void add_scheduler_keys(KeyTable& t) {
                     "CosineAnnealingWarmRestarts CyclicLR OneCycleLR ReduceLROnPlateau"),
              "", "Takes the place of the job's lr_scheduler_type");
   t.enter("deepspeed.scheduler.params");
-  t.honoured("warmup_num_steps", kCount, "1000", "The job's warmup_steps; fewer than 2 count as 2");
+  t.honoured("warmup_num_steps", kCount, "1000", "The job's warmup_steps. Fewer than 2 count as 2");
   t.honoured("warmup_type", one_of("log linear"), "log", "The shape of the warm-up");
-  t.honoured("warmup_min_lr", kNonNegative, "0", "WarmupLR and WarmupDecayLR");
+  t.honoured("warmup_min_lr", kNonNegative, "0", "The first rate of WarmupLR and WarmupDecayLR");
   t.honoured(
       "warmup_max_lr", kNonNegative, "",
       "The job's learning_rate. By default each group's own for WarmupLR, and 0.001 for WarmupDecayLR");
-  t.honoured("total_num_steps", kPositiveCount, "", "The length of the schedule; the job's steps by default");
-  t.honoured("warmup_min_ratio", kNonNegative, "0", "WarmupCosineLR");
-  t.honoured("cos_min_ratio", kNonNegative, "0.0001", "WarmupCosineLR");
-  t.honoured("lr_range_test_min_lr", kNonNegative, "0.001", "LRRangeTest");
-  t.honoured("lr_range_test_step_size", kPositiveCount, "2000", "LRRangeTest");
-  t.honoured("lr_range_test_step_rate", kNonNegative, "1", "LRRangeTest");
-  t.honoured("lr_range_test_staircase", kBoolean, "false", "LRRangeTest");
-  t.honoured("cycle_min_lr cycle_max_lr", kNonNegative, "", "OneCycle, which needs both");
-  t.honoured("cycle_first_step_size", kPositiveCount, "2000", "OneCycle");
-  t.honoured("cycle_second_step_size", kPositiveCount, "", "OneCycle; the first by default");
-  t.honoured("cycle_first_stair_count decay_step_size", kCount, "0", "OneCycle");
-  t.honoured("cycle_second_stair_count", kCount, "", "OneCycle; the first by default");
-  t.honoured("decay_lr_rate decay_mom_rate", kNonNegative, "0", "OneCycle");
-  t.honoured("cycle_momentum", kBoolean, "true",
-             "OneCycle: cycle the first beta, and set the second to 0.99");
-  t.honoured("cycle_min_mom", kBeta, "0.8", "OneCycle");
-  t.honoured("cycle_max_mom", kBeta, "0.9", "OneCycle");
+  t.honoured("total_num_steps", kPositiveCount, "", "The length of the schedule, by default the job's steps");
+  t.honoured("warmup_min_ratio", kNonNegative, "0", "WarmupCosineLR's first rate, as a share of the peak");
+  t.honoured("cos_min_ratio", kNonNegative, "0.0001", "WarmupCosineLR's last rate, as a share of the peak");
   t.unsupported("last_batch_iteration", "-1", "A checkpoint holds the schedule's position");
+
+  using Range = RangeTestSchedule;
+  t.group("LRRangeTest", Rerun::kCompares);
+  t.honoured("lr_range_test_min_lr", kNonNegative, "0.001", "The first rate", &Range::min_rate);
+  t.honoured("lr_range_test_step_size", kPositiveCount, "2000", "Steps in an interval", &Range::step_size);
+  t.honoured("lr_range_test_step_rate", kNonNegative, "1", "The growth in an interval", &Range::step_rate);
+  t.honoured("lr_range_test_staircase", kBoolean, "false", "Grow only between intervals", &Range::staircase);
+
+  using Cycle = OneCycleSchedule;
+  t.group("OneCycle", Rerun::kCompares);
+  t.honoured("cycle_min_lr", kNonNegative, "", "The lowest rate, which must be given", &Cycle::min_rate);
+  t.honoured("cycle_max_lr", kNonNegative, "", "The highest rate, which must be given", &Cycle::max_rate);
+  t.honoured("cycle_first_step_size", kPositiveCount, "2000", "Steps of the rise", &Cycle::rising_steps);
+  t.honoured("cycle_second_step_size", kPositiveCount, "", "Steps of the fall, by default as many",
+             &Cycle::falling_steps);
+  t.honoured("cycle_first_stair_count", kCount, "0", "Stairs in the rise", &Cycle::rising_stairs);
+  t.honoured("cycle_second_stair_count", kCount, "", "Stairs in the fall, by default as many",
+             &Cycle::falling_stairs);
+  t.honoured("decay_step_size", kCount, "0", "Steps in an interval after the cycle", &Cycle::decay_step_size);
+  t.honoured("decay_lr_rate", kNonNegative, "0", "The rate's decay in an interval", &Cycle::rate_decay);
+  t.honoured("decay_mom_rate", kNonNegative, "0", "The same for the first beta", &Cycle::momentum_decay);
+  t.honoured("cycle_momentum", kBoolean, "true", "Cycle the first beta, and set the second to 0.99",
+             &Cycle::cycle_momentum);
+  t.honoured("cycle_min_mom", kBeta, "0.8", "The lowest first beta", &Cycle::min_momentum);
+  t.honoured("cycle_max_mom", kBeta, "0.9", "The highest first beta", &Cycle::max_momentum);
+}
+
+void add_reporting_keys(KeyTable& t) {
+  t.enter("deepspeed");
+  t.honoured(
+      "steps_per_print", kAnything, "",
+      "Steps between the console's lines, unless logging_steps is given. It also works under `shardrun run`");
+  t.enter("deepspeed.tensorboard");
+  t.honoured("enabled", kBoolean, "false", "Also write the TensorBoard events to output_path/job_name");
+  t.honoured("output_path", kText, "runs", "A folder, relative to the working folder");
+  t.honoured("job_name", kText, "DeepSpeedJobName", "The folder in output_path");
 }
 
 void add_ignored_block(KeyTable& t, const std::string& block, std::string_view names,
@@ -192,10 +205,6 @@ void add_ignored_blocks(KeyTable& t) {
       t, "checkpoint",
       "tag_validation load_universal use_node_local_storage parallel_write writer checkpoint_serialization",
       kCheckpoints);
-  t.enter("deepspeed.tensorboard");
-  t.honoured("enabled", kBoolean, "false", "Also write the TensorBoard events to output_path/job_name");
-  t.honoured("output_path", kText, "runs", "Relative to the working folder");
-  t.honoured("job_name", kText, "DeepSpeedJobName", "The folder in output_path");
   add_ignored_block(t, "csv_monitor", "enabled output_path job_name", kReporting);
   add_ignored_block(t, "wandb", "enabled group team project", kReporting);
   add_ignored_block(
@@ -212,11 +221,17 @@ void add_ignored_blocks(KeyTable& t) {
 }  // namespace
 
 void add_deepspeed_keys(KeyTable& table) {
-  add_top_level_keys(table);
+  table.group("The fp16 loss scale", Rerun::kSkips);
   add_precision_keys(table);
+  table.group("Bucket sizes and offload", Rerun::kSkips);
+  add_top_level_keys(table);
   add_zero_keys(table);
+  table.group("The optimizer block", Rerun::kCompares);
   add_deepspeed_optimizer_keys(table);
+  table.group("The scheduler block", Rerun::kCompares);
   add_scheduler_keys(table);
+  table.group("Reporting", Rerun::kSkips);
+  add_reporting_keys(table);
   add_ignored_blocks(table);
   table.enter("");
 }

@@ -9,13 +9,27 @@ namespace {
 
 const std::string kZero = "deepspeed.zero_optimization.";
 
+/// The scripts compute in the type that they load the model in, unless the job says which to use or to avoid.
+void follow_dtype(Settings& settings) {
+  const std::string dtype = settings.has("dtype") ? settings.text("dtype") : "";
+  if (dtype != "bfloat16" && dtype != "float16") return;
+  for (const char* key : {"bf16", "fp16", "deepspeed.bf16.enabled", "deepspeed.fp16.enabled"}) {
+    if (settings.has(key) && settings.find(key)->value == "true") return;
+  }
+  const std::string own = dtype == "bfloat16" ? "bf16" : "fp16";
+  for (const std::string& key : {own, "deepspeed." + own + ".enabled"}) {
+    if (!settings.has(key)) continue;
+    settings.note(
+        fmt::format("{}, which has no effect, because {}", settings.quote("dtype"), settings.quote(key)));
+    return;
+  }
+  settings.imply(own, "true", "dtype");
+}
+
+/// `name` is bf16 or fp16.
 bool uses_16_bits(Settings& settings, const std::string& name) {
-  const std::string key = "deepspeed." + name + ".enabled";
   const std::string for_evaluation = name + "_full_eval";
-  const bool evaluates = settings.has(for_evaluation) && settings.boolean(for_evaluation);
-  if (evaluates && settings.is_auto(key)) settings.suggest(name, "true", for_evaluation);
-  settings.adopt(key, name);
-  if (evaluates && !settings.boolean(name)) {
+  if (is_set_to(settings, for_evaluation, true) && !settings.boolean(name)) {
     settings.note(fmt::format("{}, which has no effect: evaluation runs in the precision of training",
                               settings.quote(for_evaluation)));
   }
@@ -35,29 +49,13 @@ Precision resolve_precision(Settings& settings) {
 LossScaleConfig resolve_loss_scale(Settings& settings) {
   // Without DeepSpeed the Trainer uses PyTorch's GradScaler, whose scale has no floor at 1.
   if (!settings.has("deepspeed")) return {.window = 2000, .hysteresis = 1, .min_scale = 0x1p-14};
-  const std::string block = "deepspeed.fp16.";
-  const LossScaleConfig scale{
-      .fixed_scale = settings.number(block + "loss_scale"),
-      .initial_scale_power = static_cast<int>(settings.integer(block + "initial_scale_power")),
-      .window = settings.integer(block + "loss_scale_window"),
-      .hysteresis = std::max(1, static_cast<int>(settings.integer(block + "hysteresis"))),
-      .consecutive_hysteresis = settings.boolean(block + "consecutive_hysteresis"),
-      .min_scale = settings.number(block + "min_loss_scale")};
+  auto scale = read_fields<LossScaleConfig>(settings);
+  scale.hysteresis = std::max(1, scale.hysteresis);
   if (scale.fixed_scale == 0 && scale.min_scale > std::ldexp(1.0, scale.initial_scale_power)) {
-    throw InputError("{}, which is above the initial scale of 2^{}", settings.quote(block + "min_loss_scale"),
-                     scale.initial_scale_power);
+    throw InputError("{}, which is above the initial scale of 2^{}",
+                     settings.quote("deepspeed.fp16.min_loss_scale"), scale.initial_scale_power);
   }
   return scale;
-}
-
-/// `name` is offload_optimizer or offload_param, and `old_name` the switch that DeepSpeed once had for it.
-Offload resolve_offload(Settings& settings, const std::string& name, const std::string& old_name) {
-  if (const Entry* old = settings.find(kZero + old_name)) {
-    settings.imply(name, old->value == "true" ? "cpu" : "none", kZero + old_name);
-  }
-  settings.adopt(kZero + name + ".device", name);
-  const std::string device = settings.text(name);
-  return device == "cpu" ? Offload::kCpu : device == "nvme" ? Offload::kNvme : Offload::kNone;
 }
 
 /// A file's path fits the machine that it was written on, so the job's overrides it.
@@ -111,11 +109,7 @@ void resolve_sizes(Settings& settings, const Facts& facts, ZeroConfig& zero) {
 }
 
 ZeroConfig resolve_zero(Settings& settings, const Facts& facts) {
-  const bool deepspeed = settings.has("deepspeed");
-  settings.adopt(kZero + "stage", "zero_stage", deepspeed ? "0" : "");
-  ZeroConfig zero{.stage = static_cast<int>(settings.integer("zero_stage")),
-                  .offload_optimizer = resolve_offload(settings, "offload_optimizer", "cpu_offload"),
-                  .offload_param = resolve_offload(settings, "offload_param", "cpu_offload_param")};
+  auto zero = read_fields<ZeroConfig>(settings);
   if (zero.stage < 3 && zero.offload_param != Offload::kNone) drop_parameter_offload(settings, zero);
   if (zero.offload_optimizer == Offload::kNvme) {
     zero.optimizer_nvme_path = resolve_nvme_path(settings, "offload_optimizer");
@@ -123,20 +117,37 @@ ZeroConfig resolve_zero(Settings& settings, const Facts& facts) {
   if (zero.offload_param == Offload::kNvme) {
     zero.param_nvme_path = resolve_nvme_path(settings, "offload_param");
   }
-  if (deepspeed) resolve_sizes(settings, facts, zero);
+  if (settings.has("deepspeed")) resolve_sizes(settings, facts, zero);
   return zero;
 }
 
 }  // namespace
 
+void translate_deepspeed(Settings& settings) {
+  follow_dtype(settings);
+  for (const std::string name : {"bf16", "fp16"}) {
+    if (is_set_to(settings, name + "_full_eval", true) && settings.is_auto("deepspeed." + name + ".enabled"))
+      settings.suggest(name, "true", name + "_full_eval");
+  }
+  for (const auto& [name, old_name] :
+       {std::pair("offload_optimizer", "cpu_offload"), std::pair("offload_param", "cpu_offload_param")}) {
+    if (const Entry* old = settings.find(kZero + old_name))
+      settings.imply(name, old->value == "true" ? "cpu" : "none", kZero + old_name);
+  }
+  if (!settings.has("deepspeed")) return;
+  for (const Key& key : key_table().keys()) {
+    if (key.job_key.empty() || !key.name.starts_with("deepspeed.")) continue;
+    const bool own_default = key.fallback != key_table().find(key.job_key)->fallback;
+    settings.adopt(key.name, key.job_key, own_default ? std::string(key.fallback) : "");
+  }
+}
+
 EngineConfig resolve_engine(Settings& settings, const Facts& facts) {
-  EngineConfig engine{.precision = resolve_precision(settings),
-                      .zero = resolve_zero(settings, facts),
-                      .optimizer = resolve_optimizer(settings)};
+  auto engine = read_fields<EngineConfig>(settings);
+  engine.precision = resolve_precision(settings);
+  engine.zero = resolve_zero(settings, facts);
+  engine.optimizer = resolve_optimizer(settings);
   if (engine.precision == Precision::kFp16) engine.loss_scale = resolve_loss_scale(settings);
-  settings.adopt("deepspeed.gradient_clipping", "max_grad_norm");
-  engine.max_grad_norm = settings.number("max_grad_norm");
-  engine.max_skipped_steps = settings.integer("max_skipped_steps");
   return engine;
 }
 

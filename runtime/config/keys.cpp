@@ -26,16 +26,16 @@ std::string describe_range(const Type& type) {
 
 }  // namespace
 
+void KeyTable::group(std::string_view heading, Rerun rerun) {
+  group_ = heading;
+  rerun_ = rerun;
+}
+
 void KeyTable::enter(std::string_view block) {
   prefix_.clear();
   if (block.empty()) return;
   if (find(std::string(block)) == nullptr) add(block, {.type = {Shape::kBlock}});
   prefix_ = fmt::format("{}.", block);
-}
-
-void KeyTable::honoured(std::string_view name, const Type& type, std::string_view fallback,
-                        std::string_view meaning) {
-  add(name, {.type = type, .fallback = fallback, .description = meaning});
 }
 
 void KeyTable::harmless(std::string_view names, const Type& type, std::string_view reason) {
@@ -50,11 +50,26 @@ void KeyTable::alias(std::string_view spelling, std::string_view name) {
   aliases_[prefix_ + std::string(spelling)] = prefix_ + std::string(name);
 }
 
-void KeyTable::add(std::string_view names, const Key& key) {
+void KeyTable::apply(const Key& key, Also also) {
+  for (const std::string& spelling : split(also.spellings)) alias(spelling, leaf_of(key.name));
+}
+
+void KeyTable::apply(const Key& key, const Peer& peer) {
+  positions_[peer.name] = keys_.size();
+  keys_.push_back({.name = peer.name,
+                   .type = key.type,
+                   .fallback = peer.fallback,
+                   .rerun = key.rerun,
+                   .job_key = key.name});
+}
+
+void KeyTable::add(std::string_view names, Key key) {
+  key.group = group_;
+  key.rerun = rerun_;
   for (const std::string& name : split(names)) {
-    positions_[prefix_ + name] = keys_.size();
+    key.name = prefix_ + name;
+    positions_[key.name] = keys_.size();
     keys_.push_back(key);
-    keys_.back().name = prefix_ + name;
   }
 }
 
@@ -96,38 +111,31 @@ const KeyTable& key_table() {
   return table;
 }
 
+std::string name_of(Task task) {
+  return split(key_table().find("task")->type.choices).at(static_cast<int>(task));
+}
+
+std::string name_of(Precision precision) {
+  return split(key_table().find("export_dtype")->type.choices).at(static_cast<int>(precision));
+}
+
 std::string describe(const Type& type) {
-  switch (type.shape) {
-    case Shape::kAny:
-      break;
-    case Shape::kBoolean:
-      return "true or false";
-    case Shape::kInteger:
-      return "an integer" + describe_range(type);
-    case Shape::kNumber:
-      return "a number" + describe_range(type);
-    case Shape::kPair:
-      return "two numbers" + describe_range(type);
-    case Shape::kText:
-      return "text";
-    case Shape::kPath:
-      return "a path";
-    case Shape::kFiles:
-      return "a path, a pattern or a list of them";
-    case Shape::kModel:
-      return "a folder or a hub id";
-    case Shape::kList:
-      return "names divided by commas";
-    case Shape::kChoice:
-      return fmt::format("one of {}", fmt::join(split(type.choices), ", "));
-    case Shape::kChoices:
-      return fmt::format("any of {}", fmt::join(split(type.choices), ", "));
-    case Shape::kBlock:
-      return "an object";
-    case Shape::kDocument:
-      return "an object or the path of a file";
-  }
-  return "any value";
+  static const std::map<Shape, std::string> kNouns = {{Shape::kAny, "any value"},
+                                                      {Shape::kBoolean, "true or false"},
+                                                      {Shape::kInteger, "an integer"},
+                                                      {Shape::kNumber, "a number"},
+                                                      {Shape::kPair, "two numbers"},
+                                                      {Shape::kText, "text"},
+                                                      {Shape::kPath, "a path"},
+                                                      {Shape::kFiles, "a path, a pattern or a list of them"},
+                                                      {Shape::kModel, "a folder or a hub id"},
+                                                      {Shape::kList, "names divided by commas"},
+                                                      {Shape::kChoice, "one of "},
+                                                      {Shape::kChoices, "any of "},
+                                                      {Shape::kBlock, "an object"},
+                                                      {Shape::kDocument, "an object or the path of a file"}};
+  return fmt::format("{}{}{}", kNouns.at(type.shape), describe_range(type),
+                     fmt::join(split(type.choices), ", "));
 }
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {

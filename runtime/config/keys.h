@@ -1,10 +1,14 @@
 #pragma once
 
+#include <any>
+#include <functional>
 #include <limits>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "runtime/config/settings.h"
 
 namespace shardrun::config {
 
@@ -63,13 +67,37 @@ inline constexpr Type kSize{Shape::kInteger, 0};
 inline constexpr Type kText{Shape::kText};
 inline constexpr Type kPath{Shape::kPath};
 inline constexpr Type kDocument{Shape::kDocument};
-inline constexpr Type kStage{Shape::kInteger, 0, 3};
+inline constexpr Type kPort{Shape::kInteger, 0, 65535};
+inline constexpr int kMaxNodes = 4096;
 
 constexpr Type one_of(std::string_view choices, std::string_view refused = "") {
   return {.shape = Shape::kChoice, .choices = choices, .refused = refused};
 }
 
-inline constexpr Type kOffloadDevice = one_of("none cpu nvme");
+/// Whether a job that runs again in the same output folder is compared with the earlier one by a key's value.
+/// That is for every key that changes the mathematics, except those of the model, the rows, the batch and the
+/// precision, which are compared by what they resolve to.
+enum class Rerun { kCompares, kSkips };
+
+/// A key's other names in flags and files, divided by spaces.
+struct Also {
+  std::string_view spellings;
+};
+
+/// A job key's name in another trainer's file, and its default there.
+struct Peer {
+  std::string name;
+  std::string_view fallback;
+};
+
+/// A job that has a DeepSpeed file takes `fallback`, if there is one, in place of its own default.
+inline Peer in_deepspeed(const std::string& name, std::string_view fallback = "") {
+  return {"deepspeed." + name, fallback};
+}
+
+inline Peer in_accelerate(const std::string& name, std::string_view fallback = "") {
+  return {"accelerate_config.deepspeed_config." + name, fallback};
+}
 
 struct Key {
   /// Dotted, from the job's top level: "deepspeed.fp16.enabled".
@@ -79,16 +107,40 @@ struct Key {
   /// Honoured: the default. Unsupported: the values that ask for nothing, divided by spaces.
   std::string_view fallback;
   std::string_view description;
+  /// Copies the value to its field, if that is a member of the struct that `target` points to.
+  std::function<void(Settings& settings, std::any target)> fill;
+  /// Its heading in `--help` and in docs/keys.md.
+  std::string_view group;
+  Rerun rerun = Rerun::kCompares;
+  /// For a key of a DeepSpeed or an Accelerate file: the job key that it stands for, if there is one.
+  std::string job_key;
+
+  bool has_members() const { return type.shape == Shape::kBlock || type.shape == Shape::kDocument; }
+  /// Whether `--help` and shell completion offer it.
+  bool is_listed_flag() const {
+    return key_class == KeyClass::kHonoured && name.find('.') == std::string::npos;
+  }
 };
 
-/// Every key of every file. The readers check against it, and the reference pages are made from it.
+/// Every key of every file. Flags and files are checked against it, it fills the structs of a Job, and
+/// `--help`, shell completion and docs/keys.md are made from it.
 class KeyTable {
  public:
+  /// Later keys have this heading, and this `rerun` unless they set their own.
+  void group(std::string_view heading, Rerun rerun);
   /// Later names are inside this block, which is added if it is new. "" is the top level.
   void enter(std::string_view block);
 
   // `names` are divided by spaces.
-  void honoured(std::string_view name, const Type& type, std::string_view fallback, std::string_view meaning);
+  /// `more` are any of: the field that takes the value, as in `&ModelConfig::revision`; a Rerun; an Also; and
+  /// then Peers. A key without a field is read by one of the rules in parts.h.
+  template <typename... More>
+  void honoured(std::string_view names, const Type& type, std::string_view fallback, std::string_view meaning,
+                const More&... more) {
+    [[maybe_unused]] const std::size_t position = keys_.size();
+    add(names, {.type = type, .fallback = fallback, .description = meaning});
+    (apply(keys_[position], more), ...);
+  }
   void harmless(std::string_view names, const Type& type, std::string_view reason);
   void unsupported(std::string_view names, std::string_view neutral, std::string_view reason);
   void alias(std::string_view spelling, std::string_view name);
@@ -102,9 +154,20 @@ class KeyTable {
   const std::map<std::string, std::string>& aliases() const { return aliases_; }
 
  private:
-  void add(std::string_view names, const Key& key);
+  void add(std::string_view names, Key key);
+  template <typename Struct, typename Value>
+  void apply(Key& key, Value Struct::* field) {
+    key.fill = [name = key.name, field](Settings& settings, std::any target) {
+      if (Struct** own = std::any_cast<Struct*>(&target)) settings.read(name, (*own)->*field);
+    };
+  }
+  void apply(Key& key, Rerun rerun) { key.rerun = rerun; }
+  void apply(const Key& key, Also also);
+  void apply(const Key& key, const Peer& peer);
 
   std::string prefix_;
+  std::string_view group_;
+  Rerun rerun_ = Rerun::kCompares;
   std::vector<Key> keys_;
   std::map<std::string, std::size_t> positions_;
   std::map<std::string, std::string> aliases_;
@@ -112,17 +175,27 @@ class KeyTable {
 
 const KeyTable& key_table();
 
-void add_job_keys(KeyTable& table);
-void add_model_keys(KeyTable& t);
-void add_data_keys(KeyTable& t);
+void add_job_keys(KeyTable& t);
 void add_optimizer_keys(KeyTable& t);
 void add_deepspeed_optimizer_keys(KeyTable& t);
-void add_launch_keys(KeyTable& t);
-void add_output_keys(KeyTable& t);
 void add_deepspeed_keys(KeyTable& table);
 void add_accelerate_keys(KeyTable& table);
 /// The Trainer's fsdp_config and Accelerate's take the same keys.
 void add_fsdp_keys(KeyTable& table, std::string_view block);
+
+/// A struct in which each member that is a key's field has that key's value.
+template <typename Struct>
+Struct read_fields(Settings& settings) {
+  Struct target;
+  for (const Key& key : key_table().keys()) {
+    if (key.fill) key.fill(settings, &target);
+  }
+  return target;
+}
+
+// As the keys task and export_dtype spell them. Checkpoints hold these names, so they must not change.
+std::string name_of(Task task);
+std::string name_of(Precision precision);
 
 /// "an integer from 0 to 3".
 std::string describe(const Type& type);

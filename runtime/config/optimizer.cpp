@@ -181,14 +181,13 @@ void add_optimizer_keys(KeyTable& t) {
           "galore_adamw_layerwise galore_adamw_8bit_layerwise galore_adafactor_layerwise lomo adalomo "
           "grokadamw schedule_free_radam schedule_free_adamw schedule_free_sgd apollo_adamw "
           "apollo_adamw_layerwise stable_adamw"),
-      "adamw_torch", "The optimizer");
-  t.honoured("learning_rate", kNonNegative, "5e-05", "The peak rate");
+      "adamw_torch", "The optimizer", Rerun::kSkips);
+  t.honoured("learning_rate", kNonNegative, "5e-05", "The learning rate, at the peak of its schedule");
   t.honoured("weight_decay", kNonNegative, "0",
-             "Biases and norms are exempt, unless a DeepSpeed file has an optimizer");
-  t.honoured("adam_beta1", kBeta, "0.9", "For AdamW, and any other optimizer with betas");
-  t.honoured("adam_beta2", kBeta, "0.999", "For AdamW, and any other optimizer with betas");
-  t.honoured("adam_epsilon", kNonNegative, "1e-08",
-             "For AdamW, and any other optimizer with betas and an eps");
+             "The weight decay. Biases and norms are exempt, unless a DeepSpeed file has an optimizer");
+  t.honoured("adam_beta1", kBeta, "0.9", "The first beta of AdamW, or of any other optimizer with betas");
+  t.honoured("adam_beta2", kBeta, "0.999", "The second beta of such an optimizer");
+  t.honoured("adam_epsilon", kNonNegative, "1e-08", "The eps of such an optimizer, if it has one");
   t.honoured("optim_args", kDocument, "", "More settings of the optimizer, as in momentum=0.9,nesterov=true");
   t.unsupported("adafactor", "false", "Choose an optimizer with optim");
   t.unsupported("optim_target_modules", "", "Choose an optimizer with optim");
@@ -211,9 +210,9 @@ void add_deepspeed_optimizer_keys(KeyTable& t) {
   t.enter("deepspeed.optimizer.params");
   t.honoured("betas", {.shape = Shape::kPair, .min = 0, .max = 1, .excludes_max = true}, "[0.9, 0.999]",
              "The job's adam_beta1 and adam_beta2");
-  t.honoured("adam_w_mode", kBoolean, "true", "Adam: false adds the decay to the gradient");
+  t.honoured("adam_w_mode", kBoolean, "true", "For Adam, false adds the decay to the gradient");
   t.honoured("torch_adam", kBoolean, "false",
-             "Adam and AdamW: take PyTorch's defaults, in which AdamW's weight_decay is 0.01");
+             "Adam and AdamW take PyTorch's defaults, in which AdamW's weight_decay is 0.01");
   t.harmless("fused foreach capturable set_grad_none fp32_optimizer_states", kBoolean,
              "Every optimizer is fused, over fp32 state");
   t.unsupported("max_grad_norm", "0", "DeepSpeed refuses it too; use gradient_clipping at the top level");

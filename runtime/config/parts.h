@@ -1,37 +1,29 @@
 #pragma once
 
-#include <algorithm>
-
 #include "runtime/config/cluster_config.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/resolve.h"
 #include "runtime/config/settings.h"
 
-// The parts of a job. Each joins what the job and its DeepSpeed configuration say, and throws InputError.
+// The rules that join several keys. A key that stands alone needs none, since `read_fields` copies it to its
+// field. Each function throws InputError.
 namespace shardrun::config {
-
-/// For an enumeration whose values are in the order of the key's choices.
-template <typename Enum>
-Enum choice(Settings& settings, const std::string& key) {
-  const std::vector<std::string> choices = split(key_table().find(key)->type.choices);
-  return static_cast<Enum>(std::ranges::find(choices, settings.text(key)) - choices.begin());
-}
 
 inline bool is_set_to(Settings& settings, const std::string& key, bool value) {
   return settings.has(key) && settings.boolean(key) == value;
 }
 
-/// Restates `fsdp`, `sharded_ddp` and Accelerate's settings as the job's own keys. It comes before the rest.
+// These restate some keys as others, so they come first, and in this order.
+/// Restates `fsdp`, `sharded_ddp` and Accelerate's settings as the job's own keys.
 void translate_sharding(Settings& settings);
+/// The same for `dtype`, and for each key of a DeepSpeed file that stands for a job key.
+void translate_deepspeed(Settings& settings);
+/// Sets `task` from a key that only one task has.
+void infer_task(Settings& settings);
 
 LaunchConfig launch_of(Settings& settings);
 ClusterConfig cluster_of(Settings& settings);
-
-ModelConfig model_of(Settings& settings);
-std::optional<Task> task_of(Settings& settings);
-
 DataConfig data_of(Settings& settings);
-
 SaveConfig save_of(Settings& settings);
 std::filesystem::path tensorboard_dir_of(Settings& settings);
 std::int64_t steps_per_print_of(Settings& settings);

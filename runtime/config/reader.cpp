@@ -31,19 +31,6 @@ bool is_absent(const Key& key, const Json& value, const Place& place) {
   return place.origin == Origin::kAccelerateFile && is_word(value, "none") && shape != Shape::kChoice;
 }
 
-Json parse_assignments(const std::string& text, const std::string& source) {
-  Json members = Json::object();
-  for (const std::string& assignment : split(text, ",")) {
-    const std::vector<std::string> sides = split(assignment, "=");
-    if (sides.size() != 2 || members.contains(sides[0])) {
-      throw InputError("{} is \"{}\", but it must be like key=value,key=value, with each key once", source,
-                       text);
-    }
-    members[sides[0]] = sides[1];
-  }
-  return members;
-}
-
 std::string describe_unknown(const std::string& name, bool dotted, const Place& place) {
   // Escaped, since a character that cannot be seen may be all that is wrong.
   const std::string escaped = show(name.substr(place.prefix.size()));
@@ -197,8 +184,9 @@ void Reader::read_block(const Key& key, const Json& value, const Place& place) {
 void Reader::store(const std::string& name, Entry entry) {
   const auto earlier = entries_.find(name);
   if (earlier != entries_.end() && earlier->second.value != entry.value) {
-    throw InputError("{} and {} are one setting, with different values; keep one", earlier->second.source,
-                     entry.source);
+    throw InputError(
+        "{} and {} are one setting with different values, and only one of them can apply; keep one",
+        earlier->second.source, entry.source);
   }
   entries_[name] = std::move(entry);
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/config/keys.h"
 #include "runtime/config/parts.h"
 #include "runtime/config/source.h"
 
@@ -13,35 +12,45 @@ namespace {
 /// Whether a checkpoint may yet turn out to decide the global batch.
 bool may_resume(const Job& job) { return !job.save.resume_from.empty() || holds_checkpoints(job.output_dir); }
 
+Settings translated(const JobSource& source) {
+  Settings settings = unpack(source);
+  translate_sharding(settings);
+  return settings;
+}
+
 }  // namespace
 
 LaunchConfig resolve_launch(const JobSource& source) {
-  Settings settings = unpack(source);
-  translate_sharding(settings);
+  Settings settings = translated(source);
   return launch_of(settings);
 }
 
+ClusterConfig resolve_cluster(const JobSource& source) {
+  Settings settings = translated(source);
+  return cluster_of(settings);
+}
+
 Job resolve(const JobSource& source, const Facts& facts) {
-  Settings settings = unpack(source);
-  translate_sharding(settings);
-  Job job;
-  job.model = model_of(settings);
-  job.task = task_of(settings);
+  Settings settings = translated(source);
+  if (!settings.has("model_name_or_path")) {
+    throw InputError(
+        "the job has no model_name_or_path; name a hub id, or a folder with config.json (without weights, to "
+        "train from scratch)");
+  }
+  translate_deepspeed(settings);
+  infer_task(settings);
+  auto job = read_fields<Job>(settings);
+  job.model = read_fields<ModelConfig>(settings);
   job.data = data_of(settings);
-  job.seed = settings.integer("seed");
   job.launch = launch_of(settings);
   job.save = save_of(settings);
   resolve_reporting(settings, job);
   job.best = best_of(settings, job);
-  job.num_train_epochs = settings.number("num_train_epochs");
-  job.max_steps = settings.integer("max_steps");
   job.batch = resolve_batch(settings, facts, !facts.total_steps && may_resume(job));
   job.engine = resolve_engine(settings, facts);
   job.schedule =
       resolve_schedule(settings, facts.total_steps.value_or(std::max<std::int64_t>(0, job.max_steps)));
   job.decay_all_parameters = settings.has("deepspeed.optimizer.type");
-  job.tf32 = settings.boolean("tf32");
-  job.full_determinism = settings.boolean("full_determinism");
   job.settings = settings.record();
   // The launcher resolves these for itself.
   cluster_of(settings);
@@ -51,10 +60,11 @@ Job resolve(const JobSource& source, const Facts& facts) {
 }
 
 DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts& facts) {
-  Settings settings = unpack(read_deepspeed(configuration));
+  Settings settings = read_deepspeed(configuration);
   if (!settings.has("deepspeed")) {
     throw InputError("the DeepSpeed configuration is empty; give a path or JSON text");
   }
+  translate_deepspeed(settings);
   const bool scheduled = settings.has("deepspeed.scheduler.type");
   if (!scheduled) settings.suggest("lr_scheduler_type", "constant", "deepspeed");
   const std::string type = scheduled ? settings.text("deepspeed.scheduler.type") : "";
@@ -68,7 +78,7 @@ DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts&
                          .schedule = resolve_schedule(settings, facts.total_steps.value_or(0)),
                          .has_optimizer = settings.has("deepspeed.optimizer.type"),
                          .has_scheduler = scheduled,
-                         .drop_last = settings.boolean("deepspeed.dataloader_drop_last"),
+                         .drop_last = settings.boolean("dataloader_drop_last"),
                          .tensorboard_dir = tensorboard_dir_of(settings),
                          .steps_per_print = steps_per_print_of(settings)};
   settings.note_unread();

@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include "runtime/base/error.h"
-#include "runtime/config/keys.h"
 #include "runtime/config/parts.h"
 
 namespace shardrun::config {
@@ -137,32 +136,16 @@ OneCycleSchedule one_cycle(Settings& settings) {
                        settings.quote("deepspeed.scheduler.type"), name);
     }
   }
-  const std::int64_t steps = settings.integer(kSchedulerParams + "cycle_first_step_size");
-  const std::int64_t stairs = settings.integer(kSchedulerParams + "cycle_first_stair_count");
-  return {
-      .min_rate = settings.number(kSchedulerParams + "cycle_min_lr"),
-      .max_rate = settings.number(kSchedulerParams + "cycle_max_lr"),
-      .rising_steps = steps,
-      .falling_steps = settings.optional_integer(kSchedulerParams + "cycle_second_step_size").value_or(steps),
-      .rising_stairs = stairs,
-      .falling_stairs =
-          settings.optional_integer(kSchedulerParams + "cycle_second_stair_count").value_or(stairs),
-      .decay_step_size = settings.integer(kSchedulerParams + "decay_step_size"),
-      .rate_decay = settings.number(kSchedulerParams + "decay_lr_rate"),
-      .cycle_momentum = settings.boolean(kSchedulerParams + "cycle_momentum"),
-      .min_momentum = settings.number(kSchedulerParams + "cycle_min_mom"),
-      .max_momentum = settings.number(kSchedulerParams + "cycle_max_mom"),
-      .momentum_decay = settings.number(kSchedulerParams + "decay_mom_rate")};
+  auto cycle = read_fields<OneCycleSchedule>(settings);
+  if (!settings.has(kSchedulerParams + "cycle_second_step_size")) cycle.falling_steps = cycle.rising_steps;
+  if (!settings.has(kSchedulerParams + "cycle_second_stair_count"))
+    cycle.falling_stairs = cycle.rising_stairs;
+  return cycle;
 }
 
 ScheduleConfig deepspeed_schedule(Settings& settings, const std::string& type, std::int64_t total_steps) {
   if (type == "OneCycle") return one_cycle(settings);
-  if (type == "LRRangeTest") {
-    return RangeTestSchedule{.min_rate = settings.number(kSchedulerParams + "lr_range_test_min_lr"),
-                             .step_size = settings.integer(kSchedulerParams + "lr_range_test_step_size"),
-                             .step_rate = settings.number(kSchedulerParams + "lr_range_test_step_rate"),
-                             .staircase = settings.boolean(kSchedulerParams + "lr_range_test_staircase")};
-  }
+  if (type == "LRRangeTest") return read_fields<RangeTestSchedule>(settings);
   if (type == "WarmupCosineLR") {
     return WarmupCosineSchedule{.warmup = deepspeed_warmup(settings, total_steps),
                                 .initial_ratio = settings.number(kSchedulerParams + "warmup_min_ratio"),

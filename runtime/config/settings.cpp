@@ -65,6 +65,13 @@ std::optional<std::int64_t> Settings::optional_integer(const std::string& key) {
   return has(key) ? std::optional(integer(key)) : std::nullopt;
 }
 
+std::vector<std::string> Settings::list(const std::string& key) { return split(text(key), "\n"); }
+
+int Settings::choice(const std::string& key) {
+  const std::vector<std::string> choices = split(key_table().find(key)->type.choices);
+  return static_cast<int>(std::ranges::find(choices, text(key)) - choices.begin());
+}
+
 void Settings::check_agreement(const std::string& key, const std::string& value,
                                const std::string& cause) const {
   if (entries_.at(key).value == value) return;
@@ -104,8 +111,14 @@ void Settings::adopt(const std::string& deepspeed_key, const std::string& key,
 void Settings::derive(const std::string& key, const std::string& value, const std::string& reason,
                       Origin origin) {
   read_.insert(key);
-  std::erase_if(record_, [&](const Setting& setting) { return setting.key == key; });
-  record_.push_back({.key = key, .value = value, .origin = origin, .source = reason});
+  record_[{key_table().find(key), key}] = {.key = key, .value = value, .origin = origin, .source = reason};
+}
+
+std::vector<Setting> Settings::record() const {
+  std::vector<Setting> settings;
+  settings.reserve(record_.size());
+  for (const auto& [place, setting] : record_) settings.push_back(setting);
+  return settings;
 }
 
 void Settings::account_for(const std::string& key) {
@@ -121,8 +134,7 @@ void Settings::note_unread() {
         !entry.automatic && entry.origin != Origin::kDefault && entry.origin != Origin::kAuto;
     if (!written || read_.contains(name)) continue;
     const Key& key = *key_table().find(name.substr(0, name.find('[')));
-    if (key.type.shape == Shape::kBlock || key.type.shape == Shape::kDocument || entry.value == key.fallback)
-      continue;
+    if (key.has_members() || entry.value == key.fallback) continue;
     const std::string spelling = entry.source.substr(0, entry.source.find(' '));
     if (std::ranges::find(unread, spelling) == unread.end()) unread.push_back(spelling);
   }

@@ -5,11 +5,14 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "runtime/config/job.h"
 
 namespace shardrun::config {
+
+struct Key;
 
 /// A checked value as text, in one spelling, so that equal values have equal text. The items of a list
 /// are on lines of their own.
@@ -45,6 +48,35 @@ class Settings {
   std::int64_t integer(const std::string& key);
   bool boolean(const std::string& key) { return text(key) == "true"; }
   std::optional<std::int64_t> optional_integer(const std::string& key);
+  std::vector<std::string> list(const std::string& key);
+  /// The value's position among the key's choices.
+  int choice(const std::string& key);
+  /// Leaves `field` as it is if the key has neither a value nor a default. An enumeration's values are in the
+  /// order of the key's choices.
+  template <typename Value>
+  void read(const std::string& key, Value& field) {
+    if (text(key).empty()) return;
+    if constexpr (std::is_same_v<Value, bool>) {
+      field = boolean(key);
+    } else if constexpr (std::is_enum_v<Value>) {
+      field = static_cast<Value>(choice(key));
+    } else if constexpr (std::is_integral_v<Value>) {
+      field = static_cast<Value>(integer(key));
+    } else if constexpr (std::is_floating_point_v<Value>) {
+      field = number(key);
+    } else if constexpr (std::is_same_v<Value, std::vector<std::string>>) {
+      field = list(key);
+    } else {
+      field = text(key);
+    }
+  }
+  /// Sets `field` only if the key has a value of its own.
+  template <typename Value>
+  void read(const std::string& key, std::optional<Value>& field) {
+    Value value{};
+    read(key, value);
+    if (has(key)) field = value;
+  }
 
   /// Gives `key` a value that follows from `cause`. It is an error if `key` has another one.
   void imply(const std::string& key, const std::string& value, const std::string& cause);
@@ -71,12 +103,14 @@ class Settings {
 
   void note(std::string line) { notes_.push_back(std::move(line)); }
   const std::vector<std::string>& notes() const { return notes_; }
-  const std::vector<Setting>& record() const { return record_; }
+  /// In the order of the key table.
+  std::vector<Setting> record() const;
 
  private:
   Entries entries_;
   std::set<std::string> read_;
-  std::vector<Setting> record_;
+  /// By the key's place in the key table.
+  std::map<std::pair<const Key*, std::string>, Setting> record_;
   std::vector<std::string> notes_;
 };
 

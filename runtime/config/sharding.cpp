@@ -2,7 +2,6 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
-#include "runtime/config/keys.h"
 #include "runtime/config/parts.h"
 
 namespace shardrun::config {
@@ -69,7 +68,7 @@ void translate_fsdp_block(Settings& settings, const std::string& block, Assign a
 
 /// `fsdp` and `sharded_ddp`: a mode, and perhaps "offload".
 void translate_modes(Settings& settings, const std::string& key) {
-  const std::vector<std::string> words = split(settings.text(key), "\n");
+  const std::vector<std::string> words = settings.list(key);
   if (words.empty()) return;
   std::optional<int> stage;
   for (const std::string& word : words) {
@@ -93,11 +92,10 @@ void suggest_from(Settings& settings, const std::string& key, const std::string&
 void translate_deepspeed_block(Settings& settings, const std::string& cause) {
   const std::string block = "accelerate_config.deepspeed_config.";
   settings.account_for(block + "deepspeed_config_file");
-  suggest_from(settings, "zero_stage", block + "zero_stage");
-  suggest_from(settings, "gradient_accumulation_steps", block + "gradient_accumulation_steps");
-  suggest_from(settings, "max_grad_norm", block + "gradient_clipping");
+  for (const Key& key : key_table().keys()) {
+    if (!key.job_key.empty() && key.name.starts_with(block)) suggest_from(settings, key.job_key, key.name);
+  }
   for (const std::string offload : {"offload_optimizer", "offload_param"}) {
-    suggest_from(settings, offload, block + offload + "_device");
     suggest_from(settings, "deepspeed.zero_optimization." + offload + ".nvme_path",
                  block + offload + "_nvme_path");
   }

@@ -14,6 +14,9 @@
 #include "runtime/config/values.h"
 
 namespace shardrun::config {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Entry, value, origin, source, automatic)
+
 namespace {
 
 namespace fs = std::filesystem;
@@ -216,9 +219,9 @@ void check_input(const std::string& path, const Entry& entry, bool must_be_file)
 }
 
 void check_paths(const Entries& entries) {
-  for (const std::string name : {"train_file", "validation_file", "test_file"}) {
-    const auto entry = entries.find(name);
-    if (entry == entries.end()) continue;
+  for (const Key& key : key_table().keys()) {
+    const auto entry = entries.find(key.name);
+    if (key.type.shape != Shape::kFiles || entry == entries.end()) continue;
     for (const std::string& path : split(entry->second.value, "\n")) check_input(path, entry->second, true);
   }
   const Entry& output = entries.at("output_dir");
@@ -233,16 +236,14 @@ void check_paths(const Entries& entries) {
 }
 
 JobSource pack(const Entries& entries, const std::vector<std::string>& ignored) {
-  Json packed = {{"entries", Json::object()}, {"ignored", ignored}};
   for (const auto& [name, entry] : entries) {
-    Json& item = packed["entries"][name] =
-        Json::array({entry.value, entry.origin, entry.source, entry.automatic});
+    const Json item = entry;
     if (item.dump(-1, ' ', false, Json::error_handler_t::ignore) !=
         item.dump(-1, ' ', false, Json::error_handler_t::replace)) {
       throw InputError("{} is {}, which is not UTF-8 text", entry.source, show(entry.value));
     }
   }
-  return {packed.dump()};
+  return {Json{{"entries", entries}, {"ignored", ignored}}.dump()};
 }
 
 }  // namespace
@@ -285,22 +286,39 @@ bool holds_checkpoints(const fs::path& output_dir) {
   });
 }
 
-JobSource read_deepspeed(const std::string& configuration) {
+Settings read_deepspeed(const std::string& configuration) {
   Reader reader;
   reader.read("deepspeed", configuration,
               {.origin = Origin::kDeepSpeedFile, .file = "the call", .folder = fs::current_path()});
   if (!reader.problems().empty()) throw InputError("{}", reader.problems());
-  return pack(reader.entries(), reader.ignored());
+  return unpack(pack(reader.entries(), reader.ignored()));
+}
+
+Settings read_run_flags(const std::map<std::string, std::string>& flags, std::vector<std::string>& ignored) {
+  Reader reader;
+  const auto read = [&](const std::string& name, const Json& value) {
+    const Key* key = key_table().find(name);
+    const bool honoured = key != nullptr && key->key_class == KeyClass::kHonoured;
+    if (honoured) reader.read(name, value, flag_place());
+    return honoured;
+  };
+  for (const auto& [name, text] : flags) {
+    if (name != "rdzv_conf") {
+      read(name, text);
+      continue;
+    }
+    const Json members = parse_assignments(text, "--rdzv_conf");
+    for (const auto& [member, value] : members.items()) {
+      if (!read("rdzv_conf." + member, value)) ignored.push_back(member + " in --rdzv_conf");
+    }
+  }
+  if (!reader.problems().empty()) throw InputError("{}", reader.problems());
+  return Settings(reader.entries());
 }
 
 Settings unpack(const JobSource& source) {
   const Json packed = Json::parse(source.json);
-  Entries entries;
-  for (const auto& [name, item] : packed.at("entries").items()) {
-    entries[name] = {item.at(0).get<std::string>(), item.at(1).get<Origin>(), item.at(2).get<std::string>(),
-                     item.at(3).get<bool>()};
-  }
-  Settings settings(std::move(entries));
+  Settings settings(packed.at("entries").get<Entries>());
   const auto ignored = packed.at("ignored").get<std::vector<std::string>>();
   if (!ignored.empty()) {
     settings.note(fmt::format("ignored, as they do not change the result: {}", fmt::join(ignored, ", ")));

@@ -24,7 +24,11 @@ bool holds_checkpoints(const std::filesystem::path& output_dir);
 /// The settings that read_job packed, with its notes.
 Settings unpack(const JobSource& source);
 
-/// A source with nothing but a DeepSpeed configuration: a path or JSON text. Throws InputError.
-JobSource read_deepspeed(const std::string& configuration);
+/// Settings with nothing but a DeepSpeed configuration: a path or JSON text. Throws InputError.
+Settings read_deepspeed(const std::string& configuration);
+
+/// Settings from those flags of `shardrun run`, by name, that are job keys too. The members of --rdzv_conf
+/// that have no effect are added to `ignored`. Throws InputError.
+Settings read_run_flags(const std::map<std::string, std::string>& flags, std::vector<std::string>& ignored);
 
 }  // namespace shardrun::config

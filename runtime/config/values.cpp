@@ -161,6 +161,19 @@ std::string checked_value(const Type& type, const Json& value, const std::string
   refuse(type, value, source);
 }
 
+Json parse_assignments(const std::string& text, const std::string& source) {
+  Json members = Json::object();
+  for (const std::string& assignment : split(text, ",")) {
+    const std::vector<std::string> sides = split(assignment, "=");
+    if (sides.size() != 2 || members.contains(sides[0])) {
+      throw InputError("{} is \"{}\", but it must be like key=value,key=value, with each key once", source,
+                       text);
+    }
+    members[sides[0]] = sides[1];
+  }
+  return members;
+}
+
 bool is_neutral(const Key& key, const Json& value) {
   if (value.is_object() && value.contains("enabled")) {
     const std::string enabled = scalar_text(value["enabled"]);

@@ -2,9 +2,10 @@
 #include <random>
 
 #include "runtime/base/files.h"
-#include "runtime/config/reference.h"
+#include "runtime/config/help.h"
 #include "runtime/config/syntax.h"
 #include "tests/config/fixture.h"
+#include "tests/config/keys_page.h"
 
 namespace shardrun::config {
 namespace {
@@ -304,8 +305,8 @@ TEST(Reference, ThePageIsCurrent) {
 }
 
 TEST(Reference, HelpListsTheHonouredKeysOnly) {
-  EXPECT_NE(job_keys_help().find("--learning_rate"), std::string::npos);
-  EXPECT_EQ(job_keys_help().find("--report_to"), std::string::npos);
+  EXPECT_NE(job_keys_help(80).find("--learning_rate"), std::string::npos);
+  EXPECT_EQ(job_keys_help(80).find("--report_to"), std::string::npos);
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 // Every key that is given has its effect, or is named, or is refused.
 
+#include <array>
+
 #include "runtime/base/host_cores.h"
 #include "runtime/base/text.h"
-#include "runtime/config/cluster_config.h"
+#include "runtime/config/parts.h"
 #include "runtime/config/source.h"
 #include "tests/config/fixture.h"
 
@@ -89,6 +91,71 @@ TEST_F(Keys, AKeyThatTheOtherSettingsLeaveUnreadIsNamed) {
                        {"without effect", "max_live_parameters"}));
 }
 
+TEST_F(Keys, EveryKeyThatNamesAFieldIsRead) {
+  const Job found = job("--fp16 --deepspeed {scheduler:{type:'LRRangeTest'}}");
+  const Job cycled = job("--deepspeed {scheduler:{type:'OneCycle',params:{cycle_min_lr:0,cycle_max_lr:1}}}");
+  Settings settings = unpack(source(""));
+  cluster_of(settings);
+  const Job clustered{.settings = settings.record()};
+  for (const Key& key : key_table().keys()) {
+    if (!key.fill || key.fallback.empty()) continue;
+    const auto has_read = [&](const Job* one) { return setting(*one, key.name).value != "(missing)"; };
+    EXPECT_TRUE(std::ranges::any_of(std::array{&found, &cycled, &clustered}, has_read)) << key.name;
+  }
+}
+
+TEST(KeyTable, OneEntryGivesTheFieldTheSpellingsAndThePeers) {
+  KeyTable table;
+  table.group("Heading", Rerun::kSkips);
+  table.honoured("seed", kCount, "42", "Help", &Job::seed, Rerun::kCompares, Also{"sow"},
+                 in_deepspeed("a.b"));
+  const Key& key = *table.find("sow");
+  EXPECT_EQ(std::tuple(key.name, key.group, key.rerun), std::tuple("seed", "Heading", Rerun::kCompares));
+  const Key& peer = *table.find("deepspeed.a.b");
+  EXPECT_EQ(std::tuple(peer.job_key, peer.type.max, peer.rerun), std::tuple("seed", kMaxCount, key.rerun));
+
+  Settings settings(Entries{{"seed", {.value = "7"}}});
+  DataConfig other;
+  key.fill(settings, &other);
+  EXPECT_EQ(other.seed, 42);
+  Job job;
+  key.fill(settings, &job);
+  EXPECT_EQ(job.seed, 7);
+}
+
+TEST(KeyTable, EveryKeyIsInABlockThatExists) {
+  for (const Key& key : key_table().keys()) {
+    const std::size_t dot = key.name.rfind('.');
+    EXPECT_TRUE(dot == std::string::npos || key_table().find(key.name.substr(0, dot)) != nullptr) << key.name;
+  }
+}
+
+// Checkpoints hold the values of these keys, and a run's name is made from them.
+TEST(KeyTable, RerunsCompareWhatTheyAlwaysHave) {
+  const auto compared = [](const std::string& name) {
+    return key_table().find(name)->rerun == Rerun::kCompares;
+  };
+  for (const std::string& name :
+       split("freeze_parameters mlm_probability seed data_seed num_train_epochs max_steps max_grad_norm "
+             "learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon optim_args.momentum "
+             "lr_scheduler_type "
+             "warmup_steps warmup_ratio lr_scheduler_kwargs.power deepspeed.gradient_clipping "
+             "deepspeed.optimizer.type deepspeed.optimizer.params.betas "
+             "deepspeed.scheduler.params.cycle_min_lr "
+             "accelerate_config.deepspeed_config.gradient_clipping")) {
+    EXPECT_TRUE(compared(name)) << name;
+  }
+  for (const std::string& name :
+       split("optim model_name_or_path train_file block_size global_batch_size max_skipped_steps bf16 tf32 "
+             "zero_stage save_steps nnodes deepspeed.train_batch_size deepspeed.fp16.loss_scale "
+             "accelerate_config.num_processes")) {
+    EXPECT_FALSE(compared(name)) << name;
+  }
+  EXPECT_EQ(name_of(Task::kClassification) + ' ' + name_of(Task::kMaskedLm), "classification masked_lm");
+  EXPECT_EQ(name_of(Precision::kFp32) + name_of(Precision::kBf16) + name_of(Precision::kFp16),
+            "fp32bf16fp16");
+}
+
 TEST_F(Keys, AKeyThatHasItsEffectIsNotNamed) {
   for (const char* flags :
        {"--fsdp --fsdp_config {reshard_after_forward:true,sharding_strategy:1,cpu_offload:true}",
@@ -136,6 +203,21 @@ TEST_F(Keys, StandaloneIsThisNodeAlone) {
             std::tuple(1, std::nullopt, "127.0.0.1"));
   EXPECT_EQ(cluster("--standalone false --nnodes 4").nnodes->max, 4);
   EXPECT_TRUE(refused("--standalone --agents a", {"--standalone", "this node alone", "--agents"}));
+}
+
+TEST_F(Keys, RunsFlagsAreReadAsTrainsAre) {
+  std::vector<std::string> ignored;
+  Settings settings = read_run_flags({{"num_nodes", "2:3"},
+                                      {"rdzv_endpoint", ":7"},
+                                      {"no_ssh", "1"},
+                                      {"tee", "3"},
+                                      {"module", "1"},
+                                      {"rdzv_conf", "timeout=0, is_host=1,read_timeout=5,protocol=x"}},
+                                     ignored);
+  const ClusterConfig run = cluster_of(settings);
+  EXPECT_EQ(std::tuple(run.nnodes->max, run.master.port, run.no_ssh, run.join_timeout_seconds, run.is_host),
+            std::tuple(3, 7, true, 0, true));
+  EXPECT_EQ(ignored, split("protocol in --rdzv_conf, read_timeout in --rdzv_conf", ","));
 }
 
 TEST_F(Keys, TheLaunchersFlagsAreHonouredIgnoredOrRefused) {

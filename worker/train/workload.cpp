@@ -1,7 +1,6 @@
 #include "worker/train/workload.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
@@ -10,6 +9,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
+#include "runtime/config/keys.h"
 #include "runtime/models/remote_code.h"
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
@@ -139,9 +139,8 @@ std::int64_t Workload::parameter_numel() const {
 }
 
 std::string Workload::summary() const {
-  const char* precision = std::array{"fp32", "bf16", "fp16"}[static_cast<int>(job.engine.precision)];
-  const char* task =
-      std::array{"classification", "regression", "causal_lm", "masked_lm"}[static_cast<int>(data.task)];
+  const std::string precision = config::name_of(job.engine.precision);
+  const std::string task = config::name_of(data.task);
   std::int64_t frozen = 0;
   for (const models::Parameter& parameter : model->parameters()) {
     frozen += parameter.tensor.requires_grad() ? 0 : parameter.tensor.numel();

@@ -15,6 +15,7 @@
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
+#include "runtime/config/keys.h"
 #include "runtime/onnx/file/graph_export.h"
 #include "runtime/optim/schedule.h"
 #include "runtime/optim/update.h"
@@ -34,7 +35,6 @@ constexpr const char* kData = "training_data";
 constexpr const char* kTask = "task";
 constexpr const char* kMicroBatch = "per_device_train_batch_size";
 constexpr const char* kOptimizer = "optimizer";
-constexpr std::array kTaskNames{"classification", "regression", "causal_lm", "masked_lm"};
 constexpr const char* kInPlace = "in output_dir";
 constexpr const char* kBestModel = "exported_model";
 constexpr std::string_view kCommitOf = "commit of ";
@@ -148,7 +148,7 @@ RunIdentity::RunIdentity(const RunDescription& run, const TrainingSettings& sett
       settings_(settings),
       facts_{{kWeights, weights_fingerprint(run)},
              {kData, fmt::format("{:016x}", run.data_fingerprint)},
-             {kTask, kTaskNames.at(static_cast<int>(run.task))},
+             {kTask, config::name_of(run.task)},
              {kOptimizer, optimizer_name(run.job)},
              {kSampleOrder[0], std::to_string(run.job.seed)},
              {kSampleOrder[1], std::to_string(run.job.data.seed)},

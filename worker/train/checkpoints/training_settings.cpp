@@ -1,6 +1,5 @@
 #include "worker/train/checkpoints/training_settings.h"
 
-#include <algorithm>
 #include <array>
 #include <set>
 #include <string_view>
@@ -19,56 +18,12 @@ namespace {
 constexpr std::string_view kSettingPrefix = "setting.";
 constexpr const char* kGlobalBatch = "global_batch";
 
-/// How the keys begin that place the work, or that are compared by what they resolve to. Any other counts, so
-/// a new key is safe by default.
-constexpr std::array<std::string_view, 17> kLeftOut{"optim",
-                                                    "tf32",
-                                                    "zero_stage",
-                                                    "offload_",
-                                                    "nvme_path",
-                                                    "fsdp",
-                                                    "sharded_ddp",
-                                                    "deepspeed",
-                                                    "accelerate_config",
-                                                    "accelerator_config",
-                                                    "per_device_",
-                                                    "gradient_accumulation_steps",
-                                                    "global_batch_size",
-                                                    "bf16",
-                                                    "fp16",
-                                                    "full_determinism",
-                                                    "max_skipped_steps"};
-/// The exceptions to those, and to the keys of the model and the data.
-constexpr std::array<std::string_view, 9> kLeftIn{"optim_args.",
-                                                  "deepspeed.optimizer.",
-                                                  "deepspeed.scheduler.",
-                                                  "deepspeed.gradient_clipping",
-                                                  "accelerate_config.deepspeed_config.gradient_clipping",
-                                                  "freeze_parameters",
-                                                  "mlm_probability",
-                                                  "seed",
-                                                  "data_seed"};
-
-/// The model and the rows are compared by content, so that they may move.
-config::KeyTable keys_compared_otherwise() {
-  config::KeyTable table;
-  for (const auto add :
-       {config::add_model_keys, config::add_data_keys, config::add_launch_keys, config::add_output_keys}) {
-    add(table);
-  }
-  return table;
-}
-
+/// Those of the compared keys that are not at their defaults.
 std::map<std::string, std::string> written_values(const config::JobSource& source) {
   const config::Settings settings = config::unpack(source);
-  const config::KeyTable others = keys_compared_otherwise();
   std::map<std::string, std::string> values;
   for (const config::Key& key : config::key_table().keys()) {
-    const auto begins = [&](std::string_view prefix) { return key.name.starts_with(prefix); };
-    const bool left_out = others.find(key.name) != nullptr || std::ranges::any_of(kLeftOut, begins);
-    const bool has_members =
-        key.type.shape == config::Shape::kBlock || key.type.shape == config::Shape::kDocument;
-    if (has_members || (left_out && std::ranges::none_of(kLeftIn, begins))) continue;
+    if (key.rerun == config::Rerun::kSkips || key.has_members()) continue;
     for (const std::string& name : {key.name, key.name + "[0]", key.name + "[1]"}) {
       const config::Entry* entry = settings.find(name);
       if (entry != nullptr && entry->value != key.fallback) values[name] = entry->value;
@@ -100,7 +55,7 @@ std::string optimizer_name(const config::Job& job) {
 TrainingSettings::TrainingSettings(const config::JobSource& source, const config::Job& job, int world_size)
     : values_(written_values(source)) {
   values_["optimizer"] = optimizer_name(job);
-  values_["precision"] = std::array{"fp32", "bf16", "fp16"}.at(static_cast<int>(job.engine.precision));
+  values_["precision"] = config::name_of(job.engine.precision);
   config::Settings settings = config::unpack(source);
   for (const char* key : {"global_batch_size", "deepspeed.train_batch_size"}) {
     if (!settings.has(key)) continue;
