@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
-#include <limits>
 #include <random>
 
 #include <fmt/ranges.h>
@@ -17,7 +16,8 @@
 #include "proto/names.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
-#include "runtime/config/keys.h"
+#include "runtime/config/parts.h"
+#include "runtime/config/source.h"
 #include "runtime/config/syntax.h"
 
 namespace shardrun::launcher {
@@ -25,23 +25,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kMaxWorkers = 4096;
-constexpr int kMaxPort = 65535;
 constexpr int kStaticPort = 29500;
 constexpr int kC10dPort = 29400;
 constexpr const char* kLoopback = "127.0.0.1";
 constexpr const char* kTorchrunSignals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
 /// DeepSpeed's default, which some clouds' images provide.
 constexpr const char* kUsualHostfile = "/job/hostfile";
-/// PyTorch's own limit on a collective.
-constexpr double kStepTimeoutSeconds = 1800;
 
-std::optional<int> count_flag(const RunArguments& arguments, const std::string& flag, int least = 0,
-                              int most = std::numeric_limits<int>::max()) {
-  if (!arguments.has(flag)) return std::nullopt;
-  const std::optional<int> count = parse_count(arguments.text(flag));
-  if (count && *count >= least && *count <= most) return count;
-  throw InputError("--{} is '{}', but it must be an integer from {} to {}", flag, arguments.text(flag), least,
+std::optional<int> node_rank_of(const RunArguments& arguments, int most) {
+  if (!arguments.has("node_rank")) return std::nullopt;
+  const std::optional<int> rank = parse_count(arguments.text("node_rank"));
+  if (rank && *rank <= most) return rank;
+  throw InputError("--node_rank is '{}', but it must be an integer from 0 to {}", arguments.text("node_rank"),
                    most);
 }
 
@@ -52,63 +47,27 @@ double parse_seconds(const std::string& text, const std::string& name) {
   return seconds;
 }
 
-/// The one of several synonyms that was given, or "". DeepSpeed takes -1 for no value.
-std::string given_flag(const RunArguments& arguments, std::initializer_list<const char*> synonyms) {
-  std::string given;
-  for (const char* flag : synonyms) {
-    if (!arguments.has(flag) || (flag != *synonyms.begin() && arguments.text(flag) == "-1")) continue;
-    if (!given.empty() && arguments.text(given) != arguments.text(flag)) {
-      throw InputError("--{} is {} and --{} is {}; give only one of them", given, arguments.text(given), flag,
-                       arguments.text(flag));
-    }
-    given = flag;
+/// The flags that are job keys too, with the defaults and the rules of torchrun and deepspeed where those
+/// differ.
+config::Settings settings_of(const RunArguments& arguments, std::vector<std::string>& ignored) {
+  std::map<std::string, std::string> flags = arguments.flags;
+  flags.emplace("max_restarts", "0");
+  // PyTorch's own limit on a collective.
+  flags.emplace("step_timeout", "1800");
+  std::error_code missing;
+  if (arguments.is_deepspeed_line && !arguments.has("agents") && fs::is_regular_file(kUsualHostfile, missing))
+    flags.emplace("hostfile", kUsualHostfile);
+  for (const char* count : {"num_nodes", "num_gpus", "num_accelerators"}) {
+    // DeepSpeed takes -1 for no value.
+    if (arguments.text(count) == "-1") flags.erase(count);
   }
-  return given;
-}
-
-std::optional<config::NodeRange> nodes_of(const RunArguments& arguments) {
-  if (arguments.has("min_elastic_nodes") || arguments.has("max_elastic_nodes")) {
-    const std::string range = arguments.text("min_elastic_nodes") + ':' + arguments.text("max_elastic_nodes");
-    return config::parse_node_range(range, "--min_elastic_nodes with --max_elastic_nodes");
+  if (!arguments.text("rdzv_endpoint").empty()) {
+    flags.erase("master_addr");
+    flags.erase("master_port");
   }
-  const std::string flag = given_flag(arguments, {"nnodes", "num_nodes"});
-  if (flag.empty()) return std::nullopt;
-  return config::parse_node_range(arguments.text(flag), "--" + flag);
-}
-
-config::Endpoint master_of(const RunArguments& arguments) {
-  if (const std::string endpoint = arguments.text("rdzv_endpoint"); !endpoint.empty()) {
-    // Port 0 asks for a free one.
-    return config::parse_endpoint(
-        endpoint.ends_with(":0") ? endpoint.substr(0, endpoint.size() - 2) : endpoint, "--rdzv_endpoint");
-  }
-  config::Endpoint master;
-  const std::string address = arguments.text("master_addr");
-  if (!address.empty()) master = config::parse_endpoint(address, "--master_addr");
-  master.port = count_flag(arguments, "master_port", 0, kMaxPort).value_or(master.port);
-  return master;
-}
-
-/// Returns is_host, and adds the keys that have no effect to `ignored`.
-std::optional<bool> read_rendezvous_settings(const std::string& text, config::ClusterConfig& cluster,
-                                             std::vector<std::string>& ignored) {
-  std::optional<bool> is_host;
-  for (const std::string& item : config::split(text, ",")) {
-    const std::vector<std::string> pair = config::split(item, "= ");
-    if (pair.size() != 2) throw InputError("--rdzv_conf has '{}', but it must be KEY=VALUE,...", item);
-    const std::string name = pair[0] + " in --rdzv_conf";
-    if (pair[0] == "timeout" || pair[0] == "join_timeout") {
-      cluster.join_timeout_seconds = parse_seconds(pair[1], name);
-    } else if (pair[0] == "last_call_timeout") {
-      cluster.last_call_seconds = parse_seconds(pair[1], name);
-    } else if (pair[0] == "is_host") {
-      is_host = config::parse_boolean(pair[1]);
-      if (!is_host) throw InputError("{} is '{}', but it must be true or false", name, pair[1]);
-    } else {
-      ignored.push_back(name);
-    }
-  }
-  return is_host;
+  // It is read only where the nodes go by it.
+  flags.erase("node_rank");
+  return config::read_run_flags(flags, ignored);
 }
 
 /// As with torchrun, a name that cannot be handled is no error.
@@ -130,36 +89,6 @@ std::vector<int> signals_named(const std::string& names, std::vector<std::string
   return signals;
 }
 
-fs::path path_flag(const RunArguments& arguments, const std::string& flag) {
-  return arguments.text(flag).empty() ? fs::path() : fs::absolute(arguments.text(flag));
-}
-
-fs::path hostfile_of(const RunArguments& arguments) {
-  std::error_code ignored;
-  const bool implied = arguments.is_deepspeed_line && !arguments.has("hostfile") && !arguments.has("agents");
-  return implied && fs::is_regular_file(kUsualHostfile, ignored) ? kUsualHostfile
-                                                                 : path_flag(arguments, "hostfile");
-}
-
-config::ClusterConfig cluster_of(const RunArguments& arguments) {
-  config::ClusterConfig cluster{.nnodes = nodes_of(arguments),
-                                .rdzv_id = arguments.text("rdzv_id"),
-                                .local_addr = arguments.text("local_addr"),
-                                .hostfile = hostfile_of(arguments),
-                                .include = arguments.text("include"),
-                                .exclude = arguments.text("exclude"),
-                                .ssh_port = count_flag(arguments, "ssh_port", 1, kMaxPort).value_or(0),
-                                .launcher_args = arguments.text("launcher_args"),
-                                .no_ssh = arguments.has("no_ssh"),
-                                .venv_script = arguments.text("venv_script"),
-                                .requeue = arguments.has("requeue"),
-                                .secret_file = path_flag(arguments, "secret_file")};
-  for (const std::string& agent : config::split(arguments.text("agents"), ",")) {
-    cluster.agents.push_back(config::parse_endpoint(agent, "--agents"));
-  }
-  return cluster;
-}
-
 /// Takes torchrun's rules for nodes that the user starts one by one.
 void use_given_endpoint(const RunArguments& arguments, bool under_slurm, config::ClusterConfig& cluster) {
   const std::string backend = arguments.has("rdzv_backend") ? arguments.text("rdzv_backend") : "static";
@@ -167,7 +96,6 @@ void use_given_endpoint(const RunArguments& arguments, bool under_slurm, config:
     throw InputError("--rdzv_backend is '{}', but it must be static or c10d; the nodes need no other server",
                      backend);
   }
-  cluster.master = master_of(arguments);
   if (cluster.master.host.empty() && arguments.is_deepspeed_line) {
     throw InputError("the job has {} nodes, but nothing says which; give a --hostfile", cluster.nnodes->max);
   }
@@ -176,50 +104,25 @@ void use_given_endpoint(const RunArguments& arguments, bool under_slurm, config:
   if (backend == "c10d" && arguments.has("rdzv_endpoint")) return;
   // Slurm's tasks all have the same line, so they cannot all be node 0.
   if (under_slurm && !arguments.has("node_rank")) return;
-  cluster.node_rank = count_flag(arguments, "node_rank", 0, cluster.nnodes->max - 1).value_or(0);
-}
-
-void keep_to_this_node(config::ClusterConfig& cluster) {
-  if (!cluster.hostfile.empty() || !cluster.agents.empty())
-    throw InputError("--standalone is for this node alone, so it takes neither --hostfile nor --agents");
-  cluster.nnodes = {1, 1};
-  cluster.master = {.host = kLoopback};
+  cluster.node_rank = node_rank_of(arguments, cluster.nnodes->max - 1).value_or(0);
 }
 
 /// Whether the rendezvous is at the user's address and port, which are otherwise the program's.
-bool uses_given_endpoint(const RunArguments& arguments, const config::ClusterConfig& cluster,
-                         bool under_slurm) {
+bool uses_given_endpoint(const config::ClusterConfig& cluster, bool under_slurm) {
   if (!cluster.hostfile.empty()) return cluster.no_ssh;
   const bool several = cluster.nnodes && cluster.nnodes->max > 1 && cluster.agents.empty();
-  return several && (!under_slurm || !master_of(arguments).host.empty());
+  return several && (!under_slurm || !cluster.master.host.empty());
 }
 
-config::LaunchConfig launch_of(const RunArguments& arguments, bool placed_by_site) {
-  config::LaunchConfig launch{.max_restarts = count_flag(arguments, "max_restarts").value_or(0),
-                              .step_timeout_seconds = kStepTimeoutSeconds};
-  for (const auto& [name, seconds] : {std::pair("heartbeat_timeout", &launch.heartbeat_timeout_seconds),
-                                      std::pair("step_timeout", &launch.step_timeout_seconds)}) {
-    if (arguments.has(name)) *seconds = parse_seconds(arguments.text(name), fmt::format("--{}", name));
-    if (*seconds == 0) throw InputError("--{} must be above 0", name);
-  }
-  const std::string flag = given_flag(arguments, {"nproc_per_node", "num_gpus", "num_accelerators"});
-  const std::string text = arguments.text(flag);
-  if (text == "gpu") {
-    launch.device = config::DeviceChoice::kCuda;
-  } else if (text == "cpu" || (text == "auto" && !placed_by_site)) {
-    const Node node =
-        take_inventory(text == "cpu" ? config::DeviceChoice::kCpu : config::DeviceChoice::kAuto, {});
+/// Where nothing else places the processes, "auto" and the default mean what they do to torchrun.
+void count_as_torchrun(const RunArguments& arguments, config::Settings& settings,
+                       config::LaunchConfig& launch) {
+  if (!settings.has("nproc_per_node")) {
+    if (!arguments.is_deepspeed_line) launch.nproc_per_node = 1;
+  } else if (settings.text("nproc_per_node") == "auto") {
+    const Node node = take_inventory(config::DeviceChoice::kAuto, {});
     launch.nproc_per_node = node.gpus > 0 ? node.gpus : node.cores;
-  } else if (!flag.empty() && text != "auto") {
-    launch.nproc_per_node = parse_count(text).value_or(0);
-    if (launch.nproc_per_node < 1 || launch.nproc_per_node > kMaxWorkers) {
-      throw InputError("--{} is '{}', but it must be gpu, cpu, auto, or an integer from 1 to {}", flag, text,
-                       kMaxWorkers);
-    }
-  } else if (!placed_by_site && !arguments.is_deepspeed_line) {
-    launch.nproc_per_node = 1;
   }
-  return launch;
 }
 
 std::string random_name() {
@@ -229,8 +132,12 @@ std::string random_name() {
 
 /// Slurm's tasks need a folder that all of them see, and what is kept off the console must stay somewhere.
 fs::path log_dir_of(const RunArguments& arguments, const Environment& environment) {
-  const std::string flag = given_flag(arguments, {"log_dir", "enable_each_rank_log"});
-  if (!arguments.text(flag).empty()) return path_flag(arguments, flag);
+  const std::string given = arguments.text("log_dir");
+  const std::string synonym = arguments.text("enable_each_rank_log");
+  if (!given.empty() && !synonym.empty() && given != synonym)
+    throw InputError("--log_dir is {} and --enable_each_rank_log is {}; give only one of them", given,
+                     synonym);
+  if (!given.empty() || !synonym.empty()) return fs::absolute(given.empty() ? synonym : given);
   const std::optional<std::string> step = slurm_step(environment);
   if (step && !arguments.has("standalone")) return fs::absolute("shardrun-" + *step);
   if (!arguments.has("redirects") && !arguments.has("local_ranks_filter")) return {};
@@ -316,26 +223,24 @@ ProgramJob make_program_job(const RunArguments& arguments) {
   const Environment environment = own_environment();
   const bool alone = arguments.has("standalone");
   const bool under_slurm = !alone && !slurm_job(environment).empty();
-  config::ClusterConfig cluster = cluster_of(arguments);
   std::vector<std::string> ignored = arguments.ignored;
-  const std::optional<bool> is_host = read_rendezvous_settings(arguments.text("rdzv_conf"), cluster, ignored);
-  if (alone) keep_to_this_node(cluster);
+  config::Settings settings = settings_of(arguments, ignored);
+  config::ClusterConfig cluster = config::cluster_of(settings);
+  const config::Endpoint master = cluster.master;
   const bool listed = !cluster.hostfile.empty() || !cluster.include.empty() || !cluster.exclude.empty();
-  const bool as_told = uses_given_endpoint(arguments, cluster, under_slurm);
+  const bool as_told = uses_given_endpoint(cluster, under_slurm);
   if (as_told && listed) {
-    cluster.master = master_of(arguments);
-    cluster.node_rank = count_flag(arguments, "node_rank");
+    cluster.node_rank = node_rank_of(arguments, config::kMaxNodes);
   } else if (as_told) {
     use_given_endpoint(arguments, under_slurm, cluster);
-  } else if (!cluster.hostfile.empty()) {
-    cluster.master.host = master_of(arguments).host;
+  } else if (!alone) {
+    cluster.master = {.host = cluster.hostfile.empty() ? "" : master.host};
   }
 
-  ProgramJob job{
-      .launch = launch_of(arguments, listed || !cluster.agents.empty() || (under_slurm && !as_told)),
-      .log_dir = log_dir_of(arguments, environment)};
+  ProgramJob job{.launch = config::launch_of(settings), .log_dir = log_dir_of(arguments, environment)};
+  if (!listed && cluster.agents.empty() && (!under_slurm || as_told))
+    count_as_torchrun(arguments, settings, job.launch);
   job.site = find_site(cluster, job.launch);
-  job.site.is_host = is_host;
   if (!job.log_dir.empty() && is_one_of_several_jobs(job.site, environment))
     job.log_dir /= "task-" + variable(environment, "SLURM_PROCID");
   // Unless GPUs are to be counted or shared out, what the program computes on is its own affair.
@@ -345,8 +250,7 @@ ProgramJob make_program_job(const RunArguments& arguments) {
   describe_program(arguments, environment, job);
   job.program.options[option::kSignals] =
       fmt::to_string(fmt::join(signals_named(arguments.text("signals_to_handle"), ignored), ","));
-  if (!as_told && !alone && !arguments.has("rdzv_endpoint"))
-    give_master_to_program(master_of(arguments), job);
+  if (!as_told && !alone && !arguments.has("rdzv_endpoint")) give_master_to_program(master, job);
   if (!ignored.empty()) job.notes.push_back(fmt::format("ignored: {}", fmt::join(ignored, ", ")));
   // Finds a malformed option before anything starts.
   describe_process(job.program, {});

@@ -58,10 +58,8 @@ struct ClusterConfig {
   std::filesystem::path tls_key;
 };
 
-/// All three throw InputError. `source` names the setting in it.
+/// Both throw InputError. `source` names the setting in it.
 ClusterConfig resolve_cluster(const JobSource& source);
-/// "N" or "MIN:MAX".
-NodeRange parse_node_range(std::string_view text, std::string_view source);
 /// "HOST", "HOST:PORT", ":PORT" or "[IPV6]:PORT".
 Endpoint parse_endpoint(std::string_view text, std::string_view source);
 

@@ -33,6 +33,19 @@ std::optional<int> integer_up_to(int most, std::string_view text) {
   return number && *number >= 0 && *number <= most ? number : std::nullopt;
 }
 
+/// "N" or "MIN:MAX".
+NodeRange parse_node_range(std::string_view text, std::string_view source) {
+  const std::size_t colon = text.find(':');
+  const std::optional<int> least = integer_up_to(kMaxNodes, text.substr(0, colon));
+  const std::optional<int> most =
+      colon == std::string_view::npos ? least : integer_up_to(kMaxNodes, text.substr(colon + 1));
+  if (!least || !most || *least < 1 || *least > *most) {
+    throw InputError("{} is {}, but it must be N or MIN:MAX, with 1 <= MIN <= MAX <= {}", source, text,
+                     kMaxNodes);
+  }
+  return {*least, *most};
+}
+
 Endpoint endpoint_at(Settings& settings, const std::string& key) {
   return settings.has(key) ? parse_endpoint(settings.text(key), settings.find(key)->source) : Endpoint();
 }
@@ -93,18 +106,6 @@ void check_cluster(const ClusterConfig& cluster, const Settings& settings) {
 std::string Endpoint::text() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
                                              : fmt::format("[{}]:{}", host, port);
-}
-
-NodeRange parse_node_range(std::string_view text, std::string_view source) {
-  const std::size_t colon = text.find(':');
-  const std::optional<int> least = integer_up_to(kMaxNodes, text.substr(0, colon));
-  const std::optional<int> most =
-      colon == std::string_view::npos ? least : integer_up_to(kMaxNodes, text.substr(colon + 1));
-  if (!least || !most || *least < 1 || *least > *most) {
-    throw InputError("{} is {}, but it must be N or MIN:MAX, with 1 <= MIN <= MAX <= {}", source, text,
-                     kMaxNodes);
-  }
-  return {*least, *most};
 }
 
 Endpoint parse_endpoint(std::string_view text, std::string_view source) {

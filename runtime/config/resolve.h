@@ -55,7 +55,4 @@ struct DeepSpeedConfig {
 /// From a path or from JSON text; "auto" takes a job's default. Throws InputError.
 DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts& facts);
 
-/// The job keys that have an effect, one to a line, for `--help`.
-std::string job_keys_help();
-
 }  // namespace shardrun::config
