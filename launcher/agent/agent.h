@@ -9,7 +9,7 @@
 
 namespace shardrun::launcher {
 
-/// A way into a job.
+/// An address of a job's coordinator, with a token that it may accept.
 struct Door {
   std::string host;
   int port = 0;
@@ -17,7 +17,7 @@ struct Door {
 };
 
 struct AgentOptions {
-  /// Less what the connection tells.
+  /// What the agent tells the coordinator about itself. Its address is added once it has connected.
   protocol::Application application;
   std::optional<protocol::Program> program;
   std::filesystem::path worker_program;
@@ -26,19 +26,19 @@ struct AgentOptions {
   /// Whether other agents may need to reach it, and from other hosts.
   bool has_peers = true;
   bool open_to_network = true;
-  /// Somebody reads its own output. Otherwise a program's goes to the coordinator's console.
+  /// Whether the user sees the agent's own output. If not, a program's output goes to the coordinator.
   bool has_console = true;
-  /// As in Site.
+  /// See Site::shares_console.
   bool shares_console = false;
 };
 
-/// What came of knocking at a door.
+/// The result of one attempt to join a job and serve it.
 struct Visit {
-  /// Unset if the agent did not get in.
+  /// The job's exit code. Unset if the agent could not join.
   std::optional<ExitCode> code;
-  /// It did not get in, though something listens there.
+  /// Whether something listened at the address, although the agent could not join.
   bool reached = false;
-  /// The job's last words, or why the agent did not get in.
+  /// The job's final message, or why the agent could not join.
   std::string reason;
 };
 

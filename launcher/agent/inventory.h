@@ -9,14 +9,14 @@
 
 namespace shardrun::launcher {
 
-/// Of this program.
+/// The version of this program.
 std::string version();
 
-/// What one agent gives a job.
+/// The part of its host that one agent gives to a job.
 struct Share {
-  /// The host's name in reports. Empty: its own.
+  /// The host's name in reports. If empty, the host name is used.
   std::string name;
-  /// 0: as nproc_per_node says.
+  /// How many workers it runs. If 0, nproc_per_node decides.
   int workers = 0;
   /// Indices among the visible GPUs, if there are any, to which CUDA_VISIBLE_DEVICES is narrowed. Empty: all.
   std::vector<int> devices;

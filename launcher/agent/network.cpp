@@ -6,7 +6,6 @@
 #include <memory>
 #include <vector>
 
-#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -14,6 +13,7 @@
 #include <sys/un.h>
 
 #include "launcher/core/placement.h"
+#include "runtime/base/host_network.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -26,15 +26,6 @@ struct SocketAddress {
 };
 
 [[noreturn]] void throw_reason(int error) { throw Error("{}", std::generic_category().message(error)); }
-
-/// Empty for what is not an IP address.
-std::string numeric(const sockaddr* address) {
-  std::array<char, NI_MAXHOST> text{};
-  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6)) return {};
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  return ::getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0 ? text.data()
-                                                                                                 : "";
-}
 
 std::vector<SocketAddress> resolve(const std::string& host, int port) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
@@ -86,26 +77,6 @@ Descriptor bound_to(SocketAddress address, int reuses = 0) {
   return ::bind(socket.get(), address.get(), address.size) == 0 ? std::move(socket) : Descriptor();
 }
 
-struct Interface {
-  std::string name;
-  std::string address;
-};
-
-/// One entry for each address, IPv4 first.
-std::vector<Interface> interfaces() {
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) return {};
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-  std::vector<Interface> found;
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family)
-        found.push_back({entry->ifa_name, numeric(entry->ifa_addr)});
-    }
-  }
-  return found;
-}
-
 }  // namespace
 
 Connection connect_to(const std::string& host, int port, std::chrono::milliseconds patience) {
@@ -115,7 +86,7 @@ Connection connect_to(const std::string& host, int port, std::chrono::millisecon
     error = socket.get() < 0 ? errno : connect_socket(socket.get(), address, patience);
     SocketAddress local;
     if (error == 0 && ::getsockname(socket.get(), local.get(), &local.size) == 0)
-      return {std::move(socket), numeric(local.get()), numeric(address.get())};
+      return {std::move(socket), numeric_address(local.get()), numeric_address(address.get())};
   }
   throw_reason(error);
 }
@@ -123,7 +94,7 @@ Connection connect_to(const std::string& host, int port, std::chrono::millisecon
 std::string own_address(const std::string& host) {
   try {
     for (SocketAddress& address : resolve(host, 0)) {
-      if (bound_to(address).get() >= 0) return numeric(address.get());
+      if (bound_to(address).get() >= 0) return numeric_address(address.get());
     }
     return {};
   } catch (const Error&) {
@@ -132,8 +103,8 @@ std::string own_address(const std::string& host) {
 }
 
 std::string interface_of(const std::string& address) {
-  for (const Interface& interface : interfaces()) {
-    if (interface.address == address) return interface.name;
+  for (const HostAddress& own : host_addresses()) {
+    if (own.address == address) return own.interface;
   }
   return {};
 }
@@ -148,8 +119,8 @@ std::string chosen_address(const std::string& local_addr) {
   const char* variable = std::getenv("GLOO_SOCKET_IFNAME");
   const std::string_view names = variable != nullptr ? variable : "";
   if (names.empty()) return {};
-  for (const Interface& interface : interfaces()) {
-    if (interface.name == names.substr(0, names.find(','))) return interface.address;
+  for (const HostAddress& own : host_addresses()) {
+    if (own.interface == names.substr(0, names.find(','))) return own.address;
   }
   throw InputError("GLOO_SOCKET_IFNAME is {}, but no interface of that name has an address on this host",
                    names);

@@ -11,7 +11,7 @@ class OomWatch {
  public:
   explicit OomWatch(std::filesystem::path counters = "/proc/vmstat");
 
-  /// Whether the kernel has killed a process since the last age() but one.
+  /// Whether the kernel has killed a process since the second most recent call of age().
   bool killed_lately() const { return read_count() > older_count_; }
 
   /// Call it now and then, so that another process's old death is not taken for a worker's. A victim

@@ -16,7 +16,7 @@ namespace shardrun::launcher {
 /// nobody else. The start of a line waits a moment for its end, so that the ranks' lines do not mix.
 class OutputPump {
  public:
-  /// `stream` is STDOUT_FILENO or STDERR_FILENO. Its last `bytes` are empty.
+  /// `stream` is STDOUT_FILENO or STDERR_FILENO. A call with empty `bytes` ends that stream.
   using Sink = std::function<void(int stream, std::string_view bytes)>;
 
   OutputPump(Descriptor out, Descriptor err, Sink sink);
@@ -24,7 +24,7 @@ class OutputPump {
   OutputPump& operator=(const OutputPump&) = delete;
   ~OutputPump() { finish(); }
 
-  /// From now on, the console holds the child up no more.
+  /// Makes the pump keep reading even while the console is behind, so that the child can end.
   void hurry() { hurried_ = true; }
 
   /// Passes on what has been written so far, without waiting for whoever else may hold the pipes, and stops.

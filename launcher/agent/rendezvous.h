@@ -16,7 +16,7 @@ inline constexpr const char* kSecretVariable = "SHARDRUN_SECRET";
 /// it is missing. Throws InputError.
 std::string find_secret(const std::filesystem::path& file);
 
-/// What tells a job from the others that its coordinator's host may have.
+/// A text that differs between the jobs of one host, so that one secret gives each its own credentials.
 std::string job_purpose(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file);
 
 /// Where a job takes the nodes that know the user's secret, and what their credentials are derived from.
@@ -39,7 +39,7 @@ std::optional<SecretDoor> find_secret_door(const config::ClusterConfig& cluster,
 ExitCode rendezvous_and_serve(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
                               const AgentOptions& options);
 
-/// Tries for a few seconds to hand in an application with an excuse. Throws Error.
+/// Tries for a few seconds to tell the coordinator why this node cannot take part. Throws Error.
 void send_excuse(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
                  const protocol::Application& application);
 

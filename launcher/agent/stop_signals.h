@@ -10,7 +10,7 @@
 /// one that comes after Asio has put back the default action cannot change the exit code.
 namespace shardrun::launcher {
 
-/// Those that the user has added. It is set before any thread starts.
+/// The stop signals that the user has added. It is set before any thread starts.
 inline std::vector<int> added_stop_signals;
 
 inline std::vector<int> stop_signals() {

@@ -38,7 +38,7 @@ class Target {
   std::optional<protocol::JobStatus> ask(const Contact& contact, Call call, std::string& problem);
 
   std::string name_;
-  /// Given, or else learnt from the first answer; the status of a job that has ended is there.
+  /// The job's output folder, as given or as the first answer names it. It holds the status of an ended job.
   std::optional<std::filesystem::path> folder_;
   std::optional<Contact> given_;
 

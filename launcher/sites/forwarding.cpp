@@ -12,6 +12,7 @@
 
 #include "launcher/system/host_name.h"
 #include "runtime/base/error.h"
+#include "runtime/base/text.h"
 #include "runtime/config/syntax.h"
 
 namespace shardrun::launcher {
@@ -22,12 +23,6 @@ namespace fs = std::filesystem;
 // DeepSpeed's five, and those that change what our own workers read or compute.
 constexpr std::array kForwardedPrefixes = {"NCCL",     "PYTHON", "UCX", "MV2",  "MLFLOW",   "TORCH_",
                                            "PYTORCH_", "GLOO_",  "HF_", "OMP_", "SHARDRUN_"};
-
-std::string trimmed(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(" \t");
-  if (first == std::string_view::npos) return {};
-  return std::string(text.substr(first, text.find_last_not_of(" \t") - first + 1));
-}
 
 bool is_variable_name(std::string_view name) {
   return !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
@@ -58,16 +53,16 @@ void read_exports_of(const fs::path& path, std::vector<std::string>& exports) {
   int number = 0;
   for (std::string line; std::getline(lines, line);) {
     ++number;
-    line = trimmed(line);
+    line = std::string(trimmed(line));
     if (line.empty() || line.starts_with('#')) continue;
     if (line.starts_with("export ")) line.erase(0, line.find(' '));
     const std::size_t equals = line.find('=');
-    const std::string name = trimmed(line.substr(0, equals));
+    const std::string name(trimmed(line.substr(0, equals)));
     // The line may hold a secret, so the message does not show it.
     if (equals == std::string::npos || !is_variable_name(name)) {
       throw InputError("{}, line {}: expected NAME=VALUE", path.string(), number);
     }
-    const std::string value = trimmed(line.substr(equals + 1));
+    const std::string value(trimmed(line.substr(equals + 1)));
     if (!expanded(value)) {
       throw InputError(
           "{}, line {}: the value of {} has a command or a broken ${{...}}; put it in single quotes to keep "

@@ -28,7 +28,7 @@ struct HostFilter {
   std::string include;
   std::string exclude;
   int least_hosts = 1;
-  /// Only so many of the first hosts, and of each host's first slots.
+  /// These limit the job to the first hosts, and to the first slots of each.
   std::optional<int> most_hosts;
   std::optional<int> slots;
 };

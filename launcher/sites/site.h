@@ -13,7 +13,7 @@
 
 namespace shardrun::launcher {
 
-/// Where a standing agent listens by default.
+/// The default port of `shardrun agent`, which serves one job after another.
 inline constexpr int kDaemonPort = 29600;
 
 /// A host on which the coordinator has an agent started.

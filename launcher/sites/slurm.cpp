@@ -14,6 +14,7 @@
 #include "launcher/system/host_name.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
+#include "runtime/base/host_memory.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -120,11 +121,9 @@ std::vector<std::string> srun_command(const std::string& node, int cpus) {
 /// sbatch hands the variables of a step that it was called in to the script, so only the title of the task's
 /// parent, "slurmstepd: [JOB.batch]", tells the two apart.
 bool is_batch_script(int task_pid) {
-  std::ifstream status(fmt::format("/proc/{}/status", task_pid));
-  std::string word;
-  while (status >> word && word != "PPid:") continue;
+  const auto parent = read_number(fmt::format("/proc/{}/status", task_pid), "PPid:");
   std::string title;
-  if (status >> word) std::getline(std::ifstream(fmt::format("/proc/{}/cmdline", word)), title);
+  if (parent) std::getline(std::ifstream(fmt::format("/proc/{}/cmdline", *parent)), title);
   return title.find(".batch]") != std::string::npos;
 }
 

@@ -6,7 +6,7 @@
 
 namespace shardrun {
 
-/// Those that this process may run on. Empty if the kernel does not tell.
+/// The CPUs that this process may run on. Empty if the kernel does not tell.
 std::vector<int> allowed_cpus();
 
 /// A container's limit on CPU time, in cores, from the cgroup files (v1 or v2) under `root`.

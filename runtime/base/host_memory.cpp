@@ -17,18 +17,6 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t kUnlimited = std::numeric_limits<std::int64_t>::max();
 
-/// The number after `key` on the first line that starts with it, in bytes.
-std::optional<std::int64_t> read_bytes(const fs::path& path, std::string_view key = "") {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    if (!line.starts_with(key)) continue;
-    std::int64_t number = 0;
-    if (!(std::istringstream(line.substr(key.size())) >> number)) return std::nullopt;
-    return line.ends_with("kB") ? number * 1024 : number;
-  }
-  return std::nullopt;
-}
-
 struct CgroupNames {
   const char* mount;
   const char* limit;
@@ -49,9 +37,9 @@ std::int64_t room_in_cgroup(const fs::path& root, const CgroupNames& names, cons
   std::int64_t room = kUnlimited;
   for (fs::path level = cgroup.relative_path();; level = level.parent_path()) {
     const fs::path folder = root / names.mount / level;
-    if (const auto limit = read_bytes(folder / names.limit)) {
-      const std::int64_t used = read_bytes(folder / names.usage).value_or(0) -
-                                read_bytes(folder / "memory.stat", names.reclaimable).value_or(0);
+    if (const auto limit = read_number(folder / names.limit)) {
+      const std::int64_t used = read_number(folder / names.usage).value_or(0) -
+                                read_number(folder / "memory.stat", names.reclaimable).value_or(0);
       room = std::min(room, *limit - (usage == Usage::kCounted ? std::max<std::int64_t>(used, 0) : 0));
     }
     if (level.empty()) return room;
@@ -78,11 +66,22 @@ std::int64_t room_in_rlimit(int resource, std::int64_t used) {
 
 }  // namespace
 
+std::optional<std::int64_t> read_number(const fs::path& path, std::string_view key) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (!line.starts_with(key)) continue;
+    std::int64_t number = 0;
+    if (!(std::istringstream(line.substr(key.size())) >> number)) return std::nullopt;
+    return line.ends_with("kB") ? number * 1024 : number;
+  }
+  return std::nullopt;
+}
+
 std::int64_t spare_memory(int processes, const fs::path& root) {
   const auto own = [&](std::string_view key) {
-    return read_bytes(root / "proc/self/status", key).value_or(0);
+    return read_number(root / "proc/self/status", key).value_or(0);
   };
-  const std::int64_t shared = std::min(read_bytes(root / "proc/meminfo", "MemAvailable:").value_or(0),
+  const std::int64_t shared = std::min(read_number(root / "proc/meminfo", "MemAvailable:").value_or(0),
                                        room_in_cgroups(root, Usage::kCounted));
   const std::int64_t room = std::min({shared / processes, room_in_rlimit(RLIMIT_AS, own("VmSize:")),
                                       room_in_rlimit(RLIMIT_DATA, own("VmData:"))});
@@ -91,11 +90,11 @@ std::int64_t spare_memory(int processes, const fs::path& root) {
 }
 
 std::int64_t memory_limit(int processes, const fs::path& root) {
-  const std::int64_t shared = std::min(read_bytes(root / "proc/meminfo", "MemTotal:").value_or(kUnlimited),
+  const std::int64_t shared = std::min(read_number(root / "proc/meminfo", "MemTotal:").value_or(kUnlimited),
                                        room_in_cgroups(root, Usage::kIgnored));
   return std::min({shared / processes, room_in_rlimit(RLIMIT_AS, 0), room_in_rlimit(RLIMIT_DATA, 0)});
 }
 
-std::int64_t resident_bytes() { return read_bytes("/proc/self/status", "VmRSS:").value_or(0); }
+std::int64_t resident_bytes() { return read_number("/proc/self/status", "VmRSS:").value_or(0); }
 
 }  // namespace shardrun

@@ -15,13 +15,10 @@ inline constexpr int kMaxNesting = 100;
 /// A parsed value takes up to 100 bytes, for as few as two of text.
 inline constexpr std::size_t kMaxJsonValues = 1 << 23;
 
-/// As read_file. A larger file is not read, and an endless one only that far.
-std::string read_file_within(const std::filesystem::path& path, std::size_t max_bytes);
-
 /// Looks at text before a parser builds it. `name` begins the message.
 void check_json_limits(std::string_view text, std::string_view name, std::size_t max_values = kMaxJsonValues);
 
-/// The text, unparsed.
+/// Reads a JSON file and checks it against the limits, without parsing it.
 std::string read_json_file(const std::filesystem::path& path);
 
 }  // namespace shardrun

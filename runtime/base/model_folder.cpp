@@ -4,6 +4,10 @@
 #include <array>
 
 #include <fnmatch.h>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/error.h"
+#include "runtime/base/input_limits.h"
 
 namespace shardrun {
 namespace {
@@ -49,6 +53,14 @@ std::vector<std::string> model_files_in(const std::filesystem::path& folder) {
   }
   std::ranges::sort(names);
   return names;
+}
+
+std::map<std::string, std::string> read_weight_map(const std::filesystem::path& index) try {
+  std::map<std::string, std::string> files = nlohmann::json::parse(read_json_file(index)).at("weight_map");
+  if (files.empty()) throw InputError("{} lists no tensors in its weight_map", index.string());
+  return files;
+} catch (const nlohmann::json::exception& error) {
+  throw InputError("{} has no weight_map from tensor names to files ({})", index.string(), error.what());
 }
 
 }  // namespace shardrun

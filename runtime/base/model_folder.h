@@ -2,6 +2,7 @@
 
 #include <array>
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,5 +23,8 @@ bool is_weights_name(const std::string& name);
 /// The files of a folder that loaders read as parts of a model: weights, configuration and tokenizer. The
 /// names are sorted, and relative to the folder.
 std::vector<std::string> model_files_in(const std::filesystem::path& folder);
+
+/// The file of each tensor, from the index of weights that are in several. Throws InputError.
+std::map<std::string, std::string> read_weight_map(const std::filesystem::path& index);
 
 }  // namespace shardrun

@@ -5,8 +5,9 @@
 #include <iterator>
 #include <limits>
 #include <numeric>
+#include <span>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace shardrun {
 namespace {
@@ -100,6 +101,17 @@ std::string lower_case(std::string_view text) {
     if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
   }
   return result;
+}
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
+  return text.substr(0, text.find_last_not_of(" \t") + 1);
+}
+
+std::string some_of(const std::vector<std::string>& names, std::size_t most_shown) {
+  if (names.size() <= most_shown) return fmt::to_string(fmt::join(names, ", "));
+  return fmt::format("{} and {} more", fmt::join(std::span(names).first(most_shown), ", "),
+                     names.size() - most_shown);
 }
 
 std::string format_bytes(std::int64_t bytes) {

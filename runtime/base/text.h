@@ -17,6 +17,12 @@ std::optional<std::string> close_match(std::string_view word, const std::vector<
 /// ASCII letters only.
 std::string lower_case(std::string_view text);
 
+/// Without the spaces and tabs at its ends.
+std::string_view trimmed(std::string_view text);
+
+/// "a, b, c, d and 9 more".
+std::string some_of(const std::vector<std::string>& names, std::size_t most_shown = 4);
+
 /// "1.88 GB": decimal units, three significant digits.
 std::string format_bytes(std::int64_t bytes);
 

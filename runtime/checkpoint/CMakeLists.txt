@@ -5,4 +5,5 @@ shardrun_library(checkpoint
           reader.cpp safetensors.cpp saver.cpp snapshot.cpp start.cpp
   PUBLIC shardrun::base
   PRIVATE shardrun::weights)
-target_include_directories(shardrun_checkpoint SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+# Of LibTorch it takes only the 16-bit floats, which are all in headers.
+target_include_directories(shardrun_checkpoint SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${TORCH_INCLUDE_DIRS})

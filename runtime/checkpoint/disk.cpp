@@ -60,10 +60,9 @@ void Disk::sync(const File& file, const std::function<void(std::int64_t)>& synce
     constexpr unsigned kFlags =
         SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
     if (::sync_file_range(file.descriptor(), end - kSyncBytes, kSyncBytes, kFlags) != 0) {
-      const int cause = errno;
-      if (cause == ENOSYS || cause == EINVAL || cause == EOPNOTSUPP || cause == EINTR) break;
+      if (errno == ENOSYS || errno == EINVAL || errno == EOPNOTSUPP || errno == EINTR) break;
       // The kernel reports a failed write-back once, so the fsync below would not.
-      throw Error("cannot sync {}: {}", file.path().string(), std::generic_category().message(cause));
+      file.fail("sync");
     }
     synced(end);
   }

@@ -9,7 +9,7 @@ namespace shardrun::checkpoint {
 
 /// What a run may do with a model's file that is in the way of its export.
 enum class Claim {
-  /// Somebody else's, so a job or an export that meets it is refused.
+  /// The file is somebody else's, so a job or an export that would replace it is refused.
   kNone,
   /// The run goes on beside it, and its export sets the file aside.
   kSetAside,
@@ -21,7 +21,7 @@ enum class Claim {
 /// and exports hold nothing of ours. It is kept in the run's output folder, and only ever grows.
 class Ledger {
  public:
-  /// It claims nothing, and is kept nowhere.
+  /// An empty ledger that is not stored on disk.
   Ledger() = default;
   Ledger(const std::filesystem::path& output_dir, const std::string& run_id);
 
@@ -39,7 +39,7 @@ class Ledger {
 
   std::filesystem::path output_dir_;
   std::filesystem::path file_;
-  /// By place and signature.
+  /// The key is the folder that the claim applies to, then the file's size, checksum and name.
   std::map<std::string, Claim> claims_;
 };
 

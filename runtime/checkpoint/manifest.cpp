@@ -8,6 +8,7 @@
 #include <fnmatch.h>
 #include <nlohmann/json.hpp>
 
+#include "runtime/base/files.h"
 #include "runtime/base/input_limits.h"
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/checkpoint/limits.h"
@@ -210,7 +211,7 @@ Manifest read_manifest(const std::filesystem::path& checkpoint) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(checkpoint / kManifestFile, ignored))
     throw Error("{} is missing", kManifestFile);
-  const std::string text = read_file_within(checkpoint / kManifestFile, kMaxWholeFileBytes);
+  const std::string text = read_file(checkpoint / kManifestFile, kMaxWholeFileBytes);
   if (!text.starts_with(first_line(std::string_view(text).substr(text.find('\n') + 1)))) {
     throw Error("{} does not match its checksum", kManifestFile);
   }

@@ -76,7 +76,7 @@ struct Manifest {
 std::string shard_name(int rank, int world_size);
 /// The name of a rank's second shard, which holds the optimizer's state so that it can be dropped.
 std::string moments_name(int rank, int world_size);
-/// True for both kinds.
+/// True for the names of both shard_name() and moments_name().
 bool is_shard_name(const std::string& name);
 bool is_moments_name(const std::string& name);
 /// The name of a range's tensor within its shard.

@@ -4,7 +4,7 @@
 
 #include <fcntl.h>
 
-#include "runtime/base/input_limits.h"
+#include "runtime/base/files.h"
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/checkpoint/limits.h"
 
@@ -13,23 +13,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::int64_t kVerifyBytes = 1 << 20;
 /// Well inside the usual limit of 1024 descriptors, however many ranks wrote.
 constexpr std::size_t kMaxOpenShards = 128;
-
-std::string checksum_of_file(const fs::path& path, const std::function<void(std::int64_t)>& advance) {
-  const File file(path, O_RDONLY);
-  const std::int64_t size = file.size();
-  std::vector<std::byte> buffer(std::min(size, kVerifyBytes));
-  Checksum checksum;
-  for (std::int64_t offset = 0; offset < size; offset += kVerifyBytes) {
-    const std::span part = std::span(buffer).first(std::min(kVerifyBytes, size - offset));
-    file.read_at(offset, part);
-    checksum.add(part);
-    advance(std::ssize(part));
-  }
-  return checksum.text();
-}
 
 }  // namespace
 
@@ -64,13 +49,13 @@ void Reader::verify(int rank, int world_size, const Progress& progress) const {
     total += share.back()->bytes;
   }
   std::int64_t done = 0;
-  const auto advance = [&](std::int64_t bytes) {
-    progress("verifying the checkpoint", done += bytes, total);
-  };
   for (const FileRecord* file : share) {
-    if (checksum_of_file(folder_ / file->name, advance) != file->checksum) {
-      throw Error("{} does not match its checksum", file->name);
-    }
+    Checksum checksum;
+    File(folder_ / file->name, O_RDONLY).read_blocks([&](std::span<const std::byte> block) {
+      checksum.add(block);
+      progress("verifying the checkpoint", done += std::ssize(block), total);
+    });
+    if (checksum.text() != file->checksum) throw Error("{} does not match its checksum", file->name);
   }
 }
 
@@ -95,7 +80,7 @@ Attachments Reader::attachments() const {
   Attachments attachments;
   for (const FileRecord& file : manifest_.files) {
     if (!is_shard_name(file.name))
-      attachments[file.name] = read_file_within(folder_ / file.name, kMaxWholeFileBytes);
+      attachments[file.name] = read_file(folder_ / file.name, kMaxWholeFileBytes);
   }
   return attachments;
 }

@@ -10,9 +10,9 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/input_limits.h"
+#include "runtime/base/model_folder.h"
 #include "runtime/checkpoint/limits.h"
 #include "runtime/weights/strided.h"
-#include "runtime/weights/torch_file.h"
 
 namespace shardrun::checkpoint {
 namespace {
@@ -23,28 +23,13 @@ using nlohmann::json;
 constexpr std::int64_t kLengthBytes = 8;
 /// The limit of the format's own implementation.
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
+/// Enough to tell what kind of file it is.
+constexpr std::int64_t kStartBytes = 64;
 constexpr std::size_t kConversionNumel = 1 << 18;
-
-File open_input(const fs::path& path) {
-  try {
-    // Without O_NONBLOCK, opening a pipe would wait for its writer.
-    File file(path, O_RDONLY | O_NONBLOCK);
-    if (!fs::is_regular_file(path)) throw Error("{} is not a regular file", path.string());
-    return file;
-  } catch (const Error& error) {
-    throw InputError("{}", error.what());
-  }
-}
-
-std::string first_bytes(const File& file) {
-  std::string start(std::min<std::int64_t>(file.size(), 64), '\0');
-  file.read_at(0, std::as_writable_bytes(std::span(start)));
-  return start;
-}
 
 /// Says what the file is instead of `format`, if it is one of the usual mistakes.
 [[noreturn]] void refuse_format(const File& file, std::string_view format) {
-  const std::string start = first_bytes(file);
+  const std::string start = file.first_bytes(kStartBytes);
   const auto what = [&]() -> std::string {
     if (start.empty()) return "is empty; download or copy it again";
     if (start.starts_with("version https://git-lfs")) {
@@ -62,7 +47,7 @@ std::string first_bytes(const File& file) {
 
 std::string read_header(const File& file) {
   const std::int64_t size = file.size();
-  const std::string start = first_bytes(file);
+  const std::string start = file.first_bytes(kStartBytes);
   std::uint64_t length = 0;
   if (size > kLengthBytes) std::memcpy(&length, start.data(), kLengthBytes);
   if (length == 0 || start[kLengthBytes] != '{') refuse_format(file, "safetensors");
@@ -150,26 +135,16 @@ fs::path find_weights(const fs::path& folder) {
   return {};
 }
 
-std::map<std::string, std::string> read_weight_map(const fs::path& index) {
-  try {
-    std::map<std::string, std::string> files = json::parse(read_json_file(index)).at("weight_map");
-    if (files.empty()) throw InputError("{} lists no tensors in its weight_map", index.string());
-    return files;
-  } catch (const json::exception& error) {
-    throw InputError("{} has no weight_map from tensor names to files ({})", index.string(), error.what());
-  }
-}
-
 }  // namespace
 
-TensorFile::TensorFile(const fs::path& path) : file_(open_input(path)) {}
+// Without O_NONBLOCK, opening a pipe would wait for its writer.
+TensorFile::TensorFile(const fs::path& path) : file_(open_input(path, O_NONBLOCK)) {
+  if (!fs::is_regular_file(path)) throw InputError("{} is not a regular file", path.string());
+}
 
 TorchReader::TorchReader(const fs::path& path) : TensorFile(path) {
-  if (!weights::is_torch_file(first_bytes(file_))) refuse_format(file_, "PyTorch");
-  for (const auto& [name, tensor] : weights::list_torch_file(file_)) {
-    tensors_.emplace(name,
-                     TensorInfo{tensor.dtype, tensor.shape, tensor.numel, tensor.offset, tensor.strides});
-  }
+  if (!weights::is_torch_file(file_.first_bytes(kStartBytes))) refuse_format(file_, "PyTorch");
+  tensors_ = weights::list_torch_file(file_);
 }
 
 SafetensorsReader::SafetensorsReader(const fs::path& path) : TensorFile(path) {

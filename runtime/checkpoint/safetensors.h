@@ -11,24 +11,14 @@
 #include "runtime/base/files.h"
 #include "runtime/base/state.h"
 #include "runtime/checkpoint/float_types.h"
+#include "runtime/weights/torch_file.h"
 
 namespace shardrun::checkpoint {
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 
-struct TensorInfo {
-  /// As the file spells it: "F32", "I64", ...
-  std::string dtype;
-  std::vector<std::int64_t> shape;
-  std::int64_t numel = 0;
-  /// Of the first element, from the start of the file.
-  std::int64_t offset = 0;
-  /// In elements. Empty where the tensor is contiguous, as it always is in safetensors.
-  std::vector<std::int64_t> strides;
-
-  bool readable() const { return find_float_type(dtype).has_value(); }
-};
+using weights::TensorInfo;
 
 /// One file of tensors. It is never mapped, so reading adds nothing to the process's resident memory.
 class TensorFile {

@@ -152,10 +152,6 @@ std::string host_identity() {
                      std::filesystem::read_symlink("/proc/self/ns/net", unknown).string());
 }
 
-Descriptor::~Descriptor() {
-  if (value_ >= 0) ::close(value_);
-}
-
 SharedSegment::SharedSegment(KeyValueStore& store, const std::string& key, const GroupOptions& options,
                              std::int64_t bytes) {
   const Descriptor memory =

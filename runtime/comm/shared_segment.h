@@ -5,9 +5,9 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
+#include "runtime/base/descriptor.h"
 #include "runtime/base/key_value_store.h"
 #include "runtime/comm/group_options.h"
 
@@ -15,24 +15,6 @@ namespace shardrun::comm {
 
 /// Ranks whose identities are equal can share a segment.
 std::string host_identity();
-
-/// Owns a file descriptor.
-class Descriptor {
- public:
-  Descriptor() = default;
-  explicit Descriptor(int value) : value_(value) {}
-  Descriptor(Descriptor&& other) noexcept : value_(std::exchange(other.value_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(value_, other.value_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int get() const { return value_; }
-
- private:
-  int value_ = -1;
-};
 
 /// Zeroed memory that the ranks of one host all map. It has no name, so it ends with its last user.
 /// Rank 0 hands it over an abstract Unix socket to whoever shows a secret from the store; that needs

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <fstream>
-#include <system_error>
 #include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/encoding.h"
 #include "runtime/base/error.h"
+#include "runtime/base/files.h"
 #include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
 
@@ -181,10 +180,6 @@ class Parser {
     return std::min({word.size(), word.find("//"), word.find("/*")});
   }
 
-  static std::string_view trimmed(std::string_view text) {
-    return text.substr(0, text.find_last_not_of(" \t") + 1);
-  }
-
   /// Python's spellings too, which can mean nothing else.
   static std::optional<Json> literal(std::string_view word) {
     if (word == "true" || word == "True") return Json(true);
@@ -206,18 +201,7 @@ class Parser {
 Json parse_json(std::string_view text, const std::string& name) { return Parser(text, name).parse(); }
 
 std::string read_settings_file(const std::filesystem::path& path) {
-  // Not read_file, which would take in the whole of a data set or a device named by mistake.
-  std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored)) {
-    throw InputError("{} is a folder, not a settings file", path.string());
-  }
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw InputError("cannot open {}: {}", path.string(), std::generic_category().message(errno));
-  std::string text(kMaxFileBytes + 1, '\0');
-  text.resize(file.read(text.data(), static_cast<std::streamsize>(text.size())).gcount());
-  if (text.size() > kMaxFileBytes) {
-    throw InputError("{} is larger than 1 MiB, the limit for a settings file", path.string());
-  }
+  std::string text = read_file(path, kMaxFileBytes);
   if (const Encoding encoding = take_encoding(text).value_or(Encoding::kUtf8); encoding != Encoding::kUtf8) {
     const std::string bytes = std::exchange(text, "");
     if (append_as_utf8(encoding, bytes, text) < bytes.size()) {

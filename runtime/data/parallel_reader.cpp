@@ -6,7 +6,7 @@
 #include <future>
 #include <vector>
 
-#include <sched.h>
+#include "runtime/base/host_cores.h"
 
 namespace shardrun::data {
 namespace {
@@ -78,10 +78,6 @@ void read_in_parallel(std::int64_t threads, const ReadSteps& steps) {
   for (std::future<Chunk>& chunk : running) collect(steps, chunk.get());
 }
 
-std::int64_t usual_threads() {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof cores, &cores) != 0) return kMaxUsualThreads;
-  return std::min<std::int64_t>(CPU_COUNT(&cores), kMaxUsualThreads);
-}
+std::int64_t usual_threads() { return std::min<std::int64_t>(usable_cores(), kMaxUsualThreads); }
 
 }  // namespace shardrun::data

@@ -56,7 +56,7 @@ void write_if_possible(const fs::path& file, std::string_view content) {
   }
 }
 
-/// Of whoever downloads the blob. Their file may have a name of its own.
+/// How much of the blob another process has downloaded. Its partial file may have a random name.
 std::int64_t bytes_so_far(const fs::path& blob) {
   std::int64_t total = 0;
   std::error_code failure;

@@ -17,8 +17,9 @@ namespace shardrun::hub {
 ///   models--OWNER--NAME/refs/REVISION             the commit of a branch or tag
 ///   models--OWNER--NAME/.no_exist/COMMIT/FILE     a file that the commit is known not to have
 ///   models--OWNER--NAME/trees/COMMIT.json         all its files, which `hf download` writes and we only read
-///   models--OWNER--NAME/.shardrun/COMMIT/NAME     ours: the mark of a bare 404, or as NAME.list a
-///   subfolder's files .locks/models--OWNER--NAME/ETAG.lock          held by whoever downloads the blob
+///   models--OWNER--NAME/.shardrun/COMMIT/NAME     ours: the mark of a 404 that gave no reason
+///   models--OWNER--NAME/.shardrun/COMMIT/DIR.list ours: the files of a subfolder
+///   .locks/models--OWNER--NAME/ETAG.lock          held by whoever downloads the blob
 class Cache {
  public:
   Cache(const std::filesystem::path& root, const std::string& id);

@@ -1,10 +1,8 @@
 #include "runtime/hub/etag.h"
 
-#include <algorithm>
 #include <array>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include <fmt/ranges.h>
 #include <openssl/evp.h>
@@ -16,21 +14,17 @@ namespace {
 
 constexpr std::size_t kSha1Digits = 40;
 constexpr std::size_t kSha256Digits = 64;
-constexpr std::int64_t kBlockBytes = 4 << 20;
 
 std::string digest(const EVP_MD* kind, std::string_view prefix, const File& file,
                    const std::function<void(std::int64_t)>& reading) {
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   if (!context || EVP_DigestInit(context.get(), kind) != 1) throw Error("OpenSSL cannot compute a hash");
   EVP_DigestUpdate(context.get(), prefix.data(), prefix.size());
-  const std::int64_t size = file.size();
-  std::vector<std::byte> buffer(std::min(size, kBlockBytes));
-  for (std::int64_t done = 0; done < size;) {
-    const std::span block = std::span(buffer).first(std::min(size - done, kBlockBytes));
-    file.read_at(done, block);
+  std::int64_t done = 0;
+  file.read_blocks([&](std::span<const std::byte> block) {
     EVP_DigestUpdate(context.get(), block.data(), block.size());
     reading(done += std::ssize(block));
-  }
+  });
   std::array<unsigned char, EVP_MAX_MD_SIZE> bytes{};
   unsigned count = 0;
   EVP_DigestFinal(context.get(), bytes.data(), &count);

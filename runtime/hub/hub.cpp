@@ -8,10 +8,7 @@
 #include <thread>
 #include <utility>
 
-#include <nlohmann/json.hpp>
-
 #include "runtime/base/error.h"
-#include "runtime/base/input_limits.h"
 #include "runtime/base/model_folder.h"
 #include "runtime/hub/cache.h"
 #include "runtime/hub/remote.h"
@@ -35,17 +32,13 @@ bool is_hub_id(std::string_view id) {
 }
 
 std::set<std::string> shard_names(const fs::path& index_file) {
-  const nlohmann::json index = nlohmann::json::parse(read_json_file(index_file), nullptr, false);
-  if (!index.is_object() || !index.contains("weight_map") || index["weight_map"].empty()) {
-    throw InputError("{} is not a JSON object with a weight_map", index_file.string());
-  }
   std::set<std::string> names;
-  for (const nlohmann::json& name : index["weight_map"]) {
-    if (!name.is_string() || !stays_inside(name.get<std::string>())) {
+  for (const auto& [tensor, name] : read_weight_map(index_file)) {
+    if (!stays_inside(name)) {
       throw InputError("{} lists the shard {}, which is not a file inside the repository",
-                       index_file.string(), name.is_string() ? name.get<std::string>() : name.type_name());
+                       index_file.string(), name);
     }
-    names.insert(name.get<std::string>());
+    names.insert(name);
   }
   return names;
 }
@@ -194,7 +187,7 @@ class HubRepository final : public Repository {
     remote_.fail_not_found();
   }
 
-  /// Tries briefly, if nothing has shown it yet.
+  /// Whether the hub answers. It is asked briefly, unless an earlier request has shown that.
   bool reachable() {
     if (settings_.offline || !outage_.empty()) return false;
     try {

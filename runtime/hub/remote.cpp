@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 
 using Clock = std::chrono::steady_clock;
 
-/// The waits between them double up to kLongestBackOff, and add up to 24 s, as huggingface_hub's do.
+/// The waits between attempts double up to kLongestBackOff, and add up to 24 s, as huggingface_hub's do.
 constexpr int kAttempts = 8;
 constexpr auto kLongestBackOff = 8000ms;
 constexpr auto kBriefPatience = 2s;

@@ -82,11 +82,6 @@ Document parse(const std::string& text, const std::string& source = "config.json
   return document;
 }
 
-std::string trimmed(const std::string& text) {
-  const std::size_t first = text.find_first_not_of(' ');
-  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(' ') - first + 1);
-}
-
 /// Spelled as in Python or in JSON. One of the wrong type is reported when the field is read.
 json override_value(const std::string& text, const json& old) {
   const std::string word = lower_case(text);
@@ -132,7 +127,7 @@ std::string apply_override(Document& document, const std::string& item) {
   if (equals == std::string::npos || !ascii) {
     throw InputError("config_overrides has '{}'; write it as key=value,key=value", item);
   }
-  std::string key = trimmed(item.substr(0, equals));
+  std::string key(trimmed(item.substr(0, equals)));
   if (document.architecture->aliases.contains(key)) key = document.architecture->aliases.at(key);
   json known = document.with_defaults();
   known.erase("model_type");
@@ -144,7 +139,7 @@ std::string apply_override(Document& document, const std::string& item) {
                      document.architecture->model_type,
                      meant ? fmt::format("did you mean '{}'?", *meant) : "remove it");
   }
-  document.fields[key] = override_value(trimmed(item.substr(equals + 1)), known[key]);
+  document.fields[key] = override_value(std::string(trimmed(item.substr(equals + 1))), known[key]);
   update_derived_fields(document.fields, key);
   return key;
 }

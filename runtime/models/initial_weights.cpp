@@ -10,6 +10,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/base/error.h"
+#include "runtime/base/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/models/pretrained.h"
@@ -56,15 +57,6 @@ void read_stored(const ModelWeights& weights, const Source& source, std::int64_t
   if (stored == std::ssize(out)) return;
   const std::vector<float>& row = source.added_row.get();
   for (std::int64_t i = stored; i < std::ssize(out); ++i) out[i] = row[(begin + i) % row.size()];
-}
-
-/// "a, b, c, d and 9 more".
-std::string some_of(const Names& names) {
-  constexpr std::ptrdiff_t kShown = 4;
-  const std::ptrdiff_t shown = std::min(kShown, std::ssize(names));
-  std::string text = fmt::to_string(fmt::join(names.begin(), names.begin() + shown, ", "));
-  if (shown < std::ssize(names)) text += fmt::format(" and {} more", std::ssize(names) - shown);
-  return text;
 }
 
 void refuse_unreadable_weights(const std::filesystem::path& folder) {

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/base/error.h"
+#include "runtime/base/text.h"
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/onnx/file/reader.h"
 #include "runtime/onnx/file/writer.h"
@@ -199,18 +200,12 @@ models::Description TrainableGraph::fit(Task task, const std::vector<std::string
 }
 
 StateReader TrainableGraph::initial_weights(const Notify& notify) const {
-  constexpr std::size_t kShown = 6;
   std::vector<std::string> constants;
   for (const std::string& name : flat_.initializers) {
     const Tensor& tensor = *flat_.stored.at(name);
     if (!tensor.weight && float_type(tensor.type) && tensor.numel() > 1) constants.push_back(name);
   }
-  if (!constants.empty()) {
-    notify(
-        fmt::format("Taken for constants, and not trained: {}{}",
-                    fmt::join(std::span(constants).first(std::min(constants.size(), kShown)), ", "),
-                    constants.size() > kShown ? fmt::format(" and {} more", constants.size() - kShown) : ""));
-  }
+  if (!constants.empty()) notify("Taken for constants, and not trained: " + some_of(constants, 6));
   std::ranges::for_each(notes_, notify);
   return [weights = compiled_.weights](const StateRange& range, std::span<float> out) {
     weights.at(range.parameter)->read_floats(range.begin, out);

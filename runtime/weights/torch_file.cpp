@@ -118,15 +118,15 @@ class TensorReader {
     return function->starts_with(kTensor) ? &sequence(*arguments, 4) : nullptr;
   }
 
-  StoredTensor tensor(const Objects& arguments, const std::map<std::string, Stretch>& storages) const {
+  TensorInfo tensor(const Objects& arguments, const std::map<std::string, Stretch>& storages) const {
     if (arguments.size() > 6 && !arguments[6]->items.empty()) fail("is stored as its negative or conjugate");
     const Storage source = storage(*arguments[0]);
     const auto place = storages.find(source.key);
     if (place == storages.end()) fail(fmt::format("is in the storage {:?}, which is missing", source.key));
-    StoredTensor found = {.dtype = std::string(source.type->dtype),
-                          .shape = sizes(*arguments[2]),
-                          .numel = 1,
-                          .strides = sizes(*arguments[3])};
+    TensorInfo found = {.dtype = std::string(source.type->dtype),
+                        .shape = sizes(*arguments[2]),
+                        .numel = 1,
+                        .strides = sizes(*arguments[3])};
     if (found.shape.size() != found.strides.size()) fail("has more or fewer strides than dimensions");
 
     const std::int64_t first = source.first + size(*arguments[1]);
@@ -213,10 +213,10 @@ std::map<std::string, const Objects*> find_tensors(const File& file, const Objec
   return tensors;
 }
 
-std::map<std::string, StoredTensor> place_tensors(const File& file,
-                                                  const std::map<std::string, const Objects*>& tensors,
-                                                  const std::map<std::string, Stretch>& storages) {
-  std::map<std::string, StoredTensor> placed;
+std::map<std::string, TensorInfo> place_tensors(const File& file,
+                                                const std::map<std::string, const Objects*>& tensors,
+                                                const std::map<std::string, Stretch>& storages) {
+  std::map<std::string, TensorInfo> placed;
   for (const auto& [name, arguments] : tensors)
     placed[name] = TensorReader(file, name).tensor(*arguments, storages);
   return placed;
@@ -229,7 +229,7 @@ std::map<std::string, StoredTensor> place_tensors(const File& file,
 }
 
 /// An archive of NAME/data.pkl, and NAME/data/KEY for each storage.
-std::map<std::string, StoredTensor> list_archive(const File& file) {
+std::map<std::string, TensorInfo> list_archive(const File& file) {
   std::map<std::string, Stretch> records;
   std::map<std::string, Stretch> storages;
   for (const auto& [path, stretch] : list_zip(file)) {
@@ -264,7 +264,7 @@ void check_preamble(Cursor& cursor) {
 }
 
 /// The preamble, the state_dict, the storages' keys, and then each storage after its number of elements.
-std::map<std::string, StoredTensor> list_stream(const File& file) {
+std::map<std::string, TensorInfo> list_stream(const File& file) {
   Cursor cursor(file, 0, file.size());
   check_preamble(cursor);
   const Pickle pickle(cursor, is_allowed);
@@ -295,7 +295,7 @@ bool is_torch_file(std::string_view start) {
          (start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5);
 }
 
-std::map<std::string, StoredTensor> list_torch_file(const File& file) {
+std::map<std::string, TensorInfo> list_torch_file(const File& file) {
   return Cursor(file, 0, file.size()).text(2) == "PK" ? list_archive(file) : list_stream(file);
 }
 

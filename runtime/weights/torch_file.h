@@ -10,7 +10,8 @@
 
 namespace shardrun::weights {
 
-struct StoredTensor {
+/// Where a tensor lies in a file of weights, PyTorch's or safetensors.
+struct TensorInfo {
   /// As safetensors spells it: "F32", "I64", ...
   std::string dtype;
   std::vector<std::int64_t> shape;
@@ -19,6 +20,9 @@ struct StoredTensor {
   std::int64_t offset = 0;
   /// In elements. Empty where the tensor is contiguous.
   std::vector<std::int64_t> strides;
+
+  /// Whether its values convert to float.
+  bool readable() const { return dtype == "F32" || dtype == "F16" || dtype == "BF16" || dtype == "F64"; }
 };
 
 /// Whether a file that begins with these bytes may be one that torch.save wrote.
@@ -26,6 +30,6 @@ bool is_torch_file(std::string_view start);
 
 /// Where the tensors are in a state_dict that torch.save wrote, in its zip format or its older one. Every
 /// element is inside the file. It reads no values, and runs nothing that the file names. Throws InputError.
-std::map<std::string, StoredTensor> list_torch_file(const File& file);
+std::map<std::string, TensorInfo> list_torch_file(const File& file);
 
 }  // namespace shardrun::weights

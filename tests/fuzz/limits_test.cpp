@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "runtime/base/files.h"
 #include "runtime/base/input_limits.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/safetensors.h"
@@ -78,7 +79,7 @@ TEST_F(Limits, OfAModelsJsonFiles) {
   EXPECT_THAT(of(folder_.write("a", deep_)), HasSubstr("nested more than 100 deep"));
   EXPECT_THAT(of(folder_.write("a", wide_json())), HasSubstr("more than 8388608 values"));
   EXPECT_THAT(of(folder_.path()), HasSubstr("Is a directory"));
-  EXPECT_THAT(refusal([] { read_file_within("/dev/zero", 1 << 20); }), HasSubstr("larger than 1 MiB"));
+  EXPECT_THAT(refusal([] { read_file("/dev/zero", 1 << 20); }), HasSubstr("larger than 1 MiB"));
   const std::string at_the_limit = std::string(100, '[') + R"("[,\"[")" + std::string(100, ']');
   EXPECT_EQ(read_json_file(folder_.write("a", at_the_limit)), at_the_limit);
   huge(checkpoint::kWeightsIndexFile);

@@ -1,20 +1,17 @@
 #include "worker/doctor/host.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <memory>
 #include <string_view>
 
 #include <fmt/format.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
 #include "runtime/base/host_cores.h"
+#include "runtime/base/host_memory.h"
+#include "runtime/base/host_network.h"
 
 namespace shardrun::worker {
 namespace {
@@ -29,32 +26,13 @@ std::string proc_field(const char* path, std::string_view name) {
   return "";
 }
 
-std::int64_t meminfo_bytes(std::string_view name) {
-  return 1024 * std::strtoll(proc_field("/proc/meminfo", name).c_str(), nullptr, 10);
-}
-
-/// Empty for anything but IP.
-std::string numeric_address(const sockaddr* address) {
-  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6)) return "";
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  char text[NI_MAXHOST];
-  return ::getnameinfo(address, size, text, sizeof(text), nullptr, 0, NI_NUMERICHOST) == 0 ? text : "";
-}
-
 std::vector<NetworkInterface> network_interfaces() {
   std::vector<NetworkInterface> interfaces;
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) return interfaces;
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    std::string address = numeric_address(entry->ifa_addr);
-    if (address.empty()) continue;
-    auto interface = std::ranges::find(interfaces, entry->ifa_name, &NetworkInterface::name);
-    if (interface == interfaces.end()) {
-      interface =
-          interfaces.insert(interface, {.name = entry->ifa_name, .up = (entry->ifa_flags & IFF_UP) != 0});
-    }
-    interface->addresses.push_back(std::move(address));
+  for (const HostAddress& one : host_addresses()) {
+    auto interface = std::ranges::find(interfaces, one.interface, &NetworkInterface::name);
+    if (interface == interfaces.end())
+      interface = interfaces.insert(interface, {.name = one.interface, .up = one.up});
+    interface->addresses.push_back(one.address);
   }
   return interfaces;
 }
@@ -93,8 +71,8 @@ Host survey_host() {
           .system = fmt::format("{} {} {}", names.sysname, names.release, names.machine),
           .processor = proc_field("/proc/cpuinfo", "model name"),
           .cores = usable_cores(),
-          .memory_bytes = meminfo_bytes("MemTotal"),
-          .available_memory_bytes = meminfo_bytes("MemAvailable"),
+          .memory_bytes = read_number("/proc/meminfo", "MemTotal:").value_or(0),
+          .available_memory_bytes = read_number("/proc/meminfo", "MemAvailable:").value_or(0),
           .interfaces = network_interfaces(),
           .infiniband_devices = infiniband_devices(),
           .settings = settings()};

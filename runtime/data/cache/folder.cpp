@@ -93,9 +93,7 @@ std::shared_ptr<const RowFile> write_and_publish(const fs::path& path, const Fil
     progress(what, done, total);
   });
   // Without this, a power cut could leave the name on a file with holes.
-  if (::fdatasync(file.descriptor()) != 0 && errno != EINVAL) {
-    throw StorageError("cannot write {}: {}", path.string(), std::generic_category().message(errno));
-  }
+  file.sync();
   std::shared_ptr<const RowFile> published =
       ::rename(file.path().c_str(), path.c_str()) == 0 ? try_map(path) : nullptr;
   return published ? published : map_new(std::move(file));

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "runtime/base/progress.h"
-#include "runtime/data/cache/mapping.h"
+#include "runtime/data/cache/appender.h"
 #include "runtime/data/summary.h"
 
 /// A job's rows in one file: the words of every record, a table of rows for each part, and the Summary. A row

@@ -4,7 +4,6 @@
 #include <cerrno>
 #include <system_error>
 
-#include <fcntl.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -18,14 +17,6 @@ constexpr std::size_t kBlockBytes = 1 << 16;
 constexpr int kGzipWindowBits = MAX_WBITS + 16;
 
 }  // namespace
-
-File open_input(const std::filesystem::path& file) {
-  try {
-    return {file, O_RDONLY};
-  } catch (const Error& error) {
-    throw InputError("{}", error.what());
-  }
-}
 
 void ByteStream::EndGzip::operator()(z_stream* stream) const {
   inflateEnd(stream);

@@ -38,7 +38,4 @@ class ByteStream {
   bool inside_member_ = false;
 };
 
-/// Throws InputError.
-File open_input(const std::filesystem::path& file);
-
 }  // namespace shardrun::data

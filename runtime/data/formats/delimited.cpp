@@ -97,7 +97,7 @@ class DelimitedReader final : public RecordReader {
   std::int64_t bytes_read() const override { return text_.bytes_read(); }
 
  private:
-  /// Those in the part of the file that has been read, less any that are refused later.
+  /// The well-formed rows in the part of the file that has been read so far.
   std::vector<Fields> rows_ahead() const {
     std::vector<Fields> rows;
     for (std::string_view text = text_.rest(); !text.empty();) {

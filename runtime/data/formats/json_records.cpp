@@ -267,7 +267,7 @@ class JsonReader final : public RecordReader {
     in_array_ = wrapped_ = true;
   }
 
-  /// Also the byte order marks of files that were joined.
+  /// Skips white space, and the byte order marks of files that were joined.
   void skip_space() {
     while (text_.has_text()) {
       text_.advance(text_.rest().find_first_not_of(" \t\n"));

@@ -1,7 +1,5 @@
 #include "runtime/data/formats/open.h"
 
-#include <array>
-
 #include <dlfcn.h>
 
 #include "runtime/base/text.h"
@@ -43,10 +41,8 @@ class LineReader final : public RecordReader {
 
 bool is_parquet(const fs::path& path) {
   const File file = open_input(path);
-  std::array<char, 5> start{};
-  if (file.size() < std::ssize(start) || !fs::is_regular_file(path)) return false;
-  file.read_at(0, std::as_writable_bytes(std::span(start)));
-  const std::string_view mark(start.data(), start.size());
+  if (!fs::is_regular_file(path)) return false;
+  const std::string mark = file.first_bytes(5);
   return mark == "PAR1\x15" ||
          (mark.starts_with("PAR") && lower_case(path.extension().string()) == ".parquet");
 }

@@ -13,12 +13,8 @@ namespace shardrun::data {
 SentencePieceModel read_sentencepiece(const std::filesystem::path& file) {
   using Piece = sentencepiece::ModelProto::SentencePiece;
   using Trainer = sentencepiece::TrainerSpec;
-  if (std::filesystem::file_size(file) > kMaxSentencePieceBytes) {
-    throw InputError("{} is larger than {} MiB, the limit for a SentencePiece model", file.string(),
-                     kMaxSentencePieceBytes >> 20);
-  }
   sentencepiece::ModelProto proto;
-  const bool parsed = proto.ParseFromString(read_file(file));
+  const bool parsed = proto.ParseFromString(read_file(file, kMaxSentencePieceBytes));
   const Trainer& trainer = proto.trainer_spec();
   const auto is_text = [](const Piece& piece) {
     return !piece.piece().empty() && piece.piece().size() <= kMaxPieceBytes &&

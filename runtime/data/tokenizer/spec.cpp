@@ -123,7 +123,7 @@ TokenList gather_added_tokens(const fs::path& folder, Family family, const Json&
   for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
     for (const Json& token : settings[key]) tokens.add_special(as_token(token));
   }
-  // Such as image_token.
+  // Models add special tokens of their own, such as image_token.
   for (const auto& [key, token] : settings.items()) {
     if (key.ends_with("_token") && token.is_string()) tokens.add_special(as_token(token));
   }

@@ -1,14 +1,11 @@
 #include "runtime/onnx/file/reader.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 #include <set>
 #include <utility>
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
-#include <sys/mman.h>
 
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
@@ -28,28 +25,13 @@ constexpr std::size_t kMaxHeldBytes = 4096;
 constexpr std::int64_t kMaxNumel = std::int64_t{1} << 48;
 
 /// Only the pages around the graph's structure are ever touched.
-class Mapping {
- public:
-  explicit Mapping(const fs::path& path) try {
-    if (!fs::is_regular_file(path)) throw InputError("it is not a file");
-    const File file(path, O_RDONLY);
-    size_ = file.size();
-    if (size_ == 0) throw InputError("it is empty");
-    start_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-    if (start_ == MAP_FAILED) throw InputError("it cannot be mapped: {}", std::strerror(errno));
-  } catch (const std::runtime_error& error) {
-    throw InputError("{}", error.what());
-  }
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() { ::munmap(start_, size_); }
-
-  std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
-
- private:
-  void* start_ = nullptr;
-  std::size_t size_ = 0;
-};
+Mapping map_graph(const fs::path& path) try {
+  if (!fs::is_regular_file(path)) throw InputError("it is not a file");
+  if (fs::is_empty(path)) throw InputError("it is empty");
+  return Mapping(File(path, O_RDONLY));
+} catch (const std::runtime_error& error) {
+  throw InputError("{}", error.what());
+}
 
 /// The last field of that number, or an empty one.
 Field field_of(std::string_view message, int number) {
@@ -359,11 +341,11 @@ class Reader {
 }  // namespace
 
 Document read_document(const fs::path& file) {
-  const Mapping mapping(file);
-  if (mapping.bytes().starts_with("version https://git-lfs")) {
+  const Mapping mapping = map_graph(file);
+  if (mapping.text().starts_with("version https://git-lfs")) {
     throw InputError("it is only a Git LFS pointer; run `git lfs pull` in its folder");
   }
-  return Reader(mapping.bytes(), file, Reader::Mode::kFile).document();
+  return Reader(mapping.text(), file, Reader::Mode::kFile).document();
 }
 
 Document read_skeleton(std::string_view skeleton) {
@@ -371,13 +353,13 @@ Document read_skeleton(std::string_view skeleton) {
 }
 
 TensorPtr read_tensor(const fs::path& file) {
-  const Mapping mapping(file);
-  return Reader(mapping.bytes(), file, Reader::Mode::kFile).tensor(mapping.bytes());
+  const Mapping mapping = map_graph(file);
+  return Reader(mapping.text(), file, Reader::Mode::kFile).tensor(mapping.text());
 }
 
 std::vector<std::string> external_files(const fs::path& file) {
-  const Mapping mapping(file);
-  Reader reader(mapping.bytes(), file, Reader::Mode::kNamesOnly);
+  const Mapping mapping = map_graph(file);
+  Reader reader(mapping.text(), file, Reader::Mode::kNamesOnly);
   reader.document();
   return {reader.locations().begin(), reader.locations().end()};
 }
