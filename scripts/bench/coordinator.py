@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from harness import ROOT, new_parser
+from harness import ROOT, new_parser, status_of
 
 # It is on this host, but is not the address for which TLS is left out.
 TLS_HOST = "127.0.0.2"
@@ -33,11 +33,6 @@ def started(command: list[Any], **options: Any) -> Iterator[subprocess.Popen[str
             yield process
         finally:
             process.kill()
-
-
-def status_of(output: Path) -> dict[str, Any]:
-    answer = subprocess.run(["shardrun", "status", output, "--json"], capture_output=True)
-    return dict(json.loads(answer.stdout)) if answer.returncode == 0 else {}
 
 
 def cpu_seconds(pid: int) -> float:

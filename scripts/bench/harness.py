@@ -46,8 +46,14 @@ def read_csv(path: Path) -> list[Json]:
         return list(csv.DictReader(file))
 
 
-def train_command(keys: Json) -> list[str]:
-    return ["shardrun", "train", *(f"--{key}={value}" for key, value in keys.items())]
+def train_command(keys: Json, *words: str) -> list[str]:
+    return ["shardrun", "train", *words, *(f"--{key}={value}" for key, value in keys.items())]
+
+
+def status_of(output: Path) -> Json:
+    """What `shardrun status` says of the job in that folder; empty if it does not answer."""
+    answer = subprocess.run(["shardrun", "status", output, "--json"], capture_output=True)
+    return dict(json.loads(answer.stdout or "{}"))
 
 
 def write_job(folder: Path, model: Json, **keys: Any) -> Path:

@@ -1,6 +1,5 @@
 """A tiny job, with shuffling and dropout on, for the scripts that kill its processes."""
 
-import json
 import os
 import signal
 import subprocess
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from harness import ROOT, Json, read_rows, train_command
+from harness import ROOT, Json, read_rows, status_of, train_command
 
 QUICKSTART = ROOT / "configs/quickstart.json"
 ENDLESS = 10**6
@@ -41,8 +40,7 @@ class KillableJob:
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self, steps: int = ENDLESS) -> subprocess.Popen[bytes]:
-        command = train_command(self.keys | {"max_steps": steps})
-        command.insert(2, str(QUICKSTART))
+        command = train_command(self.keys | {"max_steps": steps}, str(QUICKSTART))
         with self.console.open("a") as console:
             self.process = subprocess.Popen(command, stdout=console, stderr=console)
         return self.process
@@ -70,13 +68,8 @@ class KillableJob:
         status: Json = {}
 
         def reached() -> bool:
-            answer = subprocess.run(
-                ["shardrun", "status", self.output, "--json"], capture_output=True, check=False
-            )
-            status.update(json.loads(answer.stdout or '{"workers": []}'))
-            whole = len(status["workers"]) == self.workers and all(
-                worker["alive"] for worker in status["workers"]
-            )
+            status.update({"workers": []} | status_of(self.output))
+            whole = [worker["alive"] for worker in status["workers"]] == [True] * self.workers
             return whole and status["restarts"] == restarts and state in (None, status["state"])
 
         self.wait_until(reached, 0.02)

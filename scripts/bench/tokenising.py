@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import ROOT, new_parser, train, write_job
+from harness import ROOT, new_parser, table, train, write_job
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -70,8 +70,7 @@ def main() -> None:
     subprocess.run([ROOT / "scripts/build", "programs"], check=True)
     tokenizer_file = Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     texts = sample_texts(tokenizer_file, min(SAMPLE_BYTES, max(options.megabytes) * 10**6))
-    print("| Text | Tokenising | Rate | Second run | Peak memory | In the second run | Cache file |")
-    print("|---|---|---|---|---|---|---|")
+    rows = []
     for megabytes in options.megabytes:
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
             job = tiny_job(Path(name), tokenizer_file)
@@ -80,12 +79,11 @@ def main() -> None:
             (cached,) = (job.parent / "cache").iterdir()
             # A small text takes less than the runs vary by.
             rate = f"{megabytes / (first - second):.0f} MB/s" if first - second > 1 else ""
-            print(
-                f"| {megabytes} MB | {first - second:.1f} s | {rate} | {second:.1f} s "
-                f"| {first_peak / 1e6:.0f} MB | {second_peak / 1e6:.0f} MB "
-                f"| {cached.stat().st_size / 1e6:.0f} MB |",
-                flush=True,
-            )
+            times = [f"{first - second:.1f} s", rate, f"{second:.1f} s"]
+            sizes = [f"{size / 1e6:.0f} MB" for size in (first_peak, second_peak, cached.stat().st_size)]
+            rows.append([f"{megabytes} MB", *times, *sizes])
+    header = ["Text", "Tokenising", "Rate", "Second run", "Peak memory", "In the second run", "Cache file"]
+    print(table(header, rows))
     print(f"\ntokenizers: {library_rate(tokenizer_file, texts):.1f} MB/s")
 
 
