@@ -8,6 +8,7 @@
 #include "runtime/data/cache/folder.h"
 #include "runtime/data/collate.h"
 #include "runtime/data/layout.h"
+#include "runtime/data/limits.h"
 #include "runtime/data/preparation.h"
 
 namespace shardrun::data {
@@ -84,9 +85,8 @@ Data assume(const config::DataConfig& config, std::optional<config::Task> task, 
       .vocab_size = model.vocab_size,
       .ready_rows = true};
   if (data.task == Task::kClassification) {
-    for (std::int64_t id = 0; id < std::max<std::int64_t>(model.num_labels.value_or(0), 2); ++id) {
-      data.label_names.push_back(fmt::format("LABEL_{}", id));
-    }
+    const std::int64_t classes = std::clamp<std::int64_t>(model.num_labels.value_or(0), 2, kMaxClasses);
+    for (std::int64_t id = 0; id < classes; ++id) data.label_names.push_back(fmt::format("LABEL_{}", id));
   }
   const std::int64_t usual = is_language_task(data.task) ? kUsualBlockLength : kUsualSampleLength;
   const std::int64_t wanted = config.block_size.value_or(config.max_seq_length.value_or(usual));

@@ -1,6 +1,5 @@
 #include "runtime/hub/hub.h"
 
-#include <algorithm>
 #include <array>
 #include <map>
 #include <optional>

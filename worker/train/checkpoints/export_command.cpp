@@ -89,7 +89,7 @@ void claim_destination(const fs::path& to, const checkpoint::ModelExport& model,
     throw InputError(
         "{} holds {}, which this run did not write and the export would replace or remove. Name another "
         "folder, or add --overwrite_output_dir",
-        to.string(), list_files(others));
+        to.string(), some_of(others, 5));
   }
   const std::vector<checkpoint::Entry> saved = checkpoint::OutputFolder(to).entries();
   if (const std::int64_t step = finished_step(to); step > (saved.empty() ? 0 : saved.front().step)) {

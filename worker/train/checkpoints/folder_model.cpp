@@ -7,6 +7,7 @@
 
 #include "runtime/base/model_folder.h"
 #include "runtime/base/numbers.h"
+#include "runtime/base/text.h"
 #include "worker/train/checkpoints/run_record.h"
 
 namespace shardrun::worker {
@@ -42,12 +43,6 @@ std::int64_t exported_step(const RunFacts& facts) {
 }  // namespace
 
 std::int64_t finished_step(const fs::path& folder) { return exported_step(finished_model_in(folder)); }
-
-std::string list_files(const std::vector<std::string>& names) {
-  const std::size_t shown = std::min<std::size_t>(names.size(), 5);
-  return fmt::format("{}{}", fmt::join(std::span(names).first(shown), ", "),
-                     shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "");
-}
 
 void give_up_files(const fs::path& folder, const checkpoint::ModelExport& model,
                    const std::vector<std::string>& names, checkpoint::Ledger& ledger) {
@@ -116,7 +111,7 @@ void FolderModel::claim(const checkpoint::ModelExport& model, const Situation& s
     throw InputError(
         "{} holds {}, which this run did not write and its export would replace or remove. Use another "
         "output_dir, move {} away, or set overwrite_output_dir",
-        folder_.string(), list_files(others), others.size() == 1 ? "it" : "them");
+        folder_.string(), some_of(others, 5), others.size() == 1 ? "it" : "them");
   }
   // The same run's model stays on record, and so protected, until it has been trained again.
   if (!difference.empty() || run_id(finished_) != run_id(identity_.facts()))

@@ -58,7 +58,4 @@ std::int64_t finished_step(const std::filesystem::path& folder);
 void give_up_files(const std::filesystem::path& folder, const checkpoint::ModelExport& model,
                    const std::vector<std::string>& names, checkpoint::Ledger& ledger);
 
-/// "a, b, c and 4 more".
-std::string list_files(const std::vector<std::string>& names);
-
 }  // namespace shardrun::worker
