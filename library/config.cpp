@@ -3,12 +3,20 @@
 #include "runtime/config/resolve.h"
 #include "runtime/zero/engine.h"
 #include "shardrun/world.h"
+#include "worker/control/control.h"
 
 namespace shardrun {
 
-Config::Config(const std::string& path_or_json, std::optional<std::int64_t> hidden_size)
-    : resolved_(std::make_shared<config::DeepSpeedConfig>(config::resolve_deepspeed(
-          path_or_json, {.world_size = join().size, .hidden_size = hidden_size}))) {}
+Config::Config(const std::string& path_or_json, std::optional<std::int64_t> hidden_size) {
+  config::DeepSpeedConfig resolved =
+      config::resolve_deepspeed(path_or_json, {.world_size = join().size, .hidden_size = hidden_size});
+  if (!worker::attach_to_job()) {
+    const std::string ignored = "ignored, as it needs `shardrun run`: ";
+    if (!resolved.tensorboard_dir.empty()) resolved.notes.push_back(ignored + "tensorboard");
+    if (resolved.steps_per_print > 0) resolved.notes.push_back(ignored + "steps_per_print");
+  }
+  resolved_ = std::make_shared<config::DeepSpeedConfig>(std::move(resolved));
+}
 
 int Config::stage() const { return resolved_->engine.zero.stage; }
 

@@ -20,23 +20,24 @@ struct Node {
   std::string no_gpu_reason;
   /// The user's OMP_NUM_THREADS.
   std::optional<int> threads_per_worker;
-  /// 0: as the job says.
+  /// How many workers it runs, or 0 for as many as the job says.
   int workers = 0;
   /// One of a scheduler's tasks; those on one host make one node of the job.
   bool is_task = false;
   /// The UUIDs of its GPUs, if the driver tells them.
   std::vector<std::string> gpu_ids;
-  /// Its affinity, and the running kernel whose CPUs those are.
+  /// The CPUs that it may use, and the running kernel's id. Agents with the same id share one machine.
   std::vector<int> cpus;
   std::string kernel_id;
   /// The other end of that connection. Empty for the agent in the coordinator's process.
   std::string coordinator_address;
-  /// Whoever connects to this port is told the badge.
+  /// The agent answers each connection to this port with `badge`, a random text, so that a peer can check
+  /// that it has reached this very agent.
   int beacon_port = 0;
   std::string badge;
 };
 
-/// An agent's first word.
+/// The first message of an agent that asks to join a job.
 struct Application {
   Node node;
   std::optional<int> node_rank;
@@ -58,7 +59,7 @@ struct Peer {
   std::string badge;
 };
 
-/// What an agent must be able to see.
+/// The files and folders that an agent must be able to see.
 struct Sights {
   std::vector<std::filesystem::path> inputs;
   /// Unless it is empty: a folder to write to, in which the file `marker` holds `mark`.
@@ -91,7 +92,7 @@ struct Checked {
 /// coordinator's.
 struct Program {
   std::vector<std::string> command;
-  /// Whatever else describe_process needs.
+  /// The launcher's flags that shape each process; launcher/run/process.h reads them.
   std::map<std::string, std::string> options;
 };
 
@@ -101,7 +102,7 @@ struct Place {
   int world_size = 1;
   int local_rank = 0;
   int local_world_size = 1;
-  /// Its node's.
+  /// The rank of its node, and the number of nodes.
   int group_rank = 0;
   int group_world_size = 1;
   /// The index among the GPUs that its agent sees.
@@ -109,9 +110,9 @@ struct Place {
   /// Its share of the cores, or the user's OMP_NUM_THREADS.
   int threads = 1;
   int generation = 0;
-  /// The generations that faults caused, which a change of nodes is not.
+  /// How many restarts faults have caused. One for a change of nodes does not count.
   int restarts = 0;
-  /// Those, and the restarts that are left.
+  /// `restarts` plus the number that are left.
   int max_restarts = 0;
   /// Rank 0's host, and a port that is free there and new in each generation.
   std::string master_addr;

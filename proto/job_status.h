@@ -15,7 +15,7 @@ enum class FaultKind {
   kBadInput,
   /// The worker reported an exception.
   kError,
-  /// It ended by itself without a word.
+  /// It exited without reporting an error.
   kCrash,
   kOutOfMemory,
   /// A signal from outside ended it.
@@ -80,7 +80,7 @@ struct JobStatus {
   /// Oldest first. In a failed job, the last one ended it.
   std::vector<Fault> faults;
   std::string output_dir;
-  /// The coordinator's.
+  /// The coordinator's address and process.
   std::string address;
   int pid = 0;
   /// Where the job's last save went.

@@ -9,7 +9,7 @@
 
 namespace shardrun::protocol {
 
-/// For a number from a newer version.
+/// The name of an enumerator that only a newer version of shardrun has.
 inline constexpr std::string_view kUnknownName = "unknown";
 
 /// The words that the console, `status` and failure.json use.

@@ -15,7 +15,7 @@ class Follower {
  public:
   enum class Replay { kNothing, kAll };
 
-  /// Blocks until the job has taken it in or refused it, or for `patience`.
+  /// Blocks until the job has accepted or refused the stream, but no longer than `patience`.
   static std::unique_ptr<Follower> start(const protocol::Channel& channel, Replay replay,
                                          std::chrono::seconds patience);
 

@@ -19,7 +19,7 @@ class Journal {
  public:
   explicit Journal(std::size_t max_bytes = 4 << 20) : max_bytes_(max_bytes) {}
 
-  /// Gives the event its sequence and time. Nothing follows one that is `ended`.
+  /// Gives the event its sequence and time. Events after `ended` are ignored.
   void append(v1::JobEvent event);
 
   /// The oldest event that is kept after `sequence`; unset if none comes within `patience`.

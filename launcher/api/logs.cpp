@@ -18,7 +18,8 @@ using namespace std::chrono_literals;
 
 constexpr auto kChunk = static_cast<std::int64_t>(kLogChunkBytes);
 
-/// One rank's log, as long as it was when opened. Opening it anew makes NFS look for new content.
+/// One rank's log, up to the size that it had when it was opened. To follow a log, open it again, since only
+/// that makes NFS look for new content.
 class OpenLog {
  public:
   explicit OpenLog(const fs::path& file) : in_(file, std::ios::binary | std::ios::ate), size_(in_.tellg()) {}

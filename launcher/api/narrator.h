@@ -20,9 +20,10 @@ class Narrator {
   void end();
 
  private:
-  // Faults and changes of state are no actions, so they are read off the status.
+  // The coordinator has no action for a fault or a change of state, so these two read them from the status.
   void tell_state(const protocol::JobStatus& status);
-  /// Until its generation is over, a fault may give way to a deeper cause.
+  /// Call it when a generation is over. Until then, the coordinator may replace a fault with its deeper
+  /// cause.
   void tell_faults(const protocol::JobStatus& status);
   void tell(const std::function<void(v1::JobEvent&)>& fill);
 

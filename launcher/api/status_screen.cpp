@@ -48,7 +48,7 @@ std::string fitted(std::string_view text, std::size_t columns) {
   return line;
 }
 
-/// "9.85k tokens/s, 41% MFU, 0:42 left"; empty unless the job is making steps.
+/// "9.85k tokens/s, 41% MFU, 0:42 left"; empty unless the job is running.
 std::string speed(const JobStatus& status, const RecentSteps& steps) {
   if (status.state != protocol::JobState::kRunning) return "";
   return fmt::to_string(fmt::join(recent_figures(steps, status.total_steps), ", "));

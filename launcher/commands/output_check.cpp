@@ -8,6 +8,7 @@
 #include "launcher/output/folder_claim.h"
 #include "launcher/output/own_files.h"
 #include "launcher/report/history.h"
+#include "runtime/base/checkpoint_folders.h"
 #include "runtime/base/error.h"
 #include "runtime/base/model_folder.h"
 
@@ -21,20 +22,6 @@ std::vector<fs::path> results_in(const fs::path& folder) {
   std::error_code ignored;
   for (const char* name : {kMetricsFile, kEvaluationsFile, kResultsFile}) {
     if (fs::exists(folder / name, ignored)) paths.push_back(folder / name);
-  }
-  return paths;
-}
-
-std::vector<fs::path> checkpoints_in(const fs::path& folder) {
-  std::vector<fs::path> paths;
-  std::error_code ignored;
-  for (const fs::path& path : fs::directory_iterator(folder, ignored)) {
-    const std::string name = path.filename();
-    constexpr std::string_view kPrefix = "checkpoint-";
-    if (name.starts_with(kPrefix) &&
-        name.find_first_not_of("0123456789", kPrefix.size()) == std::string::npos) {
-      paths.push_back(path);
-    }
   }
   return paths;
 }
@@ -55,7 +42,7 @@ void check_inputs(const config::Job& job, std::vector<fs::path> inputs) {
   std::vector<fs::path> places = results_in(job.output_dir);
   if (!job.data.train_file.empty()) {
     for (const std::string& name : model_files_in(job.output_dir)) places.push_back(job.output_dir / name);
-    for (const fs::path& checkpoint : checkpoints_in(job.output_dir)) places.push_back(checkpoint);
+    for (const auto& [step, checkpoint] : checkpoints_in(job.output_dir)) places.push_back(checkpoint);
   }
   std::error_code ignored;
   for (const fs::path& input : inputs) {
@@ -72,8 +59,8 @@ bool has_been_trained_in(const fs::path& folder) {
   std::error_code ignored;
   // A run may have been copied without its hidden files.
   return fs::exists(timeline_file(folder), ignored) ||
-         std::ranges::any_of(checkpoints_in(folder), [&](const fs::path& checkpoint) {
-           return fs::exists(checkpoint / "manifest.json", ignored);
+         std::ranges::any_of(checkpoints_in(folder), [&](const auto& checkpoint) {
+           return fs::exists(checkpoint.second / "manifest.json", ignored);
          });
 }
 

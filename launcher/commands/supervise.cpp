@@ -2,6 +2,7 @@
 
 #include "launcher/coordinator/launch.h"
 #include "launcher/output/folder_claim.h"
+#include "launcher/output/own_files.h"
 #include "launcher/output/resume_record.h"
 #include "launcher/output/scratch_folder.h"
 
@@ -24,8 +25,9 @@ Ending supervise(const ProgramJob& job) {
   launch.output_dir = scratch.path();
   launch.temporary_output = true;
   const Ending ending = take_part(std::move(launch));
-  // The report points into it.
-  if (ending.code == ExitCode::kFailed) scratch.keep();
+  // The console's last lines point into it after a failure, and after a program has reported steps.
+  if (ending.code == ExitCode::kFailed || std::filesystem::exists(scratch.path() / kMetricsFile))
+    scratch.keep();
   return ending;
 }
 

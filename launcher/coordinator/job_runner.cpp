@@ -58,11 +58,12 @@ class JobRunner final : public ServedJob {
     for (const int signal : stop_signals()) signals_.add(signal, asio::signal_set::flags::restart);
     block_stop_signals(true);
     folder_.emplace(launch.output_dir);
-    if (launch.program || launch.temporary_output) return;
+    if (launch.temporary_output && !launch.program) return;
     reports_ = RunReports::create({.output_dir = folder_->path(),
                                    .status = [this] { return status(); },
                                    .warn = [this](const std::string& line) { console_.say(line); },
-                                   .may_write = [this] { return folder_->is_held(); }});
+                                   .may_write = [this] { return folder_->is_held(); },
+                                   .of_program = launch.program.has_value()});
   }
 
   Ending run(const std::optional<AgentOptions>& own_agent) {
@@ -232,28 +233,30 @@ class JobRunner final : public ServedJob {
 
   void carry_out(const Say& say) { console_.say(say.line); }
 
-  // A program has a console and records of its own.
+  // A program has a console of its own.
   void carry_out(const protocol::Task& task) {
     if (!launch_.program) console_.show(task, now());
   }
 
   void carry_out(const protocol::TrainingBegan& began) {
-    if (launch_.program) return;
-    folder_->begin_training(began, status());
+    if (!launch_.program) folder_->begin_training(began, status());
     console_.show(began, now());
   }
 
   void carry_out(const protocol::StepMetrics& metrics) {
     stepped_ = true;
-    record(metrics);
+    if (!launch_.program) {
+      folder_->record(metrics);
+    } else if (const auto problem = folder_->record_if_possible(metrics)) {
+      console_.say(*problem);
+    }
+    console_.show(metrics, now());
   }
 
-  void carry_out(const protocol::Evaluation& evaluation) { record(evaluation); }
-
-  void record(const auto& figures) {
+  void carry_out(const protocol::Evaluation& evaluation) {
     if (launch_.program) return;
-    folder_->record(figures);
-    console_.show(figures, now());
+    folder_->record(evaluation);
+    console_.show(evaluation, now());
   }
 
   /// Unset unless the job is a program's, and holds its folder.
@@ -276,6 +279,11 @@ class JobRunner final : public ServedJob {
   void carry_out(const EndJob& end) {
     store_.reset(std::nullopt);
     console_.close();
+    if (launch_.program && stepped_ && folder_->is_held()) {
+      console_.say(fmt::format("metrics, TensorBoard events and report.html are in {}{}",
+                               folder_->path().string(),
+                               launch_.temporary_output ? "; --log_dir names a more lasting folder" : ""));
+    }
     last_status_ = status();
     protocol::JobStatus& last = *last_status_;
     ending_ = {

@@ -94,6 +94,7 @@ void Console::show(const protocol::Task& task, Seconds now) {
 void Console::show(const protocol::TrainingBegan& began, Seconds now) {
   first_step_ = began.finished_steps + 1;
   total_steps_ = began.total_steps;
+  steps_per_print_ = began.steps_per_print;
   window_ = {};
   shown_at_ = now;
 }
@@ -110,7 +111,8 @@ void Console::show(const protocol::StepMetrics& metrics, Seconds now) {
   if (recent_.size() > kAveragedSteps) recent_.pop_front();
   if (!line_is_due(metrics.step, now)) return;
 
-  const std::string count = fmt::format("step {}/{}", metrics.step, total_steps_);
+  std::string count = fmt::format("step {}", metrics.step);
+  if (total_steps_ > 0) count += fmt::format("/{}", total_steps_);
   if (options_.columns) {
     training_bar_ = bar(count, static_cast<double>(metrics.step) / std::max(total_steps_, metrics.step),
                         figures(metrics));
@@ -140,6 +142,8 @@ void Console::close() {
 }
 
 bool Console::line_is_due(std::int64_t step, Seconds now) const {
+  // A program, whose length is unknown, has a console of its own, and gets only the lines that it asks for.
+  if (total_steps_ == 0) return steps_per_print_ > 0 && step % steps_per_print_ == 0;
   if (step == first_step_ || step == total_steps_) return true;
   if (options_.columns) return now - shown_at_ >= kRedrawInterval;
   const double asked = options_.logging_steps;

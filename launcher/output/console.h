@@ -71,6 +71,7 @@ class Console {
 
   std::int64_t first_step_ = 1;
   std::int64_t total_steps_ = 0;
+  std::int64_t steps_per_print_ = 0;
   std::int64_t skipped_steps_ = 0;
   Window window_;
   RecentSteps recent_;

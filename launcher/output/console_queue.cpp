@@ -34,7 +34,7 @@ constexpr std::size_t kBehindBytes = 1 << 20;
 constexpr std::size_t kPieceBytes = PIPE_BUF;
 /// A reader that takes nothing for this long has stopped.
 constexpr auto kReaderPatience = 5s;
-/// The same at the exit, and the longest that the exit waits for one that has not.
+/// At the exit, a reader has stopped after this shorter time, and one that still reads gets kExitPatience.
 constexpr auto kLastReaderPatience = 2s;
 constexpr auto kExitPatience = 10s;
 
@@ -57,7 +57,8 @@ void write_whole(int descriptor, std::string_view text) {
   }
 }
 
-/// The child keeps no other descriptor, so nobody else waits for it.
+/// Lets this process exit while a child waits for the reader. The child closes every other descriptor, so it
+/// holds no other pipe or socket open.
 void write_in_child(int descriptor, const std::string& text) {
   if (::fork() != 0) return;
   for (int other = 0; other < FD_SETSIZE; ++other) {
@@ -150,7 +151,7 @@ class ConsoleQueue {
     return piece;
   }
 
-  /// Much at once, so that a slow reader sees few gaps.
+  /// Dropping much at once leaves a slow reader few gaps.
   void drop_older_half() {
     for (; bytes_ > kQueueBytes / 2; pieces_.pop_front()) {
       bytes_ -= pieces_.front().size();
@@ -163,7 +164,7 @@ class ConsoleQueue {
   std::condition_variable changed_;
   std::deque<std::string> pieces_;
   std::string writing_;
-  /// Of both.
+  /// The size of `pieces_` and `writing_` together.
   std::size_t bytes_ = 0;
   std::int64_t dropped_lines_ = 0;
   /// When the reader last took something, or last had nothing to take.

@@ -52,7 +52,7 @@ void write_parts(const fs::path& folder, Contact contact) {
 /// Not TMPDIR or XDG_RUNTIME_DIR: those differ between a batch job and its owner's shell.
 fs::path registry() { return fmt::format("/tmp/shardrun-{}", ::geteuid()); }
 
-/// Anyone could have made a folder of that name first.
+/// Another user could have made a folder of that name first, in order to read or plant links.
 bool registry_is_ours() {
   struct stat status{};
   return ::lstat(registry().c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kRoomBytes = 64 << 10;
 
-/// A file system that only fails to answer has taken no name away.
+/// Whether the file's path still leads to it. An error that may pass, such as EIO, counts as yes.
 bool still_has_its_name(const File& file) {
   struct stat opened{};
   struct stat named{};
@@ -27,7 +27,7 @@ bool still_has_its_name(const File& file) {
   return opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
-/// A full disk is found out by the next write that matters.
+/// Ignores a full disk, which the next write that matters will report.
 void write_if_possible(const File& file, const std::string& text) {
   std::ignore = ::pwrite(file.descriptor(), text.data(), text.size(), 0);
 }
@@ -128,7 +128,7 @@ void FolderClaim::restore_logs() const {
   }
 }
 
-/// Those that are empty.
+/// Leaves those that are not empty.
 void FolderClaim::remove_created_folders() const {
   std::error_code ignored;
   for (const fs::path& folder : std::views::reverse(created_folders_)) fs::remove(folder, ignored);

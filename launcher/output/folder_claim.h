@@ -42,9 +42,9 @@ class FolderClaim {
   /// may then be another job's. Safe from any thread.
   bool is_held() const;
 
-  /// The lock file keeps some room on the disk for a job's last records. This gives it up.
+  /// Empties the lock file. Its filler reserves space, so that a job can record its end on a full disk.
   void free_room() const;
-  /// For a claim that is lost: leaves `text` in the lock file, wherever that is now.
+  /// After the claim is lost, writes `text` to the lock file, which is still open wherever it was moved to.
   void leave_word(const std::string& text) const;
 
  private:
@@ -58,7 +58,8 @@ class FolderClaim {
   std::optional<File> lock_;
   std::vector<std::filesystem::path> created_folders_;
   std::map<int, std::uintmax_t> log_sizes_;
-  /// The lock file is that of a job that was killed, and is all that tells so.
+  /// The lock file was there already. It is the only sign that the last job was killed, so a job that is
+  /// refused must leave it.
   bool inherited_ = false;
   bool keep_ = false;
   mutable std::atomic<bool> lost_ = false;

@@ -1,6 +1,5 @@
 #include "launcher/output/output_folder.h"
 
-#include <initializer_list>
 #include <utility>
 
 #include <fmt/format.h>
@@ -9,6 +8,7 @@
 #include "launcher/output/own_files.h"
 #include "launcher/output/records.h"
 #include "proto/names.h"
+#include "runtime/base/error.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -74,7 +74,7 @@ void OutputFolder::append_to_log(int rank, const std::string& text) {
 void OutputFolder::begin_training(const protocol::TrainingBegan& began, const protocol::JobStatus& status) {
   if (!is_held()) return;
   claim_.keep();
-  // A run from the start inherits nothing, not even an evaluation at step 0.
+  // A run from the start keeps no earlier line, not even an evaluation at step 0.
   const bool afresh = began.finished_steps == 0;
   for (StepLog* log : {&metrics_, &evaluations_}) log->rewind(afresh ? -1 : began.finished_steps);
   if (afresh) remove_worker_results(path_);
@@ -84,6 +84,18 @@ void OutputFolder::begin_training(const protocol::TrainingBegan& began, const pr
 
 void OutputFolder::record(const protocol::StepMetrics& metrics) {
   if (is_held()) metrics_.append(metrics.step, to_json(metrics));
+}
+
+std::optional<std::string> OutputFolder::record_if_possible(const protocol::StepMetrics& metrics) {
+  if (gave_up_metrics_ || !is_held()) return std::nullopt;
+  try {
+    if (metrics_.has_another_writer(kMetricsSignature)) throw Error("{}", kNotOurs);
+    record(metrics);
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    gave_up_metrics_ = true;
+    return fmt::format("{} will be incomplete: {}", (path_ / kMetricsFile).string(), error.what());
+  }
 }
 
 void OutputFolder::record(const protocol::Evaluation& evaluation) {
@@ -119,7 +131,7 @@ void OutputFolder::record_failure(const protocol::JobStatus& status) const {
 
 std::optional<protocol::JobStatus> read_last_status(const fs::path& output_dir) {
   const ControlFiles files(output_dir);
-  // The folder was moved under its job.
+  // A job whose folder was moved while it ran leaves its last status in the lock file.
   if (auto word = parse_status(content_or_nothing(files.lock))) return word;
   std::optional<protocol::JobStatus> saved = parse_status(content_or_nothing(files.status));
   // A coordinator removes its lock file last of all.

@@ -28,23 +28,27 @@ class OutputFolder {
   std::int64_t skipped_steps() const { return metrics_.skipped_steps(); }
 
   void publish(const Contact& contact);
-  /// Leaves `mark` in a file for as long as the job runs, and tells `sights` to look for it.
+  /// Writes `mark` to a file for as long as the job runs, and adds that to `sights`. An agent that finds it
+  /// there sees the same folder as the coordinator.
   void mark(const std::string& mark, protocol::Sights& sights);
   /// Makes the folder this job's, and touches no file but the status and the last failure.
   void begin(const protocol::JobStatus& status);
   /// Makes the folder of logs again, should it have been deleted.
   void prepare_logs() const;
-  /// What cannot be written is lost, as a log is no reason to fail.
+  /// Ignores errors, since a log is no reason to end a job.
   void append_to_log(int rank, const std::string& text);
   void begin_training(const protocol::TrainingBegan& began, const protocol::JobStatus& status);
   void record(const protocol::StepMetrics& metrics);
+  /// For a program's steps. The program may keep a metrics.jsonl of its own here, which is then left alone,
+  /// and a record that cannot be written is no reason to end it. Returns a line for the console on giving up.
+  std::optional<std::string> record_if_possible(const protocol::StepMetrics& metrics);
   void record(const protocol::Evaluation& evaluation);
   /// Makes the metrics as durable as the checkpoint that covers them.
   void checkpoint_saved() const { metrics_.sync(); }
   void end(const EndJob& end, protocol::JobStatus status);
 
  private:
-  /// Of a job that has not failed, this only removes an earlier one's failure.
+  /// Writes failure.json if the job has failed, and otherwise removes the one that an earlier job left.
   void record_failure(const protocol::JobStatus& status) const;
 
   std::filesystem::path path_;
@@ -54,6 +58,7 @@ class OutputFolder {
   StepLog metrics_;
   StepLog evaluations_;
   bool training_began_ = false;
+  bool gave_up_metrics_ = false;
 };
 
 /// The status of the last job in a folder that no coordinator holds; unset if it never had one.

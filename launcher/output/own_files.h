@@ -14,6 +14,8 @@ inline constexpr const char* kResultsFile = "all_results.json";
 inline constexpr const char* kFailureFile = "failure.json";
 inline constexpr const char* kReportFile = "report.html";
 
+inline constexpr const char* kNotOurs = "shardrun did not write what has that name now, and leaves it alone";
+
 /// Whether `file` is missing, or is a plain file that begins as ours of that name do. Only then may it be
 /// replaced or removed.
 bool is_ours_to_replace(const std::filesystem::path& file, std::string_view beginning);

@@ -13,6 +13,9 @@ std::string to_json(const protocol::StepMetrics& metrics);
 std::string to_json(const protocol::Evaluation& evaluation);
 std::string to_json(const protocol::JobStatus& status);
 
+/// Each line of our metrics.jsonl has this, which tells the file from a program's own.
+inline constexpr const char* kMetricsSignature = ",\"loss_scale\":";
+
 /// The content of failure.json, for a failed job, and how that always begins.
 std::string failure_json(const protocol::JobStatus& status);
 inline constexpr const char* kFailureBeginning = "{\n  \"rank\": ";

@@ -17,11 +17,11 @@ std::string remark_on(const protocol::WorkerStatus& worker, const protocol::JobS
 /// What `shardrun status` prints.
 std::string status_report(const protocol::JobStatus& status);
 
-/// The last words of a failed job: the log's tail and the consequences, then the cause.
+/// What a failed job prints last: the log's tail and the consequences, then the cause.
 /// `output_dir` is empty if the logs are not kept.
 std::string failure_report(const protocol::Fault& fault, const std::string& output_dir);
 
-/// The last words of a job that succeeded or was stopped.
+/// What a job that succeeded or was stopped prints last.
 std::string closing_report(ExitCode code, const protocol::JobStatus& status);
 
 }  // namespace shardrun::launcher

@@ -1,49 +1,67 @@
 #include "launcher/output/step_log.h"
 
-#include <cstdlib>
+#include <charconv>
+#include <cmath>
 #include <fstream>
-#include <string_view>
 
 #include <fcntl.h>
 
 namespace shardrun::launcher {
 namespace {
 
-/// The text after a key. A million lines are scanned at each restart, so they are not parsed.
-std::string_view value_of(std::string_view quoted_key, std::string_view line) {
-  const std::size_t key = line.find(quoted_key);
-  if (key == std::string_view::npos) return "";
-  const std::size_t value = line.find_first_not_of(": ", key + quoted_key.size());
-  return value == std::string_view::npos ? "" : line.substr(value);
+/// The text after the key, or "".
+std::string_view value_of(std::string_view line, std::string_view key) {
+  const std::string quoted = '"' + std::string(key) + '"';
+  const std::size_t at = line.find(quoted);
+  const std::size_t value = at == line.npos ? at : line.find_first_not_of(": ", at + quoted.size());
+  return value == line.npos ? "" : line.substr(value);
 }
 
-bool is_skipped(std::string_view line) { return value_of("\"skipped\"", line).starts_with("true"); }
-
-/// Unset for a line that is not a whole record.
-std::optional<std::int64_t> step_of(const std::string& line) {
-  const std::string_view value = value_of("\"step\"", line);
-  if (value.empty() || !line.starts_with('{') || !line.ends_with('}')) return std::nullopt;
-  return std::strtoll(std::string(value.substr(0, 20)).c_str(), nullptr, 10);
-}
+bool is_skipped(std::string_view line) { return value_of(line, "skipped").starts_with("true"); }
 
 }  // namespace
 
+void for_each_line(const std::filesystem::path& file, const std::function<void(const std::string&)>& take) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(file, ignored)) return;
+  std::ifstream in(file, std::ios::binary);
+  for (std::string line; std::getline(in, line) && !in.eof();) take(line);
+}
+
+std::optional<double> number_in(std::string_view line, std::string_view key) {
+  const std::string_view value = value_of(line, key);
+  if (value.empty()) return std::nullopt;
+  double number = NAN;
+  std::from_chars(value.data(), value.data() + value.size(), number);
+  return number;
+}
+
 StepLog::Extent StepLog::measure(const std::filesystem::path& path, std::int64_t last_step) {
   Extent extent;
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) return extent;
-  std::ifstream in(path, std::ios::binary);
   std::int64_t bytes = 0;
-  for (std::string line; std::getline(in, line) && !in.eof();) {
+  bool past_it = false;
+  for_each_line(path, [&](const std::string& line) {
     bytes += std::ssize(line) + 1;
-    const std::optional<std::int64_t> step = step_of(line);
-    if (step > last_step) break;
-    if (!step) continue;
+    const double step = number_in(line, "step").value_or(NAN);
+    const bool whole = std::abs(step) < 1e18 && line.starts_with('{') && line.ends_with('}');
+    past_it = past_it || (whole && static_cast<std::int64_t>(step) > last_step);
+    if (past_it || !whole) return;
     extent = {.bytes = bytes,
-              .last_step = *step,
+              .last_step = static_cast<std::int64_t>(step),
               .skipped_steps = extent.skipped_steps + (is_skipped(line) ? 1 : 0)};
-  }
+  });
   return extent;
+}
+
+bool StepLog::has_another_writer(std::string_view signature) const {
+  if (file_ && extent_) return file_->size() != extent_->bytes;
+  if (!std::filesystem::exists(path_)) return false;
+  std::int64_t ours = 0;
+  std::int64_t others = 0;
+  for_each_line(path_,
+                [&](const std::string& line) { ++(line.find(signature) != line.npos ? ours : others); });
+  // An empty file is one that its writer has opened, but has yet to flush.
+  return ours == 0 || others > 0;
 }
 
 void StepLog::rewind(std::int64_t step) {

@@ -40,7 +40,7 @@ struct Axis {
   double interval = 1;
   double low_pixel = 0;
   double high_pixel = 1;
-  /// Then `low`, `high` and `interval` are exponents.
+  /// On a logarithmic axis, `low`, `high` and `interval` are powers of ten, given by their exponents.
   bool log = false;
 
   double pixel(double value) const {
@@ -90,7 +90,7 @@ Axis value_axis(const Frame& frame, const Series& line, const Series& dots, bool
   return axis;
 }
 
-/// The points that share some pixels.
+/// The points of a series that fall in one column of the chart.
 struct Bin {
   double first_step = 0;
   double last_step = 0;

@@ -64,7 +64,7 @@ Event event_at(std::int64_t step) {
 
 std::string file_name(long long stamp) { return fmt::format("events.out.tfevents.{:010}.shardrun", stamp); }
 
-/// Ours, by their stamps. TensorBoard reads them in that order.
+/// The event files that shardrun wrote, by the time in their names. TensorBoard reads them in that order.
 std::map<long long, fs::path> files_in(const fs::path& folder) {
   std::map<long long, fs::path> files;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {

@@ -18,6 +18,8 @@ class EventFiles {
   /// Touches nothing yet.
   explicit EventFiles(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
+  const std::filesystem::path& folder() const { return folder_; }
+
   /// Drops the events after `finished_steps`, or all if that is 0, and starts a file. A TensorBoard that has
   /// read those events already is told there to forget them.
   void begin(std::int64_t finished_steps);
@@ -27,9 +29,9 @@ class EventFiles {
   void sync() const;
 
  private:
-  /// Returns whether any scalars are left in it.
+  /// Truncates the file after `last_step`, and returns whether any scalars are left in it.
   bool cut(const std::filesystem::path& path, std::int64_t last_step);
-  /// Returns whether the tag is new at that step.
+  /// Remembers the tag, and returns whether it is new at that step.
   bool note(std::int64_t step, const std::string& tag);
   void append(const std::string& event);
 

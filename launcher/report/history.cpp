@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
-#include <fstream>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "launcher/output/folder_claim.h"
+#include "launcher/output/metrics.h"
 #include "launcher/output/own_files.h"
+#include "launcher/output/step_log.h"
 #include "proto/memory_table.h"
 
 namespace shardrun::launcher {
@@ -21,35 +21,22 @@ using Json = nlohmann::json;
 
 constexpr auto kKindNames = std::to_array<std::string_view>({"start", "save", "fault", "restart", "end"});
 
-/// Leaves out a last line that is still being written.
-void for_each_line(const fs::path& file, const auto& take) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(file, ignored)) return;
-  std::ifstream in(file, std::ios::binary);
-  for (std::string line; std::getline(in, line) && !in.eof();) take(line);
-}
-
-/// NaN for null. There may be millions of lines, so they are not parsed.
-double number_after(std::string_view quoted_key, std::string_view line) {
-  const std::size_t key = line.find(quoted_key);
-  const std::size_t value = key == line.npos ? key : line.find_first_not_of(": ", key + quoted_key.size());
-  double number = NAN;
-  if (value != line.npos) std::from_chars(&line[value], line.data() + line.size(), number);
-  return number;
-}
-
 void take_step(std::string_view line, History& history) {
-  const double step = number_after("\"step\"", line);
+  const double step = number_in(line, "step").value_or(NAN);
   if (!std::isfinite(step)) return;
-  const double tokens = number_after("\"tokens\"", line);
-  const double seconds = number_after("\"step_seconds\"", line);
-  history.loss.push_back({step, number_after("\"loss\"", line)});
-  history.learning_rate.push_back({step, number_after("\"learning_rate\"", line)});
-  history.grad_norm.push_back({step, number_after("\"grad_norm\"", line)});
-  history.tokens_per_second.push_back({step, tokens / seconds});
+  history.loss.push_back({step, number_in(line, "loss").value_or(NAN)});
+  const double tokens = number_in(line, "tokens").value_or(NAN);
+  const double seconds = number_in(line, "step_seconds").value_or(NAN);
+  for (const MetricStyle& style : metric_styles()) {
+    if (style.title.empty()) continue;
+    // The lines of the first release have the tokens and the time, but not the speed.
+    const auto value = style.name == "tokens_per_second" ? tokens / seconds : number_in(line, style.name);
+    if (value && (value != 0 || !style.zero_is_unknown))
+      history.metrics[style.name].push_back({step, *value});
+  }
   if (!std::isfinite(tokens + seconds)) return;
   history.tokens += tokens;
-  history.step_seconds += seconds;
+  history.seconds += seconds;
 }
 
 protocol::Results numbers_in(const std::string& text) {
@@ -120,7 +107,7 @@ History read_history(const fs::path& output_dir) {
                 [&](const std::string& line) { take_evaluation(line, history); });
   for_each_line(timeline_file(output_dir), [&](const std::string& line) { take_milestone(line, history); });
   for_each_line(memory_file(output_dir), [&](const std::string& line) {
-    const Point point{number_after("\"step\"", line), number_after("\"bytes\"", line)};
+    const Point point{number_in(line, "step").value_or(NAN), number_in(line, "bytes").value_or(NAN)};
     if (std::isfinite(point.step)) history.memory_bytes.push_back(point);
   });
   return history;

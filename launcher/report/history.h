@@ -24,7 +24,7 @@ struct Milestone {
 
 std::string_view name(Milestone::Kind kind);
 
-/// The files that outlast a launch for the sake of the report.
+/// These two files are kept from one launch to the next, so that the report covers all of them.
 std::filesystem::path timeline_file(const std::filesystem::path& output_dir);
 std::filesystem::path memory_file(const std::filesystem::path& output_dir);
 
@@ -35,13 +35,13 @@ std::string memory_line(std::int64_t step, std::int64_t bytes);
 /// What an output folder says of its run, over all launches.
 struct History {
   Series loss;
-  Series learning_rate;
-  Series grad_norm;
-  Series tokens_per_second;
-  /// Of the rank that had the most.
+  /// By name, the other metrics that have a chart.
+  std::map<std::string_view, Series> metrics;
+  /// The resident memory of the rank that had the most.
   Series memory_bytes;
   std::map<std::string, Series> evaluations;
-  double step_seconds = 0;
+  /// Sums over the steps.
+  double seconds = 0;
   double tokens = 0;
   std::vector<Milestone> timeline;
   protocol::Results results;

@@ -16,7 +16,7 @@
 #include "launcher/output/own_files.h"
 #include "launcher/output/step_log.h"
 #include "launcher/report/event_files.h"
-#include "launcher/report/page.h"
+#include "launcher/report/report_html.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
 
@@ -29,14 +29,12 @@ using Clock = std::chrono::steady_clock;
 using Kind = Milestone::Kind;
 using protocol::JobStatus;
 
-constexpr const char* kEvents = "runs";
-constexpr const char* kPage = kReportFile;
-constexpr Clock::duration kPageInterval = 60s;
+constexpr Clock::duration kReportInterval = 60s;
 constexpr Clock::duration kLeastMemoryInterval = 250ms;
-/// The interval grows with the job's age, by this divisor, so the file hardly does.
+/// Samples of memory are at least the job's age divided by this apart, so their file stays small.
 constexpr int kMemorySamples = 500;
 
-/// Under the Trainer's tags.
+/// TensorBoard's tags are those of the Hugging Face Trainer, so that the two can share a chart.
 protocol::Results scalars_of(const protocol::StepMetrics& metrics) {
   protocol::Results scalars;
   for (const auto& [name, value] : measured_in(metrics)) scalars["train/" + name] = value;
@@ -62,20 +60,38 @@ class FolderReports final : public RunReports {
  private:
   void on(const auto&) {}
 
-  // Until its generation is over, a fault may give way to a deeper cause.
+  // A fault is noted when its generation is over, since until then a deeper cause may replace it. Its time is
+  // that of the kill.
   void on(const KillWorkers&) { killed_at_ = std::time(nullptr); }
   void on(const StartGeneration&) { note_faults(options_.status()); }
 
   void on(const protocol::TrainingBegan& began) {
+    if (options_.of_program) {
+      announced_ = began;
+    } else {
+      begin(began);
+    }
+  }
+
+  void begin(const protocol::TrainingBegan& began) {
     const JobStatus status = options_.status();
     const bool first = !std::exchange(training_began_, true);
     const std::int64_t step = began.finished_steps;
-    attempt(kEvents, [&] { events_.begin(step); });
-    attempt(kPage, [&] {
+    summary_ = began.summary;
+    events_.clear();
+    events_.emplace_back(options_.output_dir / "runs");
+    std::error_code ignored;
+    const auto real = [&](const fs::path& folder) { return fs::weakly_canonical(folder / "", ignored); };
+    if (!began.tensorboard_dir.empty() && real(began.tensorboard_dir) != real(events_.front().folder()))
+      events_.emplace_back(began.tensorboard_dir);
+    attempt_events([&](EventFiles& files) { files.begin(step); });
+    attempt(report_file_, [&] {
       memory_.rewind(step);
       if (first && step == 0) fs::remove(timeline_file(options_.output_dir));
-      // An earlier launch's would pass for this one's.
-      if (first) fs::remove(own_page());
+      if (!first) return;
+      // Until the first step replaces it, an earlier launch's report would pass for this one's.
+      check_report_is_ours();
+      fs::remove(report_file_);
     });
     note_faults(status);
     note(first ? Kind::kStart : Kind::kRestart, step,
@@ -85,52 +101,54 @@ class FolderReports final : public RunReports {
   }
 
   void on(const protocol::StepMetrics& metrics) {
+    if (announced_) begin(*std::exchange(announced_, std::nullopt));
     if (!training_began_) return;
-    attempt(kEvents, [&] { events_.write(metrics.step, scalars_of(metrics)); });
+    attempt_events([&](EventFiles& files) { files.write(metrics.step, scalars_of(metrics)); });
     if (Clock::now() >= memory_due_) note_memory(metrics.step, options_.status());
-    if (Clock::now() >= page_due_) refresh_page();
+    if (Clock::now() >= report_due_) refresh_report();
   }
 
   void on(const protocol::Evaluation& evaluation) {
-    if (training_began_) attempt(kEvents, [&] { events_.write(evaluation.step, scalars_of(evaluation)); });
+    attempt_events([&](EventFiles& files) { files.write(evaluation.step, scalars_of(evaluation)); });
   }
 
   void on(const protocol::CheckpointSaved& saved) {
     if (!training_began_) return;
-    attempt(kEvents, [&] { events_.sync(); });
+    attempt_events(&EventFiles::sync);
     note(Kind::kSave, saved.step, fmt::format("checkpoint-{}", saved.step));
   }
 
   void on(const EndJob&) {
     if (!training_began_) return;
     const JobStatus status = options_.status();
-    // The cause of a failure must stay the last line.
-    if (status.state == protocol::JobState::kFailed) warned_of_ = {kEvents, kPage};
+    // The cause of a failure must stay the console's last line, so no warning follows it.
+    if (status.state == protocol::JobState::kFailed) warned_of_.insert(report_file_);
     note_faults(status);
     note_memory(status.step, status);
     note(Kind::kEnd, status.step, std::string(protocol::name(status.state)));
-    if (page_.valid()) page_.wait();
-    attempt(kPage, [&] { write_page(status); });
+    if (writing_.valid()) writing_.wait();
+    attempt(report_file_, [&] { write_report(status, summary_); });
   }
 
   /// Throws Error if another tool's file has the name.
-  fs::path own_page() const {
-    fs::path page = options_.output_dir / kPage;
-    if (is_ours_to_replace(page, kPageBeginning)) return page;
-    throw Error("shardrun did not write what has that name now, and leaves it alone");
+  void check_report_is_ours() const {
+    if (!is_ours_to_replace(report_file_, kReportBeginning)) throw Error("{}", kNotOurs);
   }
 
-  void write_page(const JobStatus& status) const {
-    const std::string content = report_page(status, read_history(options_.output_dir));
-    if (options_.may_write()) publish_file(options_.output_dir, own_page().filename().c_str(), content);
+  void write_report(const JobStatus& status, const protocol::RunSummary& summary) const {
+    const std::string content = report_html(status, read_history(options_.output_dir), summary);
+    if (!options_.may_write()) return;
+    check_report_is_ours();
+    publish_file(options_.output_dir, kReportFile, content);
   }
 
-  void refresh_page() {
-    if (page_.valid() && page_.wait_for(0s) != std::future_status::ready) return;
-    page_due_ = Clock::now() + kPageInterval;
-    attempt(kPage, [&] {
-      if (page_.valid()) page_.get();
-      page_ = std::async(std::launch::async, &FolderReports::write_page, this, options_.status());
+  void refresh_report() {
+    if (writing_.valid() && writing_.wait_for(0s) != std::future_status::ready) return;
+    report_due_ = Clock::now() + kReportInterval;
+    attempt(report_file_, [&] {
+      if (writing_.valid()) writing_.get();
+      writing_ =
+          std::async(std::launch::async, &FolderReports::write_report, this, options_.status(), summary_);
     });
   }
 
@@ -146,39 +164,46 @@ class FolderReports final : public RunReports {
     std::int64_t most = 0;
     for (const protocol::WorkerStatus& worker : status.workers) most = std::max(most, worker.memory_bytes);
     memory_due_ = Clock::now() + std::max(kLeastMemoryInterval, (Clock::now() - started_) / kMemorySamples);
-    if (most > 0) attempt(kPage, [&] { memory_.append(step, memory_line(step, most)); });
+    if (most > 0) attempt(report_file_, [&] { memory_.append(step, memory_line(step, most)); });
   }
 
   void note(Kind kind, std::int64_t step, const std::string& text, std::optional<std::time_t> time = {}) {
-    attempt(kPage, [&] {
+    attempt(report_file_, [&] {
       const std::string line = timeline_line({kind, step, text, time.value_or(std::time(nullptr))}) + '\n';
       const File file(timeline_file(options_.output_dir), O_WRONLY | O_CREAT);
       file.write_at(file.size(), std::as_bytes(std::span(line)));
     });
   }
 
-  void attempt(std::string_view report, const std::function<void()>& write) {
+  void attempt_events(const std::function<void(EventFiles&)>& write) {
+    for (EventFiles& files : events_) attempt(files.folder(), [&] { write(files); });
+  }
+
+  void attempt(const fs::path& path, const std::function<void()>& write) {
     try {
       if (options_.may_write()) write();
     } catch (const std::exception& error) {
-      if (warned_of_.insert(report).second)
-        options_.warn(
-            fmt::format("{} will be incomplete: {}", (options_.output_dir / report).string(), error.what()));
+      if (warned_of_.insert(path).second)
+        options_.warn(fmt::format("{} will be incomplete: {}", path.string(), error.what()));
     }
   }
 
   const Options options_;
+  const fs::path report_file_ = options_.output_dir / kReportFile;
   const Clock::time_point started_ = Clock::now();
-  EventFiles events_{options_.output_dir / kEvents};
+  /// The start that a program reported last, until its first step from there.
+  std::optional<protocol::TrainingBegan> announced_;
+  protocol::RunSummary summary_;
+  std::vector<EventFiles> events_;
   StepLog memory_{memory_file(options_.output_dir)};
   bool training_began_ = false;
   std::size_t faults_noted_ = 0;
   std::optional<std::time_t> killed_at_;
   Clock::time_point memory_due_ = started_;
-  Clock::time_point page_due_ = started_;
-  std::set<std::string_view> warned_of_;
-  /// The page that is being written while training goes on.
-  std::future<void> page_;
+  Clock::time_point report_due_ = started_;
+  std::set<fs::path> warned_of_;
+  /// The report.html that is being written while training goes on.
+  std::future<void> writing_;
 };
 
 }  // namespace

@@ -10,16 +10,20 @@
 
 namespace shardrun::launcher {
 
-/// Keeps runs/ and report.html in a job's output folder. It writes nothing before training begins.
+/// Keeps the TensorBoard events and report.html in a job's output folder. It writes nothing before training
+/// begins.
 class RunReports {
  public:
   struct Options {
     std::filesystem::path output_dir;
     std::function<protocol::JobStatus()> status;
-    /// A report that cannot be written is no reason to end a job.
+    /// Told once of each report that cannot be written, which is no reason to end a job.
     std::function<void(const std::string& line)> warn;
     /// Whether the folder is still the job's. It is asked from any thread.
     std::function<bool()> may_write = [] { return true; };
+    /// A program's training begins with its first step. It reports a start at step 0 when it makes its engine
+    /// and another if it then loads a checkpoint, and the first must not drop the earlier steps' records.
+    bool of_program = false;
   };
 
   static std::unique_ptr<RunReports> create(Options options);

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <functional>
 #include <optional>
 #include <set>
 #include <utility>
 
+#include "runtime/base/checkpoint_folders.h"
 #include "runtime/base/model_folder.h"
 #include "runtime/checkpoint/reader.h"
 
@@ -16,35 +16,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kCheckpointPrefix = "checkpoint-";
 constexpr std::string_view kPartialPrefix = ".shardrun-partial-";
 
 /// How the names of the files begin that the Trainer, alone or with DeepSpeed, FSDP or PEFT, saves.
 constexpr std::array<std::string_view, 8> kTrainerFiles{
     "trainer_state.json", "training_args.bin", "optimizer.pt", "model.safetensors",
     "pytorch_model",      "adapter_model",     "global_step",  "rng_state"};
-
-std::optional<std::int64_t> step_of(std::string_view name) {
-  if (!name.starts_with(kCheckpointPrefix)) return std::nullopt;
-  name.remove_prefix(kCheckpointPrefix.size());
-  std::int64_t step = -1;
-  std::from_chars(name.data(), name.data() + name.size(), step);
-  return step >= 0 && std::to_string(step) == name ? std::optional(step) : std::nullopt;
-}
-
-/// A folder that cannot be listed is an error: taking it for empty would start a run afresh.
-std::vector<std::string> names_in(const fs::path& folder) {
-  std::error_code failure;
-  std::vector<std::string> names;
-  for (fs::directory_iterator entry(folder, failure), end; !failure && entry != end;
-       entry.increment(failure)) {
-    names.push_back(entry->path().filename());
-  }
-  if (failure && failure != std::errc::no_such_file_or_directory && failure != std::errc::not_a_directory) {
-    throw InputError("cannot list {}: {}", folder.string(), failure.message());
-  }
-  return names;
-}
 
 bool is_taken(const fs::path& path) {
   std::error_code ignored;
@@ -107,9 +84,7 @@ bool same_folder(const fs::path& a, const fs::path& b) {
 
 OutputFolder::OutputFolder(fs::path path, Disk disk) : path_(std::move(path)), disk_(std::move(disk)) {}
 
-fs::path OutputFolder::checkpoint(std::int64_t step) const {
-  return path_ / fmt::format("{}{}", kCheckpointPrefix, step);
-}
+fs::path OutputFolder::checkpoint(std::int64_t step) const { return path_ / checkpoint_name(step); }
 
 fs::path OutputFolder::partial(std::string_view what, std::string_view token) const {
   return path_ / fmt::format("{}{}-{}", kPartialPrefix, what, token);
@@ -117,10 +92,8 @@ fs::path OutputFolder::partial(std::string_view what, std::string_view token) co
 
 std::vector<Entry> OutputFolder::entries() const {
   std::vector<Entry> entries;
-  for (const std::string& name : names_in(path_)) {
-    if (const auto step = step_of(name)) entries.push_back({*step, path_ / name, owner_of(path_ / name)});
-  }
-  std::ranges::sort(entries, std::greater(), &Entry::step);
+  for (const auto& [step, path] : checkpoints_in(path_)) entries.push_back({step, path, owner_of(path)});
+  std::ranges::reverse(entries);
   return entries;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/base/checkpoint_folders.h"
 #include "runtime/base/error.h"
 #include "runtime/config/parts.h"
 #include "runtime/config/source.h"
@@ -10,7 +11,9 @@ namespace shardrun::config {
 namespace {
 
 /// Whether a checkpoint may yet turn out to decide the global batch.
-bool may_resume(const Job& job) { return !job.save.resume_from.empty() || holds_checkpoints(job.output_dir); }
+bool may_resume(const Job& job) {
+  return !job.save.resume_from.empty() || !checkpoints_in(job.output_dir).empty();
+}
 
 Settings translated(const JobSource& source) {
   Settings settings = unpack(source);

@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "runtime/base/checkpoint_folders.h"
 #include "runtime/base/error.h"
 #include "runtime/config/reader.h"
 #include "runtime/config/syntax.h"
@@ -227,7 +228,8 @@ void check_paths(const Entries& entries) {
   const Entry& output = entries.at("output_dir");
   // A run that has saved may have pruned the checkpoint that it began from.
   const auto start = entries.find("resume_from_checkpoint");
-  if (start != entries.end() && start->second.value.starts_with('/') && !holds_checkpoints(output.value)) {
+  if (start != entries.end() && start->second.value.starts_with('/') &&
+      checkpoints_in(output.value).empty()) {
     check_input(start->second.value, start->second, false);
   }
   if (path_exists(output.value) && !fs::is_directory(output.value)) {
@@ -276,14 +278,6 @@ PartialJob read_partial_job(const std::vector<std::string>& arguments) {
   if (malformed) throw InputError("{}", job.problem);
   job.files = reader.files();
   return job;
-}
-
-bool holds_checkpoints(const fs::path& output_dir) {
-  std::error_code ignored;
-  const fs::directory_iterator folder(output_dir, ignored);
-  return std::any_of(begin(folder), end(folder), [](const auto& entry) {
-    return entry.path().filename().string().starts_with("checkpoint-");
-  });
 }
 
 Settings read_deepspeed(const std::string& configuration) {

@@ -18,9 +18,6 @@ struct PartialJob {
 /// malformed command line.
 PartialJob read_partial_job(const std::vector<std::string>& arguments);
 
-/// Whether a folder has anything named as a checkpoint is.
-bool holds_checkpoints(const std::filesystem::path& output_dir);
-
 /// The settings that read_job packed, with its notes.
 Settings unpack(const JobSource& source);
 

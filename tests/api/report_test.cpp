@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "launcher/report/page.h"
+#include "launcher/report/report_html.h"
 #include "launcher/report/run_reports.h"
 #include "tests/support/temp_folder.h"
 
@@ -46,8 +46,37 @@ TEST(Page, UsersTextStaysText) {
                         .timeline = {{.kind = Milestone::Kind::kFault, .text = text}},
                         .results = {{text, 1}},
                         .memory_plan = text};
-  EXPECT_THAT(report_page({.output_dir = text}, history),
+  EXPECT_THAT(report_html({.output_dir = text}, history),
               AllOf(HasSubstr("&#60;i&#62;&#34;&#38;&#39;?"), Not(HasSubstr("<i>")), Not(HasSubstr("\xff"))));
+}
+
+/// The report's first section.
+std::string opening(const History& history, const protocol::RunSummary& summary = {}) {
+  const std::string html = report_html({.state = protocol::JobState::kSucceeded}, history, summary);
+  const std::size_t start = html.find("<main>");
+  return html.substr(start, html.find("</section>") - start);
+}
+
+TEST(Page, OpensWithTheModelAndTheData) {
+  EXPECT_THAT(opening({}, {.model = "<bert>",
+                           .parameters = 66'900'000,
+                           .task = "regression",
+                           .data = "<a.csv>",
+                           .samples = 300}),
+              AllOf(HasSubstr("&#60;bert&#62;, with 66.9M parameters"),
+                    HasSubstr("&#60;a.csv&#62;, with 300 samples, for regression")));
+}
+
+TEST(Page, TheMainResultIsTheFinalEvaluationsOrElseTheLoss) {
+  History history{.loss = {{1, 2.5}, {9, 0.25}}};
+  EXPECT_THAT(opening(history), HasSubstr("<strong>Training loss 0.25</strong> at step 9, from 2.5"));
+  history.evaluations = {{"eval_accuracy", {{4, 0.5}, {8, 0.75}}}, {"eval_f1", {{8, 0.7}}}};
+  EXPECT_THAT(opening(history), HasSubstr("<strong>Accuracy 75.0%</strong>"));
+  EXPECT_THAT(opening(history, {.main_metric = "eval_f1"}), HasSubstr("<strong>F1 score 0.7</strong>"));
+  history.results = {{"eval_accuracy", 0.8}, {"eval_samples", 40}};
+  EXPECT_THAT(opening(history), HasSubstr("<strong>Accuracy 80.0%</strong> on 40 validation samples"));
+  history.results["perplexity"] = 12.5;
+  EXPECT_THAT(opening(history), HasSubstr("<strong>Perplexity 12.5</strong>"));
 }
 
 TEST(History, DamagedLinesLeaveGaps) {

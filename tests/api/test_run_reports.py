@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 from support.jobs import DEADLINE, Job, random_rows, write_rows
@@ -157,3 +158,21 @@ def test_a_report_that_cannot_be_written_does_not_end_the_job(tmp_path):
     console = job.train(env=fake_worker()).console
     assert console.count("runs will be incomplete") == console.count("report.html will be incomplete") == 1
     assert len(job.metrics()) == 6
+
+
+def test_the_report_opens_with_the_model_the_data_and_the_result(eventful):
+    opening = (eventful.output / "report.html").read_text().partition("<main>")[2].partition("</section>")[0]
+    results = json.loads((eventful.output / "all_results.json").read_text())
+    for words in (
+        f"from {eventful.keys['model_name_or_path']}, with",
+        f"{eventful.keys['train_file']}, with {results['train_samples']} samples",
+        f"Perplexity {results['perplexity']:.4g} on 5 validation samples",
+    ):
+        assert words in Page(opening).text
+
+
+def test_a_deepspeed_files_tensorboard_block_gets_the_events_too(tmp_path):
+    block = {"enabled": True, "output_path": str(tmp_path / "board"), "job_name": "runs"}
+    job = Job(tmp_path, nproc_per_node=1, deepspeed={"tensorboard": block}).train()
+    assert_has(tensorboard(job), "train/loss", job.metrics(), "loss")
+    assert_has(tensorboard(SimpleNamespace(output=tmp_path / "board")), "train/loss", job.metrics(), "loss")

@@ -196,6 +196,23 @@ TEST_F(DeepSpeed, TheJobMayMoveTheNvmeFolder) {
   EXPECT_TRUE(mentions(job().notes, {"offload_param", "below stage 3"}));
 }
 
+TEST_F(DeepSpeed, TheTensorBoardBlockNamesAFolderOnlyIfItIsEnabled) {
+  EXPECT_EQ(job(with("tensorboard: {enabled: true, output_path: '/a', job_name: 'b'}")).tensorboard_dir,
+            "/a/b");
+  EXPECT_EQ(job(with("tensorboard: {enabled: true, output_path: ''}")).tensorboard_dir,
+            std::filesystem::absolute("runs/DeepSpeedJobName"));
+  const Job disabled = job(with("tensorboard: {enabled: false, output_path: '/a'}"));
+  EXPECT_EQ(disabled.tensorboard_dir, "");
+  EXPECT_FALSE(mentions(disabled.notes, {"tensorboard"}));
+}
+
+TEST_F(DeepSpeed, StepsPerPrintSpacesTheConsolesLinesButNotTheEvaluations) {
+  EXPECT_EQ(job(with("steps_per_print: 7")).logging_steps, 7);
+  EXPECT_EQ(job().eval_steps, 500);
+  EXPECT_EQ(job(with("steps_per_print: 7", "--logging_steps 3")).logging_steps, 3);
+  EXPECT_EQ(job(with("steps_per_print: Infinity")).logging_steps, 500);
+}
+
 TEST_F(DeepSpeed, AnUnknownKeyAtAnyDepthIsAnError) {
   EXPECT_TRUE(refused(with("zero_optimisation: {stage: 3}"),
                       {"zero_optimisation in ds.json", "is zero_optimization"}));

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <fstream>
 
 #include <gmock/gmock.h>
 
@@ -33,6 +34,19 @@ TEST(StepLog, KeepsEachStepOnceAndDropsATornLine) {
   log.append(2, R"({"step":2})");
   EXPECT_EQ(read_file(path), first + "{\"step\":2}\n");
   EXPECT_EQ(log.skipped_steps(), 1);
+}
+
+TEST(StepLog, NoticesAnotherWriter) {
+  const test::TempFolder folder;
+  StepLog log(folder.path() / "log");
+  EXPECT_FALSE(log.has_another_writer("ours"));
+  log.append(1, R"({"step":1,"ours":0})");
+  EXPECT_FALSE(log.has_another_writer("ours"));
+  EXPECT_FALSE(StepLog(folder.path() / "log").has_another_writer("ours"));
+  std::ofstream(folder.path() / "log", std::ios::app) << "{\"step\":1}\n";
+  EXPECT_TRUE(log.has_another_writer("ours"));
+  EXPECT_TRUE(StepLog(folder.path() / "log").has_another_writer("ours"));
+  EXPECT_TRUE(StepLog(folder.write("unflushed", "")).has_another_writer("ours"));
 }
 
 TEST(Records, WriteNonFiniteNumbersAsNullAndCountsAsIntegers) {

@@ -1,4 +1,4 @@
-#include "launcher/report/page.h"
+#include "launcher/report/report_html.h"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,9 @@
 #include <fmt/format.h>
 
 #include "launcher/output/console.h"
+#include "launcher/output/metrics.h"
 #include "proto/names.h"
+#include "runtime/base/text.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -40,6 +42,8 @@ section { background: var(--card); border: 1px solid var(--rule); border-radius:
 dl { display: flex; flex-wrap: wrap; gap: 8px 36px; margin: 0; }
 dt { overflow-wrap: anywhere; }
 dd { margin: 0; font-size: 19px; }
+.summary dl { display: grid; grid-template-columns: max-content 1fr; gap: 6px 20px; align-items: baseline; }
+.summary dd { font-size: 17px; overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; margin-top: 8px; font-size: 14px; }
 th, td { text-align: left; vertical-align: top; padding: 4px 16px 4px 0; border-top: 1px solid var(--rule); white-space: nowrap; }
 td:last-child { white-space: pre-wrap; overflow-wrap: anywhere; width: 100%; }
@@ -77,19 +81,86 @@ std::string figure(std::string_view label, std::string_view value) {
   return fmt::format("<div><dt>{}</dt><dd>{}</dd></div>", escaped(label), escaped(value));
 }
 
-std::string overview(const protocol::JobStatus& status, const History& history) {
-  std::string figures = figure("Steps", fmt::format("{} of {}", status.step, status.total_steps));
-  if (!history.loss.empty()) figures += figure("Last loss", short_number(history.loss.back().value));
-  if (history.step_seconds > 0) {
+/// A result of an evaluation, in a newcomer's words.
+struct Measure {
+  std::string_view key;
+  std::string_view label;
+  std::string_view meaning;
+};
+
+/// Unless the user has named one, the first that a run has is its main result.
+constexpr auto kMeasures = std::to_array<Measure>({
+    {"perplexity", "Perplexity", "Lower is better, and 1 would be perfect."},
+    {"eval_accuracy", "Accuracy", "It is the share of right answers."},
+    {"eval_mse", "Mean squared error", "Lower is better."},
+    {"eval_loss", "Evaluation loss", "Lower is better."},
+    {"eval_f1", "F1 score", "Higher is better, and 1 would be perfect."},
+    {"eval_matthews_correlation", "Matthews correlation", "1 would be perfect, and guessing gives 0."},
+});
+
+/// The final model's value, or else that of the latest evaluation.
+std::optional<double> latest(std::string_view key, const History& history) {
+  const std::string name(key);
+  if (history.results.contains(name)) return history.results.at(name);
+  if (history.evaluations.contains(name)) return history.evaluations.at(name).back().value;
+  return std::nullopt;
+}
+
+std::string main_result(const History& history, const std::string& main_metric) {
+  std::string html;
+  const bool named = std::ranges::count(kMeasures, main_metric, &Measure::key) > 0;
+  for (const auto& [key, label, meaning] : kMeasures) {
+    const std::optional<double> value = latest(key, history);
+    if (!value || (named && key != main_metric)) continue;
+    const std::optional<double> samples = latest("eval_samples", history);
+    html = fmt::format("<strong>{} {}</strong> on {} validation samples. {} ", label,
+                       key == "eval_accuracy" ? fmt::format("{:.1f}%", 100 * *value) : short_number(*value),
+                       samples ? short_number(*samples) : "the", meaning);
+    break;
+  }
+  if (history.loss.empty()) return html.empty() ? "No step has finished." : html;
+  const auto [first, last] = std::pair(history.loss.front(), history.loss.back());
+  if (!html.empty()) {
+    return html + fmt::format("The training loss went from {} to {}.", short_number(first.value),
+                              short_number(last.value));
+  }
+  return fmt::format(
+      "<strong>Training loss {}</strong> at step {:.0f}, from {} at step {:.0f}. Lower is better.",
+      short_number(last.value), last.step, short_number(first.value), first.step);
+}
+
+/// What was trained, on what, and how well it went.
+std::string opening(const protocol::JobStatus& status, const History& history,
+                    const protocol::RunSummary& run) {
+  std::string model = run.model.empty() ? "The program's own model" : run.model;
+  if (run.parameters > 0) model += fmt::format(", with {} parameters", format_count(run.parameters));
+  std::string data = run.data.empty() ? "The program's own data" : run.data;
+  if (run.samples > 0) data += fmt::format(", with {} samples", format_count(run.samples));
+  if (!run.task.empty()) data += ", for " + run.task;
+  if (run.global_batch > 0) data += fmt::format(". Each step learns from {} samples", run.global_batch);
+  return fmt::format(
+      "<section class=\"wide summary\"><dl><dt>Model<dd>{}.<dt>Data<dd>{}.<dt>{}<dd>{}</dl></section>\n",
+      escaped(model), escaped(data),
+      status.state == protocol::JobState::kSucceeded ? "Result" : "Result so far",
+      main_result(history, run.main_metric));
+}
+
+std::string overview(const protocol::JobStatus& status, const History& history,
+                     const protocol::RunSummary& run) {
+  const std::string total = status.total_steps > 0 ? fmt::format(" of {}", status.total_steps) : "";
+  std::string figures = figure("Steps", std::to_string(status.step) + total);
+  if (history.seconds > 0) figures += figure("Time in steps", format_duration(Seconds(history.seconds)));
+  if (history.seconds > 0 && history.tokens > 0) {
     figures += figure("Tokens", short_number(history.tokens));
-    figures += figure("Tokens a second", short_number(history.tokens / history.step_seconds));
-    figures += figure("Time in steps", format_duration(Seconds(history.step_seconds)));
+    figures += figure("Tokens a second", short_number(history.tokens / history.seconds));
   }
   figures += figure("Workers", std::to_string(status.workers.size()));
+  figures += figure("ZeRO stage", std::to_string(run.zero_stage));
+  figures += figure("Precision", std::array{"fp32", "bf16", "fp16"}.at(static_cast<int>(run.precision)));
   figures +=
       figure("Faults", std::to_string(std::ranges::count(history.timeline, Kind::kFault, &Milestone::kind)));
   figures += figure("Skipped steps", std::to_string(status.skipped_steps));
-  return fmt::format("<section class=\"wide\"><dl>{}</dl></section>\n", figures);
+  return section(kWide, "The run", "", fmt::format("<dl>{}</dl>", figures));
 }
 
 Frame frame_of(const protocol::JobStatus& status, const History& history) {
@@ -103,7 +174,8 @@ Frame frame_of(const protocol::JobStatus& status, const History& history) {
   return frame;
 }
 
-/// Not its size, its speed or its place in the run.
+/// Whether a figure of an evaluation says how good the model is, and not how large or fast the evaluation
+/// was.
 bool measures_quality(std::string_view key) {
   const auto ends_it = [&](const char* end) { return key.ends_with(end); };
   return std::ranges::none_of(std::array{"samples", "tokens", "runtime", "per_second", "epoch"}, ends_it);
@@ -123,9 +195,10 @@ std::string charts(Frame frame, const History& history) {
                        bool may_be_log) {
     if (!series.empty()) html += section(kNarrow, title, remark, line_chart(frame, series, {}, may_be_log));
   };
-  add("Learning rate", "", history.learning_rate, false);
-  add("Gradient norm", "before clipping", history.grad_norm, true);
-  add("Throughput", "tokens a second, all workers", history.tokens_per_second, false);
+  for (const MetricStyle& style : metric_styles()) {
+    const auto series = history.metrics.find(style.name);
+    if (series != history.metrics.end()) add(style.title, style.remark, series->second, style.may_be_log);
+  }
   add("Memory", "resident bytes of the largest worker", history.memory_bytes, false);
   for (const auto& [key, series] : history.evaluations) {
     if (key != "eval_loss" && measures_quality(key) && series.size() > 1) add(key, "", series, false);
@@ -166,7 +239,9 @@ std::string timeline(Frame frame, const History& history) {
 std::string results(const History& history) {
   std::string figures;
   for (const auto& [key, value] : history.results) figures += figure(key, short_number(value));
-  return figures.empty() ? "" : section(kWide, "Results", "", fmt::format("<dl>{}</dl>", figures));
+  return figures.empty()
+             ? ""
+             : section(kWide, "All results", "as in all_results.json", fmt::format("<dl>{}</dl>", figures));
 }
 
 std::string memory_plan(const History& history) {
@@ -176,11 +251,13 @@ std::string memory_plan(const History& history) {
 
 }  // namespace
 
-std::string report_page(const protocol::JobStatus& status, const History& history) {
+std::string report_html(const protocol::JobStatus& status, const History& history,
+                        const protocol::RunSummary& summary) {
   const std::filesystem::path folder(status.output_dir);
   const Frame frame = frame_of(status, history);
-  return kPageBeginning +
-         fmt::format(R"(<meta name="viewport" content="width=device-width, initial-scale=1">
+  return kReportBeginning +
+         fmt::format(
+             R"(<meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{0}: {1}</title>
 <style>{2}</style>
 <h1>{0}: <span class="{1}">{1}</span></h1>
@@ -189,11 +266,10 @@ std::string report_page(const protocol::JobStatus& status, const History& histor
 {5}</main>
 </html>
 )",
-                     escaped((folder.has_filename() ? folder : folder.parent_path()).filename().string()),
-                     protocol::name(status.state), kStyle, escaped(status.output_dir),
-                     utc(std::time(nullptr)),
-                     overview(status, history) + results(history) + charts(frame, history) +
-                         timeline(frame, history) + memory_plan(history));
+             escaped((folder.has_filename() ? folder : folder.parent_path()).filename().string()),
+             protocol::name(status.state), kStyle, escaped(status.output_dir), utc(std::time(nullptr)),
+             opening(status, history, summary) + charts(frame, history) + results(history) +
+                 overview(status, history, summary) + timeline(frame, history) + memory_plan(history));
 }
 
 }  // namespace shardrun::launcher

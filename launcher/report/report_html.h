@@ -7,14 +7,15 @@
 
 namespace shardrun::launcher {
 
-/// Also tells our page from another tool's of the same name.
-inline constexpr const char* kPageBeginning = R"(<!DOCTYPE html>
+/// How our report.html begins, which tells it from another tool's file of that name.
+inline constexpr const char* kReportBeginning = R"(<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 )";
 
 /// The content of report.html. It has no script, and loads nothing.
-std::string report_page(const protocol::JobStatus& status, const History& history);
+std::string report_html(const protocol::JobStatus& status, const History& history,
+                        const protocol::RunSummary& summary = {});
 
 }  // namespace shardrun::launcher
