@@ -15,10 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string content_or_nothing(const fs::path& file) {
-  return fs::is_regular_file(file) ? read_file(file) : "";
-}
-
 void take_steps_from_metrics(const fs::path& output_dir, protocol::JobStatus& status) {
   const StepLog::Extent extent = StepLog::measure(output_dir / kMetricsFile);
   status.step = extent.last_step;

@@ -31,10 +31,6 @@ void remove_files(const std::vector<fs::path>& paths) {
   for (const fs::path& path : paths) fs::remove(path, ignored);
 }
 
-void remove_matching(const fs::path& folder, const std::string& pattern) {
-  remove_files(matching(folder, pattern));
-}
-
 }  // namespace
 
 bool is_ours_to_replace(const fs::path& file, std::string_view beginning) {
@@ -43,6 +39,10 @@ bool is_ours_to_replace(const fs::path& file, std::string_view beginning) {
   if (!fs::is_regular_file(status)) return !fs::exists(status);
   std::string found(beginning.size(), '\0');
   return std::ifstream(file, std::ios::binary).read(found.data(), std::ssize(found)) && found == beginning;
+}
+
+std::string content_or_nothing(const fs::path& file) {
+  return fs::is_regular_file(file) ? read_file(file) : "";
 }
 
 void publish_file(const fs::path& output_dir, const char* name, std::string_view content) {
@@ -56,11 +56,12 @@ void publish_file(const fs::path& output_dir, const char* name, std::string_view
 
 void remove_partial_files(const fs::path& output_dir) {
   const auto partial = [](const std::string& names) { return "@(" + names + ").+([0-9]).partial"; };
-  remove_matching(output_dir,
-                  partial(fmt::format("{}|{}|{}|{}", kReportFile, kResultsFile, kFailureFile, kPredictions)));
-  remove_matching(ControlFiles(output_dir).folder, partial("*"));
-  remove_matching(log_folder(output_dir), partial("memory.txt"));
-  remove_matching(output_dir / "profile", partial(kProfiles));
+  const std::string published =
+      fmt::format("{}|{}|{}|{}", kReportFile, kResultsFile, kFailureFile, kPredictions);
+  remove_files(matching(output_dir, partial(published)));
+  remove_files(matching(ControlFiles(output_dir).folder, partial("*")));
+  remove_files(matching(log_folder(output_dir), partial("memory.txt")));
+  remove_files(matching(output_dir / "profile", partial(kProfiles)));
 }
 
 std::vector<fs::path> worker_results(const fs::path& output_dir) {

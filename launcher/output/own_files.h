@@ -20,6 +20,9 @@ inline constexpr const char* kNotOurs = "shardrun did not write what has that na
 /// replaced or removed.
 bool is_ours_to_replace(const std::filesystem::path& file, std::string_view beginning);
 
+/// Empty if there is no such file.
+std::string content_or_nothing(const std::filesystem::path& file);
+
 /// As write_file_atomically, but a kill leaves no part of it among the user's files.
 void publish_file(const std::filesystem::path& output_dir, const char* name, std::string_view content);
 

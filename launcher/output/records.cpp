@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include <boost/pfr/core_name.hpp>
 #include <nlohmann/json.hpp>
 
 #include "launcher/output/metrics.h"
@@ -20,11 +21,6 @@ std::string dump(const Json& json, int indent = -1) {
 template <typename T>
 Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
-}
-
-template <typename T>
-std::optional<T> optional_at(const Json& json, const char* key) {
-  return json.at(key).is_null() ? std::nullopt : std::optional(json.at(key).get<T>());
 }
 
 Json json_of(const MetricValue& value) {
@@ -54,56 +50,25 @@ Json worker_json(const protocol::WorkerStatus& worker) {
           {"memory_bytes", worker.memory_bytes}};
 }
 
-protocol::Position parse_position(const Json& json) {
-  return {.phase = protocol::named<protocol::Phase>(json.at("phase").get<std::string>()).value(),
-          .step = json.at("step").get<std::int64_t>()};
-}
-
-protocol::Fault parse_fault(const Json& json) {
-  return {.kind = protocol::named<protocol::FaultKind>(json.at("kind").get<std::string>()).value(),
-          .rank = optional_at<int>(json, "rank"),
-          .host = optional_at<std::string>(json, "host").value_or(""),
-          .position = parse_position(json),
-          .cause = json.at("cause").get<std::string>(),
-          .log_tail = json.at("log_tail").get<std::string>(),
-          .suspects = json.at("suspects").get<std::vector<int>>(),
-          .consequences = json.at("consequences").get<std::vector<int>>(),
-          .generation = json.at("generation").get<int>()};
-}
-
-protocol::WorkerStatus parse_worker(const Json& json) {
-  return {.rank = json.at("rank").get<int>(),
-          .host = json.at("host").get<std::string>(),
-          .pid = json.at("pid").get<int>(),
-          .position = parse_position(json),
-          .alive = json.at("alive").get<bool>(),
-          .silent_seconds = json.at("silent_seconds").get<double>(),
-          .memory_bytes = json.value("memory_bytes", std::int64_t{0})};
-}
-
-protocol::JobStatus status_from(const Json& json) {
-  protocol::JobStatus status{
-      .state = protocol::named<protocol::JobState>(json.at("state").get<std::string>()).value(),
-      .step = json.at("step").get<std::int64_t>(),
-      .total_steps = json.at("total_steps").get<std::int64_t>(),
-      .restarts = json.at("restarts").get<int>(),
-      .skipped_steps = json.at("skipped_steps").get<std::int64_t>(),
-      .loss = optional_at<double>(json, "loss"),
-      .checkpoint_step = optional_at<std::int64_t>(json, "checkpoint_step"),
-      .stopping = json.at("stopping").get<bool>(),
-      .waiting_for = json.at("waiting_for").get<std::vector<int>>(),
-      .output_dir = json.at("output_dir").get<std::string>(),
-      .address = json.at("address").get<std::string>(),
-      .pid = json.at("coordinator_pid").get<int>(),
-      .checkpoint_path = json.value("checkpoint_path", ""),
-      .cannot_save = json.value("cannot_save", "")};
-  for (const Json& worker : json.at("workers")) status.workers.push_back(parse_worker(worker));
-  for (const Json& fault : json.at("faults")) status.faults.push_back(parse_fault(fault));
-  if (const Json& straggler = json.at("straggler"); !straggler.is_null()) {
-    status.straggler = {.rank = straggler.at("rank").get<int>(),
-                        .slowdown = straggler.at("slowdown").get<double>()};
+/// Fills a part of a status from the keys that are named as its members. A member whose key is null, or is
+/// missing as in the file of an earlier release, keeps its default.
+template <typename T>
+void read(const Json& json, T& value) {
+  if (json.is_null()) return;
+  if constexpr (std::is_enum_v<T>) {
+    value = protocol::named<T>(json.get<std::string>()).value();
+  } else if constexpr (requires { value.has_value(); }) {
+    read(json, value.emplace());
+  } else if constexpr (requires { value.emplace_back(); }) {
+    for (const Json& item : json) read(item, value.emplace_back());
+  } else if constexpr (std::is_aggregate_v<T>) {
+    boost::pfr::for_each_field_with_name(value, [&](std::string_view key, auto& member) {
+      // A position's phase and step stand among the keys of the worker or the fault.
+      read(key == "position" ? json : json.value(key, Json()), member);
+    });
+  } else {
+    json.get_to(value);
   }
-  return status;
 }
 
 }  // namespace
@@ -162,7 +127,10 @@ std::string results_json(const protocol::Results& results, const std::string& ea
 
 std::optional<protocol::JobStatus> parse_status(const std::string& json) {
   try {
-    return status_from(Json::parse(json));
+    const Json keys = Json::parse(json);
+    protocol::JobStatus status{.pid = keys.at("coordinator_pid").get<int>()};
+    read(keys, status);
+    return status;
   } catch (const std::exception&) {
     return std::nullopt;
   }

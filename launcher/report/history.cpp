@@ -57,25 +57,17 @@ void take_evaluation(const std::string& line, History& history) {
 }
 
 void take_milestone(const std::string& line, History& history) {
-  const Json json = Json::parse(line, nullptr, false);
-  const auto has = [&](const char* key, auto is_right) {
-    return json.contains(key) && (json[key].*is_right)();
-  };
-  if (!has("kind", &Json::is_string) || !has("step", &Json::is_number_integer) ||
-      !has("text", &Json::is_string) || !has("unix_seconds", &Json::is_number_integer))
+  try {
+    const Json json = Json::parse(line);
+    const auto* kind = std::ranges::find(kKindNames, json.at("kind").get<std::string>());
+    if (kind == kKindNames.end()) return;
+    history.timeline.push_back({.kind = static_cast<Milestone::Kind>(kind - kKindNames.begin()),
+                                .step = json.at("step").get<std::int64_t>(),
+                                .text = json.at("text").get<std::string>(),
+                                .unix_seconds = json.at("unix_seconds").get<std::int64_t>()});
+  } catch (const Json::exception&) {
     return;
-  const auto* kind = std::ranges::find(kKindNames, json["kind"].get<std::string>());
-  if (kind == kKindNames.end()) return;
-  history.timeline.push_back({.kind = static_cast<Milestone::Kind>(kind - kKindNames.begin()),
-                              .step = json["step"].get<std::int64_t>(),
-                              .text = json["text"].get<std::string>(),
-                              .unix_seconds = json["unix_seconds"].get<std::int64_t>()});
-}
-
-std::string lines_of(const fs::path& file) {
-  std::string text;
-  for_each_line(file, [&](const std::string& line) { text += line + '\n'; });
-  return text;
+  }
 }
 
 }  // namespace
@@ -100,8 +92,8 @@ std::string memory_line(std::int64_t step, std::int64_t bytes) {
 }
 
 History read_history(const fs::path& output_dir) {
-  History history{.results = numbers_in(lines_of(output_dir / kResultsFile)),
-                  .memory_plan = lines_of(protocol::memory_table_file(output_dir))};
+  History history{.results = numbers_in(content_or_nothing(output_dir / kResultsFile)),
+                  .memory_plan = content_or_nothing(protocol::memory_table_file(output_dir))};
   for_each_line(output_dir / kMetricsFile, [&](const std::string& line) { take_step(line, history); });
   for_each_line(output_dir / kEvaluationsFile,
                 [&](const std::string& line) { take_evaluation(line, history); });
