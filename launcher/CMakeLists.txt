@@ -5,8 +5,9 @@ shardrun_library(launcher
   SOURCES
     agent/checks.cpp agent/inventory.cpp agent/lease_keeper.cpp agent/network.cpp agent/oom_watch.cpp
     agent/output_pump.cpp agent/worker_process.cpp
-    core/coordinator.cpp core/coordinator_nodes.cpp core/faults.cpp core/leases.cpp core/placement.cpp
-    core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp core/watchdog.cpp
+    core/coordinator.cpp core/coordinator_nodes.cpp core/coordinator_requests.cpp core/faults.cpp
+    core/leases.cpp core/placement.cpp core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp
+    core/watchdog.cpp
     output/console.cpp output/console_queue.cpp output/contact.cpp output/folder_claim.cpp
     output/log_files.cpp output/metrics.cpp output/output_folder.cpp output/own_files.cpp
     output/records.cpp output/resume_record.cpp output/status_text.cpp output/step_log.cpp

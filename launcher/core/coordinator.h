@@ -116,9 +116,6 @@ class Coordinator {
 
   void on(const Tick&);
   void on(const WorkerEvent& event);
-  void on(const SaveAsked&);
-  void on(const StopAsked& stop);
-  void on(const Interrupted&);
   void on(const CoordinatorFailed& failed);
 
   void on(WorkerState& worker, const Spawned& spawned);
@@ -134,10 +131,17 @@ class Coordinator {
   void hear(WorkerState& worker, const protocol::StepMetrics& metrics);
   void hear(WorkerState& worker, const protocol::Evaluation& evaluation);
   void hear(WorkerState& worker, const protocol::CheckpointSaved& saved);
-  void hear(WorkerState& worker, const protocol::SaveObstacle& obstacle);
   void hear(WorkerState& worker, const protocol::Signalled& signalled);
   void hear(WorkerState& worker, const protocol::Finished& finished);
   void hear(WorkerState& worker, const protocol::Failed& failed);
+
+  // In coordinator_requests.cpp.
+  void hear(WorkerState& worker, const protocol::SaveObstacle& obstacle);
+  void on(const SaveAsked&);
+  void on(const StopAsked& stop);
+  void on(const Interrupted&);
+  void request_stop(int signal);
+  void await_program_stop();
 
   // In coordinator_nodes.cpp.
   void on(const AgentJoined& joined);
@@ -163,8 +167,6 @@ class Coordinator {
   void start_generation();
   void finish(WorkerState& worker, protocol::Outcome outcome);
   bool saves_on_request() const { return runs_program() ? generation_.can_save : generation_.training_began; }
-  void request_stop(int signal);
-  void await_program_stop();
   void check_health();
   Seconds unusual_standstill() const;
   void fail_generation(protocol::Fault fault);
@@ -184,6 +186,9 @@ class Coordinator {
   bool runs_program() const { return plan_.membership.runs_program; }
   void say(std::string line) { actions_.emplace_back(Say{std::move(line)}); }
   void say_once(const std::string& line);
+
+  /// A process inside a driver or a dead file system can outlast SIGKILL, but runs no more of our code.
+  static constexpr Seconds kKillPatience{30};
 
   const JobPlan plan_;
   const Timeouts timeouts_ = plan_.timeouts();
