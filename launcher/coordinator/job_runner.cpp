@@ -150,13 +150,13 @@ class JobRunner final : public ServedJob {
     protocol::Sights sights{.inputs = launch_.inputs};
     if (has_remote_agents(launch_) && !launch_.program) folder_->mark(make_secret(), sights);
     const Credentials& credentials = door_.credentials;
-    switchboard_ =
-        Switchboard::create(*this, {.token = credentials.token,
+    switchboard_ = std::make_unique<Switchboard>(
+        *this, Switchboard::Options{.token = credentials.token,
                                     .lease = launch_.plan.timeouts().heartbeat,
                                     .sights = sights,
                                     .log_folder = log_folder(folder_->path()),
                                     .on_output = [this](const protocol::Output& output) { relay(output); }});
-    server_ = Server::listen(*this, door_.listen, credentials, switchboard_->services());
+    server_ = std::make_unique<Server>(*this, door_.listen, credentials, switchboard_->services());
     address_ = protocol::Address{door_.host, server_->address().port}.text();
     folder_->publish({.address = address_,
                       .token = credentials.token,

@@ -6,11 +6,8 @@
 
 #include <shardrun/v1/job.grpc.pb.h>
 
-#include "launcher/api/journal.h"
 #include "launcher/api/logs.h"
-#include "launcher/api/narrator.h"
 #include "launcher/security/access.h"
-#include "launcher/security/listener.h"
 #include "proto/convert.h"
 #include "runtime/base/error.h"
 
@@ -24,8 +21,6 @@ using Job = v1::Job;
 constexpr int kMaxStreamsOfAKind = 64;
 /// How long a stream goes on waiting for events after its reader has left.
 constexpr auto kCancelDelay = 250ms;
-/// For the last words to agents and watchers.
-constexpr auto kClosingGrace = 2s;
 
 /// Counts an open stream.
 class StreamPermit {
@@ -155,31 +150,12 @@ std::vector<grpc::Service*> joined(std::vector<grpc::Service*> services, grpc::S
   return services;
 }
 
-class GrpcServer final : public Server {
- public:
-  GrpcServer(ServedJob& job, const protocol::Address& address, const Credentials& credentials,
-             std::vector<grpc::Service*> others)
-      : narrator_(journal_, [&job] { return job.status(); }),
-        service_(job, credentials, journal_),
-        listener_(address, credentials, joined(std::move(others), &service_)) {}
-
-  const protocol::Address& address() const override { return listener_.address(); }
-  void observe(const Action& action) override { narrator_.observe(action); }
-  void close() override { narrator_.end(); }
-  void shut_down() override { listener_.shut_down(kClosingGrace); }
-
- private:
-  Journal journal_;
-  Narrator narrator_;
-  JobService service_;
-  Listener listener_;
-};
-
 }  // namespace
 
-std::unique_ptr<Server> Server::listen(ServedJob& job, const protocol::Address& address,
-                                       const Credentials& credentials, std::vector<grpc::Service*> others) {
-  return std::make_unique<GrpcServer>(job, address, credentials, std::move(others));
-}
+Server::Server(ServedJob& job, const protocol::Address& address, const Credentials& credentials,
+               std::vector<grpc::Service*> others)
+    : narrator_(journal_, [&job] { return job.status(); }),
+      service_(std::make_unique<JobService>(job, credentials, journal_)),
+      listener_(address, credentials, joined(std::move(others), service_.get())) {}
 
 }  // namespace shardrun::launcher

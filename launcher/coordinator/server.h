@@ -3,13 +3,12 @@
 #include <memory>
 #include <vector>
 
-#include "launcher/coordinator/served_job.h"
-#include "launcher/core/actions.h"
-#include "launcher/security/credentials.h"
+#include <grpcpp/impl/service_type.h>
 
-namespace grpc {
-class Service;
-}  // namespace grpc
+#include "launcher/api/journal.h"
+#include "launcher/api/narrator.h"
+#include "launcher/coordinator/served_job.h"
+#include "launcher/security/listener.h"
 
 namespace shardrun::launcher {
 
@@ -17,21 +16,26 @@ namespace shardrun::launcher {
 class Server {
  public:
   /// As Listener. The `others` are served beside the Job service, and must outlive the server.
-  static std::unique_ptr<Server> listen(ServedJob& job, const protocol::Address& address,
-                                        const Credentials& credentials, std::vector<grpc::Service*> others);
-
-  virtual ~Server() = default;
+  Server(ServedJob& job, const protocol::Address& address, const Credentials& credentials,
+         std::vector<grpc::Service*> others);
 
   /// Where this host's processes reach it.
-  virtual const protocol::Address& address() const = 0;
+  const protocol::Address& address() const { return listener_.address(); }
 
   /// Tells those who watch the job of an action that has been carried out.
-  virtual void observe(const Action& action) = 0;
+  void observe(const Action& action) { narrator_.observe(action); }
   /// Tells them that the job has ended.
-  virtual void close() = 0;
+  void close() { narrator_.end(); }
 
-  /// Blocks until every call has ended, which needs the job's thread to keep running.
-  virtual void shut_down() = 0;
+  /// Blocks until every call has ended, which needs the job's thread to keep running. Agents and watchers get
+  /// a moment to read their last messages.
+  void shut_down() { listener_.shut_down(std::chrono::seconds(2)); }
+
+ private:
+  Journal journal_;
+  Narrator narrator_;
+  std::unique_ptr<grpc::Service> service_;
+  Listener listener_;
 };
 
 }  // namespace shardrun::launcher

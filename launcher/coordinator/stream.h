@@ -16,10 +16,8 @@ namespace shardrun::launcher {
 template <typename In, typename Out>
 class Stream : public grpc::ServerBidiReactor<In, Out> {
  public:
-  explicit Stream(ServedJob& job) : job_(job) {}
-
-  /// Call it once, from the method's handler.
-  void start() { this->StartRead(&incoming_); }
+  /// gRPC holds the first read back until the method's handler has returned the stream.
+  explicit Stream(ServedJob& job) : job_(job) { this->StartRead(&incoming_); }
 
   void send(Out message) {
     if (ending_) return;

@@ -1,13 +1,10 @@
 #include "launcher/coordinator/switchboard.h"
 
 #include <chrono>
-#include <map>
 
-#include <shardrun/v1/agents.grpc.pb.h>
 #include <shardrun/v1/control.grpc.pb.h>
 
 #include "launcher/coordinator/stream.h"
-#include "launcher/core/leases.h"
 #include "launcher/output/console_queue.h"
 #include "proto/convert.h"
 #include "proto/names.h"
@@ -20,27 +17,62 @@ using Context = grpc::CallbackServerContext;
 
 Seconds real_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
-class WorkerStream;
-class AgentStream;
+v1::AgentOrder dismissal(ExitCode code, const std::string& reason) {
+  v1::AgentOrder order;
+  order.mutable_dismissal()->set_exit_code(static_cast<int>(code));
+  order.mutable_dismissal()->set_reason(protocol::printable(reason));
+  return order;
+}
 
-/// What the services share. All but `leases` belongs to the job's thread.
-struct Board {
-  ServedJob& job;
-  const Switchboard::Options options;
-  Leases leases{options.lease};
-  /// By rank, and by the agent's number.
-  std::map<int, WorkerStream*> workers;
-  std::map<int, AgentStream*> agents;
-  int agents_seen = 0;
-  /// The workers have been told to end, so a slow console may not hold them up.
-  bool hurried = false;
-  /// Set once the job has ended.
-  std::optional<v1::AgentOrder> farewell;
+protocol::Place place_of(const StartGeneration& start, int rank) {
+  const Slot& slot = start.slots[rank];
+  return {.rank = rank,
+          .world_size = static_cast<int>(start.slots.size()),
+          .local_rank = slot.local_rank,
+          .local_world_size = slot.local_world_size,
+          .group_rank = slot.group_rank,
+          .group_world_size = start.slots.back().group_rank + 1,
+          .gpu = slot.gpu,
+          .threads = slot.threads,
+          .generation = start.generation,
+          .restarts = start.restarts,
+          .max_restarts = start.max_restarts,
+          .master_addr = start.slots.front().address,
+          .master_port = start.master_port,
+          .address = slot.address};
+}
+
+class StoreService final : public v1::Store::CallbackService {
+ public:
+  explicit StoreService(ServedJob& job) : job_(job) {}
+
+  grpc::ServerUnaryReactor* Access(Context* context, const v1::StoreRequest* message,
+                                   v1::StoreReply* out) override {
+    grpc::ServerUnaryReactor* call = context->DefaultReactor();
+    job_.post([this, message, out, call] {
+      job_.store().access(protocol::decode<StoreRequest>(*message), [out, call](const StoreReply& reply) {
+        if (reply.value) out->set_value(*reply.value);
+        call->Finish({code_of(reply.code), reply.problem});
+      });
+    });
+    return call;
+  }
+
+ private:
+  static grpc::StatusCode code_of(StoreReply::Code code) {
+    if (code == StoreReply::Code::kOk) return grpc::OK;
+    if (code == StoreReply::Code::kWrongGeneration) return grpc::ABORTED;
+    return code == StoreReply::Code::kOverLimit ? grpc::RESOURCE_EXHAUSTED : grpc::INVALID_ARGUMENT;
+  }
+
+  ServedJob& job_;
 };
 
-class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
+}  // namespace
+
+class Switchboard::WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
  public:
-  explicit WorkerStream(Board& board) : Stream(board.job), board_(board) {}
+  explicit WorkerStream(Switchboard& board) : Stream(board.job_), board_(board) {}
 
   int generation() const { return generation_; }
 
@@ -51,10 +83,10 @@ class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
       return;
     }
     if (message.has_report())
-      board_.job.handle(
+      board_.job_.handle(
           WorkerEvent{generation_, *rank_, protocol::decode<protocol::Report>(message.report())});
     // A worker that waits for a receipt is about to publish something.
-    if (message.receipt() == 0 || !board_.job.workers_may_write()) return;
+    if (message.receipt() == 0 || !board_.job_.workers_may_write()) return;
     v1::WorkerOrder order;
     order.set_receipt(message.receipt());
     send(std::move(order));
@@ -63,38 +95,38 @@ class WorkerStream final : public Stream<v1::WorkerMessage, v1::WorkerOrder> {
   void join(const v1::WorkerMessage& message) {
     generation_ = message.join().generation();
     const int rank = message.join().rank();
-    if (!message.has_join() || !board_.job.admits(generation_, rank)) {
+    if (!message.has_join() || !board_.job_.admits(generation_, rank)) {
       end({grpc::ABORTED, fmt::format("it has no place for rank {} of generation {}", rank, generation_)});
       return;
     }
     rank_ = rank;
-    board_.workers[rank] = this;
-    board_.job.handle(WorkerEvent{generation_, rank, Joined{}});
+    board_.workers_[rank] = this;
+    board_.job_.handle(WorkerEvent{generation_, rank, Joined{}});
   }
 
   void on_close() override {
-    const auto entry = board_.workers.find(rank_.value_or(-1));
-    if (entry == board_.workers.end() || entry->second != this) return;
-    board_.workers.erase(entry);
-    board_.job.handle(WorkerEvent{generation_, *rank_, Left{}});
+    const auto entry = board_.workers_.find(rank_.value_or(-1));
+    if (entry == board_.workers_.end() || entry->second != this) return;
+    board_.workers_.erase(entry);
+    board_.job_.handle(WorkerEvent{generation_, *rank_, Left{}});
   }
 
-  Board& board_;
+  Switchboard& board_;
   int generation_ = 0;
   std::optional<int> rank_;
 };
 
-class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
+class Switchboard::AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
  public:
-  explicit AgentStream(Board& board) : Stream(board.job), board_(board) {}
+  explicit AgentStream(Switchboard& board) : Stream(board.job_), board_(board) {}
 
   void welcome() {
     welcomed_ = true;
-    if (remote_) board_.leases.grant(*agent_, real_time());
+    if (remote_) board_.leases_.grant(*agent_, real_time());
     v1::AgentOrder order;
     order.mutable_welcome()->set_agent(*agent_);
-    order.mutable_welcome()->set_token(board_.options.token);
-    order.mutable_welcome()->set_lease_seconds(board_.options.lease.count());
+    order.mutable_welcome()->set_token(board_.options_.token);
+    order.mutable_welcome()->set_lease_seconds(board_.options_.lease.count());
     send(std::move(order));
   }
 
@@ -109,11 +141,11 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
       join(message);
     } else if (message.has_output()) {
       const auto& output = message.output();
-      board_.options.on_output({message.rank(), output.log(), output.out(), output.err()});
+      board_.options_.on_output({message.rank(), output.log(), output.out(), output.err()});
       const bool echoed = !output.out().empty() || !output.err().empty();
-      if (echoed && !board_.hurried && console_is_behind()) pause();
+      if (echoed && !board_.hurried_ && console_is_behind()) pause();
     } else if (const std::optional<Event> event = event_in(message)) {
-      board_.job.handle(*event);
+      board_.job_.handle(*event);
     }
   }
 
@@ -141,213 +173,137 @@ class AgentStream final : public Stream<v1::AgentMessage, v1::AgentOrder> {
   void join(const v1::AgentMessage& message) {
     if (!message.has_join()) {
       end({grpc::INVALID_ARGUMENT, "an agent's first message is its join"});
-    } else if (board_.farewell) {
-      dismiss(*board_.farewell);
+    } else if (board_.farewell_) {
+      dismiss(*board_.farewell_);
     } else {
-      agent_ = board_.agents_seen++;
+      agent_ = board_.agents_seen_++;
       remote_ = message.join().remote();
-      board_.agents[*agent_] = this;
-      board_.job.handle(AgentJoined{*agent_, protocol::decode<protocol::Application>(message.join())});
+      board_.agents_[*agent_] = this;
+      board_.job_.handle(AgentJoined{*agent_, protocol::decode<protocol::Application>(message.join())});
     }
   }
 
   void on_close() override {
     if (!agent_) return;
-    board_.agents.erase(*agent_);
-    board_.leases.revoke(*agent_);
-    board_.job.handle(AgentLost{*agent_});
-    if (welcomed_ && !remote_) board_.job.handle(LeaseEnded{*agent_});
+    board_.agents_.erase(*agent_);
+    board_.leases_.revoke(*agent_);
+    board_.job_.handle(AgentLost{*agent_});
+    if (welcomed_ && !remote_) board_.job_.handle(LeaseEnded{*agent_});
   }
 
-  Board& board_;
+  Switchboard& board_;
   std::optional<int> agent_;
   bool remote_ = false;
   bool welcomed_ = false;
 };
 
-class WorkersService final : public v1::Workers::CallbackService {
+class Switchboard::WorkersService final : public v1::Workers::CallbackService {
  public:
-  explicit WorkersService(Board& board) : board_(board) {}
+  explicit WorkersService(Switchboard& board) : board_(board) {}
 
-  WorkerStream* Attend(Context*) override {
-    auto* stream = new WorkerStream(board_);
-    stream->start();
-    return stream;
-  }
+  WorkerStream* Attend(Context*) override { return new WorkerStream(board_); }
 
  private:
-  Board& board_;
+  Switchboard& board_;
 };
 
-class AgentsService final : public v1::Agents::CallbackService {
+class Switchboard::AgentsService final : public v1::Agents::CallbackService {
  public:
-  explicit AgentsService(Board& board) : board_(board) {}
+  explicit AgentsService(Switchboard& board) : board_(board) {}
 
-  AgentStream* Attend(Context*) override {
-    auto* stream = new AgentStream(board_);
-    stream->start();
-    return stream;
-  }
+  AgentStream* Attend(Context*) override { return new AgentStream(board_); }
 
   grpc::ServerUnaryReactor* Renew(Context* context, const v1::RenewRequest* request,
                                   v1::RenewReply*) override {
     grpc::ServerUnaryReactor* call = context->DefaultReactor();
-    const bool renewed = board_.leases.renew(request->agent(), real_time());
+    const bool renewed = board_.leases_.renew(request->agent(), real_time());
     call->Finish(renewed ? grpc::Status::OK
                          : grpc::Status(grpc::FAILED_PRECONDITION, "the agent has no lease"));
     return call;
   }
 
  private:
-  Board& board_;
+  Switchboard& board_;
 };
 
-class StoreService final : public v1::Store::CallbackService {
- public:
-  explicit StoreService(Board& board) : board_(board) {}
+Switchboard::Switchboard(ServedJob& job, Options options)
+    : job_(job),
+      options_(std::move(options)),
+      workers_service_(std::make_unique<WorkersService>(*this)),
+      agents_service_(std::make_unique<AgentsService>(*this)),
+      store_service_(std::make_unique<StoreService>(job)) {}
 
-  grpc::ServerUnaryReactor* Access(Context* context, const v1::StoreRequest* message,
-                                   v1::StoreReply* out) override {
-    grpc::ServerUnaryReactor* call = context->DefaultReactor();
-    board_.job.post([this, message, out, call] {
-      const StoreRequest request{.generation = message->generation(),
-                                 .operation = static_cast<StoreRequest::Operation>(message->operation()),
-                                 .key = message->key(),
-                                 .value = message->value(),
-                                 .amount = message->amount()};
-      board_.job.store().access(request, [out, call](const StoreReply& reply) {
-        if (reply.value) out->set_value(*reply.value);
-        call->Finish({code_of(reply.code), reply.problem});
-      });
-    });
-    return call;
-  }
+void Switchboard::send(const Welcome& welcome) {
+  if (AgentStream* stream = find(welcome.agent)) stream->welcome();
+}
 
- private:
-  static grpc::StatusCode code_of(StoreReply::Code code) {
-    if (code == StoreReply::Code::kOk) return grpc::OK;
-    if (code == StoreReply::Code::kWrongGeneration) return grpc::ABORTED;
-    return code == StoreReply::Code::kOverLimit ? grpc::RESOURCE_EXHAUSTED : grpc::INVALID_ARGUMENT;
-  }
+void Switchboard::send(const Dismiss& dismiss) {
+  leases_.revoke(dismiss.agent);
+  const char* label = dismiss.code == ExitCode::kStopped ? "" : "error: ";
+  v1::AgentOrder order = dismissal(
+      dismiss.code, dismiss.wrong_job ? dismiss.reason : fmt::format("{}{}\n", label, dismiss.reason));
+  order.mutable_dismissal()->set_wrong_job(dismiss.wrong_job);
+  if (AgentStream* stream = find(dismiss.agent)) stream->dismiss(order);
+}
 
-  Board& board_;
-};
-
-v1::AgentOrder dismissal(ExitCode code, const std::string& reason) {
+void Switchboard::send(const CheckNode& check) {
   v1::AgentOrder order;
-  order.mutable_dismissal()->set_exit_code(static_cast<int>(code));
-  order.mutable_dismissal()->set_reason(protocol::printable(reason));
-  return order;
+  const protocol::Sights sights = check.is_new ? options_.sights : protocol::Sights();
+  protocol::encode(protocol::Check{check.round, check.peers, sights}, *order.mutable_check());
+  if (AgentStream* stream = find(check.agent)) stream->send(std::move(order));
 }
 
-protocol::Place place_of(const StartGeneration& start, int rank) {
-  const Slot& slot = start.slots[rank];
-  return {.rank = rank,
-          .world_size = static_cast<int>(start.slots.size()),
-          .local_rank = slot.local_rank,
-          .local_world_size = slot.local_world_size,
-          .group_rank = slot.group_rank,
-          .group_world_size = start.slots.back().group_rank + 1,
-          .gpu = slot.gpu,
-          .threads = slot.threads,
-          .generation = start.generation,
-          .restarts = start.restarts,
-          .max_restarts = start.max_restarts,
-          .master_addr = start.slots.front().address,
-          .master_port = start.master_port,
-          .address = slot.address};
+void Switchboard::send(const StartGeneration& start) {
+  for (const auto& [rank, worker] : workers_) {
+    if (worker->generation() < start.generation) worker->end({grpc::ABORTED, "the generation has ended"});
+  }
+  hurried_ = false;
+  std::map<int, v1::AgentOrder> orders;
+  for (int rank = 0; rank < std::ssize(start.slots); ++rank) {
+    v1::AgentOrder::Spawn& spawn = *orders[start.slots[rank].agent].mutable_spawn();
+    spawn.set_log_folder(options_.log_folder.string());
+    protocol::encode(place_of(start, rank), *spawn.add_places());
+  }
+  for (auto& [agent, order] : orders) {
+    if (AgentStream* stream = find(agent)) stream->send(std::move(order));
+  }
 }
 
-class GrpcSwitchboard final : public Switchboard {
- public:
-  GrpcSwitchboard(ServedJob& job, Options options) : board_{.job = job, .options = std::move(options)} {}
+void Switchboard::send(const KillWorkers& kill) {
+  v1::AgentOrder order;
+  order.mutable_kill()->set_signal(kill.signal);
+  hurried_ = true;
+  for (const auto& [agent, stream] : agents_) stream->send(order);
+}
 
-  std::vector<grpc::Service*> services() override { return {&workers_, &agents_, &store_}; }
+void Switchboard::send(const protocol::Assignment& assignment) {
+  v1::WorkerOrder order;
+  protocol::encode(assignment, *order.mutable_assignment());
+  workers_.at(assignment.rank)->send(std::move(order));
+}
 
-  void send(const Welcome& welcome) override {
-    if (AgentStream* stream = find(welcome.agent)) stream->welcome();
+void Switchboard::send(const protocol::Requests& requests) {
+  v1::WorkerOrder order;
+  protocol::encode(requests, *order.mutable_requests());
+  for (const auto& [rank, worker] : workers_) worker->send(order);
+}
+
+void Switchboard::tick() {
+  if (hurried_ || !console_is_behind()) {
+    for (const auto& [agent, stream] : agents_) stream->resume();
   }
+  for (const int agent : leases_.expire(real_time())) job_.handle(LeaseEnded{agent});
+}
 
-  void send(const Dismiss& dismiss) override {
-    board_.leases.revoke(dismiss.agent);
-    const char* label = dismiss.code == ExitCode::kStopped ? "" : "error: ";
-    v1::AgentOrder order = dismissal(
-        dismiss.code, dismiss.wrong_job ? dismiss.reason : fmt::format("{}{}\n", label, dismiss.reason));
-    order.mutable_dismissal()->set_wrong_job(dismiss.wrong_job);
-    if (AgentStream* stream = find(dismiss.agent)) stream->dismiss(order);
-  }
+void Switchboard::close(ExitCode code, const std::string& last_words) {
+  farewell_ = dismissal(code, last_words);
+  for (const auto& [rank, worker] : workers_) worker->end(grpc::Status::OK);
+  for (const auto& [agent, stream] : agents_) stream->dismiss(*farewell_);
+}
 
-  void send(const CheckNode& check) override {
-    v1::AgentOrder order;
-    const protocol::Sights sights = check.is_new ? board_.options.sights : protocol::Sights();
-    protocol::encode(protocol::Check{check.round, check.peers, sights}, *order.mutable_check());
-    if (AgentStream* stream = find(check.agent)) stream->send(std::move(order));
-  }
-
-  void send(const StartGeneration& start) override {
-    for (const auto& [rank, worker] : board_.workers) {
-      if (worker->generation() < start.generation) worker->end({grpc::ABORTED, "the generation has ended"});
-    }
-    board_.hurried = false;
-    std::map<int, v1::AgentOrder> orders;
-    for (int rank = 0; rank < std::ssize(start.slots); ++rank) {
-      v1::AgentOrder::Spawn& spawn = *orders[start.slots[rank].agent].mutable_spawn();
-      spawn.set_log_folder(board_.options.log_folder.string());
-      protocol::encode(place_of(start, rank), *spawn.add_places());
-    }
-    for (auto& [agent, order] : orders) {
-      if (AgentStream* stream = find(agent)) stream->send(std::move(order));
-    }
-  }
-
-  void send(const KillWorkers& kill) override {
-    v1::AgentOrder order;
-    order.mutable_kill()->set_signal(kill.signal);
-    board_.hurried = true;
-    for (const auto& [agent, stream] : board_.agents) stream->send(order);
-  }
-
-  void send(const protocol::Assignment& assignment) override {
-    v1::WorkerOrder order;
-    protocol::encode(assignment, *order.mutable_assignment());
-    board_.workers.at(assignment.rank)->send(std::move(order));
-  }
-
-  void send(const protocol::Requests& requests) override {
-    v1::WorkerOrder order;
-    protocol::encode(requests, *order.mutable_requests());
-    for (const auto& [rank, worker] : board_.workers) worker->send(order);
-  }
-
-  void tick() override {
-    if (board_.hurried || !console_is_behind()) {
-      for (const auto& [agent, stream] : board_.agents) stream->resume();
-    }
-    for (const int agent : board_.leases.expire(real_time())) board_.job.handle(LeaseEnded{agent});
-  }
-
-  void close(ExitCode code, const std::string& last_words) override {
-    board_.farewell = dismissal(code, last_words);
-    for (const auto& [rank, worker] : board_.workers) worker->end(grpc::Status::OK);
-    for (const auto& [agent, stream] : board_.agents) stream->dismiss(*board_.farewell);
-  }
-
- private:
-  AgentStream* find(int agent) {
-    const auto entry = board_.agents.find(agent);
-    return entry == board_.agents.end() ? nullptr : entry->second;
-  }
-
-  Board board_;
-  WorkersService workers_{board_};
-  AgentsService agents_{board_};
-  StoreService store_{board_};
-};
-
-}  // namespace
-
-std::unique_ptr<Switchboard> Switchboard::create(ServedJob& job, Options options) {
-  return std::make_unique<GrpcSwitchboard>(job, std::move(options));
+Switchboard::AgentStream* Switchboard::find(int agent) {
+  const auto entry = agents_.find(agent);
+  return entry == agents_.end() ? nullptr : entry->second;
 }
 
 }  // namespace shardrun::launcher

@@ -1,16 +1,17 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include <shardrun/v1/agents.grpc.pb.h>
+
 #include "launcher/coordinator/served_job.h"
 #include "launcher/core/actions.h"
-
-namespace grpc {
-class Service;
-}  // namespace grpc
+#include "launcher/core/leases.h"
 
 namespace shardrun::launcher {
 
@@ -26,27 +27,49 @@ class Switchboard {
     std::function<void(const protocol::Output&)> on_output;
   };
 
-  static std::unique_ptr<Switchboard> create(ServedJob& job, Options options);
+  Switchboard(ServedJob& job, Options options);
 
-  virtual ~Switchboard() = default;
-
-  virtual std::vector<grpc::Service*> services() = 0;
+  std::vector<grpc::Service*> services() {
+    return {workers_service_.get(), agents_service_.get(), store_service_.get()};
+  }
 
   // An order for an agent or a worker that is gone is dropped.
-  virtual void send(const Welcome& welcome) = 0;
-  virtual void send(const Dismiss& dismiss) = 0;
-  virtual void send(const CheckNode& check) = 0;
+  void send(const Welcome& welcome);
+  void send(const Dismiss& dismiss);
+  void send(const CheckNode& check);
   /// Also ends the streams of earlier generations' workers.
-  virtual void send(const StartGeneration& start) = 0;
-  virtual void send(const KillWorkers& kill) = 0;
-  virtual void send(const protocol::Assignment& assignment) = 0;
-  virtual void send(const protocol::Requests& requests) = 0;
+  void send(const StartGeneration& start);
+  void send(const KillWorkers& kill);
+  void send(const protocol::Assignment& assignment);
+  void send(const protocol::Requests& requests);
 
   /// Tells the job of the leases that have ended, and reads on from the agents that the console held up.
-  virtual void tick() = 0;
+  void tick();
 
   /// Ends every stream. The agents, and any that come later, get the exit code and the job's last words.
-  virtual void close(ExitCode code, const std::string& last_words) = 0;
+  void close(ExitCode code, const std::string& last_words);
+
+ private:
+  class WorkerStream;
+  class AgentStream;
+  class WorkersService;
+  class AgentsService;
+
+  AgentStream* find(int agent);
+
+  ServedJob& job_;
+  const Options options_;
+  /// The only state that gRPC's threads change.
+  Leases leases_{options_.lease};
+  /// By rank, and by the agent's number.
+  std::map<int, WorkerStream*> workers_;
+  std::map<int, AgentStream*> agents_;
+  int agents_seen_ = 0;
+  /// The workers have been told to end, so a slow console may not hold them up.
+  bool hurried_ = false;
+  /// Set once the job has ended.
+  std::optional<v1::AgentOrder> farewell_;
+  const std::unique_ptr<grpc::Service> workers_service_, agents_service_, store_service_;
 };
 
 }  // namespace shardrun::launcher
