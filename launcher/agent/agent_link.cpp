@@ -31,7 +31,6 @@ v1::AgentOrder AgentLink::join(const v1::AgentMessage& application, Seconds pati
                           ? "it has other credentials, or is no coordinator"
                           : status.error_message());
   }
-  writer_ = std::jthread([this] { write_messages(); });
   return *first;
 }
 
@@ -42,13 +41,20 @@ std::optional<v1::AgentOrder> AgentLink::read() {
 
 void AgentLink::send(v1::AgentMessage message) {
   const std::lock_guard lock(mutex_);
-  if (!closed_) outbox_.push_back(std::move(message));
-  changed_.notify_all();
+  if (closed_) return;
+  ++unsent_;
+  writer_.submit([this, message = std::move(message)] {
+    // After a failure the reader is about to learn that the stream has ended.
+    stream_->Write(message);
+    const std::lock_guard written(mutex_);
+    --unsent_;
+    changed_.notify_all();
+  });
 }
 
 void AgentLink::await_room() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return outbox_.size() < kRoom || closed_; });
+  changed_.wait(lock, [this] { return unsent_ < kRoom || closed_; });
 }
 
 bool AgentLink::renew(const v1::AgentOrder::Welcome& welcome, Seconds patience) {
@@ -75,21 +81,6 @@ void AgentLink::cancel() {
   changed_.notify_all();
   call_->TryCancel();
   if (renewal_ != nullptr) renewal_->TryCancel();
-}
-
-void AgentLink::write_messages() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return !outbox_.empty() || closed_; });
-    if (closed_) return;
-    const v1::AgentMessage message = std::move(outbox_.front());
-    outbox_.pop_front();
-    changed_.notify_all();
-    lock.unlock();
-    // After a failure the reader is about to learn that the stream has ended.
-    stream_->Write(message);
-    lock.lock();
-  }
 }
 
 }  // namespace shardrun::launcher

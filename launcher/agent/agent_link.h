@@ -1,17 +1,16 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include <shardrun/v1/agents.grpc.pb.h>
 
 #include "launcher/core/events.h"
 #include "proto/channel.h"
+#include "runtime/base/serial_queue.h"
 
 namespace shardrun::launcher {
 
@@ -36,8 +35,6 @@ class AgentLink {
   void cancel();
 
  private:
-  void write_messages();
-
   const protocol::Channel channel_;
   v1::Agents::Stub stub_;
   const std::unique_ptr<grpc::ClientContext> call_;
@@ -45,10 +42,10 @@ class AgentLink {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<v1::AgentMessage> outbox_;
+  std::size_t unsent_ = 0;
   grpc::ClientContext* renewal_ = nullptr;
   bool closed_ = false;
-  std::jthread writer_;
+  SerialQueue writer_;
 };
 
 }  // namespace shardrun::launcher

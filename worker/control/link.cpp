@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <deque>
 #include <mutex>
 #include <thread>
 
@@ -12,6 +11,7 @@
 #include "proto/convert.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
+#include "runtime/base/serial_queue.h"
 
 namespace shardrun::worker {
 namespace {
@@ -28,8 +28,7 @@ class GrpcLink final : public Link {
         call_(channel_.new_call()),
         stream_(workers_.Attend(call_.get())),
         assignment_(join()),
-        reader_([this] { read_orders(); }),
-        writer_([this] { write_reports(); }) {}
+        reader_([this] { read_orders(); }) {}
 
   ~GrpcLink() override {
     close();
@@ -41,22 +40,13 @@ class GrpcLink final : public Link {
   bool waits_for_store() const override { return store_waiters_ > 0; }
 
   void send(const protocol::Report& report) override {
-    v1::WorkerMessage message;
-    protocol::encode(report, *message.mutable_report());
-    const std::lock_guard lock(mutex_);
-    if (closed_) return;
-    outbox_.push_back(std::move(message));
-    changed_.notify_all();
+    if (is_open()) write(report, /*receipt=*/0);
   }
 
   void deliver(const protocol::Report& report) override {
-    v1::WorkerMessage message;
-    protocol::encode(report, *message.mutable_report());
     std::unique_lock lock(mutex_);
     const std::int64_t receipt = ++receipts_asked_;
-    message.set_receipt(receipt);
-    outbox_.push_back(std::move(message));
-    changed_.notify_all();
+    if (!closed_) write(report, receipt);
     changed_.wait(lock, [&] { return receipts_given_ >= receipt || closed_; });
   }
 
@@ -101,17 +91,12 @@ class GrpcLink final : public Link {
     close();
   }
 
-  void write_reports() {
-    std::unique_lock lock(mutex_);
-    while (true) {
-      changed_.wait(lock, [&] { return !outbox_.empty() || closed_; });
-      if (closed_) return;
-      const v1::WorkerMessage message = std::move(outbox_.front());
-      outbox_.pop_front();
-      lock.unlock();
-      if (!stream_->Write(message)) return;
-      lock.lock();
-    }
+  /// Does not block. If the write fails, the reader is about to learn that the stream has ended.
+  void write(const protocol::Report& report, std::int64_t receipt) {
+    v1::WorkerMessage message;
+    protocol::encode(report, *message.mutable_report());
+    message.set_receipt(receipt);
+    writer_.submit([this, message = std::move(message)] { stream_->Write(message); });
   }
 
   bool is_open() {
@@ -162,13 +147,12 @@ class GrpcLink final : public Link {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<v1::WorkerMessage> outbox_;
   std::int64_t receipts_asked_ = 0;
   std::int64_t receipts_given_ = 0;
   bool closed_ = false;
 
   std::jthread reader_;
-  std::jthread writer_;
+  SerialQueue writer_;
 };
 
 }  // namespace
