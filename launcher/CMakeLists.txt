@@ -3,7 +3,7 @@ find_package(CLI11 CONFIG REQUIRED)
 # The parts that need neither gRPC nor Asio.
 shardrun_library(launcher
   SOURCES
-    agent/checks.cpp agent/inventory.cpp agent/lease_keeper.cpp agent/network.cpp agent/oom_watch.cpp
+    agent/checks.cpp agent/inventory.cpp agent/lease_keeper.cpp agent/network.cpp
     agent/output_pump.cpp agent/worker_process.cpp
     core/coordinator.cpp core/coordinator_nodes.cpp core/coordinator_requests.cpp core/faults.cpp
     core/leases.cpp core/placement.cpp core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp

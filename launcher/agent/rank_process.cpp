@@ -20,35 +20,21 @@ std::string banner(const RankContext& context, const Place& place) {
                      context.agent.application.node.host, place.generation);
 }
 
-class Relay {
- public:
-  Relay(const RankContext& context, int rank, const Echo& echo)
-      : ship_(context.ship),
-        has_console_(context.agent.has_console),
-        rank_(rank),
-        echo_(echo),
-        out_(echo.prefix),
-        err_(echo.prefix) {}
-
-  void operator()(int stream, std::string_view bytes) {
-    protocol::Output output{.rank = rank_, .log = std::string(bytes)};
-    if (stream == STDOUT_FILENO && echo_.out) output.out = out_.take(bytes);
-    if (stream == STDERR_FILENO && echo_.err) output.err = err_.take(bytes);
-    if (has_console_) {
+/// Sends a program's output to its rank's log, and what `echo` selects to a console.
+OutputPump::Sink relay(const RankContext& context, int rank, const Echo& echo) {
+  return [rank, echo, ship = context.ship, has_console = context.agent.has_console,
+          out = LinePrefixer(echo.prefix),
+          err = LinePrefixer(echo.prefix)](int stream, std::string_view bytes) mutable {
+    protocol::Output output{.rank = rank, .log = std::string(bytes)};
+    if (stream == STDOUT_FILENO && echo.out) output.out = out.take(bytes);
+    if (stream == STDERR_FILENO && echo.err) output.err = err.take(bytes);
+    if (has_console) {
       print_now(stdout, std::exchange(output.out, {}));
       print_now(stderr, std::exchange(output.err, {}));
     }
-    ship_(output);
-  }
-
- private:
-  std::function<void(const protocol::Output&)> ship_;
-  bool has_console_;
-  int rank_;
-  Echo echo_;
-  LinePrefixer out_;
-  LinePrefixer err_;
-};
+    ship(output);
+  };
+}
 
 WorkerProcess::Options program_process(const RankContext& context, const Place& place) {
   Process process = describe_process(*context.agent.program, place);
@@ -57,7 +43,7 @@ WorkerProcess::Options program_process(const RankContext& context, const Place& 
   context.ship({.rank = place.rank, .log = banner(context, place)});
   return {.command = process.command,
           .environment = process.environment,
-          .on_output = Relay(context, place.rank, process.echo),
+          .on_output = relay(context, place.rank, process.echo),
           .input = context.agent.has_console ? std::nullopt : std::optional<std::string>("")};
 }
 

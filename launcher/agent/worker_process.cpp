@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include <boost/scope/scope_exit.hpp>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/mman.h>
@@ -47,8 +48,7 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
 pid_t spawn(const WorkerProcess::Options& options, const std::map<int, Descriptor>& descriptors) {
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
-  const std::unique_ptr<posix_spawn_file_actions_t, int (*)(posix_spawn_file_actions_t*)> files_owner(
-      &files, posix_spawn_file_actions_destroy);
+  const boost::scope::scope_exit destroy_files([&] { posix_spawn_file_actions_destroy(&files); });
   // Copies with high numbers, so that putting one in its place cannot overwrite another.
   std::vector<Descriptor> copies;
   for (const auto& [theirs, ours] : descriptors) {

@@ -65,75 +65,49 @@ std::optional<Screen> terminal() {
   return screen;
 }
 
-/// Keeps one frame below what the terminal showed before.
-class Frames {
- public:
-  /// Writes over the last frame, since clearing it first would flicker.
-  void draw(const std::vector<std::string>& lines) {
-    const std::string back = height_ > 0 ? fmt::format("\r\033[{}A", height_) : "";
-    print(fmt::format("{}{}\033[K\n\033[J", back, fmt::join(lines, "\033[K\n")));
-    height_ = lines.size();
-  }
-
- private:
-  std::size_t height_ = 0;
-};
-
-/// A line whenever the job has moved, and one for each fault.
-class StatusLog {
- public:
-  void add(const JobStatus& status, const RecentSteps& steps) {
-    for (const protocol::Fault& fault : status.faults) {
-      if (faults_.emplace(fault.generation, fault.kind).second)
-        print(fmt::format("fault: {}\n", describe(fault)));
-    }
-    const std::string line = status_line(status, steps);
-    if (std::exchange(line_, line) != line) print(line + '\n');
-  }
-
- private:
-  /// A generation's fault may give way to a deeper cause, which is of another kind.
-  std::set<std::pair<int, protocol::FaultKind>> faults_;
-  std::string line_;
-};
-
+/// On a terminal, keeps one frame up to date below what was there before. Elsewhere, prints a line whenever
+/// the job has moved, and one for each fault.
 void watch(Target& job, bool json) {
   job.follow(json ? Follower::Replay::kNothing : Follower::Replay::kAll);
-  Frames frames;
-  StatusLog log;
+  std::size_t frame_height = 0;
+  std::string last_line;
+  // A generation's fault may give way to a deeper cause, which is of another kind.
+  std::set<std::pair<int, protocol::FaultKind>> faults_shown;
   while (true) {
     const JobStatus status = job.call();
     if (json) {
       print(to_json(status) + '\n');
     } else if (const std::optional<Screen> screen = terminal()) {
-      frames.draw(status_screen(status, job.steps(), *screen));
+      // The new frame is written over the last, since clearing that first would flicker.
+      const std::vector<std::string> lines = status_screen(status, job.steps(), *screen);
+      const std::string back = frame_height > 0 ? fmt::format("\r\033[{}A", frame_height) : "";
+      print(fmt::format("{}{}\033[K\n\033[J", back, fmt::join(lines, "\033[K\n")));
+      frame_height = lines.size();
     } else {
-      log.add(status, job.steps());
+      for (const protocol::Fault& fault : status.faults) {
+        if (faults_shown.emplace(fault.generation, fault.kind).second)
+          print(fmt::format("fault: {}\n", describe(fault)));
+      }
+      const std::string line = status_line(status, job.steps());
+      if (std::exchange(last_line, line) != line) print(line + '\n');
     }
     if (has_ended(status.state)) return;
     std::this_thread::sleep_for(kWatchInterval);
   }
 }
 
-/// Puts the rank before each line.
-class RankPrinter {
- public:
-  void operator()(int rank, std::string_view text) {
-    std::string out = open_line_ && open_line_ != rank ? "\n" : "";
-    while (!text.empty()) {
-      if (std::exchange(open_line_, rank) != rank) out += fmt::format("[rank {}] ", rank);
-      const std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
-      out += line;
-      text.remove_prefix(line.size());
-      if (line.ends_with('\n')) open_line_.reset();
-    }
-    print(out);
+/// Puts the rank before each line. `open_line` is the rank whose line has not ended yet.
+std::string with_rank(int rank, std::string_view text, std::optional<int>& open_line) {
+  std::string out = open_line && open_line != rank ? "\n" : "";
+  while (!text.empty()) {
+    if (std::exchange(open_line, rank) != rank) out += fmt::format("[rank {}] ", rank);
+    const std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
+    out += line;
+    text.remove_prefix(line.size());
+    if (line.ends_with('\n')) open_line.reset();
   }
-
- private:
-  /// The rank whose line has not ended yet.
-  std::optional<int> open_line_;
-};
+  return out;
+}
 
 std::string checkpoint_of(const JobStatus& status) {
   if (!status.checkpoint_path.empty()) return status.checkpoint_path;
@@ -205,8 +179,10 @@ void stop_job(const std::string& target, bool wait) {
 }
 
 void show_logs(const std::string& target, const LogsOptions& options) {
-  const auto as_it_is = [](int, std::string_view text) { print(text); };
-  Target(target).read_logs(options, options.rank ? LogSink(as_it_is) : LogSink(RankPrinter()));
+  std::optional<int> open_line;
+  Target(target).read_logs(options, [&](int rank, std::string_view text) {
+    print(options.rank ? std::string(text) : with_rank(rank, text, open_line));
+  });
 }
 
 }  // namespace shardrun::launcher

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <future>
 
+#include <boost/scope/scope_exit.hpp>
 #include <shardrun/v1/job.grpc.pb.h>
 
 #include "launcher/api/logs.h"
@@ -22,23 +23,9 @@ constexpr int kMaxStreamsOfAKind = 64;
 /// How long a stream goes on waiting for events after its reader has left.
 constexpr auto kCancelDelay = 250ms;
 
-/// Counts an open stream.
-class StreamPermit {
- public:
-  explicit StreamPermit(std::atomic<int>& taken) : taken_(taken), granted_(++taken <= kMaxStreamsOfAKind) {}
-  StreamPermit(const StreamPermit&) = delete;
-  StreamPermit& operator=(const StreamPermit&) = delete;
-  ~StreamPermit() { --taken_; }
-
-  bool granted() const { return granted_; }
-  static grpc::Status refusal() {
-    return {grpc::RESOURCE_EXHAUSTED, fmt::format("{} such streams are open already", kMaxStreamsOfAKind)};
-  }
-
- private:
-  std::atomic<int>& taken_;
-  const bool granted_;
-};
+grpc::Status too_many_streams() {
+  return {grpc::RESOURCE_EXHAUSTED, fmt::format("{} such streams are open already", kMaxStreamsOfAKind)};
+}
 
 void remove_logs(v1::JobStatus& status) {
   for (v1::Fault& fault : *status.mutable_faults()) fault.clear_log_tail();
@@ -71,8 +58,8 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
 
   grpc::Status Watch(grpc::ServerContext* context, const v1::WatchRequest* request,
                      grpc::ServerWriter<v1::JobEvent>* out) override {
-    const StreamPermit permit(watchers_);
-    if (!permit.granted()) return StreamPermit::refusal();
+    const boost::scope::scope_exit leave([this] { --watchers_; });
+    if (++watchers_ > kMaxStreamsOfAKind) return too_many_streams();
     const bool with_logs = is_owner(*context);
     const std::int64_t newest = journal_.newest();
     std::int64_t seen = std::clamp<std::int64_t>(request->after(), 0, newest);
@@ -92,8 +79,8 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
 
   grpc::Status GetLogs(grpc::ServerContext* context, const v1::GetLogsRequest* request,
                        grpc::ServerWriter<v1::LogChunk>* out) override {
-    const StreamPermit permit(log_readers_);
-    if (!permit.granted()) return StreamPermit::refusal();
+    const boost::scope::scope_exit leave([this] { --log_readers_; });
+    if (++log_readers_ > kMaxStreamsOfAKind) return too_many_streams();
     LogsOptions options{.follow = request->follow()};
     if (request->has_rank()) options.rank = request->rank();
     if (request->has_tail()) options.tail = request->tail();

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <tuple>
 
+#include <boost/scope/scope_exit.hpp>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -64,22 +65,6 @@ std::unique_ptr<Control> open_control(bool is_worker) {
   return control;
 }
 
-/// The threads that start meanwhile take no signals, which are the program's.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    ::pthread_sigmask(SIG_BLOCK, &all, &before_);
-  }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
-
 }  // namespace
 
 std::unique_ptr<Control> join_job() {
@@ -94,7 +79,12 @@ Control* attach_to_job() {
   if (std::getenv(protocol::kProgramVariable) == nullptr) return nullptr;
   // Never destroyed: its threads must not be waited for while the process exits.
   static Control* const shared = [] {
-    const SignalsBlocked blocked;
+    // Signals are the program's, so the threads that start here have all of them blocked.
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    ::pthread_sigmask(SIG_BLOCK, &all, &before);
+    const boost::scope::scope_exit restore([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
     return open_control(/*is_worker=*/false).release();
   }();
   return shared;
