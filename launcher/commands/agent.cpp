@@ -138,7 +138,7 @@ class Daemon final : public v1::Daemon::Service {
   }
 
  private:
-  const std::string program_ = std::filesystem::read_symlink("/proc/self/exe");
+  const std::string program_ = own_program();
   std::timed_mutex busy_;
   std::atomic<int> stop_signal_ = 0;
 };

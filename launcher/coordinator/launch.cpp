@@ -70,7 +70,7 @@ bool coordinates(const Site& site, const Membership& membership) {
   const config::ClusterConfig& cluster = site.cluster;
   if (!site.hosts.empty() || membership.nodes.max == 1) return true;
   if (cluster.node_rank) return cluster.node_rank == 0;
-  if (site.is_host) return *site.is_host;
+  if (cluster.is_host) return *cluster.is_host;
   if (cluster.master.host.empty()) {
     throw InputError(
         "the job has several nodes, but nothing says which coordinates; give each its node_rank, or all of "

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <climits>
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
+
+#include "runtime/base/text.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -15,6 +17,10 @@ constexpr std::size_t kNamesShown = 8;
 const char* command_of(bool runs_program) { return runs_program ? "run" : "train"; }
 
 }  // namespace
+
+Roster::Roster(Membership rules) : rules_(std::move(rules)) {
+  for (int rank = 0; rank < std::ssize(rules_.listed); ++rank) expected_.insert(rank);
+}
 
 std::optional<Refusal> Roster::judge(const protocol::Application& application, bool started) const {
   using Kind = Refusal::Kind;
@@ -109,12 +115,6 @@ std::string Roster::describe_shortage() const {
   return missing.empty() ? text : fmt::format("{}; missing: {}", text, describe_hosts(missing));
 }
 
-std::set<int> Roster::all_listed() const {
-  std::set<int> ranks;
-  for (int rank = 0; rank < std::ssize(rules_.listed); ++rank) ranks.insert(rank);
-  return ranks;
-}
-
 std::vector<Node> nodes_of(const std::vector<Member>& members) {
   std::vector<Node> nodes;
   nodes.reserve(members.size());
@@ -124,12 +124,11 @@ std::vector<Node> nodes_of(const std::vector<Member>& members) {
 
 std::string describe_hosts(const std::vector<std::string>& hosts) {
   std::set<std::string> seen;
-  std::vector<std::string> shown;
+  std::vector<std::string> distinct;
   for (const std::string& host : hosts) {
-    if (seen.insert(host).second && shown.size() < kNamesShown) shown.push_back(host);
+    if (seen.insert(host).second) distinct.push_back(host);
   }
-  const std::size_t more = seen.size() - shown.size();
-  return fmt::format("{}{}", fmt::join(shown, ", "), more > 0 ? fmt::format(" and {} more", more) : "");
+  return some_of(distinct, kNamesShown);
 }
 
 }  // namespace shardrun::launcher

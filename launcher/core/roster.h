@@ -45,7 +45,7 @@ struct Refusal {
 /// The agents that are with a job now. Those beyond its greatest number of nodes wait as spares.
 class Roster {
  public:
-  explicit Roster(Membership rules) : rules_(std::move(rules)) {}
+  explicit Roster(Membership rules);
 
   std::optional<Refusal> judge(const protocol::Application& application, bool started) const;
   void add(int agent, const protocol::Application& application, Seconds now);
@@ -69,12 +69,10 @@ class Roster {
   std::string describe_shortage() const;
 
  private:
-  std::set<int> all_listed() const;
-
   Membership rules_;
   std::map<int, Member> members_;
   /// The node ranks of the listed hosts that have neither joined nor failed.
-  std::set<int> expected_ = all_listed();
+  std::set<int> expected_;
   Seconds last_arrival_{0};
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
 #include "launcher/agent/stop_signals.h"
@@ -19,14 +21,6 @@ namespace fs = std::filesystem;
 
 constexpr int kOut = 1;
 constexpr int kErr = 2;
-
-std::string replaced(std::string text, const std::string& name, const std::string& value) {
-  const std::string macro = "${" + name + "}";
-  for (std::size_t at = 0; (at = text.find(macro, at)) != std::string::npos; at += value.size()) {
-    text.replace(at, macro.size(), value);
-  }
-  return text;
-}
 
 /// From "3" or "0:1,1:3", as a mask of kOut and kErr.
 int streams_of(const Program& program, const char* flag, int local_rank) {
@@ -62,11 +56,10 @@ Echo echo_of(const Program& program, const Place& place, const std::string& role
   const int hidden = streams_of(program, option::kRedirects, place.local_rank) & ~teed;
   const bool shown = is_shown(program, place.local_rank);
   std::string prefix = teed != 0 ? variable(program.options, option::kLinePrefix) : "";
-  prefix = replaced(prefix, "role_name", role);
-  prefix = replaced(prefix, "local_rank", std::to_string(place.local_rank));
-  return {.out = shown && (hidden & kOut) == 0,
-          .err = shown && (hidden & kErr) == 0,
-          .prefix = replaced(prefix, "rank", std::to_string(place.rank))};
+  boost::replace_all(prefix, "${role_name}", role);
+  boost::replace_all(prefix, "${local_rank}", std::to_string(place.local_rank));
+  boost::replace_all(prefix, "${rank}", std::to_string(place.rank));
+  return {.out = shown && (hidden & kOut) == 0, .err = shown && (hidden & kErr) == 0, .prefix = prefix};
 }
 
 std::string error_file(const Program& program, int rank) {
@@ -143,7 +136,8 @@ Process describe_process(const Program& program, const Place& place) {
   if (program.options.contains(option::kVirtualRank)) show_only_own_gpu(variables, own);
 
   std::vector<std::string> command = program.command;
-  for (std::string& word : command) word = replaced(word, "local_rank", std::to_string(place.local_rank));
+  for (std::string& word : command)
+    boost::replace_all(word, "${local_rank}", std::to_string(place.local_rank));
   if (const std::optional<int> at = parse_count(variable(program.options, option::kLocalRankAt))) {
     command.insert(command.begin() + std::min<std::ptrdiff_t>(*at, std::ssize(command)),
                    "--local_rank=" + variables["LOCAL_RANK"]);

@@ -29,7 +29,6 @@ Site locate(const config::ClusterConfig& cluster, const config::LaunchConfig& la
 Site find_site(const config::ClusterConfig& cluster, const config::LaunchConfig& launch) {
   const Environment environment = own_environment();
   Site site = locate(cluster, launch, environment);
-  site.is_host = cluster.is_host;
   // Workers on this host must not differ from the others.
   for (const auto& [name, value] : site.environment) ::setenv(name.c_str(), value.c_str(), 1);
   if (cluster.requeue && !slurm_job(environment).empty()) {

@@ -7,6 +7,8 @@
 #include <set>
 #include <sstream>
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/numbers.h"
 #include "runtime/base/error.h"
@@ -27,15 +29,10 @@ bool is_host_name(std::string_view name) {
   });
 }
 
-/// Text that was copied from a web page can have no-break spaces.
-std::string with_plain_spaces(std::string line) {
-  for (std::size_t at = 0; (at = line.find("\u00a0", at)) != std::string::npos;) line.replace(at, 2, " ");
-  return line;
-}
-
 /// Unset for a blank line or a comment.
 std::optional<Host> parse_line(const std::string& line) {
-  const std::string text = with_plain_spaces(line.substr(0, line.find('#')));
+  // Text that was copied from a web page can have no-break spaces.
+  const std::string text = boost::replace_all_copy(line.substr(0, line.find('#')), "\u00a0", " ");
   const std::vector<std::string> words = config::split(text, " \t=");
   if (words.empty()) return std::nullopt;
   if (!is_host_name(words[0])) throw InputError("{:?} is not a host's name", words[0].substr(0, 80));

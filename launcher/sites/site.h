@@ -45,8 +45,6 @@ struct Ending {
 struct Site {
   config::ClusterConfig cluster;
   Share share;
-  /// Whether this node is the one at `cluster.master`, if the user has said so.
-  std::optional<bool> is_host;
   /// In the order of their ranks.
   std::vector<ListedHost> hosts;
   /// Set on the `hosts` that are not this one, which also take this process's working folder.

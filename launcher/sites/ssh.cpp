@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <wordexp.h>
 
 #include "launcher/agent/inventory.h"
@@ -19,9 +20,7 @@ constexpr int kDeepSpeedPort = 29500;
 
 /// One word for the other host's shell.
 std::string shell_word(const std::string& text) {
-  std::string word = "'";
-  for (const char letter : text) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return word + '\'';
+  return "'" + boost::replace_all_copy(text, "'", R"('\'')") + "'";
 }
 
 /// Divides `text` as a shell would, but runs no command that is in it.
