@@ -133,7 +133,7 @@ class Agent {
     checkers_.push_back(std::async(std::launch::async, run));
   }
 
-  /// The last one is let go only now, so that the next differs from it.
+  /// Offers a port for the next generation. The previous port is held until then, so that the two differ.
   void reserve_port() {
     spare_port_ = std::make_unique<ReservedPort>();
     v1::AgentMessage message;
@@ -263,7 +263,7 @@ class Agent {
   AgentLink& link_;
   const AgentOptions& options_;
   const v1::AgentOrder::Welcome welcome_;
-  /// The coordinator's.
+  /// The coordinator's address.
   const std::string address_;
 
   asio::io_context io_;

@@ -94,7 +94,7 @@ std::vector<std::string> ids_in(const DriverAnswer& answer) {
   return ids;
 }
 
-/// The same in all of a host's containers.
+/// Identifies the running kernel, so it is the same in all of a host's containers.
 std::string kernel_id() {
   std::string id;
   return std::ifstream("/proc/sys/kernel/random/boot_id") >> id ? id : host_name();

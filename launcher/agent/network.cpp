@@ -136,7 +136,7 @@ ReservedPort::ReservedPort(const std::string& address) {
   SocketAddress bound;
   if (socket_.get() < 0 || ::getsockname(socket_.get(), bound.get(), &bound.size) != 0)
     throw_system_error("find a free port");
-  // It is at the same place in both families.
+  // The port has the same offset in an IPv4 and an IPv6 address.
   port_ = ntohs(reinterpret_cast<sockaddr_in*>(bound.get())->sin_port);
 }
 
@@ -154,7 +154,7 @@ void Beacon::serve() const {
     if (caller.get() >= 0) {
       ::send(caller.get(), badge_.data(), badge_.size(), MSG_NOSIGNAL);
     } else {
-      // Out of descriptors, it would spin.
+      // Without a pause, this loop would spin while the process is out of descriptors.
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
   }

@@ -152,7 +152,7 @@ ExitCode serve_jobs(const AgentArguments& arguments) {
   const protocol::Address address{wanted.host.empty() ? "0.0.0.0" : wanted.host,
                                   wanted.port == 0 && !any_port ? kDaemonPort : wanted.port};
   const Credentials credentials = derive_credentials(find_secret(arguments.secret_file), kDaemonPurpose);
-  // Neither is for the jobs.
+  // The jobs must not inherit the secret, or take this login's address for their coordinator's.
   ::unsetenv(kSecretVariable);
   ::unsetenv("SSH_CONNECTION");
   std::signal(SIGPIPE, SIG_IGN);

@@ -38,7 +38,7 @@ Contact contact_for(const Address& address) {
       address.text(), protocol::kTokenVariable);
 }
 
-/// Its loopback address would lead to some other process of this host.
+/// The loopback address of a job on another host would lead to some other process of this one.
 void check_is_in_reach(const Contact& contact, const std::string& folder) {
   const std::optional<Address> address = Address::parse(contact.address);
   if (!address || !address->is_loopback() || contact.host.empty() || contact.host == host_name()) return;

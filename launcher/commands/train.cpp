@@ -75,7 +75,7 @@ ExitCode run_in(const fs::path& output_dir, Launch launch) {
   return take_part(std::move(launch)).code;
 }
 
-/// It keeps nothing. Several nodes need a folder that they all see, and find one beside output_dir.
+/// Verifying keeps no files. Several nodes need a folder that they all see, and find one beside output_dir.
 ExitCode verify(Launch launch) {
   launch.temporary_output = true;
   launch.plan.launch.max_restarts = 0;

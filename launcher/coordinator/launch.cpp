@@ -76,7 +76,7 @@ bool coordinates(const Site& site, const Membership& membership) {
         "the job has several nodes, but nothing says which coordinates; give each its node_rank, or all of "
         "them an rdzv_endpoint, or name a hostfile");
   }
-  // The name has room for about 100 bytes.
+  // A Unix socket's name has room for about 100 bytes, so the job is named by a hash.
   const std::size_t job = std::hash<std::string>()(job_purpose(cluster, site.contact_file));
   return !own_address(cluster.master.host).empty() &&
          is_first_to_claim(fmt::format("shardrun-{}-{:x}", ::geteuid(), job));

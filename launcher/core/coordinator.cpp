@@ -113,7 +113,7 @@ void Coordinator::on(WorkerState& worker, const Spawned& spawned) { worker.pid =
 
 void Coordinator::on(WorkerState& worker, const Suspended& suspended) {
   worker.suspended = suspended.suspended;
-  // Its long allowance for loading ends here, and the usual one begins.
+  // A worker that is still loading may be silent for long. Once it is suspended, heartbeat_timeout counts.
   if (!worker.joined) worker.heard_at = now_;
 }
 
@@ -130,7 +130,7 @@ void Coordinator::on(WorkerState& worker, const protocol::Exit& exit) {
     fail_generation(std::move(fault));
   } else if (auto& fault = generation_.fault;
              fault && fault->kind == FaultKind::kFrozen && fault->rank == worker.rank) {
-    // It may have got further than its last heartbeat said.
+    // The frozen worker may have got further than its last heartbeat said.
     status_.faults.back().position = fault->position = worker.beat.position;
   }
 }
@@ -385,7 +385,7 @@ void Coordinator::advance() {
   if (!all_gone && generation_.signal != SIGKILL) {
     clear_workers(kKillPatience);
   } else if (!all_gone && !quitting_ && !std::exchange(generation_.evicted, true) && evict_survivors()) {
-    // Their leases end well before this.
+    // The leases of the evicted nodes end well before this.
     deadline_ = now_ + 2 * timeouts_.heartbeat;
   } else {
     conclude_generation();

@@ -116,7 +116,7 @@ void Coordinator::gather() {
     start_preflight();
     return;
   }
-  // Rank 0's agent is about to offer it.
+  // A program needs a MASTER_PORT, which rank 0's agent is about to offer.
   if (runs_program() && team.front().spare_port == 0) return;
   try {
     start_generation();

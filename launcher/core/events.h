@@ -54,7 +54,7 @@ struct StarterEnded {
   std::string cause;
 };
 
-/// What an agent says of a worker's process, and the worker's first word.
+/// An agent reports Spawned and Suspended. Joined is a worker's own first message.
 struct Spawned {
   int pid = 0;
 };

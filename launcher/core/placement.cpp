@@ -77,7 +77,7 @@ std::vector<int> share_cores(const std::vector<Node>& nodes, const std::vector<i
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = nodes[i];
     int share = node.cores / workers[i];
-    // Against rounding, as in three thirds.
+    // The small start keeps a sum such as three thirds from being rounded down to 0.
     double of_affinity = 1e-6;
     for (const int cpu : node.cpus) of_affinity += 1.0 / workers_on_cpu[{node.kernel_id, cpu}];
     if (!node.cpus.empty()) share = std::min(share, static_cast<int>(of_affinity));

@@ -42,7 +42,7 @@ std::optional<Refusal> Roster::judge(const protocol::Application& application, b
   }
   if (!application.excuse.empty())
     return Refusal{Kind::kIncompatible, fmt::format("{} cannot take part: {}", host, application.excuse)};
-  // Later on it may be a node that has come back before it was missed.
+  // After the start, a repeated node_rank may be a node that has come back before it was missed.
   if (started || !application.node_rank) return std::nullopt;
   for (const auto& [agent, member] : members_) {
     if (member.application.node_rank != application.node_rank) continue;

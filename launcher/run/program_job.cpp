@@ -65,7 +65,7 @@ config::Settings settings_of(const RunArguments& arguments, std::vector<std::str
     flags.erase("master_addr");
     flags.erase("master_port");
   }
-  // It is read only where the nodes go by it.
+  // node_rank is read later, and only if the user starts the nodes one by one.
   flags.erase("node_rank");
   return config::read_run_flags(flags, ignored);
 }
@@ -211,7 +211,7 @@ void describe_program(const RunArguments& arguments, const Environment& environm
 /// For an address and a port that are not those of the rendezvous.
 void give_master_to_program(const config::Endpoint& master, ProgramJob& job) {
   if (master.port != 0) set_variable(job.program, "MASTER_PORT", std::to_string(master.port));
-  // It is this host's, and rank 0 is on another.
+  // An address of this host is no use to the program if rank 0 is on another.
   const bool names_coordinator = !job.site.hosts.empty() && !job.site.hosts.front().is_local() &&
                                  job.site.cluster.master.host == master.host;
   if (!master.host.empty() && !names_coordinator) set_variable(job.program, "MASTER_ADDR", master.host);

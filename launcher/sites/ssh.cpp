@@ -124,7 +124,7 @@ Site site_of_hostfile(const config::ClusterConfig& cluster, const config::Launch
   }
   site.environment = forwarded_environment(environment);
   site.exports = read_exports(environment);
-  // To DeepSpeed this is the first host, but the coordinator is here.
+  // To DeepSpeed, master_addr names the first host. The coordinator is on this host, so it drops any other.
   if (!cluster.master.host.empty() && own_address(cluster.master.host).empty()) site.cluster.master = {};
   return site;
 }
