@@ -5,7 +5,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
-#include "runtime/base/json_extent.h"
+#include "runtime/base/input_limits.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 

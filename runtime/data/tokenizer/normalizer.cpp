@@ -2,7 +2,6 @@
 
 #include "runtime/data/tokenizer/character_map.h"
 #include "runtime/data/tokenizer/characters.h"
-#include "runtime/data/tokenizer/growth.h"
 #include "runtime/data/tokenizer/pattern.h"
 #include "runtime/data/tokenizer/stages.h"
 #include "runtime/data/unicode.h"

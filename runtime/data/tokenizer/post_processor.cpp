@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "runtime/data/token.h"
+#include "runtime/data/rows.h"
 #include "runtime/data/tokenizer/stages.h"
 
 namespace shardrun::data {

@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/data/tokenizer/characters.h"
-#include "runtime/data/tokenizer/growth.h"
 #include "runtime/data/tokenizer/pattern.h"
 #include "runtime/data/tokenizer/stages.h"
 #include "runtime/data/unicode.h"

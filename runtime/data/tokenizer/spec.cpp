@@ -9,7 +9,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "runtime/data/token.h"
+#include "runtime/data/rows.h"
 #include "runtime/data/tokenizer/family.h"
 #include "runtime/data/tokenizer/vocabulary_files.h"
 

@@ -10,6 +10,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "runtime/base/error.h"
+#include "runtime/data/limits.h"
 
 /// The stages of a tokenizer, each made from its part of tokenizer.json, which may be null.
 namespace shardrun::data {
@@ -49,6 +50,13 @@ Templates make_templates(const nlohmann::json& spec);
 [[noreturn]] inline void refuse_stage(std::string_view stage, std::string_view type) {
   throw InputError("the {} {:?} is not supported; tokenise the data yourself, and give rows of input_ids",
                    stage, type);
+}
+
+/// Refuses a text that has grown too long, since stages that each double it would soon fill any memory.
+inline void check_growth(std::string_view text) {
+  constexpr std::size_t kLimit = 4 * kMaxRowBytes;
+  if (text.size() > kLimit)
+    throw InputError("the tokenizer's stages make a text longer than {} MiB, the limit", kLimit >> 20);
 }
 
 struct TextHash {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/data/token.h"
+#include "runtime/data/rows.h"
 
 namespace shardrun::data {
 
