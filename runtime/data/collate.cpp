@@ -1,10 +1,8 @@
-#include "runtime/data/collate.h"
-
 #include <algorithm>
 #include <bit>
-#include <utility>
 
 #include "runtime/base/error.h"
+#include "runtime/data/dataset.h"
 #include "runtime/data/random.h"
 
 namespace shardrun::data {
@@ -12,135 +10,116 @@ namespace {
 
 using config::Task;
 
-class CollatedRows final : public Dataset {
- public:
-  CollatedRows(std::shared_ptr<const RowFile> file, const Part& part, const Collation& collation)
-      : file_(std::move(file)), summary_(file_->summary()), part_(part), collation_(collation) {}
+struct Sample {
+  std::int64_t index;
+  std::int64_t length;
+  Word label;
+  std::vector<Word> words;
 
-  std::int64_t size() const override { return part_.rows; }
-  std::int64_t max_length() const override { return part_.max_length; }
-  std::uint64_t fingerprint() const override { return part_.fingerprint; }
-
-  Batch batch(std::span<const std::int64_t> indices, std::uint64_t seed) const override {
-    Batch batch{.rows = std::ssize(indices),
-                .length = collation_.min_length,
-                .feature_count = summary_.format.features};
-    std::vector<Sample> samples;
-    for (const std::int64_t index : indices) {
-      if (index < 0 || index >= size()) throw Error("there is no row {} among the data's {}", index, size());
-      const Row row = file_->row(part_, index);
-      const std::span<const Word> words = file_->words(row);
-      samples.push_back({index, row.length, row.label, {words.begin(), words.end()}});
-      batch.length = std::max<std::int64_t>(batch.length, row.length);
-      // One read can map megabytes around it.
-      file_->release();
-    }
-    batch.attention_mask.assign(batch.rows * batch.length, 0);
-    if (batch.feature_count > 0) {
-      add_vectors(samples, batch);
-    } else {
-      add_tokens(samples, batch);
-    }
-    if (summary_.task == Task::kCausalLm || summary_.task == Task::kMaskedLm) {
-      label_tokens(samples, seed, batch);
-    } else if (collation_.labelled) {
-      label_rows(samples, batch);
-    }
-    batch.tokens = std::ranges::count(batch.attention_mask, 1);
-    if (batch.tokens == batch.rows * batch.length) batch.attention_mask.clear();
-    return batch;
-  }
-
- private:
-  struct Sample {
-    std::int64_t index;
-    std::int64_t length;
-    Word label;
-    std::vector<Word> words;
-
-    Token token(std::int64_t position) const { return std::bit_cast<Token>(words[position]); }
-  };
-
-  static void add_vectors(const std::vector<Sample>& samples, Batch& batch) {
-    batch.features.assign(batch.rows * batch.length * batch.feature_count, 0);
-    for (std::int64_t i = 0; i < batch.rows; ++i) {
-      std::fill_n(&batch.attention_mask[i * batch.length], samples[i].length, 1);
-      std::ranges::transform(samples[i].words, &batch.features[i * batch.length * batch.feature_count],
-                             [](Word word) { return std::bit_cast<float>(word); });
-    }
-  }
-
-  void add_tokens(const std::vector<Sample>& samples, Batch& batch) const {
-    batch.input_ids.assign(batch.rows * batch.length, collation_.pad_id);
-    batch.token_type_ids.assign(batch.rows * batch.length, 0);
-    bool typed = false;
-    for (std::int64_t i = 0; i < batch.rows; ++i) {
-      for (std::int64_t at = 0, cell = i * batch.length; at < samples[i].length; ++at, ++cell) {
-        const Token token = samples[i].token(at);
-        batch.input_ids[cell] = token.id;
-        batch.attention_mask[cell] = 1 - token.padding;
-        batch.token_type_ids[cell] = token.type;
-        typed = typed || token.type != 0;
-      }
-    }
-    if (!typed) batch.token_type_ids.clear();
-  }
-
-  void label_rows(const std::vector<Sample>& samples, Batch& batch) const {
-    for (const Sample& sample : samples) {
-      if (summary_.task == Task::kRegression) {
-        batch.targets.push_back(std::bit_cast<float>(sample.label));
-      } else {
-        batch.labels.push_back(sample.label);
-      }
-    }
-    batch.loss_terms = batch.rows;
-  }
-
-  void mask(const Sample& sample, Random random, std::int64_t* ids, std::int64_t* labels) const {
-    const Masking& masking = summary_.masking;
-    for (std::int64_t at = 0; at < sample.length; ++at) {
-      if (random.uniform() >= collation_.mask_probability) continue;
-      if (sample.token(at).padding != 0 || std::ranges::binary_search(masking.special_ids, ids[at])) continue;
-      labels[at] = ids[at];
-      const double fate = random.uniform();
-      if (fate < 0.9) ids[at] = fate < 0.8 ? masking.mask_id : random.below(masking.vocabulary);
-    }
-  }
-
-  void label_tokens(const std::vector<Sample>& samples, std::uint64_t seed, Batch& batch) const {
-    batch.labels.assign(batch.input_ids.size(), kNoLabel);
-    const std::int64_t first_predicted = summary_.task == Task::kCausalLm ? 1 : 0;
-    for (std::int64_t i = 0; i < batch.rows; ++i) {
-      const Sample& sample = samples[i];
-      std::int64_t* ids = &batch.input_ids[i * batch.length];
-      std::int64_t* labels = &batch.labels[i * batch.length];
-      if (summary_.format.token_labels) {
-        std::ranges::transform(std::span(sample.words).last(sample.length), labels,
-                               [](Word word) { return std::bit_cast<std::int32_t>(word); });
-      } else if (summary_.task == Task::kMaskedLm) {
-        mask(sample, Random(derive_seed(seed, "mask", sample.index)), ids, labels);
-      } else {
-        for (std::int64_t at = 0; at < sample.length; ++at) {
-          if (sample.token(at).padding == 0) labels[at] = ids[at];
-        }
-      }
-      batch.loss_terms += std::count_if(labels + first_predicted, labels + batch.length,
-                                        [](std::int64_t label) { return label != kNoLabel; });
-    }
-  }
-
-  std::shared_ptr<const RowFile> file_;
-  const Summary& summary_;
-  Part part_;
-  Collation collation_;
+  Token token(std::int64_t position) const { return std::bit_cast<Token>(words[position]); }
 };
+
+void add_vectors(const std::vector<Sample>& samples, Batch& batch) {
+  batch.features.assign(batch.rows * batch.length * batch.feature_count, 0);
+  for (std::int64_t i = 0; i < batch.rows; ++i) {
+    std::fill_n(&batch.attention_mask[i * batch.length], samples[i].length, 1);
+    std::ranges::transform(samples[i].words, &batch.features[i * batch.length * batch.feature_count],
+                           [](Word word) { return std::bit_cast<float>(word); });
+  }
+}
+
+void add_tokens(const std::vector<Sample>& samples, std::int64_t pad_id, Batch& batch) {
+  batch.input_ids.assign(batch.rows * batch.length, pad_id);
+  batch.token_type_ids.assign(batch.rows * batch.length, 0);
+  bool typed = false;
+  for (std::int64_t i = 0; i < batch.rows; ++i) {
+    for (std::int64_t at = 0, cell = i * batch.length; at < samples[i].length; ++at, ++cell) {
+      const Token token = samples[i].token(at);
+      batch.input_ids[cell] = token.id;
+      batch.attention_mask[cell] = 1 - token.padding;
+      batch.token_type_ids[cell] = token.type;
+      typed = typed || token.type != 0;
+    }
+  }
+  if (!typed) batch.token_type_ids.clear();
+}
+
+void label_rows(const std::vector<Sample>& samples, Task task, Batch& batch) {
+  for (const Sample& sample : samples) {
+    if (task == Task::kRegression) {
+      batch.targets.push_back(std::bit_cast<float>(sample.label));
+    } else {
+      batch.labels.push_back(sample.label);
+    }
+  }
+  batch.loss_terms = batch.rows;
+}
+
+void mask(const Sample& sample, const Masking& masking, double probability, Random random, std::int64_t* ids,
+          std::int64_t* labels) {
+  for (std::int64_t at = 0; at < sample.length; ++at) {
+    if (random.uniform() >= probability) continue;
+    if (sample.token(at).padding != 0 || std::ranges::binary_search(masking.special_ids, ids[at])) continue;
+    labels[at] = ids[at];
+    const double fate = random.uniform();
+    if (fate < 0.9) ids[at] = fate < 0.8 ? masking.mask_id : random.below(masking.vocabulary);
+  }
+}
+
+void label_tokens(const std::vector<Sample>& samples, const Summary& summary, double mask_probability,
+                  std::uint64_t seed, Batch& batch) {
+  batch.labels.assign(batch.input_ids.size(), kNoLabel);
+  const std::int64_t first_predicted = summary.task == Task::kCausalLm ? 1 : 0;
+  for (std::int64_t i = 0; i < batch.rows; ++i) {
+    const Sample& sample = samples[i];
+    std::int64_t* ids = &batch.input_ids[i * batch.length];
+    std::int64_t* labels = &batch.labels[i * batch.length];
+    if (summary.format.token_labels) {
+      std::ranges::transform(std::span(sample.words).last(sample.length), labels,
+                             [](Word word) { return std::bit_cast<std::int32_t>(word); });
+    } else if (summary.task == Task::kMaskedLm) {
+      mask(sample, summary.masking, mask_probability, Random(derive_seed(seed, "mask", sample.index)), ids,
+           labels);
+    } else {
+      for (std::int64_t at = 0; at < sample.length; ++at) {
+        if (sample.token(at).padding == 0) labels[at] = ids[at];
+      }
+    }
+    batch.loss_terms += std::count_if(labels + first_predicted, labels + batch.length,
+                                      [](std::int64_t label) { return label != kNoLabel; });
+  }
+}
 
 }  // namespace
 
-std::unique_ptr<Dataset> collate(std::shared_ptr<const RowFile> file, const Part& part,
-                                 const Collation& collation) {
-  return std::make_unique<CollatedRows>(std::move(file), part, collation);
+Batch Dataset::batch(std::span<const std::int64_t> indices, std::uint64_t seed) const {
+  const Summary& summary = file_->summary();
+  Batch batch{
+      .rows = std::ssize(indices), .length = collation_.min_length, .feature_count = summary.format.features};
+  std::vector<Sample> samples;
+  for (const std::int64_t index : indices) {
+    if (index < 0 || index >= size()) throw Error("there is no row {} among the data's {}", index, size());
+    const Row row = file_->row(part_, index);
+    const std::span<const Word> words = file_->words(row);
+    samples.push_back({index, row.length, row.label, {words.begin(), words.end()}});
+    batch.length = std::max<std::int64_t>(batch.length, row.length);
+    // One read can map megabytes around it.
+    file_->release();
+  }
+  batch.attention_mask.assign(batch.rows * batch.length, 0);
+  if (batch.feature_count > 0) {
+    add_vectors(samples, batch);
+  } else {
+    add_tokens(samples, collation_.pad_id, batch);
+  }
+  if (summary.task == Task::kCausalLm || summary.task == Task::kMaskedLm) {
+    label_tokens(samples, summary, collation_.mask_probability, seed, batch);
+  } else if (collation_.labelled) {
+    label_rows(samples, summary.task, batch);
+  }
+  batch.tokens = std::ranges::count(batch.attention_mask, 1);
+  if (batch.tokens == batch.rows * batch.length) batch.attention_mask.clear();
+  return batch;
 }
 
 }  // namespace shardrun::data

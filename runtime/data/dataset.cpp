@@ -6,7 +6,6 @@
 #include <malloc.h>
 
 #include "runtime/data/cache/folder.h"
-#include "runtime/data/collate.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/preparation.h"
@@ -61,11 +60,11 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
   const std::int64_t pad_id = model.pad_token_id.value_or(0);
   const auto dataset = [&](const Part& part, bool labelled) -> std::unique_ptr<Dataset> {
     if (part.rows == 0) return nullptr;
-    return collate(file, part,
-                   {.pad_id = pad_id >= 0 && pad_id < id_limit(model) ? pad_id : 0,
-                    .min_length = model.fixed_length,
-                    .mask_probability = config.mlm_probability,
-                    .labelled = labelled});
+    const Collation collation{.pad_id = pad_id >= 0 && pad_id < id_limit(model) ? pad_id : 0,
+                              .min_length = model.fixed_length,
+                              .mask_probability = config.mlm_probability,
+                              .labelled = labelled};
+    return std::make_unique<Dataset>(file, part, collation);
   };
   return {summary.task,
           dataset(summary.train, true),

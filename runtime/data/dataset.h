@@ -12,20 +12,37 @@
 #include "runtime/config/data_config.h"
 #include "runtime/config/task.h"
 #include "runtime/data/batch.h"
+#include "runtime/data/cache/row_file.h"
 #include "runtime/data/model_facts.h"
 
 namespace shardrun::data {
 
+struct Collation {
+  std::int64_t pad_id = 0;
+  /// Shorter batches are padded to it.
+  std::int64_t min_length = 0;
+  double mask_probability = 0;
+  bool labelled = true;
+};
+
+/// One part of a job's rows. They are padded and labelled when a batch asks for them.
 class Dataset {
  public:
-  virtual ~Dataset() = default;
-  virtual std::int64_t size() const = 0;
+  Dataset(std::shared_ptr<const RowFile> file, const Part& part, const Collation& collation)
+      : file_(std::move(file)), part_(part), collation_(collation) {}
+
+  std::int64_t size() const { return part_.rows; }
   /// A masked language model's masks are a function of `seed` and the row.
-  virtual Batch batch(std::span<const std::int64_t> rows, std::uint64_t seed) const = 0;
+  Batch batch(std::span<const std::int64_t> indices, std::uint64_t seed) const;
   /// The longest row's tokens, or vectors.
-  virtual std::int64_t max_length() const = 0;
+  std::int64_t max_length() const { return part_.max_length; }
   /// A hash of the tokenised rows and labels.
-  virtual std::uint64_t fingerprint() const = 0;
+  std::uint64_t fingerprint() const { return part_.fingerprint; }
+
+ private:
+  std::shared_ptr<const RowFile> file_;
+  Part part_;
+  Collation collation_;
 };
 
 struct Data {
