@@ -1,7 +1,6 @@
 #include "runtime/data/tokenizer/tokenizer.h"
 
 #include <algorithm>
-#include <set>
 #include <span>
 #include <utility>
 
@@ -9,10 +8,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/data/limits.h"
-#include "runtime/data/tokenizer/added_tokens.h"
 #include "runtime/data/tokenizer/spec.h"
-#include "runtime/data/tokenizer/stages.h"
-#include "runtime/data/tokenizer/word_cache.h"
 
 namespace shardrun::data {
 namespace {
@@ -61,7 +57,7 @@ bool may_cut_at_marks(const Json& model) {
 }  // namespace
 
 /// What the copies of a tokenizer share.
-struct Definition {
+struct Tokenizer::Definition {
   explicit Definition(Json whole) : model(make_word_model(whole.at("model"))), spec(std::move(whole)) {
     for (const char* part : {"normalizer", "pre_tokenizer", "post_processor"}) {
       if (count_stages(spec[part]) > kMaxStages)
@@ -88,143 +84,100 @@ struct Definition {
   std::int64_t size = 0;
 };
 
-class Tokenizer::Pipeline {
- public:
-  explicit Pipeline(std::shared_ptr<const Definition> shared)
-      : definition(std::move(shared)),
-        size(definition->size),
-        normalize_(make_normalizer(definition->spec.at("normalizer"))),
-        split_(make_pre_tokenizer(definition->spec.at("pre_tokenizer"))),
-        templates_(make_templates(definition->spec.at("post_processor"))) {
-    const Json& spec = definition->spec;
-    for (const Json& token : spec.at("added_tokens")) add_token(token, spec.at("settings"));
-    for (const auto* pieces : {&templates_.single, &templates_.pair}) {
-      for (const Templates::Piece& piece : *pieces) {
-        if (piece.text < 0) special_ids.insert(note_id(piece.id));
-      }
-    }
-    const Json& settings = spec.at("settings");
-    // "No limit" is written as 1e30.
-    max_length = static_cast<std::int64_t>(std::clamp(settings.value("model_max_length", 1e18), 2.0, 1e18));
-    cut_left_ = settings.value("truncation_side", "right") == "left";
-    const std::vector<std::string> inputs = settings.at("model_input_names");
-    typed_ = std::ranges::count(inputs, "token_type_ids") > 0;
-  }
-
-  bool encode(std::string_view first, std::optional<std::string_view> second,
-              std::optional<std::int64_t> limit, std::vector<Token>& out) {
-    encode_text(first, texts_[0]);
-    encode_text(second.value_or(""), texts_[1]);
-    const std::vector<Templates::Piece>& pieces = second ? templates_.pair : templates_.single;
-    const bool cut = limit && truncate(*limit, std::ranges::count(pieces, -1, &Templates::Piece::text));
-    for (const Templates::Piece& piece : pieces) {
-      for (const std::int32_t id :
-           piece.text < 0 ? std::span(&piece.id, 1) : std::span(std::as_const(texts_[piece.text]))) {
-        out.push_back({.id = static_cast<std::uint32_t>(id), .type = typed_ ? piece.type : 0});
-      }
-    }
-    return cut;
-  }
-
-  std::shared_ptr<const Definition> definition;
-  std::int64_t size;
-  std::int64_t max_length = 0;
-  std::optional<std::int32_t> mask_id;
-  std::optional<std::int32_t> end_id;
-  std::set<std::int32_t> special_ids;
-
- private:
-  std::int32_t note_id(std::int64_t id) {
-    size = std::max<std::int64_t>(size, checked_id(id) + 1);
-    return static_cast<std::int32_t>(id);
-  }
-
-  void add_token(const Json& spec, const Json& settings) {
-    AddedTokens::Entry token{.text = spec.at("content"),
-                             .id = note_id(spec.at("id")),
-                             .single_word = spec.value("single_word", false),
-                             .strip_left = spec.value("lstrip", false),
-                             .strip_right = spec.value("rstrip", false)};
-    const bool special = spec.value("special", false);
-    if (special) special_ids.insert(token.id);
-    if (token.text == settings.value("mask_token", "")) mask_id = token.id;
-    if (token.text == settings.value("eos_token", "")) end_id = token.id;
-    if (special && settings.value("split_special_tokens", false)) return;
-    const bool normalized = spec.value("normalized", !special);
-    if (normalized) normalize_(token.text);
-    (normalized ? normalized_tokens_ : raw_tokens_).add(std::move(token));
-  }
-
-  void encode_text(std::string_view text, Ids& ids) {
-    ids.clear();
-    const Emit on_word = [&](std::string_view word, bool /*at_start*/) {
-      cache_.encode(word, definition->model, ids);
-    };
-    raw_tokens_.split(text, true, ids, [&](std::string_view raw, bool at_start) {
-      normalized_ = raw;
-      normalize_(normalized_);
-      normalized_tokens_.split(normalized_, at_start, ids,
-                               [&](std::string_view piece, bool leads) { split_(piece, leads, on_word); });
-    });
-  }
-
-  bool truncate(std::int64_t limit, std::int64_t specials) {
-    if (limit <= specials) {
-      throw InputError("max_seq_length is {}, which the {} special tokens fill; raise it", limit, specials);
-    }
-    const auto [first, second] = longest_first(texts_[0].size(), texts_[1].size(), limit - specials);
-    const bool cut = first + second < texts_[0].size() + texts_[1].size();
-    for (const auto& [ids, length] : {std::pair(&texts_[0], first), std::pair(&texts_[1], second)}) {
-      if (cut_left_) ids->erase(ids->begin(), ids->end() - length);
-      ids->resize(length);
-    }
-    return cut;
-  }
-
-  Normalizer normalize_;
-  PreTokenizer split_;
-  Templates templates_;
-  /// Looked for before the text is normalised, and after.
-  AddedTokens raw_tokens_;
-  AddedTokens normalized_tokens_;
-  bool cut_left_ = false;
-  bool typed_ = true;
-
-  WordCache cache_;
-  std::string normalized_;
-  std::array<Ids, 2> texts_;
-};
-
-Tokenizer::Tokenizer(const std::filesystem::path& folder) {
+Tokenizer::Tokenizer(const std::filesystem::path& folder) try {
+  Json spec = read_tokenizer_spec(folder);
   try {
-    Json spec = read_tokenizer_spec(folder);
-    try {
-      pipeline_ = std::make_unique<Pipeline>(std::make_shared<Definition>(std::move(spec)));
-    } catch (const InputError& error) {
-      throw InputError("the tokenizer in {}: {}", folder.string(), error.what());
-    }
-  } catch (const nlohmann::json::exception& error) {
-    throw InputError("the tokenizer in {} is damaged ({}); save it again", folder.string(), error.what());
+    build(std::make_shared<Definition>(std::move(spec)));
+  } catch (const InputError& error) {
+    throw InputError("the tokenizer in {}: {}", folder.string(), error.what());
   }
+} catch (const Json::exception& error) {
+  throw InputError("the tokenizer in {} is damaged ({}); save it again", folder.string(), error.what());
 }
 
-Tokenizer::Tokenizer(const Tokenizer& other)
-    : pipeline_(std::make_unique<Pipeline>(other.pipeline_->definition)) {}
-
-Tokenizer::~Tokenizer() = default;
+/// The stages hold scratch space, so each copy makes its own.
+void Tokenizer::build(std::shared_ptr<const Definition> definition) {
+  definition_ = std::move(definition);
+  const Json& spec = definition_->spec;
+  size_ = definition_->size;
+  normalize_ = make_normalizer(spec.at("normalizer"));
+  split_ = make_pre_tokenizer(spec.at("pre_tokenizer"));
+  templates_ = make_templates(spec.at("post_processor"));
+  for (const Json& token : spec.at("added_tokens")) add_token(token, spec.at("settings"));
+  for (const auto* pieces : {&templates_.single, &templates_.pair}) {
+    for (const Templates::Piece& piece : *pieces) {
+      if (piece.text < 0) special_ids_.insert(note_id(piece.id));
+    }
+  }
+  const Json& settings = spec.at("settings");
+  // "No limit" is written as 1e30.
+  max_length_ = static_cast<std::int64_t>(std::clamp(settings.value("model_max_length", 1e18), 2.0, 1e18));
+  cut_left_ = settings.value("truncation_side", "right") == "left";
+  const std::vector<std::string> inputs = settings.at("model_input_names");
+  typed_ = std::ranges::count(inputs, "token_type_ids") > 0;
+}
 
 bool Tokenizer::encode(std::string_view first, std::optional<std::string_view> second,
                        std::optional<std::int64_t> max_length, std::vector<Token>& out) {
-  return pipeline_->encode(first, second, max_length, out);
+  encode_text(first, texts_[0]);
+  encode_text(second.value_or(""), texts_[1]);
+  const std::vector<Templates::Piece>& pieces = second ? templates_.pair : templates_.single;
+  const bool cut =
+      max_length && truncate(*max_length, std::ranges::count(pieces, -1, &Templates::Piece::text));
+  for (const Templates::Piece& piece : pieces) {
+    for (const std::int32_t id :
+         piece.text < 0 ? std::span(&piece.id, 1) : std::span(std::as_const(texts_[piece.text]))) {
+      out.push_back({.id = static_cast<std::uint32_t>(id), .type = typed_ ? piece.type : 0});
+    }
+  }
+  return cut;
 }
 
-std::int64_t Tokenizer::size() const { return pipeline_->size; }
-std::int64_t Tokenizer::max_length() const { return pipeline_->max_length; }
-std::optional<std::int32_t> Tokenizer::mask_id() const { return pipeline_->mask_id; }
-std::optional<std::int32_t> Tokenizer::end_id() const { return pipeline_->end_id; }
+std::int32_t Tokenizer::note_id(std::int64_t id) {
+  size_ = std::max<std::int64_t>(size_, checked_id(id) + 1);
+  return static_cast<std::int32_t>(id);
+}
 
-std::vector<std::int32_t> Tokenizer::special_ids() const {
-  return {pipeline_->special_ids.begin(), pipeline_->special_ids.end()};
+void Tokenizer::add_token(const Json& spec, const Json& settings) {
+  AddedTokens::Entry token{.text = spec.at("content"),
+                           .id = note_id(spec.at("id")),
+                           .single_word = spec.value("single_word", false),
+                           .strip_left = spec.value("lstrip", false),
+                           .strip_right = spec.value("rstrip", false)};
+  const bool special = spec.value("special", false);
+  if (special) special_ids_.insert(token.id);
+  if (token.text == settings.value("mask_token", "")) mask_id_ = token.id;
+  if (token.text == settings.value("eos_token", "")) end_id_ = token.id;
+  if (special && settings.value("split_special_tokens", false)) return;
+  const bool normalized = spec.value("normalized", !special);
+  if (normalized) normalize_(token.text);
+  (normalized ? normalized_tokens_ : raw_tokens_).add(std::move(token));
+}
+
+void Tokenizer::encode_text(std::string_view text, Ids& ids) {
+  ids.clear();
+  const Emit on_word = [&](std::string_view word, bool /*at_start*/) {
+    cache_.encode(word, definition_->model, ids);
+  };
+  raw_tokens_.split(text, true, ids, [&](std::string_view raw, bool at_start) {
+    normalized_ = raw;
+    normalize_(normalized_);
+    normalized_tokens_.split(normalized_, at_start, ids,
+                             [&](std::string_view piece, bool leads) { split_(piece, leads, on_word); });
+  });
+}
+
+bool Tokenizer::truncate(std::int64_t limit, std::int64_t specials) {
+  if (limit <= specials) {
+    throw InputError("max_seq_length is {}, which the {} special tokens fill; raise it", limit, specials);
+  }
+  const auto [first, second] = longest_first(texts_[0].size(), texts_[1].size(), limit - specials);
+  const bool cut = first + second < texts_[0].size() + texts_[1].size();
+  for (const auto& [ids, length] : {std::pair(&texts_[0], first), std::pair(&texts_[1], second)}) {
+    if (cut_left_) ids->erase(ids->begin(), ids->end() - length);
+    ids->resize(length);
+  }
+  return cut;
 }
 
 }  // namespace shardrun::data

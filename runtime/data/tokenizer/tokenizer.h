@@ -1,13 +1,18 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "runtime/data/rows.h"
+#include "runtime/data/tokenizer/added_tokens.h"
+#include "runtime/data/tokenizer/word_cache.h"
 
 namespace shardrun::data {
 
@@ -17,8 +22,8 @@ class Tokenizer {
  public:
   /// Throws InputError, which names any part that is not supported.
   explicit Tokenizer(const std::filesystem::path& folder);
-  Tokenizer(const Tokenizer& other);
-  ~Tokenizer();
+  Tokenizer(const Tokenizer& other) { build(other.definition_); }
+  Tokenizer& operator=(const Tokenizer&) = delete;
 
   /// Appends the tokens of a text or a pair, with the special tokens around them. The texts are valid
   /// UTF-8. To keep within `max_length`, the longer one is cut first. Returns whether anything was cut.
@@ -26,18 +31,43 @@ class Tokenizer {
               std::optional<std::int64_t> max_length, std::vector<Token>& out);
 
   /// One more than the highest id.
-  std::int64_t size() const;
+  std::int64_t size() const { return size_; }
   /// Its model_max_length.
-  std::int64_t max_length() const;
-  std::optional<std::int32_t> mask_id() const;
+  std::int64_t max_length() const { return max_length_; }
+  std::optional<std::int32_t> mask_id() const { return mask_id_; }
   /// What ends a sequence.
-  std::optional<std::int32_t> end_id() const;
+  std::optional<std::int32_t> end_id() const { return end_id_; }
   /// Sorted.
-  std::vector<std::int32_t> special_ids() const;
+  std::vector<std::int32_t> special_ids() const { return {special_ids_.begin(), special_ids_.end()}; }
 
  private:
-  class Pipeline;
-  std::unique_ptr<Pipeline> pipeline_;
+  struct Definition;
+
+  void build(std::shared_ptr<const Definition> definition);
+  std::int32_t note_id(std::int64_t id);
+  void add_token(const nlohmann::json& spec, const nlohmann::json& settings);
+  void encode_text(std::string_view text, std::vector<std::int32_t>& ids);
+  bool truncate(std::int64_t limit, std::int64_t specials);
+
+  std::shared_ptr<const Definition> definition_;
+  std::int64_t size_ = 0;
+  std::int64_t max_length_ = 0;
+  std::optional<std::int32_t> mask_id_;
+  std::optional<std::int32_t> end_id_;
+  std::set<std::int32_t> special_ids_;
+  bool cut_left_ = false;
+  bool typed_ = true;
+
+  WordCache cache_;
+  std::string normalized_;
+  std::array<std::vector<std::int32_t>, 2> texts_;
+
+  Normalizer normalize_;
+  PreTokenizer split_;
+  Templates templates_;
+  /// Looked for before the text is normalised, and after.
+  AddedTokens raw_tokens_;
+  AddedTokens normalized_tokens_;
 };
 
 }  // namespace shardrun::data
