@@ -4,7 +4,6 @@
 #include <functional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include <nlohmann/json_fwd.hpp>
@@ -27,11 +26,6 @@ PreTokenizer make_pre_tokenizer(const nlohmann::json& spec);
 /// Appends a word's ids. Unlike the other stages, it is safe from several threads.
 using WordModel = std::function<void(std::string_view word, std::vector<std::int32_t>& ids)>;
 WordModel make_word_model(const nlohmann::json& spec);
-
-/// What stands for a byte of a character that the vocabulary lacks.
-inline std::string byte_token(char byte) {
-  return fmt::format("<0x{:02X}>", static_cast<unsigned char>(byte));
-}
 
 /// Where the special tokens go.
 struct Templates {
@@ -58,14 +52,5 @@ inline void check_growth(std::string_view text) {
   if (text.size() > kLimit)
     throw InputError("the tokenizer's stages make a text longer than {} MiB, the limit", kLimit >> 20);
 }
-
-struct TextHash {
-  using is_transparent = void;
-  std::size_t operator()(std::string_view text) const { return std::hash<std::string_view>()(text); }
-};
-
-/// A map that is searched with a string_view.
-template <typename Value>
-using TextMap = std::unordered_map<std::string, Value, TextHash, std::equal_to<>>;
 
 }  // namespace shardrun::data

@@ -17,7 +17,7 @@ class WordCache {
   /// Appends the ids of `word`, which is not empty, and asks `model` for them unless they are here.
   void encode(std::string_view word, const WordModel& model, std::vector<std::int32_t>& ids) {
     if (places_.empty()) places_.resize(kPlaces);
-    auto& [recent, older] = places_[TextHash()(word) % kPlaces];
+    auto& [recent, older] = places_[std::hash<std::string_view>()(word) % kPlaces];
     if (recent.text() != word && older.text() == word) std::swap(recent, older);
     if (recent.text() == word) {
       ids.insert(ids.end(), recent.ids.begin(), recent.ids.begin() + recent.count);

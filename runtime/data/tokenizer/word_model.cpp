@@ -1,10 +1,13 @@
+#include <algorithm>
 #include <optional>
 #include <queue>
+#include <span>
+#include <tuple>
+#include <unordered_map>
 
 #include <nlohmann/json.hpp>
 
 #include "runtime/data/tokenizer/stages.h"
-#include "runtime/data/tokenizer/unigram.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {
@@ -16,6 +19,15 @@ using Ids = std::vector<std::int32_t>;
 std::string text_or(const Json& spec, const char* key, const std::string& otherwise) {
   return spec.contains(key) && !spec[key].is_null() ? spec[key].get<std::string>() : otherwise;
 }
+
+/// What stands for a byte of a character that the vocabulary lacks.
+std::string byte_token(char byte) { return fmt::format("<0x{:02X}>", static_cast<unsigned char>(byte)); }
+
+/// Lets a map of strings be searched with a string_view.
+struct TextHash {
+  using is_transparent = void;
+  std::size_t operator()(std::string_view text) const { return std::hash<std::string_view>()(text); }
+};
 
 class Vocabulary {
  public:
@@ -40,7 +52,7 @@ class Vocabulary {
   std::int32_t unknown() const { return at(unknown_); }
 
  private:
-  TextMap<std::int32_t> ids_;
+  std::unordered_map<std::string, std::int32_t, TextHash, std::equal_to<>> ids_;
   std::string unknown_;
 };
 
@@ -198,15 +210,113 @@ class Bpe {
   std::unordered_map<std::uint64_t, Merge> merges_;
 };
 
-Unigram unigram(const Json& spec) {
-  std::vector<Unigram::Piece> pieces;
-  for (const Json& entry : spec.at("vocab").get_ref<const Json::array_t&>()) {
-    pieces.push_back({entry.at(0), entry.at(1), static_cast<std::int32_t>(pieces.size())});
+/// Splits a word into the pieces whose scores have the highest sum.
+class Unigram {
+ public:
+  explicit Unigram(const Json& spec) {
+    for (const Json& entry : spec.at("vocab").get_ref<const Json::array_t&>()) {
+      pieces_.push_back({entry.at(0), entry.at(1), static_cast<std::int32_t>(pieces_.size())});
+    }
+    if (const Json id = spec.value("unk_id", Json()); !id.is_null()) unknown_id_ = id.get<std::int32_t>();
+    byte_fallback_ = spec.value("byte_fallback", false);
+    if (pieces_.empty() || unknown_id_.value_or(0) < 0 || unknown_id_.value_or(0) >= std::ssize(pieces_)) {
+      throw InputError("its unk_id, {}, is not among its {} pieces", unknown_id_.value_or(0), pieces_.size());
+    }
+    unknown_score_ = std::ranges::min_element(pieces_, {}, &Piece::score)->score - kUnknownPenalty;
+    // Of two pieces with one text, the later counts.
+    std::ranges::sort(pieces_, [](const Piece& a, const Piece& b) {
+      return std::tie(a.text, b.id) < std::tie(b.text, a.id);
+    });
+    pieces_.erase(std::ranges::unique(pieces_, {}, &Piece::text).begin(), pieces_.end());
   }
-  const Json unknown = spec.value("unk_id", Json());
-  return {std::move(pieces), unknown.is_null() ? std::nullopt : std::optional(unknown.get<std::int32_t>()),
-          spec.value("byte_fallback", false)};
-}
+
+  void operator()(std::string_view word, Ids& ids) const {
+    const std::vector<Step> steps = best_steps(word);
+    std::vector<std::int64_t> ends;
+    for (std::int64_t end = std::ssize(word); end > 0; end = steps[end].begin) ends.push_back(end);
+    const auto unknown = [&](std::int64_t end) { return steps[end].id == unknown_id_.value_or(-1); };
+    for (std::int64_t begin = 0; !ends.empty();) {
+      const std::int64_t end = ends.back();
+      ends.pop_back();
+      if (!unknown(end)) {
+        ids.push_back(steps[end].id);
+      } else if (ends.empty() || !unknown(ends.back())) {
+        append_unknown(word.substr(begin, end - begin), ids);
+      } else {
+        continue;  // A run of unknown characters is one token.
+      }
+      begin = end;
+    }
+  }
+
+ private:
+  /// An unknown character scores this much below the worst piece.
+  static constexpr double kUnknownPenalty = 10;
+
+  struct Piece {
+    std::string text;
+    double score = 0;
+    std::int32_t id = 0;
+  };
+
+  /// The last piece of the best split that ends at some byte.
+  struct Step {
+    /// -1 until a split is found.
+    std::int64_t begin = -1;
+    std::int32_t id = 0;
+    double total = 0;
+  };
+
+  std::vector<Step> best_steps(std::string_view word) const {
+    std::vector<Step> steps(word.size() + 1);
+    for (std::size_t begin = 0, next = 0; begin < word.size(); begin = next) {
+      const auto offer = [&](std::size_t end, std::int32_t id, double score) {
+        const double total = score + steps[begin].total;
+        if (steps[end].begin < 0 || total > steps[end].total) {
+          steps[end] = {static_cast<std::int64_t>(begin), id, total};
+        }
+      };
+      next_character(word, next);
+      bool character_known = false;
+      std::span<const Piece> matches = pieces_;
+      for (std::size_t at = 0; begin + at < word.size() && !matches.empty(); ++at) {
+        const auto byte_at = [at](const Piece& piece) {
+          return at < piece.text.size() ? static_cast<unsigned char>(piece.text[at]) : -1;
+        };
+        matches =
+            std::ranges::equal_range(matches, static_cast<unsigned char>(word[begin + at]) + 0, {}, byte_at);
+        if (matches.empty() || matches[0].text.size() != at + 1) continue;
+        offer(begin + at + 1, matches[0].id, matches[0].score);
+        character_known = character_known || begin + at + 1 == next;
+      }
+      if (!character_known) offer(next, unknown_id_.value_or(-1), unknown_score_);
+    }
+    return steps;
+  }
+
+  void append_unknown(std::string_view text, Ids& ids) const {
+    if (!unknown_id_) throw InputError("the tokenizer has no piece for {:?}, and no unk_id", excerpt(text));
+    if (const auto id = find(text)) return ids.push_back(*id);
+    const auto find_byte = [this](char byte) { return find(byte_token(byte)); };
+    if (!byte_fallback_ ||
+        !std::ranges::all_of(text, [&](char byte) { return find_byte(byte).has_value(); })) {
+      return ids.push_back(*unknown_id_);
+    }
+    for (const char byte : text) ids.push_back(*find_byte(byte));
+  }
+
+  std::optional<std::int32_t> find(std::string_view text) const {
+    const auto found = std::ranges::lower_bound(
+        pieces_, text, {}, [](const Piece& piece) { return std::string_view(piece.text); });
+    return found != pieces_.end() && found->text == text ? std::optional(found->id) : std::nullopt;
+  }
+
+  /// Sorted by text, so that those with the same start are together.
+  std::vector<Piece> pieces_;
+  std::optional<std::int32_t> unknown_id_;
+  double unknown_score_ = 0;
+  bool byte_fallback_ = false;
+};
 
 /// Older files state no type.
 std::string type_of(const Json& spec) {
@@ -222,7 +332,7 @@ WordModel make_word_model(const Json& spec) {
   const std::string type = type_of(spec);
   if (type == "WordPiece") return WordPiece(spec);
   if (type == "BPE") return Bpe(spec);
-  if (type == "Unigram") return unigram(spec);
+  if (type == "Unigram") return Unigram(spec);
   if (type != "WordLevel") refuse_stage("model", type);
   return [vocabulary = Vocabulary(spec)](std::string_view word, Ids& ids) {
     const std::optional<std::int32_t> id = vocabulary.find(word);
