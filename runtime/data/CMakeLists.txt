@@ -13,7 +13,7 @@ shardrun_library(data
     formats/json_records.cpp formats/open.cpp formats/records.cpp formats/table_start.cpp formats/text_stream.cpp
     tokenizer/added_tokens.cpp tokenizer/characters.cpp tokenizer/family.cpp
     tokenizer/files.cpp tokenizer/normalizer.cpp tokenizer/pattern.cpp tokenizer/post_processor.cpp tokenizer/pre_tokenizer.cpp
-    tokenizer/sentencepiece.cpp tokenizer/spec.cpp tokenizer/tokenizer.cpp
+    tokenizer/spec.cpp tokenizer/tokenizer.cpp
     tokenizer/vocabulary_files.cpp tokenizer/word_model.cpp
   PUBLIC shardrun::base
   PRIVATE PkgConfig::text_libraries ${SENTENCEPIECE_LIBRARY} protobuf::libprotobuf absl::strings ${CMAKE_DL_LIBS})

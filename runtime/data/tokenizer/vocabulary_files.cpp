@@ -5,13 +5,14 @@
 #include <sstream>
 #include <utility>
 
+#include <absl/strings/escaping.h>
 #include <nlohmann/json.hpp>
+#include <sentencepiece_model.pb.h>
 
 #include "runtime/base/error.h"
 #include "runtime/base/input_limits.h"
 #include "runtime/data/formats/text_stream.h"
 #include "runtime/data/limits.h"
-#include "runtime/data/tokenizer/sentencepiece.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {
@@ -19,7 +20,15 @@ namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
-using Pieces = std::vector<SentencePieceModel::Piece>;
+using Trainer = sentencepiece::TrainerSpec;
+
+struct ScoredPiece {
+  std::string text;
+  double score = 0;
+  /// A control symbol or one of the user's: it is found in the text as it is.
+  bool symbol = false;
+};
+using Pieces = std::vector<ScoredPiece>;
 
 constexpr std::int64_t kMaxExtraIds = 1 << 16;
 
@@ -60,6 +69,25 @@ Json byte_level_spec(const fs::path& folder) {
   std::vector<std::string> merges = read_lines(folder / "merges.txt");
   std::erase_if(merges, [](const std::string& line) { return line.empty() || line.starts_with("#version"); });
   return {{"model", {{"type", "BPE"}, {"vocab", read_object(folder / "vocab.json")}, {"merges", merges}}}};
+}
+
+sentencepiece::ModelProto read_sentencepiece(const fs::path& file) {
+  sentencepiece::ModelProto proto;
+  const bool parsed = proto.ParseFromString(read_file(file, kMaxSentencePieceBytes));
+  const Trainer& trainer = proto.trainer_spec();
+  const auto is_text = [](const auto& piece) {
+    return !piece.piece().empty() && piece.piece().size() <= kMaxPieceBytes &&
+           find_invalid_utf8(piece.piece()) == std::string_view::npos;
+  };
+  if (!parsed || trainer.unk_id() < 0 || trainer.unk_id() >= proto.pieces_size() ||
+      !std::ranges::all_of(proto.pieces(), is_text)) {
+    throw InputError("{} is not a whole SentencePiece model; download it again, or give a tokenizer.json",
+                     file.string());
+  }
+  if (trainer.model_type() != Trainer::UNIGRAM && trainer.model_type() != Trainer::BPE) {
+    throw InputError("{} is a word or character model; only unigram and BPE are supported", file.string());
+  }
+  return proto;
 }
 
 /// XLM-RoBERTa has fairseq's special tokens in place of SentencePiece's, and T5 has its sentinels.
@@ -103,28 +131,39 @@ Json unigram_model(const Pieces& pieces) {
   return {{"type", "Unigram"}, {"vocab", std::move(vocabulary)}};
 }
 
+/// Transformers builds its own stages from the model's parts, with ids that differ from those of the
+/// SentencePiece library, so we do too.
 Json sentencepiece_spec(const fs::path& file, Family family, Json& settings) {
-  SentencePieceModel model = read_sentencepiece(file);
-  const std::string unknown = model.pieces[model.unknown_id].text;
-  add_family_pieces(family, settings, model.pieces);
-  const bool bpe = family == Family::kLlama || (family == Family::kGeneric && !model.unigram);
+  const sentencepiece::ModelProto proto = read_sentencepiece(file);
+  const Trainer& trainer = proto.trainer_spec();
+  Pieces pieces;
+  for (const auto& piece : proto.pieces()) {
+    using Stored = sentencepiece::ModelProto::SentencePiece;
+    const bool symbol = piece.type() == Stored::CONTROL || piece.type() == Stored::USER_DEFINED;
+    pieces.push_back({piece.piece(), piece.score(), symbol});
+  }
+  const std::string unknown = pieces[trainer.unk_id()].text;
+  const std::string character_map = absl::Base64Escape(proto.normalizer_spec().precompiled_charsmap());
+  add_family_pieces(family, settings, pieces);
+  const bool bpe =
+      family == Family::kLlama || (family == Family::kGeneric && trainer.model_type() == Trainer::BPE);
   Json spec{{"added_tokens", Json::array()}};
-  spec["model"] = bpe ? bpe_model(model.pieces) : unigram_model(model.pieces);
+  spec["model"] = bpe ? bpe_model(pieces) : unigram_model(pieces);
   spec["model"].update(
-      {{"unk_token", unknown}, {"unk_id", model.unknown_id}, {"byte_fallback", model.byte_fallback}});
+      {{"unk_token", unknown}, {"unk_id", trainer.unk_id()}, {"byte_fallback", trainer.byte_fallback()}});
   spec["normalizer"] = {{"type", "Sequence"},
                         {"normalizers",
-                         {{{"type", "Precompiled"}, {"precompiled_charsmap", model.character_map}},
+                         {{{"type", "Precompiled"}, {"precompiled_charsmap", character_map}},
                           {{"type", "Replace"}, {"pattern", {{"String", " "}}}, {"content", "▁"}}}}};
   // A list of special tokens in the settings takes the place of the model's own.
   const bool listed =
       settings.contains("additional_special_tokens") || settings.contains("extra_special_tokens");
-  for (std::size_t id = 0; id < model.pieces.size(); ++id) {
-    const std::string& text = model.pieces[id].text;
+  for (std::size_t id = 0; id < pieces.size(); ++id) {
+    const std::string& text = pieces[id].text;
     if (family == Family::kGeneric && (text == "<s>" || text == "</s>" || text == unknown)) {
       settings.emplace(text == unknown ? "unk_token" : text == "<s>" ? "bos_token" : "eos_token", text);
     }
-    if (model.pieces[id].symbol && !listed) {
+    if (pieces[id].symbol && !listed) {
       spec["added_tokens"].push_back({{"id", id}, {"content", text}, {"special", true}});
     }
   }
