@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "runtime/data/limits.h"
+#include "runtime/data/unicode.h"
 
 namespace shardrun::data {
 namespace {
@@ -33,10 +34,49 @@ void refuse_binary_formats(const std::filesystem::path& file, std::string_view b
   }
 }
 
+bool is_high(char byte) { return (byte & 0x80) != 0; }
+
+/// Of the UTF-8 character at the start of `bytes`; 0 if it is ASCII or invalid.
+std::size_t multibyte_length(std::string_view bytes) {
+  std::size_t end = 0;
+  if (!bytes.empty()) next_character(bytes, end);
+  return end > 1 ? end : 0;
+}
+
+/// Where `bytes` first look like UTF-8, or their size. Windows-1252 can spell a UTF-8 character by chance, as
+/// in "ß“", but hardly a common one, or two in a row.
+std::size_t find_utf8(std::string_view bytes) {
+  constexpr std::string_view kCommonLeads = "\xc2\xc3\xc5\xce\xd0\xe2\xe3\xef\xf0";
+  for (std::size_t at = 0; at + 1 < bytes.size(); ++at) {
+    // The second byte of a character is rare in Windows-1252, so this passes over nearly all of it.
+    if ((bytes[at + 1] & 0xc0) != 0x80) continue;
+    const std::size_t first = multibyte_length(bytes.substr(at));
+    const bool common = kCommonLeads.find(bytes[at]) != std::string_view::npos;
+    if (first > 0 && (common || multibyte_length(bytes.substr(at + first)) > 0)) return at;
+  }
+  return bytes.size();
+}
+
+/// Where `bytes` first look like another code page, or their size. No Western word has six accented letters
+/// in a row, as Russian and Chinese text does. A drawn-out "äää" counts as one.
+std::size_t find_other_code_page(std::string_view bytes) {
+  constexpr std::size_t kRun = 6;
+  const auto is_letter = [&](std::size_t at) { return static_cast<unsigned char>(bytes[at]) > 0xa0; };
+  // Such a run includes one of every six bytes.
+  for (std::size_t at = 0; at < bytes.size(); at += kRun) {
+    if (!is_letter(at)) continue;
+    while (at > 0 && is_letter(at - 1)) --at;
+    for (std::size_t letters = 0; at < bytes.size() && is_letter(at); ++at) {
+      if ((letters == 0 || bytes[at] != bytes[at - 1]) && ++letters == kRun) return at;
+    }
+  }
+  return bytes.size();
+}
+
 }  // namespace
 
 TextStream::TextStream(const std::filesystem::path& file, Options options)
-    : options_(std::move(options)), bytes_(file), decoder_(options_.utf8_only), place_{&file, 1} {
+    : options_(std::move(options)), bytes_(file), place_{&file, 1} {
   read_more();
 }
 
@@ -64,10 +104,13 @@ void TextStream::advance(std::size_t count) {
 
 void TextStream::read_block() {
   ended_ = !bytes_.read(kTextBlockBytes, undecoded_);
-  if (!std::exchange(started_, true)) refuse_binary_formats(*place_.file, undecoded_);
+  if (!std::exchange(started_, true)) {
+    refuse_binary_formats(*place_.file, undecoded_);
+    encoding_ = take_encoding(undecoded_);
+  }
   const std::size_t before = text_.size();
-  const bool guessed = decoder_.is_windows_1252();
-  std::string fault = decoder_.decode(undecoded_, ended_, text_);
+  const bool guessed = encoding_ == Encoding::kWindows1252;
+  std::string fault = decode(undecoded_);
   unify_line_ends(before);
   if (const std::size_t zero = text_.find('\0', before); zero != std::string::npos) {
     text_.resize(zero);
@@ -77,9 +120,48 @@ void TextStream::read_block() {
     advance(text_.size());
     place_.fail("{}", fault);
   }
-  if (!guessed && decoder_.is_windows_1252() && options_.notify) {
+  if (!guessed && encoding_ == Encoding::kWindows1252 && options_.notify) {
     options_.notify(fmt::format("{} is not UTF-8; reading it as Windows-1252", place_.file->string()));
   }
+}
+
+std::string TextStream::decode(std::string& bytes) {
+  // The last three bytes may begin a character that the next block completes.
+  const std::size_t whole = bytes.size() - (ended_ ? 0 : std::min<std::size_t>(3, bytes.size()));
+  const std::string_view block = std::string_view(bytes).substr(0, whole);
+  if (!encoding_ && std::ranges::any_of(block, is_high)) {
+    const bool utf8 =
+        options_.utf8_only || find_invalid_utf8(bytes) >= whole || find_utf8(bytes) < bytes.size();
+    encoding_ = utf8 ? Encoding::kUtf8 : Encoding::kWindows1252;
+  }
+
+  std::size_t used = whole;
+  if (!encoding_ || encoding_ == Encoding::kUtf8) {
+    // UTF-8 needs only a check, which is several times faster than a conversion.
+    if (encoding_) used = std::min(find_invalid_utf8(bytes), bytes.size());
+    text_.append(bytes, 0, used);
+    if (used < whole) {
+      return fmt::format(
+          "byte 0x{:02X} is not UTF-8, as the rest of the text is; save the whole file as UTF-8",
+          static_cast<unsigned char>(bytes[used]));
+    }
+  } else if (encoding_ == Encoding::kWindows1252) {
+    const std::size_t utf8 = find_utf8(bytes);
+    used = append_as_utf8(*encoding_, block.substr(0, std::min(utf8, find_other_code_page(bytes))), text_);
+    if (used < whole && used == utf8) {
+      return "this line is UTF-8, but an earlier one is Windows-1252; save the whole file as UTF-8";
+    }
+    if (used < whole) {
+      return fmt::format(
+          "the text at byte 0x{:02X} is neither UTF-8 nor Windows-1252; save the file as UTF-8",
+          static_cast<unsigned char>(bytes[used]));
+    }
+  } else {
+    used = append_as_utf8(*encoding_, bytes, text_);
+    if (used < whole) return "the UTF-16 text is damaged; save the file as UTF-8";
+  }
+  bytes.erase(0, used);
+  return "";
 }
 
 void TextStream::unify_line_ends(std::size_t from) {

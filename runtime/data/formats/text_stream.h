@@ -2,12 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
+#include "runtime/base/encoding.h"
 #include "runtime/base/progress.h"
 #include "runtime/data/formats/byte_stream.h"
-#include "runtime/data/formats/decoder.h"
 #include "runtime/data/formats/records.h"
 
 namespace shardrun::data {
@@ -17,6 +18,7 @@ namespace shardrun::data {
 class TextStream {
  public:
   struct Options {
+    /// Text without a byte order mark is never taken for Windows-1252.
     bool utf8_only = false;
     /// May be empty. Hears of an encoding that was guessed.
     Notify notify;
@@ -40,11 +42,15 @@ class TextStream {
 
  private:
   void read_block();
+  /// Moves `bytes` to `text_` as UTF-8, but for a character that the next block completes. Where they are not
+  /// text it stops, and returns why.
+  std::string decode(std::string& bytes);
   void unify_line_ends(std::size_t from);
 
   Options options_;
   ByteStream bytes_;
-  Decoder decoder_;
+  /// Unset while the text has been ASCII.
+  std::optional<Encoding> encoding_;
   std::string undecoded_;
   bool started_ = false;
   bool ended_ = false;
