@@ -10,7 +10,7 @@ shardrun_library(data
     preparation.cpp record_source.cpp row_builder.cpp sampler.cpp unicode.cpp
     cache/folder.cpp cache/key.cpp cache/appender.cpp cache/row_file.cpp
     formats/byte_stream.cpp formats/delimited.cpp formats/fields.cpp formats/header.cpp
-    formats/json_records.cpp formats/open.cpp formats/records.cpp formats/table_start.cpp formats/text_stream.cpp
+    formats/json_records.cpp formats/open.cpp formats/records.cpp formats/text_stream.cpp
     tokenizer/added_tokens.cpp tokenizer/characters.cpp tokenizer/family.cpp
     tokenizer/files.cpp tokenizer/normalizer.cpp tokenizer/pattern.cpp tokenizer/post_processor.cpp tokenizer/pre_tokenizer.cpp
     tokenizer/spec.cpp tokenizer/tokenizer.cpp

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include "runtime/data/formats/fields.h"
-#include "runtime/data/formats/header.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "runtime/data/formats/header.h"
 #include "runtime/data/formats/records.h"
-#include "runtime/data/formats/table_start.h"
 #include "runtime/data/formats/text_stream.h"
 
 namespace shardrun::data {
