@@ -6,10 +6,10 @@
 
 #include "runtime/data/cache/row_file.h"
 #include "runtime/data/classes.h"
+#include "runtime/data/formats/open.h"
 #include "runtime/data/labels.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/parallel_reader.h"
-#include "runtime/data/record_source.h"
 #include "runtime/data/row_builder.h"
 
 namespace shardrun::data {
