@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 
+#include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -69,21 +70,10 @@ void sweep(const fs::path& folder, const std::string& subject) {
   }
 }
 
-class Unlinker {
- public:
-  explicit Unlinker(fs::path path) : path_(std::move(path)) {}
-  Unlinker(const Unlinker&) = delete;
-  Unlinker& operator=(const Unlinker&) = delete;
-  ~Unlinker() { ::unlink(path_.c_str()); }
-
- private:
-  fs::path path_;
-};
-
 std::shared_ptr<const RowFile> write_and_publish(const fs::path& path, const File& lock,
                                                  const WriteRows& write, const Progress& progress) {
   File file = create_unique(path);
-  const Unlinker partial(file.path());
+  const absl::Cleanup remove_partial = [partial = file.path()] { ::unlink(partial.c_str()); };
   ::flock(file.descriptor(), LOCK_SH);
   write(file, [&](std::string_view what, std::int64_t done, std::int64_t total) {
     Report report{done, total};
@@ -126,7 +116,7 @@ std::shared_ptr<const RowFile> cached_rows(const fs::path& folder, const CacheKe
       throw StorageError("cannot write in {}{}", folder.string(), failure ? ": " + failure.message() : "");
     // Where the file system has no locks, every process writes, and the last one's file stays.
     if (::flock(lock->descriptor(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) {
-      const Unlinker unlocker(lock->path());
+      const absl::Cleanup remove_lock = [&] { ::unlink(lock->path().c_str()); };
       if (auto rows = try_cached()) return rows;
       sweep(folder, subject);
       if (stale && fs::exists(path, failure)) break;

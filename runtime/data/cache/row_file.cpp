@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <random>
 #include <utility>
 
+#include <fcntl.h>
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 #include <xxhash.h>
@@ -24,6 +26,7 @@ namespace {
 constexpr std::int64_t kWordBytes = sizeof(Word);
 constexpr std::int64_t kRowWords = sizeof(Row) / sizeof(Word);
 constexpr std::int64_t kWordsPerRelease = 1 << 20;
+constexpr std::size_t kBufferBytes = 1 << 20;
 
 struct Footer {
   std::int64_t summary_offset = 0;
@@ -71,6 +74,29 @@ std::span<const Word> RowFile::words(const Row& row) const {
   }
   ::unlink(file_.path().c_str());
   throw Error("the tokenised rows in {} were damaged; the next start tokenises again", file_.path().string());
+}
+
+File create_unique(const std::filesystem::path& prefix) {
+  std::random_device random;
+  return {fmt::format("{}.{:08x}{:08x}", prefix.string(), random(), random()), O_RDWR | O_CREAT | O_EXCL,
+          0600};
+}
+
+File create_unnamed(const std::filesystem::path& folder) {
+  File file = create_unique(folder / "shardrun-rows");
+  ::unlink(file.path().c_str());
+  return file;
+}
+
+void Appender::append(std::span<const std::byte> bytes) {
+  buffer_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (buffer_.size() >= kBufferBytes) flush();
+}
+
+void Appender::flush() {
+  file_.write_at(written_, std::as_bytes(std::span(buffer_)));
+  written_ += std::ssize(buffer_);
+  buffer_.clear();
 }
 
 void RowWriter::end_words(RowFormat format) {
