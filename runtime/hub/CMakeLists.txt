@@ -2,7 +2,7 @@ find_package(CURL 7.87 REQUIRED)
 find_package(OpenSSL REQUIRED)
 
 shardrun_library(hub
-  SOURCES cache.cpp etag.cpp http.cpp hub.cpp remote.cpp settings.cpp
+  SOURCES cache.cpp http.cpp hub.cpp remote.cpp settings.cpp
   PUBLIC shardrun::base
   PRIVATE CURL::libcurl OpenSSL::Crypto)
 # This code mostly waits for others, so its time to compile matters more than its speed.

@@ -1,19 +1,21 @@
 #include "runtime/hub/cache.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <cerrno>
 #include <fstream>
+#include <memory>
 #include <random>
 #include <thread>
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
+#include <openssl/evp.h>
 #include <sys/file.h>
 
 #include "runtime/base/error.h"
-#include "runtime/hub/etag.h"
 
 namespace shardrun::hub {
 namespace {
@@ -24,6 +26,8 @@ using namespace std::chrono_literals;
 constexpr const char* kAbsentFolder = ".no_exist";
 constexpr const char* kOwnFolder = ".shardrun";
 constexpr const char* kPartialSuffix = ".incomplete";
+constexpr std::size_t kSha1Digits = 40;
+constexpr std::size_t kSha256Digits = 64;
 
 std::string folder_name(std::string id) {
   if (const std::size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");
@@ -39,11 +43,6 @@ void link(const fs::path& blob, const fs::path& pointer) {
   fs::create_symlink(blob.lexically_relative(pointer.parent_path()), pointer, failure);
   // Some file systems have no symbolic links.
   if (failure && !fs::exists(pointer)) fs::rename(blob, pointer);
-}
-
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
 }
 
 void write_if_possible(const fs::path& file, std::string_view content) {
@@ -66,6 +65,38 @@ std::int64_t bytes_so_far(const fs::path& blob) {
     if (!failure) total += static_cast<std::int64_t>(size);
   }
   return total;
+}
+
+std::string digest(const EVP_MD* kind, std::string_view prefix, const File& file,
+                   const std::function<void(std::int64_t)>& reading) {
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  if (!context || EVP_DigestInit(context.get(), kind) != 1) throw Error("OpenSSL cannot compute a hash");
+  EVP_DigestUpdate(context.get(), prefix.data(), prefix.size());
+  std::int64_t done = 0;
+  file.read_blocks([&](std::span<const std::byte> block) {
+    EVP_DigestUpdate(context.get(), block.data(), block.size());
+    reading(done += std::ssize(block));
+  });
+  std::array<unsigned char, EVP_MAX_MD_SIZE> bytes{};
+  unsigned count = 0;
+  EVP_DigestFinal(context.get(), bytes.data(), &count);
+  return fmt::format("{:02x}", fmt::join(std::span(bytes).first(count), ""));
+}
+
+bool is_hex(std::string_view text, std::size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+/// On the hub, a large file's ETag is its SHA-256 and a small one's its hash in git. A mirror's may be
+/// anything.
+bool is_hash(std::string_view etag) { return is_hex(etag, kSha1Digits) || is_hex(etag, kSha256Digits); }
+
+/// Whether the file's content has the hash that `etag` is. `reading` is told how many bytes have been read.
+bool has_hash(const File& file, std::string_view etag, const std::function<void(std::int64_t)>& reading) {
+  if (etag.size() == kSha256Digits) return digest(EVP_sha256(), "", file, reading) == etag;
+  // A mirror's ETag of this length may be the SHA-1 of the content alone.
+  return digest(EVP_sha1(), fmt::format("blob {}", file.size()) + '\0', file, reading) == etag ||
+         digest(EVP_sha1(), "", file, reading) == etag;
 }
 
 /// Returns whether `partial` came out right, and so became the blob.
@@ -183,6 +214,11 @@ bool Cache::add(const std::string& commit, const std::string& name, const std::s
   return true;
 }
 
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
 bool is_plain_name(std::string_view name) {
   const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.'; };
   return name.find_first_not_of('.') != std::string_view::npos && std::ranges::all_of(name, plain);
@@ -197,8 +233,6 @@ bool lies_in(const fs::path& name, const std::string& subfolder) {
   return stays_inside(name) && name.parent_path() == subfolder;
 }
 
-bool is_commit(std::string_view revision) {
-  return revision.size() == 40 && revision.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
+bool is_commit(std::string_view revision) { return is_hex(revision, kSha1Digits); }
 
 }  // namespace shardrun::hub

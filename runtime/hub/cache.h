@@ -53,6 +53,8 @@ class Cache {
   std::filesystem::path locks_;
 };
 
+/// False too for a path that cannot be looked at.
+bool is_there(const std::filesystem::path& path);
 /// Safe as one part of a path: letters, digits and "-_.", but not "." or "..".
 bool is_plain_name(std::string_view name);
 /// A relative path that stays inside the folder that it starts from.

@@ -57,10 +57,7 @@ class LocalFolder final : public Repository {
 
   std::string commit() const override { return ""; }
   std::string outage() const override { return ""; }
-  bool has(const std::string& name) override {
-    std::error_code ignored;
-    return fs::exists(path_ / name, ignored);
-  }
+  bool has(const std::string& name) override { return is_there(path_ / name); }
   fs::path fetch(const Names& /*names*/) override { return path_; }
   void fetch_if_reachable(const Names& /*names*/) override {}
   Names list(const std::string& subfolder) override { return files_in(path_, subfolder); }
@@ -144,10 +141,7 @@ class HubRepository final : public Repository {
  private:
   fs::path snapshot() const { return cache_.snapshot(commit_); }
 
-  bool in_cache(const std::string& name) const {
-    std::error_code ignored;
-    return fs::exists(snapshot() / name, ignored);
-  }
+  bool in_cache(const std::string& name) const { return is_there(snapshot() / name); }
 
   [[noreturn]] void fail_offline(const char* what) const {
     throw InputError(
@@ -165,6 +159,7 @@ class HubRepository final : public Repository {
         commit_, request_.name_or_path, settings_.cache.string(), name);
   }
 
+  /// Runs `write`, and reports its failure as one of the cache's folder.
   void keeping(const std::function<void()>& write) const {
     try {
       write();
@@ -277,7 +272,7 @@ class HubRepository final : public Repository {
   std::string commit_;
   /// The revision's commit on the hub, once it has been asked for.
   std::optional<std::string> newest_;
-  /// `commit_` is the cache's, for want of an answer.
+  /// The hub did not answer, so `commit_` is the one that the cache has.
   bool fell_back_ = false;
   std::string outage_;
   /// By revision and name.
@@ -290,8 +285,7 @@ std::unique_ptr<Repository> open(const Request& request, const Progress& progres
   const std::string& name = request.name_or_path;
   std::error_code ignored;
   if (fs::is_directory(name, ignored)) return std::make_unique<LocalFolder>(name);
-  if (fs::exists(name, ignored))
-    throw InputError("{} is a file; give the folder with config.json, or a hub id", name);
+  if (is_there(name)) throw InputError("{} is a file; give the folder with config.json, or a hub id", name);
   if (!is_hub_id(name))
     throw InputError("there is no folder {}; give a model's folder, or a hub id such as owner/name", name);
   if (!stays_inside(request.revision)) {
