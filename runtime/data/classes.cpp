@@ -113,8 +113,8 @@ void refuse_fewer_classes(const IntegerCounts& counts, const Head& head) {
   if (counts.size() < 2 || counts.size() >= head.names.size() || (counts.size() > 2 && !whole_run)) return;
   throw InputError(
       "the data has {} classes, numbered {:.0f} to {:.0f}, but the model has {}: {}. Set "
-      "ignore_mismatched_sizes "
-      "to train a new head; to keep this one, give a row of each class, or write the labels as its names",
+      "ignore_mismatched_sizes to train a new head; to keep this one, give a row of each class, or write the "
+      "labels as its names",
       counts.size(), low, high, head.names.size(), listed(head.names));
 }
 
@@ -139,8 +139,7 @@ void refuse_unclear_start(const IntegerCounts& counts, const Head& head) {
   const auto low = static_cast<std::size_t>(counts.begin()->first);
   throw InputError(
       "the labels have no 0, and only {} of the model's {} classes, so {} could be {:?} or {:?}; write the "
-      "labels as the names in its "
-      "id2label, or give a row of each class",
+      "labels as the names in its id2label, or give a row of each class",
       counts.size(), head.names.size(), low, excerpt(head.names[low - 1]), excerpt(head.names[low]));
 }
 

@@ -163,14 +163,12 @@ void refuse_free_text(const std::vector<Label>& labels, bool task_given) {
   if (std::ranges::all_of(labels, [](const Label& label) { return label.number.has_value(); })) {
     first.first_seen.fail(
         "{} of the {} different labels occur once, so they could be ids or quantities; check "
-        "label_column_name, or set task to "
-        "classification or regression",
+        "label_column_name, or set task to classification or regression",
         singles, labels.size());
   }
   first.first_seen.fail(
       "the labels, such as {:?}, are free text: {} of the {} different ones occur once. To learn to write "
-      "them, name the "
-      "columns prompt and completion, and take a causal model. If they are classes, {}{}",
+      "them, name the columns prompt and completion, and take a causal model. If they are classes, {}{}",
       excerpt(first.text), singles, labels.size(), plain ? "" : "set task to classification, or ",
       kListClasses);
 }

@@ -122,8 +122,7 @@ Task Labels::infer_task(const ModelFacts& model, bool trains) const {
       return Task::kRegression;
     throw InputError(
         "the model is for regression, but the labels are integers that could be classes; set task to "
-        "regression, "
-        "or to classification with ignore_mismatched_sizes");
+        "regression, or to classification with ignore_mismatched_sizes");
   }
   if (decimal == labels_.end() || model.saved_task == Task::kClassification) return Task::kClassification;
   decimal->first_seen.fail(

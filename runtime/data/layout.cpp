@@ -97,8 +97,7 @@ bool infer_language_model(const Record& first, const Layout& layout, const Model
   if (saved_for_labels || !model.unsupported_class.empty()) {
     throw InputError(
         "the model is {}, but the rows of {} have no single label, and labels for tokens or spans are not "
-        "supported; set label_column_name, or to "
-        "train a language model, set task to causal_lm or masked_lm",
+        "supported; set label_column_name, or to train a language model, set task to causal_lm or masked_lm",
         saved_for_labels ? "for one label a row" : "a " + model.unsupported_class,
         first.place.file->string());
   }
@@ -197,8 +196,7 @@ std::string vector_column(const Record& first, const Request& request, const Lay
   if (named.empty() && spare.size() == 1 && !among(spare, "input_ids")) return spare[0];
   throw InputError(
       "the model takes vectors of features, but the columns of {} are {}; put each row's vectors in one "
-      "column, "
-      "and call it \"features\" or name it in text_column_names",
+      "column, and call it \"features\" or name it in text_column_names",
       first.place.file->string(), shown(first.columns));
 }
 
@@ -259,8 +257,7 @@ void check_keys(const Record& first, const config::DataConfig& config, const Lay
   if (layout.language_task && config.completion_only_loss.value_or(false) && !layout.format.token_labels) {
     throw InputError(
         "completion_only_loss is true, but the rows of {} are not read as prompts and completions: their "
-        "columns are {}; name "
-        "two columns prompt and completion, or remove the key",
+        "columns are {}; name two columns prompt and completion, or remove the key",
         first.place.file->string(), shown(first.columns));
   }
   if (config.text_column_delimiter && (layout.input != Input::kText || layout.input_columns.size() < 2)) {

@@ -78,8 +78,7 @@ void refuse_unsupported_inputs(const Record& record, const ModelFacts& model) {
     if (model.types_are_words && column == "token_type_ids") {
       record.place.fail(
           "token_type_ids is not supported for this model, where transformers would add those words' "
-          "embeddings "
-          "to the tokens'; remove the column");
+          "embeddings to the tokens'; remove the column");
     }
     if (std::ranges::count(kUnsupportedInputs, column) == 0) continue;
     record.place.fail(

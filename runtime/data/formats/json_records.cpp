@@ -248,8 +248,7 @@ class JsonReader final : public RecordReader {
       if (!holds_columns(outer)) return;
       outer.place.fail(
           "the file is one object with lists or objects under the keys {}, and no list of rows; save an "
-          "object for each row, as pandas "
-          "does with orient=\"records\"",
+          "object for each row, as pandas does with orient=\"records\"",
           excerpt(fmt::format("{}", outer.columns), 200));
     }
     const RowList best = std::ranges::max(lists, {}, &RowList::rank);

@@ -90,9 +90,8 @@ std::unique_ptr<RecordReader> open_records(const fs::path& file, const ReadOptio
   if (const auto delimiter = options.may_have_labels ? delimiter_of_labels(text.rest()) : std::nullopt) {
     throw InputError(
         "each line of {} is a text and one of a few values, with {:?} between them. If those are labels, "
-        "give it a header that "
-        "names the columns text and label. To learn the lines as they are, set task to causal_lm or "
-        "masked_lm",
+        "give it a header that names the columns text and label. To learn the lines as they are, set task to "
+        "causal_lm or masked_lm",
         file.string(), *delimiter);
   }
   return std::make_unique<LineReader>(std::move(text), options.keep_linebreaks);
