@@ -6,15 +6,14 @@ find_library(SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)
 
 shardrun_library(data
   SOURCES
-    classes.cpp collate.cpp dataset.cpp label_checks.cpp labels.cpp layout.cpp parallel_reader.cpp
-    preparation.cpp row_builder.cpp sampler.cpp unicode.cpp
+    classes.cpp collate.cpp dataset.cpp label_checks.cpp labels.cpp layout.cpp parallel_reader.cpp preparation.cpp
+    row_builder.cpp sampler.cpp unicode.cpp
     cache/folder.cpp cache/key.cpp cache/row_file.cpp
-    formats/byte_stream.cpp formats/delimited.cpp formats/fields.cpp formats/header.cpp
-    formats/json_records.cpp formats/open.cpp formats/records.cpp formats/text_stream.cpp
-    tokenizer/added_tokens.cpp tokenizer/characters.cpp tokenizer/family.cpp
-    tokenizer/files.cpp tokenizer/normalizer.cpp tokenizer/pattern.cpp tokenizer/post_processor.cpp tokenizer/pre_tokenizer.cpp
-    tokenizer/spec.cpp tokenizer/tokenizer.cpp
-    tokenizer/vocabulary_files.cpp tokenizer/word_model.cpp
+    formats/byte_stream.cpp formats/delimited.cpp formats/fields.cpp formats/header.cpp formats/json_records.cpp
+    formats/open.cpp formats/records.cpp formats/text_stream.cpp
+    tokenizer/added_tokens.cpp tokenizer/characters.cpp tokenizer/family.cpp tokenizer/files.cpp
+    tokenizer/normalizer.cpp tokenizer/pattern.cpp tokenizer/post_processor.cpp tokenizer/pre_tokenizer.cpp
+    tokenizer/spec.cpp tokenizer/tokenizer.cpp tokenizer/vocabulary_files.cpp tokenizer/word_model.cpp
   PUBLIC shardrun::base
   PRIVATE PkgConfig::text_libraries ${SENTENCEPIECE_LIBRARY} protobuf::libprotobuf absl::strings ${CMAKE_DL_LIBS})
 

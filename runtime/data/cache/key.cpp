@@ -1,5 +1,6 @@
 #include "runtime/data/cache/key.h"
 
+#include <ranges>
 #include <string>
 
 #include <fmt/ranges.h>
@@ -44,9 +45,7 @@ std::string facts_of(const ModelFacts& model) {
   const auto& [vocabulary, positions, types, pad_token_id, tasks, saved_task, label2id, num_labels,
                new_head_allowed, features, fixed_length, features_name, label_aliases, may_grow,
                positions_after_padding, types_are_words, unsupported_class] = model;
-  std::vector<int> task_numbers;
-  task_numbers.reserve(tasks.size());
-  for (const config::Task task : tasks) task_numbers.push_back(number_of(task));
+  const auto task_numbers = tasks | std::views::transform(number_of);
   return listed(vocabulary, positions, types, task_numbers, number_of(saved_task), label2id, num_labels,
                 new_head_allowed, features, fixed_length, features_name, label_aliases, may_grow,
                 positions_after_padding, pad_token_id, types_are_words, unsupported_class);
