@@ -32,38 +32,14 @@ bool is_setup_fault(CURLcode code) {
          code == CURLE_TOO_MANY_REDIRECTS;
 }
 
+/// From "bytes 100-199/200".
+std::int64_t range_start(const std::string& range) {
+  if (!range.starts_with("bytes "))
+    throw InputError("the server sent a part of a file, and did not say which");
+  return std::strtoll(&range[6], nullptr, 10);
+}
+
 }  // namespace
-
-struct Http::Body {
-  const Http& http;
-  const Sink& sink;
-  std::optional<std::int64_t> offset;
-  /// Exceptions must not pass through libcurl.
-  std::exception_ptr failure;
-
-  static std::size_t write(char* bytes, std::size_t /*one*/, std::size_t count, void* context) {
-    Body& body = *static_cast<Body*>(context);
-    const long status = status_of(body.http.handle_.get());
-    if (status != 200 && status != 206) return count;
-    try {
-      if (!body.offset) body.offset = status == 206 ? body.range_start() : 0;
-      body.sink(*body.offset, {bytes, count});
-      *body.offset += static_cast<std::int64_t>(count);
-      return count;
-    } catch (...) {
-      body.failure = std::current_exception();
-      return CURL_WRITEFUNC_ERROR;
-    }
-  }
-
-  /// From "bytes 100-199/200".
-  std::int64_t range_start() const {
-    const std::string range = http.header("Content-Range");
-    if (!range.starts_with("bytes "))
-      throw InputError("the server sent a part of a file, and did not say which");
-    return std::strtoll(&range[6], nullptr, 10);
-  }
-};
 
 Http::Http(Settings settings) : settings_(std::move(settings)), handle_(curl_easy_init(), curl_easy_cleanup) {
   if (!handle_) throw Error("cannot start libcurl");
@@ -95,11 +71,29 @@ Http::Outcome Http::get(const std::string& url, std::int64_t offset, const Sink&
 }
 
 Http::Outcome Http::receive(const std::string& url, const Sink& sink) {
-  Body body{.http = *this, .sink = sink};
-  curl_easy_setopt(handle_.get(), CURLOPT_WRITEFUNCTION, &Body::write);
-  curl_easy_setopt(handle_.get(), CURLOPT_WRITEDATA, &body);
+  std::optional<std::int64_t> offset;
+  // Exceptions must not pass through libcurl.
+  std::exception_ptr failure;
+  auto take = [&](std::string_view bytes) -> std::size_t {
+    const long status = status_of(handle_.get());
+    if (status != 200 && status != 206) return bytes.size();
+    try {
+      if (!offset) offset = status == 206 ? range_start(header("Content-Range")) : 0;
+      sink(*offset, bytes);
+      *offset += std::ssize(bytes);
+      return bytes.size();
+    } catch (...) {
+      failure = std::current_exception();
+      return CURL_WRITEFUNC_ERROR;
+    }
+  };
+  const curl_write_callback write = [](char* bytes, std::size_t /*one*/, std::size_t count, void* context) {
+    return (*static_cast<decltype(take)*>(context))({bytes, count});
+  };
+  curl_easy_setopt(handle_.get(), CURLOPT_WRITEFUNCTION, write);
+  curl_easy_setopt(handle_.get(), CURLOPT_WRITEDATA, &take);
   Outcome outcome = perform(url, settings_.download_timeout);
-  if (body.failure) std::rethrow_exception(body.failure);
+  if (failure) std::rethrow_exception(failure);
   return outcome;
 }
 

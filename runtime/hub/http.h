@@ -41,8 +41,6 @@ class Http {
   std::chrono::seconds retry_after() const;
 
  private:
-  struct Body;
-
   Outcome receive(const std::string& url, const Sink& sink);
   Outcome perform(const std::string& url, std::chrono::seconds timeout);
 
