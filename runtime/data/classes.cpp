@@ -25,7 +25,7 @@ using IntegerCounts = std::map<double, std::int64_t>;
 
 std::string listed(const Names& names) { return excerpt(fmt::format("{}", fmt::join(names, ", ")), 100); }
 
-/// Not a code, such as 007, 1E5 or a long id, which would lose its spelling as a number.
+/// False for a code such as 007, 1E5 or a long id, which would lose its spelling as a number.
 bool is_integer(const Label& label) {
   if (!label.number || is_fraction(label) || std::abs(*label.number) >= 0x1p53) return false;
   const std::string_view digits = std::string_view(label.text).substr(label.text.find_first_of("0123456789"));
@@ -143,7 +143,7 @@ void refuse_unclear_start(const IntegerCounts& counts, const Head& head) {
       counts.size(), head.names.size(), low, excerpt(head.names[low - 1]), excerpt(head.names[low]));
 }
 
-/// As those of a model that was trained on ratings of 1 to 5.
+/// Whether the head's names are integers that differ from their ids, such as ratings of 1 to 5.
 bool names_are_other_integers(const Head& head) {
   bool other = false;
   for (std::int64_t id = 0; id < std::ssize(head.names); ++id) {

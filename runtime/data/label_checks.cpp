@@ -31,7 +31,7 @@ bool is_gap(const Label& label) {
   return std::ranges::count(kGaps, lower_case(label.text)) > 0;
 }
 
-/// They write these too, but some data has a class of such a name.
+/// Other words for a missing value, which some data uses as the name of a class.
 bool may_be_gap(const Label& label) {
   constexpr std::array<std::string_view, 5> kWords{"none", "na", "nil", "inf", "-inf"};
   return std::ranges::count(kWords, lower_case(label.text)) > 0 || is_negative_mark(label);
@@ -51,7 +51,7 @@ bool is_like_a_class(std::int64_t rows, std::int64_t median) {
   return rows > 0 && rows <= 5 * median && median <= 5 * rows;
 }
 
-/// Null if there is none, or if other labels are negative too.
+/// The lowest label that is_negative_mark(). Null if there is none, or if other labels are negative too.
 const Label* lowest_mark(const std::vector<Label>& labels) {
   const Label* lowest = nullptr;
   for (const Label& label : labels) {

@@ -42,7 +42,7 @@ bool groups_digits(const Label& label, char mark) {
          label.text.size() == at + 4 && label.text.find_first_of("eE") == std::string::npos;
 }
 
-/// As the ids of classes are: 0, 1 and so on, without a gap.
+/// Whether the labels are 0, 1 and so on without a gap, as the ids of classes are.
 bool count_from_zero(const std::vector<Label>& labels) {
   std::set<double> values;
   for (const Label& label : labels) values.insert(label.number.value_or(0));

@@ -18,7 +18,7 @@ constexpr std::int64_t kMaxUsualThreads = 16;
 struct Chunk {
   std::vector<Record> records;
   Rows rows;
-  /// What comes after the rows.
+  /// The error that stopped the chunk. It is thrown after its rows are collected.
   std::exception_ptr failure;
 };
 
@@ -30,7 +30,7 @@ std::size_t bytes_of(const Record& record) {
   return bytes;
 }
 
-/// False if it is the last.
+/// Reads the chunk's records. Returns false if no more follow.
 bool fill(const ReadSteps& steps, Chunk& chunk) {
   try {
     for (std::size_t bytes = 0; bytes < kChunkBytes; bytes += bytes_of(chunk.records.back())) {

@@ -102,7 +102,7 @@ std::shared_ptr<const RowFile> cached_rows(const fs::path& folder, const CacheKe
   const std::string subject = fmt::format("{}-{:016x}", kPrefix, key.subject);
   const fs::path path = folder / fmt::format("{}-{:016x}", subject, key.version);
   std::error_code failure;
-  // Whatever has the name after it was seen to be free is new.
+  // With `afresh`, the file is stale until its name has been seen to be free; a later one is new.
   bool stale = afresh;
   const auto try_cached = [&] {
     stale = stale && fs::exists(path, failure);

@@ -27,7 +27,7 @@ bool has_letter(std::string_view field) {
   return std::ranges::any_of(field, [](char c) { return is_lower(c) || (c >= 'A' && c <= 'Z'); });
 }
 
-/// Also a date, or a list of numbers.
+/// True for a date or a list of numbers too.
 bool starts_as_number(std::string_view field) {
   const std::size_t first = field.find_first_not_of("[ +-.");
   return first != std::string_view::npos && field[first] >= '0' && field[first] <= '9';
@@ -127,7 +127,7 @@ std::size_t count_names(const SplitRow& row, const std::vector<std::string>& nam
   return std::ranges::count_if(names, [&](const std::string& name) { return among(row.fields, name); });
 }
 
-/// A line as a header.
+/// How well a line would do as the header.
 struct Candidate {
   Candidate(std::string_view text, char usual_delimiter, const ReadOptions& options)
       : delimiter(find_delimiter(text, usual_delimiter)) {
@@ -146,8 +146,8 @@ struct Candidate {
   bool has_all_named;
 };
 
-/// One usual name is no proof, since a row of data may have the label "text". A title is also narrower than
-/// the table.
+/// Whether `later` is the header, and `first` only a title. One usual name is no proof, since a row of data
+/// may have the label "text"; the title must then also be narrower than the table.
 bool replaces(const Candidate& later, const Candidate& first) {
   if (first.has_all_named) return false;
   if (later.has_all_named) return true;
