@@ -11,7 +11,7 @@ shardrun_library(models
     description.cpp initial_weights.cpp loss.cpp network.cpp origin.cpp remote_code.cpp rotation.cpp
     settings.cpp
     activation.cpp attention.cpp autograd.cpp block.cpp composition.cpp convolution.cpp
-    disentangled_attention.cpp dropout.cpp fusion.cpp linear.cpp lookup.cpp lookup_keys.cpp norms.cpp pass.cpp
-    matmuls.cpp projection.cpp recurrent.cpp rotary.cpp vocabulary.cpp
+    disentangled_attention.cpp dropout.cpp fusion.cpp linear.cpp lookup.cpp matmuls.cpp norms.cpp
+    recurrent.cpp rotary.cpp vocabulary.cpp
   PUBLIC shardrun::base shardrun::torch
   PRIVATE shardrun::checkpoint shardrun::ops shardrun::zero_access)

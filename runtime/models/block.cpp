@@ -5,8 +5,26 @@
 #include <fmt/ranges.h>
 
 #include "runtime/base/error.h"
+#include "runtime/models/autograd.h"
 
 namespace shardrun::models {
+
+at::Tensor Pass::pad(const at::Tensor& tokens) const {
+  if (!is_packed()) return tokens;
+  std::vector<std::int64_t> shape = tokens.sizes().vec();
+  shape.front() = rows * length;
+  // index_copy_() would keep the tokens for its backward pass.
+  return differentiable({tokens}, [&] {
+    return Step{tokens.new_zeros(shape).index_copy_(0, positions, tokens),
+                [real = positions](const at::Tensor& gradient) {
+                  return std::vector{gradient.index_select(0, real)};
+                }};
+  });
+}
+
+at::Tensor Pass::pack(const at::Tensor& padded) const {
+  return is_packed() ? padded.index_select(0, positions) : padded;
+}
 
 at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::ScalarType dtype) {
   if (std::uint64_t numel = 0; c10::safe_multiplies_u64(shape, &numel) || numel > INT64_MAX) {

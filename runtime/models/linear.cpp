@@ -1,10 +1,41 @@
+#include "runtime/models/linear.h"
+
+#include <algorithm>
 #include <utility>
 
-#include "runtime/models/block.h"
-#include "runtime/models/projection.h"
+#include "runtime/models/autograd.h"
+#include "runtime/models/matmuls.h"
+#include "runtime/models/operators.h"
+#include "runtime/ops/matmul.h"
+#include "runtime/zero/dispatch/managed_storage.h"
 
 namespace shardrun::models {
 namespace {
+
+auto backward_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, bool transposed,
+                 const std::shared_ptr<at::Tensor>& tied_gradient) {
+  return [=](const at::Tensor& gradient) {
+    std::vector<at::Tensor> results(bias.defined() ? 3 : 2);
+    // The input's gradient comes first, so that stage 3 can evict the weight before making one of its size.
+    if (input.requires_grad()) results[0] = (transposed ? times_transposed : times)(gradient, weight, {});
+    if (weight.requires_grad()) {
+      zero::DirectAccess* access = tied_gradient ? nullptr : zero::DirectAccess::to(weight);
+      const at::Tensor place = access != nullptr ? access->gradient_buffer() : at::Tensor();
+      (tied_gradient ? *tied_gradient : results[1]) =
+          transposed ? transposed_times(input, gradient, place) : transposed_times(gradient, input, place);
+    }
+    if (bias.defined() && bias.requires_grad()) results[2] = gradient.sum(0);
+    return results;
+  };
+}
+
+at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                        bool transposed) {
+  return differentiable(defined_among({input, weight, bias}), [&] {
+    return Step{(transposed ? times : times_transposed)(input, weight, bias),
+                backward_of(input, weight, bias, transposed, nullptr)};
+  });
+}
 
 class Linear : public FusingBlock {
  public:
@@ -24,6 +55,35 @@ class Linear : public FusingBlock {
 };
 
 }  // namespace
+
+at::Tensor project_onto_words(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                              const std::shared_ptr<at::Tensor>& tied_gradient) {
+  return differentiable(defined_among({input, weight, bias}), [&] {
+    return Step{logits_of(input, weight, bias),
+                backward_of(input, weight, bias, /*transposed=*/false, tied_gradient)};
+  });
+}
+
+at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     bool transposed) {
+  if (input.dim() == 2) return project_rows(input, weight, bias, transposed);
+  const at::Tensor output = project_rows(input.reshape({-1, input.size(-1)}), weight, bias, transposed);
+  std::vector<std::int64_t> shape = input.sizes().vec();
+  shape.back() = output.size(1);
+  return output.view(shape);
+}
+
+Footprint projection_footprint(Extent& extent, std::int64_t out) {
+  const Extent input = extent;
+  extent.width = out;
+  const auto scratch = [&](std::int64_t rows, std::int64_t columns, std::int64_t depth) {
+    return ops::matmul_scratch_bytes(input.device, input.dtype, rows, columns, depth);
+  };
+  const std::int64_t most =
+      std::max({scratch(input.tokens, out, input.width), scratch(input.tokens, input.width, out),
+                scratch(out, input.width, input.tokens)});
+  return {input.bytes(), 2 * input.bytes() + extent.bytes() + most};
+}
 
 BlockPtr linear(Blueprint& blueprint, const std::string& name, const LinearOptions& options) {
   std::vector<std::int64_t> shape = {options.out, options.in};

@@ -4,8 +4,8 @@
 
 #include "runtime/models/autograd.h"
 #include "runtime/models/block.h"
+#include "runtime/models/linear.h"
 #include "runtime/models/matmuls.h"
-#include "runtime/models/projection.h"
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/ops/matmul.h"
 

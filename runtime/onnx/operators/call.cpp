@@ -5,9 +5,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include "runtime/models/linear.h"
 #include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
-#include "runtime/models/projection.h"
 
 namespace shardrun::onnx {
 
