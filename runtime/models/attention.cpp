@@ -36,9 +36,8 @@ bool takes_own_kernel(c10::Device device, double dropout, std::int64_t keys) {
 }
 
 /// The mask of a causal model; see AttentionOptions::window.
-Tensor causal_mask(std::int64_t queries, std::int64_t keys, std::int64_t window,
-                   const at::TensorOptions& type) {
-  const Tensor all = at::full({queries, keys}, kHidden, type);
+Tensor causal_mask(std::int64_t length, std::int64_t window, const at::TensorOptions& type) {
+  const Tensor all = at::full({length, length}, kHidden, type);
   return window > 0 ? all.triu(1).add_(all.tril(-window)) : all.triu(1);
 }
 
@@ -201,7 +200,7 @@ class Attention : public Block {
 
   /// A causal model's mask, if there is one, hides the future too.
   Visibility visibility_in(const Pass& pass, const at::TensorOptions& type) const {
-    const auto causal = [&] { return causal_mask(pass.length, pass.length, options_.window, type); };
+    const auto causal = [&] { return causal_mask(pass.length, options_.window, type); };
     if (!pass.has_unpacked_padding()) {
       // No token that matters to a causal model sees any padding.
       if (options_.causal) return {.mask = slides(pass.length) ? causal() : Tensor()};
@@ -218,7 +217,7 @@ class Attention : public Block {
 
 }  // namespace
 
-Tensor attended(Tensor query, Tensor key, Tensor value, Tensor mask, Mixing mixing) {
+Tensor attended(Tensor query, Tensor key, Tensor value, Tensor mask, const Mixing& mixing) {
   if (has_kernels(query) && takes_own_kernel(query.device(), mixing.dropout, key.size(2))) {
     return attended_on_cpu({query, key, value}, {.scale = mixing.scale,
                                                  .dropout = ops::Dropout::draw(mixing.dropout, c10::kCPU),
@@ -229,10 +228,6 @@ Tensor attended(Tensor query, Tensor key, Tensor value, Tensor mask, Mixing mixi
   const c10::ScalarType type = matmul_type(query.device(), given);
   for (Tensor* operand : {&query, &key, &value, &mask}) {
     if (operand->defined()) *operand = operand->to(type);
-  }
-  if (mixing.causal && mask.defined()) {
-    mask = mask.add(causal_mask(query.size(2), key.size(2), 0, query.options()));
-    mixing.causal = false;
   }
   const std::optional<Tensor> added = mask.defined() ? std::optional(mask) : std::nullopt;
   if (!query.is_cpu())

@@ -6,7 +6,6 @@
 #include "runtime/models/autograd.h"
 #include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
-#include "runtime/ops/matmul.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 
 namespace shardrun::models {
@@ -17,12 +16,12 @@ auto backward_of(const at::Tensor& input, const at::Tensor& weight, const at::Te
   return [=](const at::Tensor& gradient) {
     std::vector<at::Tensor> results(bias.defined() ? 3 : 2);
     // The input's gradient comes first, so that stage 3 can evict the weight before making one of its size.
-    if (input.requires_grad()) results[0] = (transposed ? times_transposed : times)(gradient, weight, {});
+    if (input.requires_grad()) results[0] = times(gradient, weight, {.right = transposed});
     if (weight.requires_grad()) {
       zero::DirectAccess* access = tied_gradient ? nullptr : zero::DirectAccess::to(weight);
       const at::Tensor place = access != nullptr ? access->gradient_buffer() : at::Tensor();
       (tied_gradient ? *tied_gradient : results[1]) =
-          transposed ? transposed_times(input, gradient, place) : transposed_times(gradient, input, place);
+          times(transposed ? input : gradient, transposed ? gradient : input, {.left = true}, {}, place);
     }
     if (bias.defined() && bias.requires_grad()) results[2] = gradient.sum(0);
     return results;
@@ -32,7 +31,7 @@ auto backward_of(const at::Tensor& input, const at::Tensor& weight, const at::Te
 at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                         bool transposed) {
   return differentiable(defined_among({input, weight, bias}), [&] {
-    return Step{(transposed ? times : times_transposed)(input, weight, bias),
+    return Step{times(input, weight, {.right = !transposed}, bias),
                 backward_of(input, weight, bias, transposed, nullptr)};
   });
 }

@@ -17,17 +17,18 @@ LabelledTokens labelled_tokens(const data::Batch& batch, config::Task task) {
   return found;
 }
 
-Output classification_loss(const at::Tensor& logits, std::span<const std::int64_t> labels, bool training) {
-  const at::Tensor expected = upload(labels, logits.device());
-  const at::Tensor loss = ops::cross_entropy_sum(logits, expected);
+Output task_loss(config::Task task, const at::Tensor& logits, const data::Batch& batch,
+                 const LabelledTokens& tokens, bool training) {
+  if (task == config::Task::kRegression) {
+    const at::Tensor targets = upload(batch.targets, logits.device());
+    return {.loss_sum = logits.reshape_as(targets).to(c10::kFloat).sub(targets).square().sum(),
+            .logits = training ? at::Tensor() : logits.reshape({-1, 1})};
+  }
+  const at::Tensor labels =
+      upload(task == config::Task::kClassification ? batch.labels : tokens.labels, logits.device());
+  const at::Tensor loss = ops::cross_entropy_sum(logits, labels);
   if (training) return {.loss_sum = loss};
-  return {.loss_sum = loss, .correct = logits.argmax(1).eq(expected).sum(), .logits = logits};
-}
-
-Output regression_loss(const at::Tensor& predictions, std::span<const float> targets, bool training) {
-  const at::Tensor expected = upload(targets, predictions.device());
-  return {.loss_sum = predictions.reshape_as(expected).to(c10::kFloat).sub(expected).square().sum(),
-          .logits = training ? at::Tensor() : predictions.reshape({-1, 1})};
+  return {.loss_sum = loss, .correct = logits.argmax(1).eq(labels).sum(), .logits = logits};
 }
 
 }  // namespace shardrun::models

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "runtime/config/task.h"
@@ -18,10 +17,9 @@ struct LabelledTokens {
 /// Empty unless the task is a language model's. In a causal one, a position predicts the label after it.
 LabelledTokens labelled_tokens(const data::Batch& batch, config::Task task);
 
-/// The cross-entropy of `logits`, a row for each label. The backward pass overwrites them.
-Output classification_loss(const at::Tensor& logits, std::span<const std::int64_t> labels, bool training);
-
-/// The squared error of `predictions`, an element for each target.
-Output regression_loss(const at::Tensor& predictions, std::span<const float> targets, bool training = true);
+/// The squared error in regression, and otherwise the cross-entropy, whose backward pass overwrites `logits`.
+/// They have a row for each of a language model's labelled `tokens`, or else for each row of the batch.
+Output task_loss(config::Task task, const at::Tensor& logits, const data::Batch& batch,
+                 const LabelledTokens& tokens, bool training);
 
 }  // namespace shardrun::models

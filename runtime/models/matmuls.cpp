@@ -1,7 +1,5 @@
 #include "runtime/models/matmuls.h"
 
-#include "runtime/ops/matmul.h"
-
 namespace shardrun::models {
 namespace {
 
@@ -20,28 +18,18 @@ c10::ScalarType matmul_type(c10::Device device, c10::ScalarType dtype) {
   return device.is_cpu() && !cpu_multiplies(dtype) ? c10::kFloat : dtype;
 }
 
-at::Tensor times(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-  at::Tensor result = input.new_empty({input.size(0), weight.size(1)});
-  ops::matmul(input, weight, {}, bias, result);
-  return result;
-}
-
-at::Tensor times_transposed(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-  at::Tensor result = input.new_empty({input.size(0), weight.size(0)});
-  ops::matmul(input, weight, {.right = true}, bias, result);
+at::Tensor times(const at::Tensor& left, const at::Tensor& right, ops::Transposed transposed,
+                 const at::Tensor& bias, at::Tensor result) {
+  if (!result.defined()) {
+    result = left.new_empty({left.size(transposed.left ? 1 : 0), right.size(transposed.right ? 0 : 1)});
+  }
+  ops::matmul(left, right, transposed, bias, result);
   return result;
 }
 
 at::Tensor logits_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-  at::Tensor result = ops::with_aligned_rows(input, input.size(0), weight.size(0));
-  ops::matmul(input, weight, {.right = true}, bias, result);
-  return result;
-}
-
-at::Tensor transposed_times(const at::Tensor& left, const at::Tensor& right, at::Tensor result) {
-  if (!result.defined()) result = left.new_empty({left.size(1), right.size(1)});
-  ops::matmul(left, right, {.left = true}, {}, result);
-  return result;
+  return times(input, weight, {.right = true}, bias,
+               ops::with_aligned_rows(input, input.size(0), weight.size(0)));
 }
 
 }  // namespace shardrun::models

@@ -2,8 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
-// Matmuls that autograd does not see. Each sums in fp32, gives a contiguous result of its operands'
-// type, and hands `weight` to exactly one operator; see Note [Parameters are paged]. `bias` may be undefined.
+#include "runtime/ops/matmul.h"
+
+// Matmuls that autograd does not see. Each sums in fp32, gives a result of its operands' type, and hands
+// its operands to exactly one operator; see Note [Parameters are paged]. `bias` may be undefined.
 
 namespace shardrun::models {
 
@@ -11,16 +13,11 @@ namespace shardrun::models {
 /// 16-bit type, where it would fall back to scalar loops.
 c10::ScalarType matmul_type(c10::Device device, c10::ScalarType dtype);
 
-/// input x weight + bias.
-at::Tensor times(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias = {});
+/// left x right + bias, in `result` if that is defined.
+at::Tensor times(const at::Tensor& left, const at::Tensor& right, ops::Transposed transposed,
+                 const at::Tensor& bias = {}, at::Tensor result = {});
 
-/// input x weight' + bias.
-at::Tensor times_transposed(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias = {});
-
-/// The same, but the result's rows may be apart; see Note [Aligned rows].
+/// input x weight' + bias. The result's rows may be apart; see Note [Aligned rows].
 at::Tensor logits_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias);
-
-/// left' x right, in `result` if that is defined.
-at::Tensor transposed_times(const at::Tensor& left, const at::Tensor& right, at::Tensor result = {});
 
 }  // namespace shardrun::models

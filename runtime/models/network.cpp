@@ -87,9 +87,7 @@ class Network : public Model {
     }
     const at::Tensor logits = blocks_->forward({}, pass);
     if (logits.dim() == 0) return {.loss_sum = logits};
-    if (options_.task == Task::kRegression) return regression_loss(logits, batch.targets, training);
-    return classification_loss(logits, options_.task == Task::kClassification ? batch.labels : tokens.labels,
-                               training);
+    return task_loss(options_.task, logits, batch, tokens, training);
   }
 
   void expect_loss_weight(double weight) override { loss_weight_ = weight; }

@@ -27,11 +27,13 @@ struct Mixing {
   /// Multiplies the scores.
   double scale = 1;
   double dropout = 0;
+  /// Only without a mask, which must otherwise hide the later tokens itself.
   bool causal = false;
 };
 
 /// Attention over operands of [rows, heads, length, head width]. Groups of queries may share one head of
 /// keys and values. `mask` is added to the scores, and must leave each query a key.
-at::Tensor attended(at::Tensor query, at::Tensor key, at::Tensor value, at::Tensor mask, Mixing mixing);
+at::Tensor attended(at::Tensor query, at::Tensor key, at::Tensor value, at::Tensor mask,
+                    const Mixing& mixing);
 
 }  // namespace shardrun::models

@@ -133,7 +133,7 @@ class Scan {
       at_step(of_hidden, step).copy_(found.from_hidden);
       at_step(previous, step).copy_(turns_.back().previous);
     }
-    std::vector<Tensor> results = {of_input, transposed_times(of_hidden, previous)};
+    std::vector<Tensor> results = {of_input, times(of_hidden, previous, {.left = true})};
     if (options_.bias) results.push_back(of_hidden.sum(0));
     return results;
   }

@@ -7,7 +7,6 @@
 #include "runtime/models/linear.h"
 #include "runtime/models/matmuls.h"
 #include "runtime/ops/cross_entropy.h"
-#include "runtime/ops/matmul.h"
 
 namespace shardrun::models {
 namespace {

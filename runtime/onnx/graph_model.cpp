@@ -107,8 +107,7 @@ class GraphModel : public models::Model {
     const models::LabelledTokens tokens = models::labelled_tokens(batch, options_.task);
     const at::Tensor logits = predicts_tokens() ? logits_of(batch, tokens.positions, batch.length, training)
                                                 : logits_of(batch, axes_from(0, batch.rows), 1, training);
-    if (options_.task == Task::kRegression) return models::regression_loss(logits, batch.targets, training);
-    return models::classification_loss(logits, predicts_tokens() ? tokens.labels : batch.labels, training);
+    return models::task_loss(options_.task, logits, batch, tokens, training);
   }
 
   std::int64_t activation_bytes(std::int64_t rows, std::int64_t length, bool training) const override {
