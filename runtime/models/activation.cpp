@@ -1,5 +1,6 @@
 #include <map>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include <ATen/ops/gelu.h>
@@ -54,53 +55,6 @@ const std::map<std::string, Formula>& formulas() {
   return by_name;
 }
 
-class Activation : public FusingBlock {
- public:
-  explicit Activation(const Formula& formula) : formula_(formula) {}
-
-  std::optional<ops::Curve> curve() const { return formula_.curve; }
-
-  Deferred extend(Deferred input, const Pass& /*pass*/) const override {
-    if (formula_.curve) return {activated(std::move(input), *formula_.curve)};
-    return {formula_.apply(materialize(std::move(input)))};
-  }
-
-  Footprint footprint(Extent& extent) const override {
-    // An activation that keeps no other tensor still needs its output for the gradient.
-    return {formula_.kept * extent.bytes(), (std::max<std::int64_t>(formula_.kept, 1) + 2) * extent.bytes() +
-                                                (formula_.curve ? band_bytes(extent) : 0)};
-  }
-
- private:
-  Formula formula_;
-};
-
-class Gated : public Block {
- public:
-  explicit Gated(GatedParts parts) : parts_(std::move(parts)) {
-    if (const auto* plain = dynamic_cast<const Activation*>(parts_.activation.get())) curve_ = plain->curve();
-  }
-
-  Tensor forward(const Tensor& input, const Pass& pass) const override {
-    Tensor gate = parts_.gate->forward(input, pass);
-    if (curve_) return activated({gate}, *curve_, parts_.value->forward(input, pass));
-    gate = parts_.activation->forward(gate, pass);
-    return gate.mul(parts_.value->forward(input, pass));
-  }
-
-  Footprint footprint(Extent& extent) const override {
-    const Footprint projection = parts_.gate->footprint(extent);
-    const Footprint activation = curve_ ? Footprint() : parts_.activation->footprint(extent);
-    extent.widest = std::max(extent.widest, projection.kept + 3 * extent.bytes());
-    // The product keeps both its factors, and makes a gradient for each.
-    return projection.then(activation).then({2 * extent.bytes(), 5 * extent.bytes()});
-  }
-
- private:
-  GatedParts parts_;
-  std::optional<ops::Curve> curve_;
-};
-
 }  // namespace
 
 Tensor gelu(const Tensor& input, bool approximate) {
@@ -108,16 +62,42 @@ Tensor gelu(const Tensor& input, bool approximate) {
   return activated({input}, approximate ? ops::Curve::kTanhGelu : ops::Curve::kGelu);
 }
 
-BlockPtr gated(GatedParts parts) { return std::make_shared<Gated>(std::move(parts)); }
+BlockPtr gated(const GatedParts& parts) {
+  const std::optional<ops::Curve> curve = parts.activation->curve;
+  const auto forward = [=](const Tensor& input, const Pass& pass) {
+    Tensor gate = parts.gate->forward(input, pass);
+    if (curve) return activated({gate}, *curve, parts.value->forward(input, pass));
+    gate = parts.activation->forward(gate, pass);
+    return gate.mul(parts.value->forward(input, pass));
+  };
+  const auto footprint = [=](Extent& extent) {
+    const Footprint projection = parts.gate->footprint(extent);
+    const Footprint activation = curve ? Footprint() : parts.activation->footprint(extent);
+    extent.widest = std::max(extent.widest, projection.kept + 3 * extent.bytes());
+    // The product keeps both its factors, and makes a gradient for each.
+    return projection.then(activation).then({2 * extent.bytes(), 5 * extent.bytes()});
+  };
+  return make_block(forward, footprint);
+}
 
-BlockPtr activation(const std::string& name) { return std::make_shared<Activation>(formulas().at(name)); }
+BlockPtr activation(const std::string& name) {
+  const Formula formula = formulas().at(name);
+  const auto extend = [=](Deferred input, const Pass& /*pass*/) -> Deferred {
+    if (formula.curve) return {activated(std::move(input), *formula.curve)};
+    return {formula.apply(materialize(std::move(input)))};
+  };
+  const auto footprint = [=](Extent& extent) {
+    // An activation that keeps no other tensor still needs its output for the gradient.
+    const std::int64_t peak = (std::max<std::int64_t>(formula.kept, 1) + 2) * extent.bytes();
+    return Footprint{formula.kept * extent.bytes(), peak + (formula.curve ? band_bytes(extent) : 0)};
+  };
+  return make_fusing_block({extend, footprint, formula.curve});
+}
 
 BlockPtr activation(const Settings& settings, const std::string& key) {
   const std::string name = settings.text(key);
   if (!formulas().contains(name)) {
-    std::vector<std::string> names;
-    for (const auto& [known, formula] : formulas()) names.push_back(known);
-    settings.reject(key, fmt::format("use one of {}", fmt::join(names, ", ")));
+    settings.reject(key, fmt::format("use one of {}", fmt::join(std::views::keys(formulas()), ", ")));
   }
   return activation(name);
 }

@@ -1,3 +1,4 @@
+#include <functional>
 #include <limits>
 #include <utility>
 
@@ -75,12 +76,12 @@ Tensor attended_on_gpu(Tensor query, Tensor key, Tensor value, std::optional<Ten
   return mixed.size(3) == width ? mixed : mixed.slice(3, 0, width);
 }
 
-class Attention : public Block {
+class Attention {
  public:
   Attention(std::vector<BlockPtr> projections, const AttentionOptions& options)
       : projections_(std::move(projections)), options_(options) {}
 
-  Tensor forward(const Tensor& input, const Pass& pass) const override {
+  Tensor forward(const Tensor& input, const Pass& pass) const {
     const double dropout = pass.training ? options_.dropout : 0;
     std::vector<Tensor> parts = project(input, pass);
     if (takes_own_kernel(input.device(), dropout, pass.length)) return on_cpu(parts, dropout, pass);
@@ -92,7 +93,7 @@ class Attention : public Block {
     return padded(std::move(parts), dropout, pass);
   }
 
-  Footprint footprint(Extent& extent) const override {
+  Footprint footprint(Extent& extent) const {
     const Extent input = extent;
     const Footprint projection = projections_.front()->footprint(extent);
     if (projections_.size() == 1) extent.width /= 3;
@@ -239,7 +240,9 @@ Tensor attended(Tensor query, Tensor key, Tensor value, Tensor mask, const Mixin
 }
 
 BlockPtr attention(std::vector<BlockPtr> projections, const AttentionOptions& options) {
-  return std::make_shared<Attention>(std::move(projections), options);
+  const Attention block(std::move(projections), options);
+  return make_block(std::bind_front(&Attention::forward, block),
+                    std::bind_front(&Attention::footprint, block));
 }
 
 }  // namespace shardrun::models

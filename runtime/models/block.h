@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
-#include <span>
-#include <utility>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -12,6 +12,7 @@
 #include "runtime/data/batch.h"
 #include "runtime/models/blocks.h"
 #include "runtime/models/model.h"
+#include "runtime/ops/tokens.h"
 #include "runtime/ops/upload.h"
 
 // What it takes to write a new kind of block.
@@ -118,29 +119,24 @@ struct Footprint {
   Footprint then(const Footprint& next) const { return {kept + next.kept, std::max(peak, kept + next.peak)}; }
 };
 
-class Block {
- public:
-  virtual ~Block() = default;
-
-  virtual at::Tensor forward(const at::Tensor& input, const Pass& pass) const = 0;
-  /// What a sequence calls in place of forward(), so that work can be fused; see Note [Deferred steps].
-  virtual Deferred extend(Deferred input, const Pass& pass) const {
-    // A statement of its own, so that what was deferred is freed before forward() runs.
-    const at::Tensor values = materialize(std::move(input));
-    return {forward(values, pass)};
-  }
+struct Block {
+  /// Adds the block's work to that of its input, so that they can be fused; see Note [Deferred steps].
+  std::function<Deferred(Deferred input, const Pass& pass)> extend;
   /// Estimates the block's memory, and changes `extent` from that of its input to that of its output.
-  virtual Footprint footprint(Extent& extent) const = 0;
-};
+  std::function<Footprint(Extent& extent)> footprint;
+  /// Of an activation that has a fused kernel.
+  std::optional<ops::Curve> curve;
 
-/// A block that defers steps, or takes them over.
-class FusingBlock : public Block {
- public:
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const final {
+  at::Tensor forward(const at::Tensor& input, const Pass& pass) const {
     return materialize(extend({input}, pass));
   }
-  Deferred extend(Deferred input, const Pass& pass) const override = 0;
 };
+
+/// Makes a block from its forward pass and its estimate of memory.
+BlockPtr make_block(std::function<at::Tensor(const at::Tensor& input, const Pass& pass)> forward,
+                    decltype(Block::footprint) footprint);
+/// Makes a block that defers steps, or takes them over.
+BlockPtr make_fusing_block(Block block);
 
 /// Makes the tensor of a Parameter: it has its shape and requires a gradient, but holds no bytes.
 at::Tensor without_values(c10::IntArrayRef shape, c10::Device device, c10::ScalarType dtype);

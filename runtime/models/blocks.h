@@ -19,7 +19,7 @@
 
 namespace shardrun::models {
 
-class Block;
+struct Block;
 using BlockPtr = std::shared_ptr<const Block>;
 
 /// An index into Model::parameters().
@@ -64,16 +64,16 @@ BlockPtr sequence(std::vector<BlockPtr> blocks);
 
 /// Adds the input to what the blocks make of it. If one of them selects tokens, give it as `shortcut` too, so
 /// that the input loses the same tokens.
-BlockPtr residual(std::vector<BlockPtr> blocks, BlockPtr shortcut = nullptr);
+BlockPtr residual(std::vector<BlockPtr> blocks, const BlockPtr& shortcut = nullptr);
 
 /// A sequence that gradient checkpointing runs again in the backward pass, keeping only its input.
 /// It may hold neither a lookup nor select_last(), which read the batch.
 BlockPtr layer(std::vector<BlockPtr> blocks);
 
 /// The sum of what two blocks make of the input.
-BlockPtr added(BlockPtr first, BlockPtr second);
+BlockPtr added(const BlockPtr& first, const BlockPtr& second);
 /// What two blocks make of the input, the first's columns and then the second's.
-BlockPtr side_by_side(BlockPtr first, BlockPtr second);
+BlockPtr side_by_side(const BlockPtr& first, const BlockPtr& second);
 
 struct GatedParts {
   BlockPtr gate;
@@ -82,11 +82,11 @@ struct GatedParts {
 };
 
 /// activation(gate(input)) x value(input), as in SwiGLU.
-BlockPtr gated(GatedParts parts);
+BlockPtr gated(const GatedParts& parts);
 
 /// A sequence whose blocks share a side input, Pass::side, such as rotary angles. `side` computes it once for
 /// each pass, from no input.
-BlockPtr with_side(BlockPtr side, std::vector<BlockPtr> blocks);
+BlockPtr with_side(const BlockPtr& side, std::vector<BlockPtr> blocks);
 
 /// The batch's vectors, as a model's first block.
 BlockPtr features(std::int64_t width);
@@ -184,7 +184,7 @@ BlockPtr attention(std::vector<BlockPtr> projections, const AttentionOptions& op
 
 /// Rotates each head of queries or keys by its position. Its side input is rotary_angles().
 BlockPtr rotary();
-BlockPtr rotary_angles(Rotation rotation);
+BlockPtr rotary_angles(const Rotation& rotation);
 
 /// How a distance between two tokens picks one of the 2 x `span` rows of an embedding.
 struct Distances {

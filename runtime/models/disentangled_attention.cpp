@@ -5,6 +5,7 @@
 // column earlier for each later token. Those windows are a strided view, so nothing is gathered, and the
 // gradient needs no scatter. One more column keeps the matmuls' sizes even.
 
+#include <functional>
 #include <ranges>
 #include <utility>
 
@@ -53,47 +54,25 @@ Reach reach(const Distances& distances, std::int64_t length) {
   return result;
 }
 
-class RelativeRows : public Block {
- public:
-  RelativeRows(const Embedding& embedding, const Distances& distances)
-      : embedding_(embedding), distances_(distances) {}
-
-  at::Tensor forward(const at::Tensor& /*input*/, const Pass& pass) const override {
-    const Reach used = reach(distances_, pass.length);
-    // A copy, or every layer would page the embedding in again.
-    return pass[embedding_.weight].narrow(0, used.first, used.count).clone();
-  }
-
-  Footprint footprint(Extent& extent) const override {
-    extent.tokens = reach(distances_, extent.length).count;
-    extent.width = embedding_.options.width;
-    return {};
-  }
-
- private:
-  Embedding embedding_;
-  Distances distances_;
-};
-
 /// Queries or keys: a row for each token, and one for each relative position if those are wanted.
 struct Projected {
   at::Tensor content;
   at::Tensor positions;
 };
 
-class DisentangledAttention : public Block {
+class DisentangledAttention {
  public:
   DisentangledAttention(DisentangledProjections projections, const DisentangledOptions& options)
       : projections_(std::move(projections)), options_(options) {}
 
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
+  at::Tensor forward(const at::Tensor& input, const Pass& pass) const {
     const Operands operands = project(input, pass);
     const double dropout = pass.training ? options_.dropout : 0;
     if (input.is_cpu() && !pass.has_unpacked_padding()) return on_cpu(operands, dropout, pass);
     return step_by_step(operands, dropout, pass);
   }
 
-  Footprint footprint(Extent& extent) const override {
+  Footprint footprint(Extent& extent) const {
     const std::int64_t terms = position_terms();
     extent.attention_width += extent.width;
     Extent positions = extent;
@@ -242,11 +221,23 @@ class DisentangledAttention : public Block {
 }  // namespace
 
 BlockPtr relative_rows(const Embedding& embedding, const Distances& distances) {
-  return std::make_shared<RelativeRows>(embedding, distances);
+  const auto forward = [=](const at::Tensor& /*input*/, const Pass& pass) {
+    const Reach used = reach(distances, pass.length);
+    // A copy, or every layer would page the embedding in again.
+    return pass[embedding.weight].narrow(0, used.first, used.count).clone();
+  };
+  const auto footprint = [=](Extent& extent) {
+    extent.tokens = reach(distances, extent.length).count;
+    extent.width = embedding.options.width;
+    return Footprint();
+  };
+  return make_block(forward, footprint);
 }
 
 BlockPtr disentangled_attention(DisentangledProjections projections, const DisentangledOptions& options) {
-  return std::make_shared<DisentangledAttention>(std::move(projections), options);
+  const DisentangledAttention block(std::move(projections), options);
+  return make_block(std::bind_front(&DisentangledAttention::forward, block),
+                    std::bind_front(&DisentangledAttention::footprint, block));
 }
 
 }  // namespace shardrun::models

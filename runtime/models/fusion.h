@@ -2,7 +2,6 @@
 
 #include "runtime/models/block.h"
 #include "runtime/ops/attention.h"
-#include "runtime/ops/tokens.h"
 
 // The fused kernels, made differentiable. See Note [Deferred steps].
 

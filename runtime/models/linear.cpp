@@ -36,23 +36,6 @@ at::Tensor project_rows(const at::Tensor& input, const at::Tensor& weight, const
   });
 }
 
-class Linear : public FusingBlock {
- public:
-  Linear(ParameterId weight, std::optional<ParameterId> bias, const LinearOptions& options)
-      : weight_(weight), bias_(bias), options_(options) {}
-
-  Deferred extend(Deferred input, const Pass& pass) const override {
-    return {materialize(std::move(input)), pass[weight_], options_.transposed, pass[bias_]};
-  }
-
-  Footprint footprint(Extent& extent) const override { return projection_footprint(extent, options_.out); }
-
- private:
-  ParameterId weight_;
-  std::optional<ParameterId> bias_;
-  LinearOptions options_;
-};
-
 }  // namespace
 
 at::Tensor project_onto_words(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
@@ -96,7 +79,11 @@ BlockPtr linear(Blueprint& blueprint, const std::string& name, const LinearOptio
                           .decays = false,
                           .origin = options.uniform ? blueprint[weight].origin : Origin()});
   }
-  return std::make_shared<Linear>(weight, bias, options);
+  const auto extend = [=](Deferred input, const Pass& pass) {
+    return Deferred{materialize(std::move(input)), pass[weight], options.transposed, pass[bias]};
+  };
+  return make_fusing_block(
+      {extend, [=](Extent& extent) { return projection_footprint(extent, options.out); }});
 }
 
 }  // namespace shardrun::models

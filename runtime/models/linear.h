@@ -17,7 +17,7 @@ namespace shardrun::models {
 at::Tensor project_onto_words(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                               const std::shared_ptr<at::Tensor>& tied_gradient);
 
-/// Implements Block::footprint() for a linear layer with `out` outputs.
+/// Block::footprint of a linear layer with `out` outputs.
 Footprint projection_footprint(Extent& extent, std::int64_t out);
 
 }  // namespace shardrun::models

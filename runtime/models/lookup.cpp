@@ -34,32 +34,6 @@ std::vector<std::int64_t> lookup_keys(const Pass& pass, LookupKey key, const Emb
   return keys;
 }
 
-class Lookup : public Block {
- public:
-  Lookup(const Embedding& embedding, LookupKey key) : embedding_(embedding), key_(key) {}
-
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    const std::vector<std::int64_t> keys = lookup_keys(pass, key_, embedding_.options);
-    const at::Tensor found = zero::look_up(
-        pass[embedding_.weight], {.keys = keys,
-                                  .shape = {std::ssize(keys)},
-                                  .padding_row = embedding_.options.padding_row,
-                                  .tied_gradient = key_ == LookupKey::kToken ? pass.tied_gradient : nullptr});
-    return input.defined() ? input.add(found) : found;
-  }
-
-  Footprint footprint(Extent& extent) const override {
-    extent.width = embedding_.options.width;
-    const std::int64_t widened = extent.dtype == c10::kFloat ? 0 : 4 * extent.numel();
-    const std::int64_t sums = 4 * std::min(extent.tokens, embedding_.options.rows) * extent.width;
-    return {8 * extent.tokens, std::max(3 * extent.bytes(), extent.bytes() + widened + sums)};
-  }
-
- private:
-  Embedding embedding_;
-  LookupKey key_;
-};
-
 }  // namespace
 
 Embedding add_embedding(Blueprint& blueprint, const std::string& name, const EmbeddingOptions& options) {
@@ -72,7 +46,22 @@ Embedding add_embedding(Blueprint& blueprint, const std::string& name, const Emb
 }
 
 BlockPtr lookup(const Embedding& embedding, LookupKey key) {
-  return std::make_shared<Lookup>(embedding, key);
+  const auto forward = [=](const at::Tensor& input, const Pass& pass) {
+    const std::vector<std::int64_t> keys = lookup_keys(pass, key, embedding.options);
+    const at::Tensor found = zero::look_up(
+        pass[embedding.weight], {.keys = keys,
+                                 .shape = {std::ssize(keys)},
+                                 .padding_row = embedding.options.padding_row,
+                                 .tied_gradient = key == LookupKey::kToken ? pass.tied_gradient : nullptr});
+    return input.defined() ? input.add(found) : found;
+  };
+  const auto footprint = [=](Extent& extent) {
+    extent.width = embedding.options.width;
+    const std::int64_t widened = extent.dtype == c10::kFloat ? 0 : 4 * extent.numel();
+    const std::int64_t sums = 4 * std::min(extent.tokens, embedding.options.rows) * extent.width;
+    return Footprint{8 * extent.tokens, std::max(3 * extent.bytes(), extent.bytes() + widened + sums)};
+  };
+  return make_block(forward, footprint);
 }
 
 }  // namespace shardrun::models

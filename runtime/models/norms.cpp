@@ -9,31 +9,21 @@
 namespace shardrun::models {
 namespace {
 
-/// Without a shift, it is an RMS norm.
-class Norm : public FusingBlock {
- public:
-  Norm(ParameterId weight, std::optional<ParameterId> shift, double epsilon)
-      : weight_(weight), shift_(shift), epsilon_(epsilon) {}
-
-  Deferred extend(Deferred input, const Pass& pass) const override {
-    return {normalized(std::move(input),
-                       {pass[weight_], pass[shift_], epsilon_, /*centred=*/shift_.has_value()})};
-  }
-
-  Footprint footprint(Extent& extent) const override {
-    const std::int64_t kept = extent.bytes() + 8 * extent.tokens;
-    return {kept, kept + 2 * extent.bytes() + 2 * band_bytes(extent)};
-  }
-
- private:
-  ParameterId weight_;
-  std::optional<ParameterId> shift_;
-  double epsilon_;
-};
-
-ParameterId add_scale(Blueprint& blueprint, const std::string& name, std::int64_t width) {
-  return blueprint.add(
+/// Unless it is `centred`, it is an RMS norm, which has no bias.
+BlockPtr norm_block(Blueprint& blueprint, const std::string& name, std::int64_t width, double epsilon,
+                    bool centred) {
+  const ParameterId weight = blueprint.add(
       {.parameter = {name + ".weight", {width}}, .decays = false, .origin = {.fill = Fill::kOnes}});
+  std::optional<ParameterId> bias;
+  if (centred) bias = blueprint.add({.parameter = {name + ".bias", {width}}, .decays = false});
+  const auto extend = [=](Deferred input, const Pass& pass) {
+    return Deferred{normalized(std::move(input), {pass[weight], pass[bias], epsilon, centred})};
+  };
+  const auto footprint = [](Extent& extent) {
+    const std::int64_t kept = extent.bytes() + 8 * extent.tokens;
+    return Footprint{kept, kept + 2 * extent.bytes() + 2 * band_bytes(extent)};
+  };
+  return make_fusing_block({extend, footprint});
 }
 
 }  // namespace
@@ -50,13 +40,11 @@ at::Tensor rms_normalized(const at::Tensor& input, const at::Tensor& weight, dou
 }
 
 BlockPtr layer_norm(Blueprint& blueprint, const std::string& name, std::int64_t width, double epsilon) {
-  const ParameterId weight = add_scale(blueprint, name, width);
-  const ParameterId bias = blueprint.add({.parameter = {name + ".bias", {width}}, .decays = false});
-  return std::make_shared<Norm>(weight, bias, epsilon);
+  return norm_block(blueprint, name, width, epsilon, /*centred=*/true);
 }
 
 BlockPtr rms_norm(Blueprint& blueprint, const std::string& name, std::int64_t width, double epsilon) {
-  return std::make_shared<Norm>(add_scale(blueprint, name, width), std::nullopt, epsilon);
+  return norm_block(blueprint, name, width, epsilon, /*centred=*/false);
 }
 
 }  // namespace shardrun::models

@@ -169,60 +169,45 @@ class Scan {
   std::vector<Recorded> turns_;
 };
 
-class Recurrent : public Block {
- public:
-  Recurrent(Blueprint& blueprint, const std::string& owner, const std::string& suffix,
-            const RecurrentOptions& options)
-      : options_(options) {
-    const std::int64_t gates = kind_of(options.cell).gates * options.width;
-    const Origin origin = {.fill = Fill::kUniform, .deviation = 1 / std::sqrt(options.width)};
-    const auto declare = [&](const std::string& part, std::int64_t in) {
-      Affine affine = {blueprint.add({{owner + ".weight_" + part + suffix, {gates, in}}, true, origin})};
-      if (options.bias)
-        affine.bias = blueprint.add({{owner + ".bias_" + part + suffix, {gates}}, false, origin});
-      return affine;
-    };
-    input_ = declare("ih", options.in);
-    hidden_ = declare("hh", options.width);
-  }
-
-  Tensor forward(const Tensor& input, const Pass& pass) const override {
-    const Tensor from_input = pass.pad(projected(input, pass[input_.weight], pass[input_.bias]));
-    const Tensor& weight = pass[hidden_.weight];
-    const Tensor bias = pass[hidden_.bias];
-    const bool record = c10::GradMode::is_enabled();
-    return pass.pack(differentiable(defined_among({from_input, weight, bias}), [&] {
-      const auto scan = std::make_shared<Scan>(options_, pass);
-      return Step{scan->forward(from_input, weight, bias, record),
-                  [scan, weight](const Tensor& gradient) { return scan->backward(gradient, weight); }};
-    }));
-  }
-
-  Footprint footprint(Extent& extent) const override {
-    const CellKind kind = kind_of(options_.cell);
-    const std::int64_t input = extent.bytes();
-    extent.width = options_.width;
-    extent.widest = std::max(extent.widest, input + (kind.gates + 1) * extent.bytes());
-    const std::int64_t kept = input + kind.kept * 4 * extent.numel();
-    return {kept, kept + (2 * kind.gates + 2) * extent.bytes()};
-  }
-
- private:
-  struct Affine {
-    ParameterId weight = 0;
-    std::optional<ParameterId> bias;
-  };
-
-  RecurrentOptions options_;
-  Affine input_;
-  Affine hidden_;
-};
-
 }  // namespace
 
 BlockPtr recurrent(Blueprint& blueprint, const std::string& owner, const std::string& suffix,
                    const RecurrentOptions& options) {
-  return std::make_shared<Recurrent>(blueprint, owner, suffix, options);
+  const CellKind kind = kind_of(options.cell);
+  const std::int64_t gates = kind.gates * options.width;
+  const Origin origin = {.fill = Fill::kUniform, .deviation = 1 / std::sqrt(options.width)};
+  struct Affine {
+    ParameterId weight = 0;
+    std::optional<ParameterId> bias;
+  };
+  const auto declare = [&](const std::string& part, std::int64_t in) {
+    Affine affine = {blueprint.add({{owner + ".weight_" + part + suffix, {gates, in}}, true, origin})};
+    if (options.bias)
+      affine.bias = blueprint.add({{owner + ".bias_" + part + suffix, {gates}}, false, origin});
+    return affine;
+  };
+  const Affine of_input = declare("ih", options.in);
+  const Affine of_hidden = declare("hh", options.width);
+
+  const auto forward = [=](const Tensor& input, const Pass& pass) {
+    const Tensor from_input = pass.pad(projected(input, pass[of_input.weight], pass[of_input.bias]));
+    const Tensor& weight = pass[of_hidden.weight];
+    const Tensor bias = pass[of_hidden.bias];
+    const bool record = c10::GradMode::is_enabled();
+    return pass.pack(differentiable(defined_among({from_input, weight, bias}), [&] {
+      const auto scan = std::make_shared<Scan>(options, pass);
+      return Step{scan->forward(from_input, weight, bias, record),
+                  [scan, weight](const Tensor& gradient) { return scan->backward(gradient, weight); }};
+    }));
+  };
+  const auto footprint = [=](Extent& extent) {
+    const std::int64_t input = extent.bytes();
+    extent.width = options.width;
+    extent.widest = std::max(extent.widest, input + (kind.gates + 1) * extent.bytes());
+    const std::int64_t kept = input + kind.kept * 4 * extent.numel();
+    return Footprint{kept, kept + (2 * kind.gates + 2) * extent.bytes()};
+  };
+  return make_block(forward, footprint);
 }
 
 }  // namespace shardrun::models

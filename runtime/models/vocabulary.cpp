@@ -62,61 +62,46 @@ Step chunked_loss(const at::Tensor& input, const at::Tensor& weight, const at::T
           }};
 }
 
-class Vocabulary : public Block {
- public:
-  struct Parameters {
-    ParameterId weight = 0;
-    std::optional<ParameterId> bias;
-    bool tied = false;
-  };
+}  // namespace
 
-  Vocabulary(const Parameters& parameters, std::int64_t words) : parameters_(parameters), words_(words) {}
+BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Embedding& words,
+                               const VocabularyOptions& options) {
+  const std::int64_t rows = words.options.rows;
+  ParameterId weight_id = words.weight;
+  std::optional<ParameterId> bias_id;
+  if (options.tied) {
+    blueprint[words.weight].origin.tied_names.push_back(name + ".weight");
+  } else {
+    weight_id = add_embedding(blueprint, name, {.rows = rows, .width = words.options.width}).weight;
+  }
+  blueprint[weight_id].is_vocabulary = true;
+  if (!options.bias_name.empty()) {
+    bias_id = blueprint.add(
+        {.parameter = {options.bias_name, {rows}}, .decays = false, .origin = options.bias_origin});
+    // transformers resizes no tied output layer, and pads its bias.
+    blueprint[*bias_id].origin.grows_with_zeros = options.tied;
+  }
 
-  at::Tensor forward(const at::Tensor& input, const Pass& pass) const override {
-    const at::Tensor& weight = pass[parameters_.weight];
-    const at::Tensor bias = pass[parameters_.bias];
-    const auto tied_gradient = parameters_.tied ? pass.tied_gradient : nullptr;
+  const auto forward = [=, tied = options.tied](const at::Tensor& input, const Pass& pass) {
+    const at::Tensor& weight = pass[weight_id];
+    const at::Tensor bias = pass[bias_id];
+    const auto tied_gradient = tied ? pass.tied_gradient : nullptr;
     if (!pass.labels.defined() ||
         !chunks_save_memory(input.device(), input.scalar_type(), input.size(0), input.size(1))) {
       return project_onto_words(input, weight, bias, tied_gradient);
     }
     return differentiable(defined_among({input, weight, bias}),
                           [&] { return chunked_loss(input, weight, bias, pass, tied_gradient); });
-  }
-
-  Footprint footprint(Extent& extent) const override {
+  };
+  const auto footprint = [=](Extent& extent) {
     const Extent input = extent;
-    const Footprint whole = projection_footprint(extent, words_);
+    const Footprint whole = projection_footprint(extent, rows);
     if (!chunks_save_memory(input.device, input.dtype, input.tokens, input.width)) return whole;
-    const std::int64_t chunked = words_ * chunked_bytes_per_word(input.device, input.dtype, input.width) +
-                                 ops::fp32_result_bytes(input.device, input.dtype, words_, input.width);
-    return {whole.kept, whole.peak - extent.bytes() + chunked};
-  }
-
- private:
-  Parameters parameters_;
-  std::int64_t words_;
-};
-
-}  // namespace
-
-BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Embedding& words,
-                               const VocabularyOptions& options) {
-  const std::int64_t rows = words.options.rows;
-  Vocabulary::Parameters parameters = {.weight = words.weight, .tied = options.tied};
-  if (options.tied) {
-    blueprint[words.weight].origin.tied_names.push_back(name + ".weight");
-  } else {
-    parameters.weight = add_embedding(blueprint, name, {.rows = rows, .width = words.options.width}).weight;
-  }
-  blueprint[parameters.weight].is_vocabulary = true;
-  if (!options.bias_name.empty()) {
-    parameters.bias = blueprint.add(
-        {.parameter = {options.bias_name, {rows}}, .decays = false, .origin = options.bias_origin});
-    // transformers resizes no tied output layer, and pads its bias.
-    blueprint[*parameters.bias].origin.grows_with_zeros = options.tied;
-  }
-  return std::make_shared<Vocabulary>(parameters, rows);
+    const std::int64_t chunked = rows * chunked_bytes_per_word(input.device, input.dtype, input.width) +
+                                 ops::fp32_result_bytes(input.device, input.dtype, rows, input.width);
+    return Footprint{whole.kept, whole.peak - extent.bytes() + chunked};
+  };
+  return make_block(forward, footprint);
 }
 
 }  // namespace shardrun::models
