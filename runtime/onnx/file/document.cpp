@@ -90,6 +90,11 @@ const Attribute* Node::find(std::string_view attribute) const {
   return found == attributes.end() ? nullptr : &*found;
 }
 
+std::int64_t Node::integer(std::string_view attribute, std::int64_t fallback) const {
+  const Attribute* found = find(attribute);
+  return found == nullptr ? fallback : found->integers.empty() ? 0 : found->integers[0];
+}
+
 std::string Node::title() const {
   if (!name.empty()) return fmt::format("the {} node {}", op, name);
   return fmt::format("the {} node that makes {}", op, outputs.empty() ? "nothing" : outputs[0]);

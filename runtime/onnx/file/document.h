@@ -116,6 +116,8 @@ struct Node {
 
   /// Null if it is absent.
   const Attribute* find(std::string_view attribute) const;
+  /// The value of an integer attribute, or `fallback` if it is absent.
+  std::int64_t integer(std::string_view attribute, std::int64_t fallback) const;
   /// For messages.
   std::string title() const;
 };

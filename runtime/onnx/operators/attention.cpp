@@ -82,7 +82,7 @@ at::Tensor attend_step_by_step(const Call& call, double dropout) {
   // The graph turns such a row's NaNs into zeros. Keeping them out keeps them from the gradient too.
   const at::Tensor blind = call.flag("guarded") ? scores.eq(kHidden).all(-1, true) : at::Tensor();
   if (blind.defined()) scores = scores.masked_fill(blind, 0);
-  at::Tensor weights = softmax(scores, call.integer("axis", -1), call.opset);
+  at::Tensor weights = softmax(scores, call.node.integer("axis", -1), call.opset);
   if (blind.defined()) weights = weights.masked_fill(blind, 0);
   return mixed_matmul(dropout > 0 ? models::dropped(weights, dropout) : weights, call[kValue]);
 }
@@ -91,7 +91,7 @@ at::Tensor attend(const Call& call) {
   using namespace attending;
   const double dropout = call.mode.training ? call.number("dropout", 0) : 0;
   const std::int64_t rank = call[kQuery].dim();
-  const std::int64_t axis = call.integer("axis", -1);
+  const std::int64_t axis = call.node.integer("axis", -1);
   const bool masked = call.has(kCondition) || call.has(kAdded);
   const at::Tensor factor = call.optional(kFactor);
   const bool plain =
@@ -138,10 +138,10 @@ at::Tensor attention_mask(const Call& call, const at::Tensor& query, std::int64_
 
 Tensors attention(const Call& call) {
   const auto with_past = [&](std::size_t input, std::size_t past) {
-    const at::Tensor heads = split_heads(call[input], call.integer("kv_num_heads", 1));
+    const at::Tensor heads = split_heads(call[input], call.node.integer("kv_num_heads", 1));
     return call.has(past) ? at::cat(alike({call[past], heads}), 2) : heads;
   };
-  const at::Tensor query = split_heads(call[0], call.integer("q_num_heads", 1));
+  const at::Tensor query = split_heads(call[0], call.node.integer("q_num_heads", 1));
   const at::Tensor all_keys = with_past(1, 4);
   const at::Tensor all_values = with_past(2, 5);
   const std::int64_t group = query.size(1) / std::max<std::int64_t>(all_keys.size(1), 1);
@@ -161,12 +161,12 @@ Tensors attention(const Call& call) {
   const at::Tensor blind = stages.back().eq(kHidden).all(-1, true);
   stages.push_back(stages.back().masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0));
   return {join_heads_like(mixed_matmul(stages.back(), value), call[0]), all_keys, all_values,
-          stages.at(call.integer("qk_matmul_output_mode", 0))};
+          stages.at(call.node.integer("qk_matmul_output_mode", 0))};
 }
 
 at::Tensor rotate(const Call& call) {
-  const at::Tensor heads = split_heads(call[0], call.integer("num_heads", 1));
-  const std::int64_t stated = call.integer("rotary_embedding_dim", 0);
+  const at::Tensor heads = split_heads(call[0], call.node.integer("num_heads", 1));
+  const std::int64_t stated = call.node.integer("rotary_embedding_dim", 0);
   const std::int64_t width = stated > 0 ? stated : heads.size(3);
   const auto angles = [&](const at::Tensor& table) {
     const at::Tensor rows =

@@ -16,11 +16,6 @@ const at::Tensor& Call::operator[](std::size_t input) const {
   return inputs[input];
 }
 
-std::int64_t Call::integer(std::string_view attribute, std::int64_t fallback) const {
-  const Attribute* found = node.find(attribute);
-  return found == nullptr ? fallback : found->integers.empty() ? 0 : found->integers[0];
-}
-
 double Call::number(std::string_view attribute, double fallback) const {
   const Attribute* found = node.find(attribute);
   return found == nullptr ? fallback : found->numbers.empty() ? 0 : found->numbers[0];
@@ -41,7 +36,7 @@ Shape Call::list(std::string_view attribute, std::size_t input) const {
 }
 
 std::int64_t Call::axis(std::int64_t fallback) const {
-  return wrap_axis(integer("axis", fallback), (*this)[0].dim());
+  return wrap_axis(node.integer("axis", fallback), (*this)[0].dim());
 }
 
 Tensors invoke(const Operator& op, const Call& call) {

@@ -52,9 +52,8 @@ class Call {
     return output < node.outputs.size() && !node.outputs[output].empty();
   }
 
-  std::int64_t integer(std::string_view attribute, std::int64_t fallback) const;
   bool flag(std::string_view attribute, bool fallback = false) const {
-    return integer(attribute, fallback) != 0;
+    return node.integer(attribute, fallback) != 0;
   }
   double number(std::string_view attribute, double fallback) const;
   std::string text(std::string_view attribute, std::string_view fallback) const;

@@ -170,7 +170,7 @@ constexpr Operator kElementwiseOperators[] = {
     {"BitwiseOr", binary<&T::bitwise_or>, kDiscrete},
     {"BitwiseXor", binary<&T::bitwise_xor>, kDiscrete},
     {"Cast",
-     [](const Call& c) { return cast(c[0], scalar_type(static_cast<DataType>(c.integer("to", 0)))); }},
+     [](const Call& c) { return cast(c[0], scalar_type(static_cast<DataType>(c.node.integer("to", 0)))); }},
     {"CastLike", [](const Call& c) { return cast(c[0], c[1].scalar_type()); }, kHostArguments},
     {"Ceil", unary<&T::ceil>},
     {"Celu", [](const Call& c) { return at::celu(c[0], c.number("alpha", 1)); }, kKeepsInputs},

@@ -34,7 +34,7 @@ at::Tensor gather(const Call& call) {
   // A lookup would first make a trial's embedding whole.
   if (call.mode.trial && data.is_floating_point() && data.dim() == 2 && data.stride(0) == 0)
     return data.new_zeros(shape);
-  const std::int64_t padding_row = call.integer("padding_row", -1);
+  const std::int64_t padding_row = call.node.integer("padding_row", -1);
   // A lookup reads its keys on the host. That wait for a GPU pays only for a parameter.
   const bool is_embedding = axis == 0 && data.dim() == 2 && data.requires_grad() &&
                             (data.is_leaf() || keys.is_cpu() || padding_row >= 0);
@@ -63,7 +63,7 @@ at::Tensor flat_indices(const at::Tensor& data, const at::Tensor& indices, std::
 at::Tensor gather_nd(const Call& call) {
   const at::Tensor& data = call[0];
   const at::Tensor& indices = call[1];
-  const std::int64_t batch_axes = wrap_axis(call.integer("batch_dims", 0), data.dim());
+  const std::int64_t batch_axes = wrap_axis(call.node.integer("batch_dims", 0), data.dim());
   const std::int64_t depth = indices.size(-1);
   const at::Tensor within = flat_indices(data, indices, batch_axes);
   const std::int64_t batches = c10::multiply_integers(data.sizes().slice(0, batch_axes));
@@ -107,7 +107,7 @@ at::Tensor compress(const Call& call) {
 at::Tensor one_hot(const Call& call) {
   const auto depth = call[1].item<std::int64_t>();
   const at::Tensor hot = wrap_indices(call[0], depth).unsqueeze(-1).eq(positions(depth, call[0]));
-  return call[2].select(0, 1).where(hot, call[2].select(0, 0)).movedim(-1, call.integer("axis", -1));
+  return call[2].select(0, 1).where(hot, call[2].select(0, 0)).movedim(-1, call.node.integer("axis", -1));
 }
 
 /// Of equal elements the first wins, which topk() does not promise.
@@ -119,7 +119,7 @@ Tensors top_k(const Call& call) {
 }
 
 at::Tensor reverse_sequence(const Call& call) {
-  const bool time_first = call.integer("time_axis", 0) == 0;
+  const bool time_first = call.node.integer("time_axis", 0) == 0;
   const at::Tensor data = time_first ? call[0] : call[0].transpose(0, 1);
   const at::Tensor times = positions(data.size(0), data).unsqueeze(1);
   at::Tensor sources = call[1].sub(times).sub(1).where(times.lt(call[1]), times);

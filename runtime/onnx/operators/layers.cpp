@@ -110,7 +110,7 @@ constexpr Operator kLayerOperators[] = {
     {"BatchNormalization", batch_norm, kKeepsInputs},
     {"Einsum", einsum, kKeepsInputs},
     {"Gemm", gemm, kKeepsInputs},
-    {"GroupNormalization", [](const Call& c) { return group_norm(c, c.integer("num_groups", 1)); },
+    {"GroupNormalization", [](const Call& c) { return group_norm(c, c.node.integer("num_groups", 1)); },
      kKeepsInputs},
     {"InstanceNormalization", [](const Call& c) { return group_norm(c, c[0].size(1)); }, kKeepsInputs},
     {"LayerNormalization", layer_norm, kKeepsInputs},

@@ -76,12 +76,12 @@ at::Tensor cumulative_sum(const Call& call) {
 
 template <bool kLogarithm>
 at::Tensor probabilities(const Call& call) {
-  return softmax(call[0], call.integer("axis", call.opset < 13 ? 1 : -1), call.opset, kLogarithm);
+  return softmax(call[0], call.node.integer("axis", call.opset < 13 ? 1 : -1), call.opset, kLogarithm);
 }
 
 at::Tensor unit_length(const Call& call) {
   const at::Tensor input = wide(call[0]);
-  const at::Tensor length = input.norm(call.integer("p", 2), {call.axis(-1)}, true);
+  const at::Tensor length = input.norm(call.node.integer("p", 2), {call.axis(-1)}, true);
   return input.div(length.where(length.ne(0), 1));
 }
 

@@ -21,8 +21,8 @@ std::int64_t clamp_position(std::int64_t position, std::int64_t size, std::int64
 
 at::Tensor shape(const Call& call) {
   const std::int64_t rank = call[0].dim();
-  const std::int64_t start = clamp_position(call.integer("start", 0), rank, 0, rank);
-  const std::int64_t end = clamp_position(call.integer("end", rank), rank, start, rank);
+  const std::int64_t start = clamp_position(call.node.integer("start", 0), rank, 0, rank);
+  const std::int64_t end = clamp_position(call.node.integer("end", rank), rank, start, rank);
   return host_tensor(call[0].sizes().slice(start, end - start));
 }
 
@@ -36,7 +36,7 @@ at::Tensor reshape(const Call& call) {
 
 at::Tensor to_matrix(const Call& call) {
   const c10::IntArrayRef sizes = call[0].sizes();
-  const std::int64_t axis = clamp_position(call.integer("axis", 1), call[0].dim(), 0, call[0].dim());
+  const std::int64_t axis = clamp_position(call.node.integer("axis", 1), call[0].dim(), 0, call[0].dim());
   return call[0].reshape(
       {c10::multiply_integers(sizes.slice(0, axis)), c10::multiply_integers(sizes.slice(axis))});
 }
@@ -163,9 +163,9 @@ at::Tensor range(const Call& call) {
 
 at::Tensor eye_like(const Call& call) {
   const c10::ScalarType type = call.node.find("dtype") != nullptr
-                                   ? scalar_type(static_cast<DataType>(call.integer("dtype", 0)))
+                                   ? scalar_type(static_cast<DataType>(call.node.integer("dtype", 0)))
                                    : call[0].scalar_type();
-  const std::int64_t diagonal = call.integer("k", 0);
+  const std::int64_t diagonal = call.node.integer("k", 0);
   return at::full(call[0].sizes(), 1, type).triu(diagonal).tril(diagonal);
 }
 
@@ -177,7 +177,7 @@ at::Tensor triangle(const Call& call) {
 constexpr unsigned kRearranges = kMoves | kHostArguments;
 
 constexpr Operator kShapeOperators[] = {
-    {"Concat", [](const Call& c) { return at::cat(alike(c.inputs), c.integer("axis", 0)); }, kMoves},
+    {"Concat", [](const Call& c) { return at::cat(alike(c.inputs), c.node.integer("axis", 0)); }, kMoves},
     {"ConstantOfShape", constant_of_shape, kDiscrete},
     {"Expand", [](const Call& c) { return c[0].expand(at::infer_size(c[0].sizes(), integers_of(c[1]))); },
      kRearranges},

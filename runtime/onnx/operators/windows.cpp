@@ -65,7 +65,7 @@ at::Tensor convolve(const Call& call) {
   const at::Tensor bias = call.has(2) ? call[2].to(inner) : at::Tensor();
   return at::convolution(input.to(inner), call[1].to(inner), bias, window.strides,
                          even ? window.before : zeros, window.dilations, /*transposed=*/false, zeros,
-                         call.integer("group", 1))
+                         call.node.integer("group", 1))
       .to(type);
 }
 
@@ -93,7 +93,7 @@ at::Tensor windows_of(const Call& call, const at::Tensor& input, const c10::Scal
 at::Tensor average_pool(const Call& call) {
   const at::Tensor input = wide(call[0]);
   const at::Tensor counts =
-      windows_of(call, input.new_ones(input.sizes()), call.integer("count_include_pad", 0), 0);
+      windows_of(call, input.new_ones(input.sizes()), call.node.integer("count_include_pad", 0), 0);
   return windows_of(call, input, 0, 0).sum(-1).div(counts.sum(-1));
 }
 

@@ -106,13 +106,10 @@ std::optional<Features> remove_last_layer(Graph& graph, const std::string& outpu
   const Node* layer = wiring.maker(output);
   if (layer == nullptr || layer->op != "Gemm" || layer->inputs.size() < 2 || !wiring.uses(output).empty())
     return std::nullopt;
-  const auto is_set = [&](const char* flag) {
-    return layer->find(flag) != nullptr && layer->find(flag)->integers == Shape{1};
-  };
   const auto weight = std::ranges::find(graph.initializers, layer->inputs[1], &Tensor::name);
-  if (is_set("transA") || weight == graph.initializers.end() || (*weight)->shape.size() != 2)
+  if (layer->integer("transA", 0) == 1 || weight == graph.initializers.end() || (*weight)->shape.size() != 2)
     return std::nullopt;
-  Features features{layer->inputs[0], (*weight)->shape[is_set("transB") ? 1 : 0]};
+  Features features{layer->inputs[0], (*weight)->shape[layer->integer("transB", 0) == 1 ? 1 : 0]};
 
   std::set<std::string> gone{output};
   for (const TensorPtr& tensor : graph.initializers) {

@@ -73,8 +73,7 @@ class Separator {
       const Tensor& weight = *floats_[node.inputs[1]];
       const std::string name = owner_of(weight.name) + ".bias";
       if (!is_declared(name) || present.contains(name) || weight.shape.size() < 2) continue;
-      const Attribute* turned = node.find("transB");
-      const bool outputs_first = node.op == "Conv" || (turned != nullptr && turned->integers == Shape{1});
+      const bool outputs_first = node.op == "Conv" || node.integer("transB", 0) == 1;
       const std::int64_t size = weight.shape[outputs_first ? 0 : 1];
       if (!names_.contains(name)) add(*float_tensor("", {size}, std::vector<float>(size), weight.type), name);
       node.inputs.push_back(name);

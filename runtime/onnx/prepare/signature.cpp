@@ -128,12 +128,9 @@ Signature signature_of(const Graph& graph, const FlatGraph& flat) {
 TensorPtr embedding_for(const ValueInfo* input, const FlatGraph& flat, const Wiring& wiring) {
   if (input == nullptr) return nullptr;
   for (const Wiring::Use& use : wiring.final_uses(input->name)) {
-    if (use.node->op != "Gather" || use.input != 1) continue;
+    if (use.node->op != "Gather" || use.input != 1 || use.node->integer("axis", 0) != 0) continue;
     const auto embedding = flat.stored.find(use.node->inputs[0]);
-    const Attribute* axis = use.node->find("axis");
-    const bool by_row = axis == nullptr || axis->integers.empty() || axis->integers[0] == 0;
-    if (by_row && embedding != flat.stored.end() && embedding->second->shape.size() == 2)
-      return embedding->second;
+    if (embedding != flat.stored.end() && embedding->second->shape.size() == 2) return embedding->second;
   }
   return nullptr;
 }

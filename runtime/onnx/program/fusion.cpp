@@ -18,6 +18,16 @@ namespace {
 
 using Fused = std::optional<Instruction>;
 
+/// One of fused.h, or of ONNX's operators, in place of `replaced`.
+Instruction instruction_for(const Instruction& replaced, std::string_view op, std::vector<ValueId> inputs,
+                            std::vector<Attribute> attributes = {}) {
+  const Node& node = *replaced.node;
+  return {find_operator(op),
+          std::make_shared<Node>(Node{node.op, {}, {node.outputs.at(0)}, std::move(attributes), node.name}),
+          std::move(inputs),
+          {replaced.outputs.at(0)}};
+}
+
 Attribute number_attribute(std::string name, double value) {
   return {.name = std::move(name), .numbers = {static_cast<float>(value)}};
 }
@@ -149,7 +159,8 @@ class Fuser {
     if (step.is("MatMul")) {
       const auto turned = makers_.find(step.inputs[1]);
       const bool transposes = turned != makers_.end() && turned->second->is("Transpose") &&
-                              turned->second->integer("perm", 1) == 1 && turned->second->input(0) != kAbsent;
+                              turned->second->node->integer("perm", 1) == 1 &&
+                              turned->second->input(0) != kAbsent;
       const ValueId weight = transposes ? turned->second->inputs[0] : step.inputs[1];
       if (!is_parameter(weight, 2)) return std::nullopt;
       return instruction_for(step, kLinear, {step.inputs[0], weight},
@@ -167,7 +178,7 @@ class Fuser {
 
   /// The one axis of a mean that keeps it.
   std::optional<std::int64_t> axis_of(const Instruction* mean) const {
-    if (mean == nullptr || mean->integer("keepdims", 1) != 1) return std::nullopt;
+    if (mean == nullptr || mean->node->integer("keepdims", 1) != 1) return std::nullopt;
     if (const std::optional<double> given = number(mean->input(1))) return static_cast<std::int64_t>(*given);
     const Attribute* axes = mean->node->find("axes");
     return axes != nullptr && axes->integers.size() == 1 ? std::optional(axes->integers[0]) : std::nullopt;
@@ -266,7 +277,7 @@ class Fuser {
     const bool guards = test != nullptr && softmax != nullptr && test->inputs[0] == choice->inputs[2] &&
                         number(choice->inputs[1]) == 0.0 &&
                         program_.values[choice->inputs[1]].shape->size() <= 1 &&
-                        softmax->integer("axis", program_.opset < 13 ? 1 : -1) == -1;
+                        softmax->node->integer("axis", program_.opset < 13 ? 1 : -1) == -1;
     found.attributes.push_back(integer_attribute("guarded", 1));
     return guards ? softmax : nullptr;
   }
@@ -325,7 +336,7 @@ class Fuser {
     }
     found.attributes.push_back(number_attribute("scale", found.scale));
     found.attributes.push_back(
-        integer_attribute("axis", softmax->integer("axis", program_.opset < 13 ? 1 : -1)));
+        integer_attribute("axis", softmax->node->integer("axis", program_.opset < 13 ? 1 : -1)));
     return instruction_for(step, kAttend, std::move(inputs), std::move(found.attributes));
   }
 

@@ -110,8 +110,7 @@ class Lowering {
 
   bool casts_to_float(const Node& node, const Instruction& step) const {
     if (node.op == "CastLike") return facts(step.input(1)).floating;
-    const Attribute* type = node.op == "Cast" ? node.find("to") : nullptr;
-    return type != nullptr && !type->integers.empty() && float_type(static_cast<DataType>(type->integers[0]));
+    return node.op == "Cast" && float_type(static_cast<DataType>(node.integer("to", 0)));
   }
 
   bool fold(const Node& node, const Instruction& step) {

@@ -13,8 +13,9 @@
 namespace shardrun::onnx {
 namespace {
 
-/// Returns the values that the block reads from outside.
-std::set<ValueId> schedule_block(Block& block, bool frees_outer_values) {
+/// Drops what no result needs, and fills in what each instruction captures and frees. Returns the values that
+/// the block reads from outside.
+std::set<ValueId> schedule(Block& block, bool frees_outer_values = true) {
   std::set<ValueId> made;
   for (const Instruction& step : block.instructions) made.insert(step.outputs.begin(), step.outputs.end());
   std::set<ValueId> needed(block.results.begin(), block.results.end());
@@ -24,7 +25,7 @@ std::set<ValueId> schedule_block(Block& block, bool frees_outer_values) {
     if (std::ranges::none_of(step->outputs, is_needed)) continue;
     if (step->op == nullptr) step->inputs.resize(1);
     for (Block& branch : step->branches) {
-      std::ranges::copy(schedule_block(branch, false), std::back_inserter(step->inputs));
+      std::ranges::copy(schedule(branch, /*frees_outer_values=*/false), std::back_inserter(step->inputs));
     }
     step->freed.clear();
     for (const ValueId output : step->outputs) {
@@ -54,7 +55,9 @@ std::string identity_of(const Instruction& step) {
   return text;
 }
 
-void share_in(Block& block, const Program& program, std::vector<ValueId>& stand_ins) {
+/// Makes the readers of a repeated instruction read the first one's outputs. `stand_ins` maps each value to
+/// the one that replaces it.
+void share_repeats(Block& block, const Program& program, std::vector<ValueId>& stand_ins) {
   const auto replace = [&](std::vector<ValueId>& values) {
     for (ValueId& value : values) value = value == kAbsent ? value : stand_ins[value];
   };
@@ -62,7 +65,7 @@ void share_in(Block& block, const Program& program, std::vector<ValueId>& stand_
   std::unordered_map<std::string, const Instruction*> seen;
   for (Instruction& step : block.instructions) {
     replace(step.inputs);
-    for (Block& branch : step.branches) share_in(branch, program, stand_ins);
+    for (Block& branch : step.branches) share_repeats(branch, program, stand_ins);
     // Sharing an activation would keep it alive for longer.
     if (step.op == nullptr || step.op->is(kRandom) || std::ranges::any_of(step.outputs, is_learned)) continue;
     const Instruction* first = seen.emplace(identity_of(step), &step).first->second;
@@ -74,11 +77,6 @@ void share_in(Block& block, const Program& program, std::vector<ValueId>& stand_
 }
 
 }  // namespace
-
-std::int64_t Instruction::integer(std::string_view attribute, std::int64_t fallback) const {
-  const Attribute* found = node->find(attribute);
-  return found == nullptr ? fallback : found->integers.empty() ? 0 : found->integers[0];
-}
 
 ValueId Program::add(Value value) {
   values.push_back(std::move(value));
@@ -98,29 +96,14 @@ std::vector<std::string> Program::parameter_order() const {
   return order;
 }
 
-Instruction instruction_for(const Instruction& replaced, std::string_view op, std::vector<ValueId> inputs,
-                            std::vector<Attribute> attributes) {
-  const Node& node = *replaced.node;
-  return {find_operator(op),
-          std::make_shared<Node>(Node{node.op, {}, {node.outputs.at(0)}, std::move(attributes), node.name}),
-          std::move(inputs),
-          {replaced.outputs.at(0)}};
-}
-
-void share_repeats(Program& program) {
-  std::vector<ValueId> stand_ins(program.values.size());
-  std::iota(stand_ins.begin(), stand_ins.end(), 0);
-  share_in(program.body, program, stand_ins);
-}
-
-void schedule(Program& program) { schedule_block(program.body, true); }
-
 Program compile(const FlatGraph& graph) {
   Program program = lower(graph);
-  schedule(program);
+  schedule(program.body);
   fuse(program);
-  share_repeats(program);
-  schedule(program);
+  std::vector<ValueId> stand_ins(program.values.size());
+  std::iota(stand_ins.begin(), stand_ins.end(), 0);
+  share_repeats(program.body, program, stand_ins);
+  schedule(program.body);
   return program;
 }
 
@@ -129,9 +112,9 @@ void pick_rows(Program& program, std::int64_t rank) {
   ValueId& result = program.body.results.at(0);
   const auto ends_with = [&](std::string_view op) { return !steps.empty() && steps.back().is(op); };
   if (ends_with("Softmax") && rank > 1) {
-    const std::int64_t axis = steps.back().integer("axis", program.opset < 13 ? 1 : -1);
+    const std::int64_t axis = steps.back().node->integer("axis", program.opset < 13 ? 1 : -1);
     if (axis == -1 || axis == rank - 1) result = steps.back().inputs.at(0);
-    schedule(program);
+    schedule(program.body);
   }
   const ValueId rows = program.inputs[kPickedRows] = program.add();
   const ValueId picked = program.add({.learned = true});
@@ -147,7 +130,7 @@ void pick_rows(Program& program, std::int64_t rank) {
     pick.inputs = {std::exchange(result, picked), rows};
     steps.push_back(std::move(pick));
   }
-  schedule(program);
+  schedule(program.body);
 }
 
 }  // namespace shardrun::onnx

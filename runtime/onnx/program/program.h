@@ -52,7 +52,6 @@ struct Instruction {
 
   bool is(std::string_view name) const { return op != nullptr && op->name == name; }
   ValueId input(std::size_t index) const { return index < inputs.size() ? inputs[index] : kAbsent; }
-  std::int64_t integer(std::string_view attribute, std::int64_t fallback) const;
 };
 
 /// A graph as a list of steps. It knows nothing of the device or the precision.
@@ -80,15 +79,8 @@ inline constexpr const char* kPickedRows = "shardrun:rows";
 /// before their softmax.
 void pick_rows(Program& program, std::int64_t rank);
 
-// The passes of compile().
+// The passes of compile() that have files of their own.
 Program lower(const FlatGraph& graph);
 void fuse(Program& program);
-void share_repeats(Program& program);
-/// Drops what no result needs, and fills in what each instruction captures and frees.
-void schedule(Program& program);
-
-/// One of fused.h, or of ONNX's operators, in place of `replaced`.
-Instruction instruction_for(const Instruction& replaced, std::string_view op, std::vector<ValueId> inputs,
-                            std::vector<Attribute> attributes = {});
 
 }  // namespace shardrun::onnx
