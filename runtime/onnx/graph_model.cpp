@@ -65,7 +65,8 @@ void feed(const Signature& signature, const data::Batch& batch, std::int64_t fir
   }
 }
 
-/// Calls `run` with inputs and weights that are all zeros, and on the host.
+/// Calls `run` with inputs and weights that are all zeros, and on the host. A program that picks rows
+/// picks the first.
 template <typename Run>
 auto in_trial(const CompiledGraph& graph, c10::ScalarType dtype, std::int64_t rows, std::int64_t length,
               const Run& run) try {
@@ -73,6 +74,7 @@ auto in_trial(const CompiledGraph& graph, c10::ScalarType dtype, std::int64_t ro
   Named given;
   for (const auto& [name, weight] : graph.weights) given[name] = at::zeros({}, dtype).expand(weight->shape);
   feed(graph.signature, {.rows = rows, .length = length}, 0, rows, c10::kCPU, given);
+  given[kPickedRows] = host_tensor({0});
   return run(given);
 } catch (const Error& error) {
   throw InputError("it cannot take a batch of {} x {}: {}", rows, length, error.what());
@@ -127,8 +129,7 @@ class GraphModel : public models::Model {
   models::Arithmetic arithmetic(std::int64_t length) const override {
     length = std::max(length, graph_.signature.fixed_length);
     const std::int64_t rows = std::max<std::int64_t>(graph_.signature.fixed_rows, 1);
-    const Executor::Matmuls counts = in_trial(graph_, options_.dtype, rows, length, [&](Named& given) {
-      given[kPickedRows] = host_tensor({0});
+    const Executor::Matmuls counts = in_trial(graph_, options_.dtype, rows, length, [&](const Named& given) {
       return executor_.multiplications(given);
     });
     return {.per_token = 6.0 * counts.in_body / (rows * length),
@@ -142,10 +143,8 @@ class GraphModel : public models::Model {
   }
 
   Executor::Bytes measure(std::int64_t rows, std::int64_t length) const try {
-    return in_trial(graph_, options_.dtype, rows, length, [&](Named& given) {
-      given[kPickedRows] = host_tensor({0});
-      return executor_.activation_bytes(given);
-    });
+    return in_trial(graph_, options_.dtype, rows, length,
+                    [&](const Named& given) { return executor_.activation_bytes(given); });
   } catch (const InputError& error) {
     throw InputError(
         "the data's longest row does not fit the graph: {}. Use shorter rows, or set max_seq_length or "

@@ -11,7 +11,6 @@
 #include "runtime/onnx/file/reader.h"
 #include "runtime/onnx/file/writer.h"
 #include "runtime/onnx/prepare/head.h"
-#include "runtime/onnx/prepare/merged_weights.h"
 #include "runtime/onnx/prepare/names.h"
 #include "runtime/onnx/prepare/sample.h"
 #include "runtime/onnx/prepare/weights.h"

@@ -1,12 +1,12 @@
-#include "runtime/onnx/prepare/merged_weights.h"
+// Undoes an exporter's merging of parameters that happen to be equal.
 
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "runtime/onnx/prepare/flat_graph.h"
 #include "runtime/onnx/prepare/names.h"
 #include "runtime/onnx/prepare/sample.h"
+#include "runtime/onnx/prepare/weights.h"
 
 namespace shardrun::onnx {
 namespace {

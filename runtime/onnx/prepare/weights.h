@@ -8,6 +8,11 @@
 
 namespace shardrun::onnx {
 
+/// PyTorch's exporters keep one tensor for all the parameters that happen to be equal, as a new model's
+/// biases and norms are, and the newer one drops a bias of zeros. That suits inference, but would tie them
+/// in training. This gives each its own initializer again; the graph still computes the same.
+void separate_merged_weights(Graph& graph);
+
 /// The stored tensors that training should change, in the file's order. A graph does not say which those
 /// are, so this goes by the exporter's list if there is one, and then by names, values and uses;
 /// docs/onnx.md has the rules. `declared` is the document's.

@@ -98,6 +98,13 @@ void Executor::find_stretches() {
   }
 }
 
+Tensors Executor::Frame::tensors_of(const std::vector<ValueId>& ids) const {
+  Tensors tensors;
+  tensors.reserve(ids.size());
+  for (const ValueId id : ids) tensors.push_back(id == kAbsent ? at::Tensor() : slots[id].tensor);
+  return tensors;
+}
+
 Executor::Frame Executor::frame_for(const Named& given, Mode mode) const {
   Frame frame{constants_, mode};
   for (const auto* names : {&program_.inputs, &program_.parameters}) {
@@ -115,14 +122,11 @@ Tensors Executor::run(const Named& given, Mode mode) const {
     done = stretches_[i].end;
   }
   run_range(program_.body, done, program_.body.instructions.size(), frame);
-  Tensors results;
-  for (const ValueId id : program_.body.results) results.push_back(frame.slots[id].tensor);
-  return results;
+  return frame.tensors_of(program_.body.results);
 }
 
 void Executor::run_recomputed(const Stretch& stretch, Frame& frame) const {
-  Tensors inputs;
-  for (const ValueId id : stretch.inputs) inputs.push_back(frame.slots[id].tensor);
+  Tensors inputs = frame.tensors_of(stretch.inputs);
   // Frozen layers at the start keep nothing anyway.
   if (!inputs[0].requires_grad()) return run_range(program_.body, stretch.begin, stretch.end, frame);
   std::map<ValueId, Slot> outer;
@@ -168,8 +172,7 @@ Tensors Executor::evaluate(const Instruction& step, Frame& frame) const {
     if (step.op == nullptr) {
       const Block& branch = step.branches[frame.slots[step.inputs[0]].tensor.item<bool>() ? 0 : 1];
       run_range(branch, 0, branch.instructions.size(), frame);
-      Tensors results;
-      for (const ValueId id : branch.results) results.push_back(frame.slots[id].tensor);
+      Tensors results = frame.tensors_of(branch.results);
       // What the branch made for its results is not for the outer block to free.
       for (const Instruction& inner : branch.instructions) {
         for (const ValueId id : inner.outputs) {
@@ -194,10 +197,7 @@ Tensors Executor::evaluate(const Instruction& step, Frame& frame) const {
 }
 
 Tensors Executor::operands(const Instruction& step, Frame& frame) const {
-  Tensors inputs;
-  inputs.reserve(step.inputs.size());
-  for (const ValueId id : step.inputs)
-    inputs.push_back(id == kAbsent ? at::Tensor() : frame.slots[id].tensor);
+  Tensors inputs = frame.tensors_of(step.inputs);
   const auto data =
       std::span(inputs).first(std::min(inputs.size(), step.op->is(kHostArguments) ? 1 : inputs.size()));
   if (std::ranges::none_of(data, [](const at::Tensor& one) { return one.defined() && !one.is_cpu(); }))

@@ -58,6 +58,9 @@ class Executor {
     std::vector<Slot> slots;
     Mode mode;
     std::function<void(const Instruction&, const Tensors& inputs, const Tensors& outputs)> observe;
+
+    /// Undefined for an absent value.
+    Tensors tensors_of(const std::vector<ValueId>& ids) const;
   };
   /// Instructions [begin, end) of the body.
   struct Stretch {
