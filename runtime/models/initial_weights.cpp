@@ -82,8 +82,8 @@ void refuse_unreadable_weights(const std::filesystem::path& folder) {
   std::ranges::sort(found);
   throw InputError(
       "{} has {}, but only {} or pytorch_model.bin can be read, whole or in shards under an index; convert "
-      "the "
-      "weights with transformers' from_pretrained and save_pretrained, or remove them to train from scratch",
+      "the weights with transformers' from_pretrained and save_pretrained, or remove them to train from "
+      "scratch",
       folder.string(), some_of(found), checkpoint::kWeightsFile);
 }
 

@@ -33,8 +33,7 @@ void check_remote_code(const std::filesystem::path& file, config::Task task, boo
     if (trusted) {
       throw InputError(
           "trust_remote_code is true, and the auto_map of {} names {} for {}, but `shardrun train` runs no "
-          "Python. "
-          "Train that code with shardrun.initialize, or remove the key to take the built-in class",
+          "Python. Train that code with shardrun.initialize, or remove the key to take the built-in class",
           file.string(), own, name);
     }
     return notify(

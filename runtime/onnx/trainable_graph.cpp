@@ -98,8 +98,7 @@ void TrainableGraph::try_out() {
       (shape.size() == 3 && shape[1] != length)) {
     throw InputError(
         "its output {:?} has the shape {} for a batch of {} x {}; it must be [batch, classes], or [batch, "
-        "length, "
-        "width] for logits or hidden states by token",
+        "length, width] for logits or hidden states by token",
         main_output(document_.graph).name, shape, rows, length);
   }
   if (shape.size() == 1) shape[0] = 1;

@@ -214,8 +214,7 @@ class Machine {
     if (!allowed_(whole)) {
       throw InputError(
           "{} is more than plain weights: Python would load it by using {:?}. No code from such a file is "
-          "run; "
-          "if you trust it, load it with PyTorch and save its state_dict as safetensors",
+          "run; if you trust it, load it with PyTorch and save its state_dict as safetensors",
           cursor_.file().path().string(), whole);
     }
     return push({.kind = Kind::kGlobal, .text = whole});

@@ -45,9 +45,8 @@ std::optional<Feed> feed_by_type(const ValueInfo& info) {
 [[noreturn]] void refuse_inputs(const std::vector<std::string>& unknown) {
   throw InputError(
       "{}. A graph takes [batch, length] integers named input_ids or [batch, length, features] floats, and "
-      "may "
-      "also take attention_mask, token_type_ids, position_ids and lengths; give such input_names when you "
-      "export it",
+      "may also take attention_mask, token_type_ids, position_ids and lengths; give such input_names when "
+      "you export it",
       unknown.empty() ? "its output depends on no tokens or features"
                       : fmt::format("the data has nothing for its input {}", fmt::join(unknown, ", ")));
 }
