@@ -30,13 +30,9 @@ BlockPtr norm_block(Blueprint& blueprint, const std::string& name, std::int64_t 
 
 at::Tensor normalized(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                       double epsilon) {
-  if (!has_kernels(input)) return at::layer_norm(input, {input.size(-1)}, weight, bias, epsilon);
-  return normalized({input}, {weight, bias, epsilon});
-}
-
-at::Tensor rms_normalized(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
-  if (!has_kernels(input)) return at::rms_norm(input, {input.size(-1)}, weight, epsilon);
-  return normalized({input}, {.weight = weight, .epsilon = epsilon, .centred = false});
+  if (has_kernels(input)) return normalized({input}, {weight, bias, epsilon, /*centred=*/bias.defined()});
+  return bias.defined() ? at::layer_norm(input, {input.size(-1)}, weight, bias, epsilon)
+                        : at::rms_norm(input, {input.size(-1)}, weight, epsilon);
 }
 
 BlockPtr layer_norm(Blueprint& blueprint, const std::string& name, std::int64_t width, double epsilon) {

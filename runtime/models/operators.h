@@ -14,11 +14,9 @@ at::Tensor dropped(const at::Tensor& input, double probability);
 at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                      bool transposed = false);
 
-/// Layer normalisation over the last dimension.
+/// Layer normalisation over the last dimension. Without a bias, it is an RMS norm.
 at::Tensor normalized(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                       double epsilon);
-
-at::Tensor rms_normalized(const at::Tensor& input, const at::Tensor& weight, double epsilon);
 
 /// GELU, or its `approximate` form with tanh.
 at::Tensor gelu(const at::Tensor& input, bool approximate);

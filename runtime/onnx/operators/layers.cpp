@@ -62,9 +62,7 @@ at::Tensor normalize(const Call& call, const Shape& axes, bool centred) {
     return affine(standardized(input, moments_of(input, axes, centred), epsilon), scale, bias);
   }
   const Tensors all = alike({input, scale, bias});
-  const at::Tensor result = centred ? models::normalized(all[0], all[1], all[2], epsilon)
-                                    : models::rms_normalized(all[0], all[1], epsilon);
-  return result.to(scale.scalar_type());
+  return models::normalized(all[0], all[1], all[2], epsilon).to(scale.scalar_type());
 }
 
 Tensors layer_norm(const Call& call) {
