@@ -76,7 +76,11 @@ std::optional<LoadedCheckpoint> AutomaticSaves::load(const fs::path& path, const
   }
   has_state_ |= loaded && has_own_state(loaded->attachments);
   const fs::path folder = options.automatic_folder.value_or(path);
-  if (!checkpoint::is_checkpoint(folder)) move_to(folder);
+  if (checkpoint::is_checkpoint(folder)) return loaded;
+  move_to(folder);
+  // An earlier run has found out that the program has state of its own.
+  std::error_code ignored;
+  has_state_ |= !folder.empty() && fs::exists(folder / kIncompleteFolder, ignored);
   return loaded;
 }
 

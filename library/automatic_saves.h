@@ -58,7 +58,7 @@ class AutomaticSaves {
   void move_to(const std::filesystem::path& folder);
 
   const Adopted& model_;
-  /// Tells this engine's checkpoints from those of others that the program makes.
+  /// Tells this engine's checkpoints from those of others that the job's command makes.
   const int number_ = ++process().engines_made;
   /// Where the program last loaded or saved; empty before.
   std::filesystem::path folder_;

@@ -100,6 +100,11 @@ worker::Control* job_control(std::optional<int> rank, std::optional<int> size) {
   return control != nullptr && control->assignment().world_size == size ? control : nullptr;
 }
 
+/// How often this rank has asked since the job last started. A script may run several programs in turn.
+int count_in_job(worker::Control& control, std::string_view what) {
+  return static_cast<int>(control.store().add(fmt::format("{}/{}", what, control.assignment().rank), 1));
+}
+
 /// Like the process, it is never destroyed.
 worker::Control& open_control(const World& world, const c10::intrusive_ptr<c10d::Store>& store,
                               std::chrono::seconds timeout) {
@@ -118,6 +123,8 @@ std::unique_ptr<Process> connect(const c10::intrusive_ptr<c10d::Store>& store, c
   const World world = find_world(options);
   auto process = std::make_unique<Process>(open_control(world, store, options.timeout));
   process->world = world;
+  if (process->control.has_coordinator())
+    process->engines_made = (count_in_job(process->control, "programs") - 1) << 20;
   process->saves.seconds = find_save_seconds();
   // Unless the program has a limit of its own, the coordinator's step_timeout speaks first, and names the
   // rank.
@@ -173,7 +180,8 @@ c10::intrusive_ptr<c10d::Store> Binding::job_store() {
   worker::Control* control =
       library::job_control(library::integer_variable("RANK"), library::integer_variable("WORLD_SIZE"));
   if (control == nullptr) return {};
-  return c10::make_intrusive<comm::C10dStore>(control->store(), "torch/", /*keeps_deadlines=*/true);
+  const std::string prefix = fmt::format("torch/{}/", library::count_in_job(*control, "torch-stores"));
+  return c10::make_intrusive<comm::C10dStore>(control->store(), prefix, /*keeps_deadlines=*/true);
 }
 
 void barrier() { library::process().rounds->barrier(zero::Barrier::kExplicit); }

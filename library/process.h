@@ -53,6 +53,7 @@ struct Process : worker::Rank {
   std::unique_ptr<zero::Rounds> rounds;
   /// In the order of their creation.
   std::vector<std::shared_ptr<Shards>> shards;
+  /// In a script that runs several programs in turn, each counts from a number of its own.
   int engines_made = 0;
   int runs_named = 0;
   /// The newest engine that trains, whose steps and checkpoints are the job's.

@@ -1,16 +1,13 @@
 #include "library/torch_store.h"
 
-#include <array>
 #include <utility>
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
-#include <netinet/in.h>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <unistd.h>
 
 #include "library/environment.h"
+#include "runtime/base/host_network.h"
 
 namespace shardrun::library {
 namespace {
@@ -47,12 +44,6 @@ class TorchStore final : public KeyValueStore {
   std::string prefix_ = fmt::format("shardrun/{}/", variable("TORCHELASTIC_RESTART_COUNT"));
 };
 
-std::string text_of(const sockaddr* address, socklen_t length) {
-  std::array<char, NI_MAXHOST> host{};
-  ::getnameinfo(address, length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  return host.data();
-}
-
 bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }
 
 /// Empty if there is no route. Connecting a datagram socket sends nothing.
@@ -68,18 +59,13 @@ std::string address_towards(const std::string& host) {
   const bool routed = ::connect(descriptor, found->ai_addr, found->ai_addrlen) == 0 &&
                       ::getsockname(descriptor, address, &length) == 0;
   ::close(descriptor);
-  return routed ? text_of(address, length) : "";
+  return routed ? numeric_address(address) : "";
 }
 
 /// Of the interface, or with no name of the first that is up and not the loopback.
 std::string address_of_interface(const std::string& name) {
-  ifaddrs* all = nullptr;
-  if (::getifaddrs(&all) != 0) return "";
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(all, ::freeifaddrs);
-  for (const ifaddrs* one = all; one != nullptr; one = one->ifa_next) {
-    if (one->ifa_addr == nullptr || one->ifa_addr->sa_family != AF_INET) continue;
-    const bool usable = (one->ifa_flags & IFF_UP) != 0 && (one->ifa_flags & IFF_LOOPBACK) == 0;
-    if (name.empty() ? usable : name == one->ifa_name) return text_of(one->ifa_addr, sizeof(sockaddr_in));
+  for (const HostAddress& one : host_addresses()) {
+    if (name.empty() ? one.up && !is_loopback(one.address) : name == one.interface) return one.address;
   }
   return "";
 }
@@ -96,9 +82,8 @@ std::unique_ptr<KeyValueStore> open_master_store(const World& world, std::chrono
   const int port = integer_variable("MASTER_PORT").value_or(0);
   if (host.empty() || port == 0 || port > UINT16_MAX) {
     throw InputError(
-        "the world has {} ranks, but MASTER_ADDR and MASTER_PORT do not say where their rendezvous is; start "
-        "the "
-        "program with `shardrun run` or torchrun",
+        "the world has {} ranks, but MASTER_ADDR and MASTER_PORT do not say where their rendezvous is; "
+        "start the program with `shardrun run` or torchrun",
         world.size);
   }
   c10d::TCPStoreOptions options;
@@ -113,7 +98,7 @@ std::unique_ptr<KeyValueStore> open_master_store(const World& world, std::chrono
 std::string own_address() {
   if (const std::string names = variable("GLOO_SOCKET_IFNAME"); !names.empty()) {
     std::string address = address_of_interface(names.substr(0, names.find(',')));
-    if (address.empty()) throw InputError("GLOO_SOCKET_IFNAME is {}, which has no IPv4 address here", names);
+    if (address.empty()) throw InputError("GLOO_SOCKET_IFNAME is {}, which has no address here", names);
     return address;
   }
   const std::string master = variable("MASTER_ADDR");

@@ -31,8 +31,8 @@ endforeach()
 
 set(sources
   __init__.py _native.pyi casting.py checkpoints.py deferred.py engine.py filling.py initialization.py
-  lightning.py loader.py module_methods.py optimizers.py pretrained.py py.typed raw_access.py shards.py utils.py
-  world.py zero.py)
+  lightning.py loader.py module_methods.py optimizers.py pretrained.py py.typed raw_access.py saving.py
+  shards.py utils.py world.py zero.py)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/shardrun/)
 foreach(source ${sources})
   cmake_path(GET source FILENAME name)

@@ -162,7 +162,10 @@ void Coordinator::on(WorkerState& worker, const Joined&) {
 
 /// A worker of ours that has left is dead or soon silent. A program may go on, and attach again.
 void Coordinator::on(WorkerState& worker, const Left&) {
-  if (runs_program()) worker.joined = false;
+  if (!runs_program()) return;
+  worker.joined = false;
+  if (worker.rank == 0 && !worker.outcome && generation_.can_save)
+    hear(worker, protocol::SaveObstacle{"the program has ended"});
 }
 
 // ---- Workers' reports

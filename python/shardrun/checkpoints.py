@@ -1,10 +1,11 @@
 """What Python adds to a checkpoint: DeepSpeed's tags, and state that only Python can read."""
 
+import contextlib
 import io
 import json
 import random
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy
 import torch
@@ -48,14 +49,38 @@ def can_go_stale(client_state: dict[str, Any]) -> bool:
     return not all(isinstance(leaf, str) for leaf in tree_leaves(client_state))
 
 
-class NoClientState(dict[str, Any]):
-    """What an automatic checkpoint gives a program that had not yet saved any client state."""
+def _is_automatic(manifest: Path) -> bool:
+    return b'"automatic"' in manifest.read_bytes()
 
-    def __missing__(self, key: str) -> Any:
-        raise KeyError(
-            f"{key}: shardrun saved this checkpoint before the program had given any client_state; "
-            "use engine.global_steps, or call engine.register_client_state()"
+
+class MissingClientState(dict[str, Any]):
+    """What a program gets from a checkpoint that the engine saved before the program had saved any state.
+
+    A program that looks inside would take its own counters for 0, beside trained weights. So that is an
+    error, and such checkpoints are moved to where the next start does not find them.
+    """
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._folder = checkpoint.parent
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _refuse(self, key: object, *_default: Any) -> NoReturn:
+        aside = self._folder / "without-client-state"
+        aside.mkdir(exist_ok=True)
+        for manifest in list(self._folder.glob("checkpoint-*/manifest.json")):
+            # Another rank may be first.
+            with contextlib.suppress(OSError):
+                if _is_automatic(manifest):
+                    manifest.parent.rename(aside / manifest.parent.name)
+        raise InputError(
+            f"the program reads {key!r} from client_state, but shardrun saved this checkpoint before the "
+            f"program had given any. It is now in {aside}, so the next start is from the beginning. To lose "
+            "no steps, call engine.register_client_state() before training"
         )
+
+    __getitem__ = __contains__ = get = pop = setdefault = _refuse
 
 
 def pack(model: nn.Module, state: dict[str, Any]) -> dict[str, bytes]:
@@ -91,7 +116,7 @@ def _has_later_automatic_save(folder: Path) -> bool:
     manifests = (
         path for path in folder.glob("checkpoint-*/manifest.json") if path.stat().st_mtime_ns > tagged_at
     )
-    return any(b'"automatic"' in manifest.read_bytes() for manifest in manifests)
+    return any(map(_is_automatic, manifests))
 
 
 def locate(folder: Path, tag: object) -> Path:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +16,7 @@ from ._native import Error, InputError
 from .casting import cast
 from .loader import Loader
 from .optimizers import AdoptedOptimizer, used
+from .saving import Loaded, Saving
 from .shards import Shards
 from .world import barrier, init_distributed
 
@@ -46,8 +44,6 @@ class Engine(nn.Module):
         self.module = module
         self.training = module.training
         self.optimizer = adopted.optimizer if adopted else None
-        self.lr_scheduler = lr_scheduler
-        self.micro_steps = 0
         world = init_distributed()
         self.device = world.device
         self.global_rank = world.rank
@@ -63,12 +59,8 @@ class Engine(nn.Module):
         self._just_stepped = False
         self._in_step = False
         self._applied = False
-        self._has_run = False
         self._loader = loader
-        self._client_state: dict[str, Any] | None = None
-        self._client_state_source: Callable[[], dict[str, Any]] | None = None
-        if loader is not None:
-            loader.recover = weakref.WeakMethod(self._recover)
+        self._saving = Saving(module, shards, adopted, lr_scheduler, loader)
         self._last_step: _native.StepResult | None = None
         groups = self.optimizer.param_groups if self.optimizer else []
         self._optimized = [p for group in groups for p in group["params"] if p.is_floating_point()]
@@ -88,7 +80,7 @@ class Engine(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model, with floating-point inputs in the compute type."""
-        self._has_run = True
+        self._saving.has_run = True
         args, kwargs = cast((args, kwargs), self._config.dtype)
         outputs = self.module(*args, **kwargs)
         if not torch.is_grad_enabled():
@@ -103,11 +95,11 @@ class Engine(nn.Module):
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-step. At an accumulation boundary, together: updates, and moves the scheduler.
 
-        It then saves if the job's user, a signal or the clock wants that. For a stop it raises SystemExit(75).
+        It then saves if the job's user, a signal or the clock wants that. A stop raises SystemExit(75).
         """
         if self.optimizer is None:
             raise InputError("there is no optimizer; pass one to initialize, or add one to the configuration")
-        self.micro_steps += 1
+        self._saving.micro_steps += 1
         self._applied = self._just_stepped = False
         if self._loader is not None:
             self._loader.note_step()
@@ -125,17 +117,7 @@ class Engine(nn.Module):
         on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if self.lr_scheduler is not None and self.was_step_applied() and (lr_kwargs or not on_plateau):
             self.lr_scheduler.step(**lr_kwargs or {})
-        self._end_step(scheduler_lags=False)
-
-    def _end_step(self, scheduler_lags: bool) -> None:
-        def describe() -> _native.SaveOptions:
-            source = self._client_state_source
-            return self._save_options(
-                source() if source else self._client_state, scheduler_lags=scheduler_lags
-            )
-
-        if self._native.end_step(describe):
-            raise SystemExit(_native.STOPPED_EXIT_CODE)
+        self._saving.end_step()
 
     def should_save(self) -> bool:
         """Whether a checkpoint is wanted. After a step, all ranks get the same answer.
@@ -150,7 +132,7 @@ class Engine(nn.Module):
 
     def register_client_state(self, source: Callable[[], dict[str, Any]]) -> None:
         """Gives the checkpoints that step() saves their client_state. Every rank calls `source`."""
-        self._client_state_source = source
+        self._saving.source = source
         self._native.declare_state(True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -208,7 +190,7 @@ class Engine(nn.Module):
         moves, steps = getattr(self.lr_scheduler, "last_epoch", None), self._native.steps()
         if moves is None or steps > 1:
             on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-            self._end_step(not on_plateau and moves in (steps - 1, steps - 1 - self.skipped_steps))
+            self._saving.end_step(not on_plateau and moves in (steps - 1, steps - 1 - self.skipped_steps))
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next step() updates."""
@@ -246,8 +228,24 @@ class Engine(nn.Module):
         Under `shardrun run`, a program that reads it on every rank before its first batch is taken to count
         by it, and after a restart or a stop it is recovered here.
         """
-        self._recover()
+        self._saving.recover()
         return self._native.steps()
+
+    @property
+    def micro_steps(self) -> int:
+        return self._saving.micro_steps
+
+    @micro_steps.setter
+    def micro_steps(self, count: int) -> None:
+        self._saving.micro_steps = count
+
+    @property
+    def lr_scheduler(self) -> Any:
+        return self._saving.scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        self._saving.scheduler = scheduler
 
     @property
     def skipped_steps(self) -> int:
@@ -329,47 +327,13 @@ class Engine(nn.Module):
         save_latest: bool = True,
     ) -> Path:
         """Together. Writes save_dir/checkpoint-STEP, or with a tag the one checkpoint of save_dir/TAG."""
-        self._note_client_state(client_state or {})
+        self._saving.note_client_state(client_state or {})
         folder, keep = (Path(save_dir), 0) if tag is None else (Path(save_dir, str(tag)), 1)
-        saved = self._native.save_checkpoint(
-            folder, self._save_options(self._client_state, keep, Path(save_dir))
-        )
+        saved = self._native.save_checkpoint(folder, self._saving.options(keep, Path(save_dir)))
         if self.global_rank == 0 and save_latest:
             checkpoints.set_latest(Path(save_dir), tag)
         barrier()
         return saved
-
-    def _note_client_state(self, client_state: dict[str, Any]) -> None:
-        self._client_state = client_state
-        if checkpoints.can_go_stale(client_state):
-            self._native.declare_state(False)
-
-    def _save_options(
-        self,
-        client_state: dict[str, Any] | None,
-        keep: int = 0,
-        automatic_folder: Path | None = None,
-        scheduler_lags: bool = False,
-    ) -> _native.SaveOptions:
-        self._shards.with_buffers(self.module)
-        attachments = {}
-        if self.global_rank == 0:
-            state = {
-                "client_state": client_state,
-                "micro_steps": self.micro_steps,
-                "extra_state": checkpoints.model_extra_state(self.module),
-                "groups": self._adopted.saved_groups() if self._adopted else None,
-                "lr_scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler is not None else None,
-                "scheduler_lags": scheduler_lags,
-                "loader": self._loader.state_dict() if self._loader is not None else None,
-            }
-            attachments = checkpoints.pack(self.module, state)
-        return _native.SaveOptions(attachments, keep, checkpoints.random_state(), automatic_folder)
-
-    def _recover(self) -> None:
-        has_started = self._has_run or (self._loader is not None and self._loader.has_started)
-        if not has_started and (folder := self._native.recovery_point()):
-            self._load(folder, automatic_folder="")
 
     def load_checkpoint(
         self,
@@ -380,59 +344,20 @@ class Engine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
         weights_only: bool = False,
-    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+    ) -> Loaded:
         """Together. Returns the checkpoint's path and its client state, or two Nones if there is none.
 
         `weights_only` is torch.load's, and applies to the client state.
         """
-        return self._load(
+        return self._saving.load(
             checkpoints.locate(Path(load_dir), tag),
             automatic_folder=load_dir,
             strict=load_module_strict,
             optimizer=load_optimizer_states and not load_module_only,
             scheduler=load_lr_scheduler_states and not load_module_only,
             weights_only=weights_only,
+            accumulation_steps=self._accumulation_steps,
         )
-
-    def _load(
-        self,
-        path: Path,
-        *,
-        automatic_folder: str | Path,
-        strict: bool = True,
-        optimizer: bool = True,
-        scheduler: bool = True,
-        weights_only: bool = False,
-    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        training = optimizer and self._adopted is not None
-        native = self._shards.with_buffers(self.module)
-        loaded = native.load_checkpoint(path, training, strict, os.fsencode(automatic_folder))
-        if loaded is None:
-            return None, None
-        checkpoint, attachments, random_state = loaded
-        state = checkpoints.unpack(attachments, weights_only)
-        client_state = state.get("client_state", {})
-        checkpoints.restore_extra_state(self.module, state.get("extra_state", {}))
-        if training:
-            self.micro_steps = state.get("micro_steps", native.steps() * self._accumulation_steps)
-            if client_state is not None:
-                self._note_client_state(client_state)
-            if self._loader is not None and state.get("loader"):
-                self._loader.load_state_dict(state["loader"])
-        if random_state:
-            checkpoints.restore_random_state(random_state)
-        if self._adopted and scheduler:
-            if state.get("groups"):
-                self._adopted.restore_groups(state["groups"])
-            if state.get("lr_scheduler") and self.lr_scheduler is not None:
-                self.lr_scheduler.load_state_dict(state["lr_scheduler"])
-        if self._adopted and (optimizer or scheduler):
-            self._adopted.show(self._native.scheduled_groups())
-        if scheduler and state.get("scheduler_lags") and self.lr_scheduler is not None:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected call of")
-                self.lr_scheduler.step()
-        return str(checkpoint), checkpoints.NoClientState() if client_state is None else client_state
 
     def destroy(self, keep_weights: bool = True) -> None:
         """Together. Frees the shards. At stage 3 the model stays usable only with `keep_weights`."""

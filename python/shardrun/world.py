@@ -24,8 +24,8 @@ def init_distributed(
 ) -> _native.World:
     """Starts torch.distributed unless the caller has, and joins the job. Only the first call counts.
 
-    Under `shardrun run` the ranks find each other through the job's own store, which takes its token. Without a
-    launcher the process is a job of one rank.
+    Under `shardrun run` the ranks find each other through the job's own store, which takes its token.
+    Without a launcher the process is a job of one rank.
     """
     global _world
     if _world is not None:

@@ -17,6 +17,7 @@ parser = argparse.ArgumentParser()
 for flag in ("loads", "counts", "registers", "asks", "tags", "handles", "steps_optimizer", "ignores_steps"):
     parser.add_argument(f"--{flag}", action="store_true")
 parser.add_argument("--stage", type=int, default=3)
+parser.add_argument("--saves_at", type=int, default=3)
 habits = parser.parse_args()
 
 torch.manual_seed(0)
@@ -66,7 +67,7 @@ for rows in batches():
         scheduler.step()
     else:
         engine.step()
-    if (step == 3 and (habits.counts or habits.tags)) or (habits.asks and engine.should_save()):
+    if (step == habits.saves_at and (habits.counts or habits.tags)) or (habits.asks and engine.should_save()):
         save()
     if (habits.asks and engine.should_stop()) or (habits.handles and Path("handled-0").exists()):
         raise SystemExit

@@ -101,7 +101,9 @@ def test_a_job_that_is_killed_at_random_ends_with_the_bits_of_an_unbroken_one(un
     shardrun(*RUN, *flags, SCRIPT, *habits, env={"SHARDRUN_INJECT": ";".join(kills)})
     assert status()["restarts"] == 3 and len(starts()) == 4
     assert_ends_as(unbroken)
-    assert [json.loads(line)["step"] for line in Path("logs/metrics.jsonl").open()] == list(range(1, 41))
+    assert [json.loads(line)["step"] for line in Path("logs/metrics.jsonl").read_text().splitlines()] == list(
+        range(1, 41)
+    )
     assert checkpoints("saved") + checkpoints("logs") == [], "only the clock had asked for them"
 
 
@@ -126,6 +128,22 @@ def test_a_program_is_never_given_a_stale_count_of_its_own(unbroken):
     assert checkpoints("saved/without-client-state") == [f"checkpoint-{status()['step']}"]
     shardrun(*RUN, SCRIPT, "--loads", "--counts")
     assert starts() == [0, 3]
+    assert_ends_as(unbroken)
+
+
+def test_a_count_that_was_never_saved_is_not_taken_for_zero(unbroken):
+    habits = ("--loads", "--counts", "--saves_at=30")
+    with slow_job(*habits):
+        shardrun("stop", "logs")
+    assert "register_client_state" in shardrun(*RUN, "--max_restarts", 1, SCRIPT, *habits)
+    assert starts() == [0] and len(checkpoints("saved/without-client-state")) == 1
+    assert_ends_as(unbroken)
+
+
+def test_programs_that_a_script_runs_in_turn_keep_apart(unbroken):
+    first = f"python {SCRIPT} --tags --saves_at=40"
+    shardrun(*RUN, "sh", "-c", f"{first} && python {SCRIPT}")
+    assert starts() == [0]
     assert_ends_as(unbroken)
 
 

@@ -1,0 +1,128 @@
+"""Saves and restores the Python side of an engine: schedulers, the loader, random numbers, client state."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from . import _native, checkpoints
+from .loader import Loader
+from .optimizers import AdoptedOptimizer
+from .shards import Shards
+from .world import init_distributed
+
+Loaded = tuple[str, dict[str, Any]] | tuple[None, None]
+
+
+class Saving:
+    """Note [Automatic saves] in library/automatic_saves.h says when and where the engine saves by itself."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        shards: Shards,
+        adopted: AdoptedOptimizer | None,
+        scheduler: Any,
+        loader: Loader | None,
+    ) -> None:
+        self.module, self.shards, self.adopted = module, shards, adopted
+        self.scheduler, self.loader = scheduler, loader
+        self.micro_steps = 0
+        self.has_run = False
+        # The last that the program saved or loaded, unless it has registered a source.
+        self.client_state: dict[str, Any] | None = None
+        self.source: Callable[[], dict[str, Any]] | None = None
+        if loader is not None:
+            loader.recover = weakref.WeakMethod(self.recover)
+
+    def note_client_state(self, client_state: dict[str, Any]) -> None:
+        self.client_state = client_state
+        if checkpoints.can_go_stale(client_state):
+            self.shards.native.declare_state(False)
+
+    def options(
+        self, keep: int = 0, automatic_folder: Path | None = None, scheduler_lags: bool = False
+    ) -> _native.SaveOptions:
+        """`scheduler_lags` says that the program has yet to move its scheduler past the last update."""
+        self.shards.with_buffers(self.module)
+        attachments = {}
+        if init_distributed().rank == 0:
+            state = {
+                "client_state": self.client_state,
+                "micro_steps": self.micro_steps,
+                "extra_state": checkpoints.model_extra_state(self.module),
+                "groups": self.adopted.saved_groups() if self.adopted else None,
+                "lr_scheduler": self.scheduler.state_dict() if self.scheduler is not None else None,
+                "scheduler_lags": scheduler_lags,
+                "loader": self.loader.state_dict() if self.loader is not None else None,
+            }
+            attachments = checkpoints.pack(self.module, state)
+        return _native.SaveOptions(attachments, keep, checkpoints.random_state(), automatic_folder)
+
+    def end_step(self, scheduler_lags: bool = False) -> None:
+        """Together, after an update. Makes the save that is wanted, if any, and for a stop exits."""
+
+        def options() -> _native.SaveOptions:
+            if self.source:
+                self.client_state = self.source()
+            return self.options(scheduler_lags=scheduler_lags)
+
+        if self.shards.native.end_step(options):
+            raise SystemExit(_native.STOPPED_EXIT_CODE)
+
+    def recover(self) -> None:
+        """The program asks how far training has come."""
+        has_started = self.has_run or (self.loader is not None and self.loader.has_started)
+        if not has_started and (folder := self.shards.native.recovery_point()):
+            self.load(folder, automatic_folder="")
+
+    def load(
+        self,
+        path: Path,
+        *,
+        automatic_folder: str | Path,
+        strict: bool = True,
+        optimizer: bool = True,
+        scheduler: bool = True,
+        weights_only: bool = False,
+        accumulation_steps: int = 1,
+    ) -> Loaded:
+        training = optimizer and self.adopted is not None
+        native = self.shards.with_buffers(self.module)
+        loaded = native.load_checkpoint(path, training, strict, os.fsencode(automatic_folder))
+        if loaded is None:
+            return None, None
+        checkpoint, attachments, random_state = loaded
+        state = checkpoints.unpack(attachments, weights_only)
+        client_state = state.get("client_state", {})
+        checkpoints.restore_extra_state(self.module, state.get("extra_state", {}))
+        if random_state:
+            checkpoints.restore_random_state(random_state)
+        if training:
+            self.micro_steps = state.get("micro_steps", native.steps() * accumulation_steps)
+            if client_state is not None:
+                self.note_client_state(client_state)
+            if self.loader is not None and state.get("loader"):
+                self.loader.load_state_dict(state["loader"])
+        if self.adopted and scheduler:
+            self._restore_schedule(self.adopted, state)
+        if self.adopted and (optimizer or scheduler):
+            self.adopted.show(native.scheduled_groups())
+        if client_state is None:
+            client_state = checkpoints.MissingClientState(checkpoint) if training else {}
+        return str(checkpoint), client_state
+
+    def _restore_schedule(self, adopted: AdoptedOptimizer, state: dict[str, Any]) -> None:
+        if state.get("groups"):
+            adopted.restore_groups(state["groups"])
+        if state.get("lr_scheduler") and self.scheduler is not None:
+            self.scheduler.load_state_dict(state["lr_scheduler"])
+            if state.get("scheduler_lags"):
+                # PyTorch would warn that the optimizer has not stepped yet.
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Detected call of")
+                    self.scheduler.step()
