@@ -1,8 +1,7 @@
 #pragma once
 
 #include "kernels/cpu/kernels.h"
-#include "kernels/passes.h"
-#include "kernels/token_passes.h"
+#include "kernels/cuda/module.h"
 
 namespace shardrun::ops {
 
@@ -11,30 +10,33 @@ namespace shardrun::ops {
 /// fixed order.
 class Backend {
  public:
-  virtual ~Backend() = default;
+  explicit Backend(const kernels::cpu::Kernels& cpu) : cpu_(&cpu) {}
+  explicit Backend(const kernels::cuda::Module& gpu) : gpu_(&gpu) {}
 
-  virtual void convert(const kernels::Convert& pass) const = 0;
+  void convert(const kernels::Convert& pass) const;
   /// Adds the result's sum of squares to `squares`, unless that is null.
-  virtual void accumulate(const kernels::Accumulate& pass, double* squares) const = 0;
-  virtual void update(const kernels::Update& pass) const = 0;
+  void accumulate(const kernels::Accumulate& pass, double* squares) const;
+  void update(const kernels::Update& pass) const;
   /// Adds the master's sum of squares to sums[0], and the direction's to sums[1].
-  virtual void add_lamb_norms(const kernels::Update& pass, double* sums) const = 0;
-  virtual void cross_entropy_forward(const kernels::CrossEntropy& pass, float* loss) const = 0;
-  virtual void cross_entropy_backward(const kernels::CrossEntropy& pass, const float* upstream) const = 0;
+  void add_lamb_norms(const kernels::Update& pass, double* sums) const;
+  void cross_entropy_forward(const kernels::CrossEntropy& pass, float* loss) const;
+  void cross_entropy_backward(const kernels::CrossEntropy& pass, const float* upstream) const;
 
-  virtual void norm_forward(const kernels::NormForward& pass) const = 0;
-  virtual void norm_backward(const kernels::NormBackward& pass) const = 0;
-  virtual void activation_forward(const kernels::Activation& pass, void* output) const = 0;
-  virtual void activation_backward(const kernels::Activation& pass,
-                                   const kernels::ActivationGradients& gradients) const = 0;
-  virtual void rotate(const kernels::Rotate& pass) const = 0;
-  virtual void add_bands(const kernels::AddBands& pass) const = 0;
+  void norm_forward(const kernels::NormForward& pass) const;
+  void norm_backward(const kernels::NormBackward& pass) const;
+  void activation_forward(const kernels::Activation& pass, void* output) const;
+  void activation_backward(const kernels::Activation& pass,
+                           const kernels::ActivationGradients& gradients) const;
+  void rotate(const kernels::Rotate& pass) const;
+  void add_bands(const kernels::AddBands& pass) const;
+
+ private:
+  /// One of the two is null.
+  const kernels::cpu::Kernels* cpu_ = nullptr;
+  const kernels::cuda::Module* gpu_ = nullptr;
 };
 
-/// Both throw InputError if SHARDRUN_CPU_ISA names what this processor does not run.
+/// Throws InputError if SHARDRUN_CPU_ISA names what this processor does not run.
 const kernels::cpu::Kernels& cpu_kernels();
-const Backend& cpu_backend();
-/// Throws InputError if there is no CUDA module.
-const Backend& cuda_backend();
 
 }  // namespace shardrun::ops

@@ -10,7 +10,6 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
-#include "kernels/cpu/kernels.h"
 #include "runtime/base/error.h"
 #include "runtime/ops/flat.h"
 #include "runtime/ops/gpu.h"
@@ -234,7 +233,7 @@ void cpu_matmul(const at::Tensor& left, const at::Tensor& right, float scale, co
   if (result.stride(-1) != 1 && result.size(-1) != 1)
     throw Error("matmul: the result's rows must be contiguous");
   const Operands operands("matmul", c10::kCPU);
-  operands.backend();  // Which reports a bad choice of instruction set.
+  const auto multiply = cpu_kernels().matmul;
   const Matrices lefts(operands, "the left operand", left, /*transposable=*/true);
   const Matrices rights(operands, "the right operand", right, /*transposable=*/true);
   const Matrices addends(operands, "the addend", addend.defined() ? addend.expand(result.sizes()) : addend,
@@ -260,17 +259,17 @@ void cpu_matmul(const at::Tensor& left, const at::Tensor& right, float scale, co
       const std::int64_t row = task % grid.count % grid.down * grid.height;
       const std::int64_t column = task % grid.count / grid.down * grid.width;
       const kernels::Matrix out = results.from(index, row, column);
-      kernels::cpu::kernels().matmul({.rows = std::min(grid.height, rows - row),
-                                      .columns = std::min(grid.width, columns - column),
-                                      .depth = depth,
-                                      .left = lefts.from(index, row, 0),
-                                      .right = rights.from(index, 0, column),
-                                      .scale = scale,
-                                      .addend = addends.from(index, row, column),
-                                      .result = const_cast<void*>(out.data),
-                                      .result_type = out.type,
-                                      .result_stride = out.row_stride},
-                                     scratch.mutable_data_ptr<float>());
+      multiply({.rows = std::min(grid.height, rows - row),
+                .columns = std::min(grid.width, columns - column),
+                .depth = depth,
+                .left = lefts.from(index, row, 0),
+                .right = rights.from(index, 0, column),
+                .scale = scale,
+                .addend = addends.from(index, row, column),
+                .result = const_cast<void*>(out.data),
+                .result_type = out.type,
+                .result_stride = out.row_stride},
+               scratch.mutable_data_ptr<float>());
     }
   });
 }

@@ -1,15 +1,16 @@
 #include "runtime/ops/operands.h"
 
 #include "runtime/base/error.h"
+#include "runtime/ops/gpu.h"
 
 namespace shardrun::ops {
 
 Operands::Operands(std::string_view operation, c10::Device device)
     : operation_(operation), device_(device), guard_(device) {}
 
-const Backend& Operands::backend() const {
-  if (device_.is_cpu()) return cpu_backend();
-  if (device_.is_cuda()) return cuda_backend();
+Backend Operands::backend() const {
+  if (device_.is_cpu()) return Backend(cpu_kernels());
+  if (device_.is_cuda()) return Backend(gpu_module());
   throw Error("{}: there are no kernels for {}; use a CPU or an NVIDIA GPU", operation_, device_.str());
 }
 

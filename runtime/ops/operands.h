@@ -17,7 +17,8 @@ class Operands {
   /// `operation` is a literal, for messages.
   Operands(std::string_view operation, c10::Device device);
 
-  const Backend& backend() const;
+  /// Throws InputError if the kernels for this device cannot be loaded.
+  Backend backend() const;
 
   /// Throws unless the type is fp32, bf16 or fp16. `name` is what a message calls the tensor, here and below.
   kernels::Type type_of(std::string_view name, const at::Tensor& tensor) const;

@@ -28,7 +28,7 @@ class Rows {
                .type = operands_.type_of("the input", input)};
   }
 
-  const Backend& backend() const { return operands_.backend(); }
+  Backend backend() const { return operands_.backend(); }
   const kernels::Tokens& tokens() const { return tokens_; }
 
   /// Null for a tensor that is not there.
