@@ -1,18 +1,21 @@
 #include "runtime/ops/gpu.h"
 
+#include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
+#include <fmt/ranges.h>
 #include <link.h>
 
 #include "runtime/base/error.h"
-#include "runtime/ops/gpu_support.h"
 
 namespace shardrun::ops {
 namespace {
@@ -20,6 +23,9 @@ namespace {
 using kernels::cuda::Module;
 
 constexpr const char* kModuleVariable = "SHARDRUN_CUDA_MODULE";
+/// CUDA 13 dropped the GPUs before Turing. PyPI's PyTorch has been built with it since 2.11.
+constexpr int kCuda13 = 13000;
+constexpr int kTuring = 75;
 
 /// The program or the shared library that this code was linked into.
 std::filesystem::path own_binary() {
@@ -81,6 +87,19 @@ std::string list_architectures(const Module& module) {
   return list;
 }
 
+/// The number after each `prefix`: 90 for "code=sm_90a".
+std::vector<int> numbers_after(std::string_view prefix, std::string_view text) {
+  std::vector<int> numbers;
+  for (std::size_t at = text.find(prefix); at != std::string_view::npos; at = text.find(prefix, at + 1)) {
+    std::from_chars(text.data() + at + prefix.size(), text.data() + text.size(), numbers.emplace_back());
+  }
+  return numbers;
+}
+
+std::string describe(const GpuProperties& gpu) {
+  return fmt::format("{} (compute capability {}.{})", gpu.name, gpu.major, gpu.minor);
+}
+
 }  // namespace
 
 const Module& gpu_module() {
@@ -110,6 +129,36 @@ void* native_stream(c10::Device device) {
   void* stream = nullptr;
   if (get_stream(index_of(device), &stream) != 0) throw Error("PyTorch has no stream on {}", device.str());
   return stream;
+}
+
+std::string torch_problem(const TorchOnGpu& facts) {
+  const int capability = facts.gpu.major * 10 + facts.gpu.minor;
+  const std::string gpu = describe(facts.gpu);
+  const std::string advice = fmt::format(
+      "install {}, and then shardrun again; or use --device cpu",
+      capability < kTuring || facts.driver_version < kCuda13
+          ? "PyTorch 2.10 (pip install --force-reinstall torch==2.10.0) or a cu126 build of a later one"
+          : "a current PyTorch with CUDA (pip install --force-reinstall torch)");
+
+  if (!facts.torch_sees_gpus) {
+    if (facts.torch_cuda_version == 0) {
+      return fmt::format("this PyTorch was built without CUDA, so it cannot use {}; {}", gpu, advice);
+    }
+    return fmt::format(
+        "this PyTorch, built for CUDA {}, does not see {}, whose driver is for up to CUDA {}; {}",
+        format_cuda_version(facts.torch_cuda_version), gpu, format_cuda_version(facts.driver_version),
+        advice);
+  }
+
+  const std::vector<int> binaries = numbers_after("code=sm_", facts.torch_config);
+  const std::vector<int> ptx = numbers_after("code=compute_", facts.torch_config);
+  const auto older = [&](int architecture) { return architecture <= capability; };
+  const auto fits = [&](int architecture) {
+    return architecture / 10 == facts.gpu.major && older(architecture);
+  };
+  if (binaries.empty() || std::ranges::any_of(binaries, fits) || std::ranges::any_of(ptx, older)) return {};
+  return fmt::format("this PyTorch has no kernels for {}, only for sm_{}; {}", gpu,
+                     fmt::join(binaries, ", sm_"), advice);
 }
 
 void require_gpu(c10::Device device) {

@@ -29,6 +29,20 @@ GpuProperties gpu_properties(c10::Device device);
 /// The cudaStream_t of this thread's current stream on the device.
 void* native_stream(c10::Device device);
 
+/// What decides whether a PyTorch can use a GPU. CUDA 12.9 is 12090.
+struct TorchOnGpu {
+  /// 0 in a build without CUDA.
+  int torch_cuda_version = 0;
+  bool torch_sees_gpus = false;
+  /// The text of torch.__config__.show(), whose flags of nvcc name the architectures.
+  std::string torch_config;
+  int driver_version = 0;
+  GpuProperties gpu;
+};
+
+/// Says why this PyTorch cannot use the GPU, and which one to install. Empty if it can.
+std::string torch_problem(const TorchOnGpu& facts);
+
 /// Throws an InputError that says what to install, unless the driver, our kernels and this PyTorch all serve
 /// the GPU. Call it before LibTorch is asked to use the GPU; it also works in a PyTorch without CUDA.
 void require_gpu(c10::Device device);

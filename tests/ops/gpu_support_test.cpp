@@ -1,7 +1,7 @@
-#include "runtime/ops/gpu_support.h"
-
 #include <fmt/format.h>
 #include <gmock/gmock.h>
+
+#include "runtime/ops/gpu.h"
 
 namespace shardrun::ops {
 namespace {
