@@ -1,5 +1,5 @@
 shardrun_library(comm
-  SOURCES backend_transport.cpp call.cpp connect.cpp gloo.cpp group.cpp nccl.cpp runner.cpp shared_segment.cpp
+  SOURCES backend_transport.cpp call.cpp collectives.cpp connect.cpp gloo.cpp nccl.cpp runner.cpp shared_segment.cpp
           shm_link.cpp stream_event.cpp transport.cpp
   PUBLIC shardrun::base shardrun::ops shardrun::torch
   PRIVATE ${CMAKE_DL_LIBS})

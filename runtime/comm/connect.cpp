@@ -11,7 +11,6 @@
 
 #include "runtime/base/error.h"
 #include "runtime/comm/gloo.h"
-#include "runtime/comm/group.h"
 #include "runtime/comm/nccl.h"
 #include "runtime/comm/shared_segment.h"
 #include "runtime/comm/shm_link.h"
@@ -77,6 +76,9 @@ void exit_if_failed(Transport& transport, const GroupOptions& options) {
 }
 
 GroupParts connect_parts(KeyValueStore& store, const GroupOptions& options, Activity& activity) {
+  if (options.world_size == 1) {
+    return {.transport = solo_transport(), .runner = host_runner(activity, /*overlap=*/false)};
+  }
   const std::string prefix =
       fmt::format("comm/{}/", store.add(fmt::format("comm/groups/{}", options.rank), 1));
   const int remote = find_remote_rank(store, prefix, options);
@@ -110,12 +112,8 @@ std::unique_ptr<Collectives> connect(KeyValueStore& store, const GroupOptions& o
   check_options(options);
   static Activity unwatched;
   Activity& activity = options.activity != nullptr ? *options.activity : unwatched;
-  if (options.world_size == 1) {
-    return make_group(options, activity,
-                      {.transport = solo_transport(), .runner = host_runner(activity, /*overlap=*/false)});
-  }
-  auto group = make_group(options, activity, connect_parts(store, options, activity));
-  if (!options.device.is_cpu()) {
+  auto group = std::make_unique<Collectives>(options, activity, connect_parts(store, options, activity));
+  if (options.world_size > 1 && !options.device.is_cpu()) {
     // NCCL connects lazily for each kind of operation. A broken link between GPUs should show now, and
     // not in the first step.
     constexpr std::int64_t kNumel = 1 << 16;

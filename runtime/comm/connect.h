@@ -4,7 +4,6 @@
 
 #include "runtime/base/key_value_store.h"
 #include "runtime/comm/collectives.h"
-#include "runtime/comm/group_options.h"
 
 namespace shardrun::comm {
 

@@ -7,9 +7,21 @@
 #include <c10/core/Device.h>
 
 #include "runtime/base/activity.h"
-#include "runtime/comm/collectives.h"
+#include "runtime/comm/stream_event.h"
 
 namespace shardrun::comm {
+
+/// A collective under way. It keeps its tensors alive.
+class Work {
+ public:
+  virtual ~Work() = default;
+  /// Orders what follows after the collective: blocks on a CPU, and on a GPU makes the current stream
+  /// wait. From then on the tensors may be used there, reused or freed. Other streams may call it too.
+  void wait(WaitSite site = WaitSite::current()) { wait_at(site); }
+
+ private:
+  virtual void wait_at(WaitSite site) = 0;
+};
 
 /// Adds its lifetime to Activity::waited_nanoseconds.
 class WaitTimer {

@@ -12,7 +12,6 @@
 #include "runtime/base/error.h"
 #include "runtime/comm/backend_transport.h"
 #include "runtime/comm/gloo.h"
-#include "runtime/comm/group.h"
 #include "runtime/comm/shared_segment.h"
 #include "tests/comm/ranks.h"
 #include "tests/support/temp_folder.h"
@@ -325,14 +324,14 @@ TEST(BackendTransport, MatchesPlainArithmetic) {
       const comm::GroupOptions options = options_for(Mode::kGloo, rank, 3);
       auto transport =
           comm::backend_transport(std::make_unique<GlooBackend>(store, options), c10::kCPU, summing, 4096);
-      const auto group = comm::make_group(options, activity,
-                                          {.rounds = comm::connect_gloo(store, "rounds", options, 64),
-                                           .transport = std::move(transport),
-                                           .runner = comm::host_runner(activity, /*overlap=*/false)});
+      Collectives group(options, activity,
+                        {.rounds = comm::connect_gloo(store, "rounds", options, 64),
+                         .transport = std::move(transport),
+                         .runner = comm::host_runner(activity, /*overlap=*/false)});
       for (const std::int64_t numel : {0, 5, 701}) {
-        check_every_form(*group, c10::kCPU, numel, summing == comm::Summing::kAllToAll);
+        check_every_form(group, c10::kCPU, numel, summing == comm::Summing::kAllToAll);
       }
-      EXPECT_EQ(count_ranks(*group), 3);
+      EXPECT_EQ(count_ranks(group), 3);
     });
   }
 }
