@@ -1,8 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <vector>
 
+#include "runtime/comm/group_options.h"
 #include "runtime/comm/transport.h"
 
 namespace shardrun::comm {
@@ -17,35 +18,37 @@ enum class Summing {
   kWidened,
 };
 
-/// The plain collectives of a library such as NCCL, on flat tensors and the current stream.
-class Backend {
+/// Builds a Transport on the plain collectives of a library such as NCCL, which a subclass supplies. It keeps
+/// two buffers of `staging_bytes` on the group's device, so all calls must be made on one stream.
+class BackendTransport : public Transport {
  public:
-  Backend(int rank, int world_size) : rank_(rank), world_size_(world_size) {}
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
-  virtual ~Backend() = default;
+  BackendTransport(const GroupOptions& options, Summing summing, std::int64_t staging_bytes);
 
-  int rank() const { return rank_; }
-  int world_size() const { return world_size_; }
+  void all_gather(const Call& call, const at::Tensor& shard, const at::Tensor& full) final;
+  void reduce_scatter(const Call& call, const Summation& sum) final;
 
-  /// `own` is this rank's slice of `whole`.
-  virtual void all_gather(const at::Tensor& own, const at::Tensor& whole) = 0;
-  /// Slice r of `to` becomes this rank's slice of rank r's `from`.
-  virtual void all_to_all(const at::Tensor& from, const at::Tensor& to) = 0;
-  /// `to` becomes the sum of this rank's slice of every rank's `from`. Both are fp32.
-  virtual void reduce_scatter(const at::Tensor& from, const at::Tensor& to) = 0;
-  /// See Transport::check() and Transport::close().
-  virtual void check() {}
-  virtual void close() {}
+ protected:
+  const int rank_;
+  const int world_size_;
+  const c10::Device device_;
 
  private:
-  int rank_;
-  int world_size_;
-};
+  /// `own` is this rank's slice of `whole`. All three work on flat tensors and the current stream.
+  virtual void plain_all_gather(const at::Tensor& own, const at::Tensor& whole) = 0;
+  /// Slice r of `to` becomes this rank's slice of rank r's `from`.
+  virtual void plain_all_to_all(const at::Tensor& from, const at::Tensor& to) = 0;
+  /// `to` becomes the sum of this rank's slice of every rank's `from`. Both are fp32.
+  virtual void plain_reduce_scatter(const at::Tensor& from, const at::Tensor& to) = 0;
 
-/// Builds a Transport on a Backend. It keeps two buffers of `staging_bytes` on `device`, so all calls must be
-/// made on one stream.
-std::unique_ptr<Transport> backend_transport(std::unique_ptr<Backend> backend, c10::Device device,
-                                             Summing summing, std::int64_t staging_bytes);
+  at::Tensor staging(at::Tensor& buffer, std::int64_t numel, at::ScalarType dtype) const;
+  at::Tensor pack(const at::Tensor& full, const Call& call, std::int64_t begin, std::int64_t numel,
+                  at::ScalarType dtype);
+  std::vector<at::Tensor> exchange(const at::Tensor& packed);
+
+  Summing summing_;
+  std::int64_t staging_bytes_;
+  at::Tensor outgoing_;
+  at::Tensor incoming_;
+};
 
 }  // namespace shardrun::comm

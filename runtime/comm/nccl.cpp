@@ -63,48 +63,48 @@ struct NcclFunctions {
 #undef SHARDRUN_NCCL_FUNCTION
 };
 
-class NcclBackend final : public Backend {
+class NcclTransport final : public BackendTransport {
  public:
-  NcclBackend(KeyValueStore& store, const std::string& key, const GroupOptions& options, c10::Device device)
-      : Backend(options.rank, options.world_size), device_(device) {
+  NcclTransport(KeyValueStore& store, const std::string& key, const GroupOptions& options, Summing summing)
+      : BackendTransport(options, summing, kDeviceStagingBytes) {
     nccl::UniqueId id{};
-    if (rank() == 0) {
+    if (rank_ == 0) {
       require(api_.ncclGetUniqueId(&id), "start-up");
       store.set(key, {id.bytes.begin(), id.bytes.end()});
     } else {
       store.get(key).copy(id.bytes.data(), id.bytes.size());
     }
-    require(api_.ncclCommInitRank(&communicator_, world_size(), id, rank()), "start-up");
+    require(api_.ncclCommInitRank(&communicator_, world_size_, id, rank_), "start-up");
   }
 
-  ~NcclBackend() override {
+  ~NcclTransport() override {
     // An orderly end flushes what peers still wait for, but may itself wait for them.
     end(failed_ || std::uncaught_exceptions() > 0 ? api_.ncclCommAbort : api_.ncclCommDestroy);
   }
 
-  void all_gather(const at::Tensor& own, const at::Tensor& whole) override {
+  void plain_all_gather(const at::Tensor& own, const at::Tensor& whole) override {
     require(api_.ncclAllGather(own.const_data_ptr(), whole.data_ptr(), own.nbytes(), nccl::Type::kByte,
                                open_communicator(), ops::native_stream(device_)),
             "a gather");
   }
 
-  void all_to_all(const at::Tensor& from, const at::Tensor& to) override {
+  void plain_all_to_all(const at::Tensor& from, const at::Tensor& to) override {
     constexpr std::string_view kDuring = "an exchange of gradients";
-    const std::size_t bytes = from.nbytes() / world_size();
+    const std::size_t bytes = from.nbytes() / world_size_;
     const auto* outgoing = static_cast<const std::byte*>(from.const_data_ptr());
     auto* incoming = static_cast<std::byte*>(to.data_ptr());
     nccl::Communicator* communicator = open_communicator();
     void* stream = ops::native_stream(device_);
     require(api_.ncclGroupStart(), kDuring);
     // ncclGroupEnd() returns the first error of these.
-    for (int peer = 0; peer < world_size(); ++peer) {
+    for (int peer = 0; peer < world_size_; ++peer) {
       api_.ncclSend(outgoing + peer * bytes, bytes, nccl::Type::kByte, peer, communicator, stream);
       api_.ncclRecv(incoming + peer * bytes, bytes, nccl::Type::kByte, peer, communicator, stream);
     }
     require(api_.ncclGroupEnd(), kDuring);
   }
 
-  void reduce_scatter(const at::Tensor& from, const at::Tensor& to) override {
+  void plain_reduce_scatter(const at::Tensor& from, const at::Tensor& to) override {
     require(api_.ncclReduceScatter(from.const_data_ptr(), to.data_ptr(), to.numel(), nccl::Type::kFloat,
                                    nccl::Operation::kSum, open_communicator(), ops::native_stream(device_)),
             "a sum of gradients");
@@ -141,7 +141,7 @@ class NcclBackend final : public Backend {
     failed_ = true;
     const std::string_view detail = api_.ncclGetLastError(communicator_);
     const std::string message =
-        fmt::format("NCCL failed on rank {} during {}: {}{}{}; NCCL_DEBUG=INFO shows more", rank(), during,
+        fmt::format("NCCL failed on rank {} during {}: {}{}{}; NCCL_DEBUG=INFO shows more", rank_, during,
                     api_.ncclGetErrorString(result), detail.empty() ? "" : ": ", detail);
     if (result == Result::kRemoteError) throw PeerError("{}", message);
     throw Error("{}", message);
@@ -156,7 +156,6 @@ class NcclBackend final : public Backend {
   }
 
   const NcclFunctions api_;
-  const c10::Device device_;
   /// Keeps check() from a communicator that is ending.
   std::mutex mutex_;
   nccl::Communicator* communicator_ = nullptr;
@@ -173,12 +172,12 @@ std::optional<int> nccl_version() {
 }
 
 std::unique_ptr<Transport> nccl_transport(KeyValueStore& store, const std::string& prefix,
-                                          const GroupOptions& options, bool one_host) {
+                                          GroupOptions options, bool one_host) {
   // NCCL takes the thread's current device.
   const c10::DeviceGuard guard(options.device);
-  const c10::Device device = guard.current_device();
-  return backend_transport(std::make_unique<NcclBackend>(store, prefix + "id", options, device), device,
-                           one_host ? Summing::kAllToAll : Summing::kWidened, kDeviceStagingBytes);
+  options.device = guard.current_device();
+  return std::make_unique<NcclTransport>(store, prefix + "id", options,
+                                         one_host ? Summing::kAllToAll : Summing::kWidened);
 }
 
 }  // namespace shardrun::comm

@@ -15,6 +15,6 @@ std::optional<int> nccl_version();
 
 /// Blocks until every rank has called it. NCCL opens its connections at the first collectives.
 std::unique_ptr<Transport> nccl_transport(KeyValueStore& store, const std::string& prefix,
-                                          const GroupOptions& options, bool one_host);
+                                          GroupOptions options, bool one_host);
 
 }  // namespace shardrun::comm

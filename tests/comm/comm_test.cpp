@@ -288,25 +288,25 @@ TEST(Connect, SharedMemoryFitsASmallFileSizeLimit) {
   ::setrlimit(RLIMIT_FSIZE, &before);
 }
 
-class GlooBackend final : public comm::Backend {
+class GlooTransport final : public comm::BackendTransport {
  public:
-  GlooBackend(KeyValueStore& store, const comm::GroupOptions& options)
-      : Backend(options.rank, options.world_size), gloo_(comm::connect_gloo_backend(store, "", options)) {}
+  GlooTransport(KeyValueStore& store, const comm::GroupOptions& options, comm::Summing summing)
+      : BackendTransport(options, summing, 4096), gloo_(comm::connect_gloo_backend(store, "", options)) {}
 
-  void all_gather(const at::Tensor& own, const at::Tensor& whole) override {
+  void plain_all_gather(const at::Tensor& own, const at::Tensor& whole) override {
     at::Tensor input = own;
     at::Tensor output = whole;
     gloo_->_allgather_base(output, input)->wait();
   }
 
-  void all_to_all(const at::Tensor& from, const at::Tensor& to) override {
+  void plain_all_to_all(const at::Tensor& from, const at::Tensor& to) override {
     at::Tensor input = from;
     at::Tensor output = to;
     std::vector<std::int64_t> even;
     gloo_->alltoall_base(output, input, even, even)->wait();
   }
 
-  void reduce_scatter(const at::Tensor& from, const at::Tensor& to) override {
+  void plain_reduce_scatter(const at::Tensor& from, const at::Tensor& to) override {
     at::Tensor input = from;
     at::Tensor output = to;
     gloo_->_reduce_scatter_base(output, input)->wait();
@@ -322,8 +322,7 @@ TEST(BackendTransport, MatchesPlainArithmetic) {
     on_threads(3, [&](KeyValueStore& store, int rank) {
       Activity activity;
       const comm::GroupOptions options = options_for(Mode::kGloo, rank, 3);
-      auto transport =
-          comm::backend_transport(std::make_unique<GlooBackend>(store, options), c10::kCPU, summing, 4096);
+      auto transport = std::make_unique<GlooTransport>(store, options, summing);
       Collectives group(options, activity,
                         {.rounds = comm::connect_gloo(store, "rounds", options, 64),
                          .transport = std::move(transport),
