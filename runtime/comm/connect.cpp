@@ -10,10 +10,8 @@
 #include <ATen/ops/zeros.h>
 
 #include "runtime/base/error.h"
-#include "runtime/comm/gloo.h"
 #include "runtime/comm/nccl.h"
 #include "runtime/comm/shared_segment.h"
-#include "runtime/comm/shm_link.h"
 
 namespace shardrun::comm {
 namespace {

@@ -1,5 +1,3 @@
-#include "runtime/comm/gloo.h"
-
 #include <csignal>
 #include <cstring>
 #include <mutex>
@@ -11,6 +9,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/comm/c10d_store.h"
+#include "runtime/comm/link.h"
 #include "runtime/comm/muted_cout.h"
 
 namespace shardrun::comm {

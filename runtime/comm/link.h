@@ -4,8 +4,17 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <string>
 
+#include <c10/util/intrusive_ptr.h>
+
+#include "runtime/base/key_value_store.h"
 #include "runtime/comm/call.h"
+#include "runtime/comm/group_options.h"
+
+namespace c10d {
+class Backend;
+}
 
 namespace shardrun::comm {
 
@@ -68,5 +77,16 @@ struct Links {
 };
 
 inline constexpr std::int64_t kRoundBytes = 16 << 10;
+
+/// Links through shared memory, for ranks on one host. Every rank calls it.
+Links connect_shm(KeyValueStore& store, const std::string& prefix, const GroupOptions& options);
+
+/// A link over Gloo connections of its own, for messages of up to `capacity` bytes. Every rank calls it.
+std::unique_ptr<Link> connect_gloo(KeyValueStore& store, const std::string& prefix,
+                                   const GroupOptions& options, std::int64_t capacity);
+
+/// A ProcessGroupGloo that listens on `options.address` only. Every rank calls it.
+c10::intrusive_ptr<c10d::Backend> connect_gloo_backend(KeyValueStore& store, const std::string& prefix,
+                                                       const GroupOptions& options);
 
 }  // namespace shardrun::comm

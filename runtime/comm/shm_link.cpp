@@ -1,5 +1,3 @@
-#include "runtime/comm/shm_link.h"
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -16,6 +14,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/host_cores.h"
+#include "runtime/comm/link.h"
 #include "runtime/comm/shared_segment.h"
 
 // Each rank has two slots on each link, and writes them in turn. An exchange is then a single barrier:

@@ -11,7 +11,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/comm/backend_transport.h"
-#include "runtime/comm/gloo.h"
+#include "runtime/comm/link.h"
 #include "runtime/comm/shared_segment.h"
 #include "tests/comm/ranks.h"
 #include "tests/support/temp_folder.h"
