@@ -30,7 +30,7 @@ enum class Reduction { kSum, kMin, kMax, kOr };
 /// PeerError.
 class Collectives {
  public:
-  /// It checks and numbers each call, and passes it on to the parts.
+  /// The group checks and numbers each call, and passes it on to the parts. Programs call connect().
   Collectives(const GroupOptions& options, Activity& activity, GroupParts parts);
   /// Aborts the transport first, so that the runner stops without waiting for a peer.
   ~Collectives() { parts_.transport->abort(); }

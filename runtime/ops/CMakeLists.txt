@@ -1,7 +1,6 @@
 shardrun_library(ops
-  SOURCES
-    attention.cpp backend.cpp cross_entropy.cpp dropout.cpp flat.cpp gpu.cpp
-    operands.cpp matmul.cpp self_check.cpp threads.cpp tokens.cpp
+  SOURCES attention.cpp backend.cpp cross_entropy.cpp dropout.cpp flat.cpp gpu.cpp matmul.cpp operands.cpp
+          self_check.cpp threads.cpp tokens.cpp
   PUBLIC shardrun::base shardrun::kernels shardrun::torch
   PRIVATE ${CMAKE_DL_LIBS})
 if(SHARDRUN_CUDA)
