@@ -1,7 +1,7 @@
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 shardrun_library(checkpoint
-  SOURCES checksum.cpp disk.cpp float_types.cpp folder.cpp group.cpp ledger.cpp manifest.cpp model_export.cpp
+  SOURCES checksum.cpp disk.cpp float_types.cpp folder.cpp group.cpp file_claims.cpp manifest.cpp model_export.cpp
           reader.cpp safetensors.cpp saver.cpp snapshot.cpp start.cpp
   PUBLIC shardrun::base
   PRIVATE shardrun::weights)

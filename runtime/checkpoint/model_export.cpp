@@ -117,19 +117,19 @@ void keep_aside(const OutputFolder& folder, const std::vector<std::string>& name
                      folder.path().string(), aside.string()));
 }
 
-void publish(const OutputFolder& folder, const fs::path& partial, const ModelExport& model, Ledger& ledger,
-             const Notify& notify) {
+void publish(const OutputFolder& folder, const fs::path& partial, const ModelExport& model,
+             FileClaims& claims, const Notify& notify) {
   const fs::path& home = folder.path();
   std::set<std::string> stale = displaced_files(home, model);
   std::vector<std::string> others;
   for (const std::string& name : stale) {
-    if (ledger.claim_on(home, name) != Claim::kReplace) others.push_back(name);
+    if (claims.claim_on(home, name) != Claim::kReplace) others.push_back(name);
   }
   const auto stays = [&](const std::string& name) { return same_content(home / name, partial / name); };
   if (!std::ranges::all_of(others, stays)) keep_aside(folder, others, notify);
 
   const std::vector<std::string> names = names_of(model);
-  ledger.add_written(partial, names);
+  claims.add_written(partial, names);
   const Disk& disk = folder.disk();
   for (const std::string& name : names) {
     if (fs::path(name).has_parent_path()) disk.create_folder((home / name).parent_path());
@@ -158,7 +158,7 @@ std::vector<std::string> files_in_the_way(const fs::path& folder, const ModelExp
 }
 
 void export_model(const OutputFolder& folder, const ModelExport& model, const std::vector<StateRange>& owned,
-                  const StateReader& read, Group& group, Ledger& ledger, const Progress& progress,
+                  const StateReader& read, Group& group, FileClaims& claims, const Progress& progress,
                   const Notify& notify) {
   const fs::path partial = folder.partial(kPartialKind, group.token());
   const std::shared_ptr<const WeightFiles> files =
@@ -179,7 +179,7 @@ void export_model(const OutputFolder& folder, const ModelExport& model, const st
       for (const ParameterShape& parameter : model.parameters) expected += parameter.numel();
       if (written != expected)
         throw Error("the ranks exported {} of the model's {} elements", written, expected);
-      publish(folder, partial, model, ledger, notify);
+      publish(folder, partial, model, claims, notify);
     });
   } catch (const std::exception&) {
     std::error_code ignored;
@@ -197,7 +197,7 @@ ModelExport model_of(const Reader& checkpoint, FloatType type) {
 }
 
 void export_checkpoint(const Reader& checkpoint, const ModelExport& model, const fs::path& folder,
-                       Ledger& ledger, const Notify& notify) {
+                       FileClaims& claims, const Notify& notify) {
   // Shard by shard, so that each is read once, from start to end.
   std::vector<StateRange> ranges;
   for (const FileRecord& file : checkpoint.manifest().files) {
@@ -206,7 +206,7 @@ void export_checkpoint(const Reader& checkpoint, const ModelExport& model, const
   Group alone;
   export_model(
       OutputFolder(folder), model, ranges,
-      [&](const StateRange& range, std::span<float> out) { checkpoint.read(range, out); }, alone, ledger,
+      [&](const StateRange& range, std::span<float> out) { checkpoint.read(range, out); }, alone, claims,
       ignore_progress, notify);
 }
 

@@ -8,10 +8,10 @@
 
 #include "runtime/base/progress.h"
 #include "runtime/base/state.h"
+#include "runtime/checkpoint/file_claims.h"
 #include "runtime/checkpoint/float_types.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/group.h"
-#include "runtime/checkpoint/ledger.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/reader.h"
 
@@ -46,10 +46,10 @@ std::vector<std::string> files_in_the_way(const std::filesystem::path& folder, c
 
 /// Writes a Hugging Face folder. Each rank streams the masters among its `owned` ranges into one
 /// model.safetensors. Files are replaced by rename once all are whole, so a failure leaves the folder as
-/// it was. Files in the way that rank 0's `ledger` may not replace are kept in a subfolder, and the new ones
-/// enter the ledger. Every rank calls it.
+/// it was. Files in the way that rank 0's `claims` do not let it replace are kept in a subfolder, and the
+/// new ones are claimed. Every rank calls it.
 void export_model(const OutputFolder& folder, const ModelExport& model, const std::vector<StateRange>& owned,
-                  const StateReader& read, Group& group, Ledger& ledger, const Progress& progress,
+                  const StateReader& read, Group& group, FileClaims& claims, const Progress& progress,
                   const Notify& notify);
 
 /// Describes the export of the model that a checkpoint holds.
@@ -57,6 +57,6 @@ ModelExport model_of(const Reader& checkpoint, FloatType type);
 
 /// As export_model, from a verified checkpoint and in one process.
 void export_checkpoint(const Reader& checkpoint, const ModelExport& model,
-                       const std::filesystem::path& folder, Ledger& ledger, const Notify& notify);
+                       const std::filesystem::path& folder, FileClaims& claims, const Notify& notify);
 
 }  // namespace shardrun::checkpoint

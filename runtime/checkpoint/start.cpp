@@ -148,7 +148,7 @@ Start find_start(const OutputFolder& folder, const StartOptions& options, Group&
   return start;
 }
 
-void clear_the_way(const OutputFolder& folder, const Start& start, const Notify& notify) {
+void prepare_folder(const OutputFolder& folder, const Start& start, const Notify& notify) {
   try {
     folder.remove_partials();
   } catch (const Error& error) {

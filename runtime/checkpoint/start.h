@@ -41,6 +41,6 @@ Start find_start(const OutputFolder& folder, const StartOptions& options, Group&
 
 /// Leaves the start as the folder's newest checkpoint, or the folder with none. Rank 0 calls it before
 /// any rank saves. Only what is overwritten is deleted; the rest is set aside.
-void clear_the_way(const OutputFolder& folder, const Start& start, const Notify& notify);
+void prepare_folder(const OutputFolder& folder, const Start& start, const Notify& notify);
 
 }  // namespace shardrun::checkpoint

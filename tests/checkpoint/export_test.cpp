@@ -30,12 +30,12 @@ bool holds_masters(const fs::path& folder, std::int64_t step) {
 
 class Export : public testing::Test {
  protected:
-  /// As the run of that name, whose ledger is read anew.
+  /// As the run of that name, whose claims are read anew.
   std::vector<std::string> run(const std::string& run_id, int world_size, std::int64_t step, Disk disk = {}) {
     const OutputFolder folder(out_, std::move(disk));
     return on_ranks(world_size, [&](Group& group) {
-      Ledger ledger(root_.path(), run_id);
-      export_model(folder, model_, owned_by(group.rank(), world_size), state_at(step), group, ledger,
+      FileClaims claims(root_.path(), run_id);
+      export_model(folder, model_, owned_by(group.rank(), world_size), state_at(step), group, claims,
                    ignore_progress, say_nothing);
     });
   }
@@ -54,7 +54,7 @@ TEST_F(Export, RanksAndACheckpointGiveTheSameFolder) {
 
   save(root_.path(), 2, {10});
   const Reader checkpoint(root_.path() / "checkpoint-10");
-  Ledger none;
+  FileClaims none;
   export_checkpoint(checkpoint, model_of(checkpoint, FloatType::kF32), root_.path() / "alone", none,
                     say_nothing);
   for (const std::string& name : names_in(out_)) {
@@ -109,15 +109,15 @@ TEST_F(Export, BareWeightsLeaveTheUsersConfigurationAlone) {
   EXPECT_THAT(files_in_the_way(out_, model_), ElementsAre("pytorch_model.bin"));
 }
 
-TEST_F(Export, ALedgerKnowsAFileByNameAndContent) {
+TEST_F(Export, AClaimKnowsAFileByNameAndContent) {
   // Large enough to be sampled.
   fs::resize_file(root_.write("out/model.safetensors", "header"), 100 << 20);
-  Ledger(root_.path(), "a").add_written(out_, {"model.safetensors"});
-  Ledger(root_.path(), "b").add(Claim::kReplace, out_, {"model.safetensors"});
-  EXPECT_EQ(Ledger(root_.path(), "b").claim_on(out_, "model.safetensors"), Claim::kReplace);
+  FileClaims(root_.path(), "a").add_written(out_, {"model.safetensors"});
+  FileClaims(root_.path(), "b").add(Claim::kReplace, out_, {"model.safetensors"});
+  EXPECT_EQ(FileClaims(root_.path(), "b").claim_on(out_, "model.safetensors"), Claim::kReplace);
   fs::rename(out_, root_.path() / "moved");
   const auto claim = [&](const char* run_id) {
-    return Ledger(root_.path(), run_id).claim_on(root_.path() / "moved", "model.safetensors");
+    return FileClaims(root_.path(), run_id).claim_on(root_.path() / "moved", "model.safetensors");
   };
   EXPECT_EQ(claim("a"), Claim::kReplace);
   EXPECT_EQ(claim("b"), Claim::kNone);

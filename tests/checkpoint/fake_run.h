@@ -144,7 +144,7 @@ inline Begun begin(const std::filesystem::path& path, int world_size = 2, const 
     const Start start = find_start(folder, options, group, ignore_progress, notify);
     if (start.checkpoint) expect_state(*start.checkpoint, owned_by(group.rank(), world_size));
     group.on_rank_zero([&] {
-      clear_the_way(folder, start, notify);
+      prepare_folder(folder, start, notify);
       if (start.checkpoint) begun.step = start.checkpoint->manifest().step;
     });
   });

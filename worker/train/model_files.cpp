@@ -94,10 +94,10 @@ class Locator {
     const std::string& name = model_.name_or_path;
     const bool is_file = fs::is_regular_file(name);
     if (is_file && is_graph(name)) {
-      return with_companions(name, folder_with({"config.json"}, name),
-                             folder_with(data::tokenizer_file_names(), name));
+      return with_config_and_tokenizer(name, folder_with({"config.json"}, name),
+                                       folder_with(data::tokenizer_file_names(), name));
     }
-    ModelFiles files = with_companions(is_file ? fs::path() : fetch_graph(), name, name);
+    ModelFiles files = with_config_and_tokenizer(is_file ? fs::path() : fetch_graph(), name, name);
     // A cache that transformers filled knows of this file only for a model that generates.
     if (generates(files.config)) open(name).fetch({kGenerationFile});
     open(name).fetch_if_reachable({kGenerationFile});
@@ -156,8 +156,8 @@ class Locator {
     return graphs.empty() ? fs::path() : graphs[0];
   }
 
-  ModelFiles with_companions(const fs::path& graph, const std::string& config_home,
-                             const std::string& tokenizer_home) {
+  ModelFiles with_config_and_tokenizer(const fs::path& graph, const std::string& config_home,
+                                       const std::string& tokenizer_home) {
     fs::path config = model_.config_name.empty() ? config_home : model_.config_name;
     if (!fs::is_regular_file(config)) config = open(config).fetch({"config.json"}) / "config.json";
     if (!graph.empty() && model_.config_name.empty() && !fs::exists(config)) config.clear();

@@ -70,7 +70,7 @@ class Checkpoints::Impl {
     if (start != nullptr) restore(*start);
     group_.on_rank_zero([&] {
       control_.flush();
-      start_->clear_the_way();
+      start_->prepare_folder();
       record_->begin(group_.token(), start_->continues_here());
     });
     if (!run_.job.best.metric.empty()) {
@@ -82,7 +82,7 @@ class Checkpoints::Impl {
     writer_.open(engine, folder_,
                  {.attachments = attachments_of(run_),
                   .keep = job_.save.total_limit,
-                  .needs_vouching = true,
+                  .needs_confirmation = true,
                   .drops_old_moments = job_.save.only_model,
                   .before_publish = [this] { record_->check_folder(); }});
     return resume_point_.has_value();
@@ -129,9 +129,9 @@ class Checkpoints::Impl {
 
   void export_model(std::int64_t step) {
     group_.on_rank_zero([&] { confirm_folder(); });
-    checkpoint::Ledger unused;
+    checkpoint::FileClaims unused;
     checkpoint::export_model(folder_, model_export(), engine_->owned_state(), reader_of(*engine_), group_,
-                             model_ ? model_->ledger() : unused, progress_, notify_);
+                             model_ ? model_->claims() : unused, progress_, notify_);
     if (model_) model_->record(step);
   }
 

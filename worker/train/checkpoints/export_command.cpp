@@ -64,9 +64,9 @@ void check_destination(const fs::path& folder) {
 
 void tell(const std::string& line) { fmt::print(stderr, "shardrun: {}\n", line); }
 
-/// A run's ledger is in its output folder. There is none for a checkpoint that was taken out of that, or that
-/// says nothing about its run.
-checkpoint::Ledger ledger_of(const checkpoint::Reader& source) {
+/// A run's claims are in its output folder. There are none for a checkpoint that was taken out of that, or
+/// that says nothing about its run.
+checkpoint::FileClaims claims_of(const checkpoint::Reader& source) {
   const checkpoint::Manifest& manifest = source.manifest();
   const checkpoint::OutputFolder home(fs::canonical(source.folder()).parent_path());
   if (manifest.run.empty() || !checkpoint::same_folder(source.folder(), home.checkpoint(manifest.step)))
@@ -79,12 +79,12 @@ checkpoint::Ledger ledger_of(const checkpoint::Reader& source) {
 
 /// Unless asked, an export replaces only earlier exports of its own run.
 void claim_destination(const fs::path& to, const checkpoint::ModelExport& model, bool overwrite,
-                       checkpoint::Ledger& ledger) {
+                       checkpoint::FileClaims& claims) {
   std::vector<std::string> others = checkpoint::files_in_the_way(to, model);
   std::erase_if(others, [&](const std::string& name) {
-    return ledger.claim_on(to, name) == checkpoint::Claim::kReplace;
+    return claims.claim_on(to, name) == checkpoint::Claim::kReplace;
   });
-  if (overwrite) return give_up_files(to, model, others, ledger);
+  if (overwrite) return give_up_files(to, model, others, claims);
   if (!others.empty()) {
     throw InputError(
         "{} holds {}, which this run did not write and the export would replace or remove. Name another "
@@ -114,11 +114,11 @@ void export_newest(const Arguments& arguments) {
     throw InputError("{} is a checkpoint, and exporting into it would damage it; name another folder",
                      to.string());
   }
-  checkpoint::Ledger ledger = ledger_of(*source);
-  claim_destination(to, model, arguments.overwrite, ledger);
+  checkpoint::FileClaims claims = claims_of(*source);
+  claim_destination(to, model, arguments.overwrite, claims);
   check_destination(to);
   try {
-    checkpoint::export_checkpoint(*source, model, to, ledger, tell);
+    checkpoint::export_checkpoint(*source, model, to, claims, tell);
   } catch (const checkpoint::RangeError& error) {
     throw InputError("{}{}", error.what(), is_graph ? "" : "; give a wider --dtype");
   }

@@ -22,10 +22,10 @@ constexpr const char* kExportStep = "step";
 
 RunFacts finished_model_in(const fs::path& folder) {
   const RunFacts facts = read_strings(folder / kExportRecord);
-  const checkpoint::Ledger ledger(folder, run_id(facts));
+  const checkpoint::FileClaims claims(folder, run_id(facts));
   const bool is_there = std::ranges::any_of(model_files_in(folder), [&](const std::string& name) {
     return is_weights_name(name) &&
-           (!TrainingSettings::are_in(facts) || ledger.claim_on(folder, name) == Claim::kReplace);
+           (!TrainingSettings::are_in(facts) || claims.claim_on(folder, name) == Claim::kReplace);
   });
   return is_there ? facts : RunFacts();
 }
@@ -45,10 +45,10 @@ std::int64_t exported_step(const RunFacts& facts) {
 std::int64_t finished_step(const fs::path& folder) { return exported_step(finished_model_in(folder)); }
 
 void give_up_files(const fs::path& folder, const checkpoint::ModelExport& model,
-                   const std::vector<std::string>& names, checkpoint::Ledger& ledger) {
+                   const std::vector<std::string>& names, checkpoint::FileClaims& claims) {
   const bool is_model = std::ranges::any_of(model_files_in(folder), is_weights_name);
   for (const std::string& name : names) {
-    ledger.add(is_model || model.attachments.contains(name) ? Claim::kReplace : Claim::kSetAside, folder,
+    claims.add(is_model || model.attachments.contains(name) ? Claim::kReplace : Claim::kSetAside, folder,
                {name});
   }
 }
@@ -57,7 +57,7 @@ FolderModel::FolderModel(const RunDescription& run, const RunIdentity& identity)
     : run_(run),
       identity_(identity),
       folder_(run.job.output_dir),
-      ledger_(folder_, run_id(identity.facts())),
+      claims_(folder_, run_id(identity.facts())),
       finished_(finished_model_in(folder_)) {}
 
 bool FolderModel::is_input(const std::string& name) const {
@@ -99,12 +99,12 @@ void FolderModel::claim(const checkpoint::ModelExport& model, const Situation& s
 
   std::vector<std::string> others = checkpoint::files_in_the_way(folder_, model);
   std::erase_if(others, [&](const std::string& name) {
-    return is_input(name) || ledger_.claim_on(folder_, name) != Claim::kNone;
+    return is_input(name) || claims_.claim_on(folder_, name) != Claim::kNone;
   });
   if (situation.sets_others_aside) {
-    ledger_.add(Claim::kSetAside, folder_, others);
+    claims_.add(Claim::kSetAside, folder_, others);
   } else if (run_.job.overwrite_output_dir) {
-    give_up_files(folder_, model, others, ledger_);
+    give_up_files(folder_, model, others, claims_);
   } else if (!difference.empty() && std::ranges::any_of(others, is_weights_name)) {
     refuse_finished_model(folder_, difference);
   } else if (!others.empty()) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/checkpoint/ledger.h"
+#include "runtime/checkpoint/file_claims.h"
 #include "runtime/checkpoint/model_export.h"
 #include "worker/train/checkpoints/run_identity.h"
 
@@ -34,7 +34,7 @@ class FolderModel {
   /// Throws InputError, and then has changed nothing.
   void claim(const checkpoint::ModelExport& model, const Situation& situation);
 
-  checkpoint::Ledger& ledger() { return ledger_; }
+  checkpoint::FileClaims& claims() { return claims_; }
   /// After an export.
   void record(std::int64_t step) const;
 
@@ -45,7 +45,7 @@ class FolderModel {
   const RunDescription& run_;
   const RunIdentity& identity_;
   const std::filesystem::path& folder_;
-  checkpoint::Ledger ledger_;
+  checkpoint::FileClaims claims_;
   /// Of the model that a job finished here; empty if its weights are no longer in the folder.
   RunFacts finished_;
 };
@@ -56,6 +56,6 @@ std::int64_t finished_step(const std::filesystem::path& folder);
 /// What overwrite_output_dir means for these files. One that belongs to no model, and has none of the
 /// export's names, is only set aside.
 void give_up_files(const std::filesystem::path& folder, const checkpoint::ModelExport& model,
-                   const std::vector<std::string>& names, checkpoint::Ledger& ledger);
+                   const std::vector<std::string>& names, checkpoint::FileClaims& claims);
 
 }  // namespace shardrun::worker

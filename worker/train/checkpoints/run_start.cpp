@@ -115,13 +115,13 @@ void RunStart::check(const RunDescription& run, const RunIdentity& identity) con
   }
 }
 
-void RunStart::clear_the_way() const {
+void RunStart::prepare_folder() const {
   if (repeats_command_) {
     notify_(fmt::format(
         "this command began the run in {}, so {} does not apply again; to start over, delete its checkpoints",
         job_.output_dir.string(), start_key(job_)));
   }
-  checkpoint::clear_the_way(folder_, start_, notify_);
+  checkpoint::prepare_folder(folder_, start_, notify_);
 }
 
 }  // namespace shardrun::worker

@@ -31,7 +31,7 @@ class RunStart {
 
   /// On rank 0. The first throws InputError, and the second makes the start the folder's newest checkpoint.
   void check(const RunDescription& run, const RunIdentity& identity) const;
-  void clear_the_way() const;
+  void prepare_folder() const;
 
  private:
   void find();

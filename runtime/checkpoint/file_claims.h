@@ -19,11 +19,11 @@ enum class Claim {
 
 /// One run's claims on model files. It knows a file by name and content, so folders may be moved or copied,
 /// and exports hold nothing of ours. It is kept in the run's output folder, and only ever grows.
-class Ledger {
+class FileClaims {
  public:
-  /// An empty ledger that is not stored on disk.
-  Ledger() = default;
-  Ledger(const std::filesystem::path& output_dir, const std::string& run_id);
+  /// No claims, and those that are added are not stored on disk.
+  FileClaims() = default;
+  FileClaims(const std::filesystem::path& output_dir, const std::string& run_id);
 
   Claim claim_on(const std::filesystem::path& folder, const std::string& name) const;
   /// The run has written these files, and may replace them wherever they go.
@@ -33,7 +33,7 @@ class Ledger {
 
  private:
   std::string place_of(const std::filesystem::path& folder) const;
-  /// If the ledger cannot be written, the claims last only as long as this object, which loses nothing.
+  /// If the file cannot be written, the claims last only as long as this object, which loses nothing.
   void append(Claim claim, const std::string& place, const std::filesystem::path& folder,
               const std::vector<std::string>& names);
 

@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/ledger.h"
+#include "runtime/checkpoint/file_claims.h"
 
 #include <algorithm>
 #include <fstream>
@@ -42,7 +42,7 @@ std::string signature_of(const fs::path& folder, const std::string& name) {
 
 }  // namespace
 
-Ledger::Ledger(const fs::path& output_dir, const std::string& run_id)
+FileClaims::FileClaims(const fs::path& output_dir, const std::string& run_id)
     : output_dir_(output_dir), file_(output_dir / ".shardrun" / ("files-" + checksum_of(run_id))) {
   std::ifstream in(file_);
   for (std::string word, signature; in >> word && std::getline(in >> std::ws, signature);) {
@@ -50,7 +50,7 @@ Ledger::Ledger(const fs::path& output_dir, const std::string& run_id)
   }
 }
 
-Claim Ledger::claim_on(const fs::path& folder, const std::string& name) const {
+Claim FileClaims::claim_on(const fs::path& folder, const std::string& name) const {
   if (claims_.empty() || !fs::is_regular_file(folder / name)) return Claim::kNone;
   const std::string signature = signature_of(folder, name);
   for (const std::string& place : {std::string(kAnywhere), place_of(folder)}) {
@@ -59,20 +59,20 @@ Claim Ledger::claim_on(const fs::path& folder, const std::string& name) const {
   return Claim::kNone;
 }
 
-void Ledger::add_written(const fs::path& folder, const std::vector<std::string>& names) {
+void FileClaims::add_written(const fs::path& folder, const std::vector<std::string>& names) {
   append(Claim::kReplace, kAnywhere, folder, names);
 }
 
-void Ledger::add(Claim claim, const fs::path& folder, const std::vector<std::string>& names) {
+void FileClaims::add(Claim claim, const fs::path& folder, const std::vector<std::string>& names) {
   append(claim, place_of(folder), folder, names);
 }
 
-std::string Ledger::place_of(const fs::path& folder) const {
+std::string FileClaims::place_of(const fs::path& folder) const {
   return same_folder(folder, output_dir_) ? kInOutputDir : checksum_of(fs::absolute(folder).string()) + ' ';
 }
 
-void Ledger::append(Claim claim, const std::string& place, const fs::path& folder,
-                    const std::vector<std::string>& names) {
+void FileClaims::append(Claim claim, const std::string& place, const fs::path& folder,
+                        const std::vector<std::string>& names) {
   std::string lines;
   for (const std::string& name : names) {
     const std::string signature = place + signature_of(folder, name);
