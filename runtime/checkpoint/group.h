@@ -30,6 +30,7 @@ class Group {
   const std::string& token() const { return token_; }
 
   std::int64_t sum(std::int64_t value);
+  bool any(bool condition) { return sum(condition ? 1 : 0) > 0; }
   /// The text of the lowest rank that has one.
   std::optional<std::string> first(const std::optional<std::string>& text);
 

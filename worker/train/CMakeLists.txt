@@ -1,10 +1,12 @@
-add_subdirectory(checkpoints)
-
 shardrun_library(train
   SOURCES
-    companions.cpp disk_plan.cpp divergence.cpp evaluation.cpp gradient_step.cpp job_command.cpp memory_plan.cpp
+    attachments.cpp disk_plan.cpp divergence.cpp evaluation.cpp gradient_step.cpp job_command.cpp memory_plan.cpp
     model_files.cpp plan_command.cpp profiler.cpp scores.cpp trainer.cpp training_rank.cpp utilization.cpp
     verify.cpp workload.cpp
-  PUBLIC shardrun::worker_checkpoints
+    checkpoints/best_checkpoint.cpp checkpoints/checkpoints.cpp checkpoints/export_command.cpp
+    checkpoints/folder_model.cpp checkpoints/run_identity.cpp checkpoints/run_record.cpp checkpoints/run_start.cpp
+    checkpoints/training_settings.cpp
+  PUBLIC shardrun::base shardrun::checkpoint
   PRIVATE shardrun::rank shardrun::control shardrun::data shardrun::memory shardrun::models shardrun::onnx
-          shardrun::ops shardrun::zero shardrun::config shardrun::hub)
+          shardrun::onnx_file shardrun::ops shardrun::optim shardrun::update shardrun::zero
+          shardrun::zero_checkpointing shardrun::config shardrun::hub)

@@ -8,7 +8,6 @@
 #include "runtime/base/text.h"
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/optim/update.h"
-#include "worker/train/companions.h"
 #include "worker/train/workload.h"
 
 namespace shardrun::worker {
@@ -43,7 +42,7 @@ DiskPlan plan_disk(const Workload& workload, const Notify& notify) {
   const config::Job& job = workload.job;
   if (job.data.train_file.empty()) return {.checkpoints_kept = 0, .kept_bytes = 0, .peak_bytes = 0};
   std::int64_t other_files = workload.graph ? std::ssize(workload.graph->skeleton()) : 0;
-  for (const auto& [name, content] : companion_files(workload, notify)) other_files += std::ssize(content);
+  for (const auto& [name, content] : attachments_of(workload, notify)) other_files += std::ssize(content);
   std::int64_t trained = 0;
   for (const models::Parameter& parameter : workload.model->parameters()) {
     if (parameter.tensor.requires_grad()) trained += parameter.tensor.numel();

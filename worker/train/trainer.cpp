@@ -7,7 +7,6 @@
 
 #include "runtime/memory/cpu_allocator.h"
 #include "runtime/zero/divergence_error.h"
-#include "worker/train/checkpoints/best_checkpoint.h"
 #include "worker/train/divergence.h"
 #include "worker/train/gradient_step.h"
 #include "worker/train/profiler.h"
@@ -22,13 +21,10 @@ class Trainer {
       : rank_(rank),
         job_(rank.job()),
         best_(rank.checkpoints ? rank.checkpoints->best() : nullptr),
-        total_steps_(rank.workload.total_steps) {
-    if (rank.checkpoints && rank.checkpoints->resume_point()) {
-      step_ = rank.checkpoints->resume_point()->step;
-      totals_ = rank.checkpoints->resume_point()->values;
-      streak_ = rank.engine->counters().skipped_in_a_row;
-    }
-  }
+        total_steps_(rank.workload.total_steps),
+        step_(rank.resumed_step),
+        streak_(rank.engine->counters().skipped_in_a_row),
+        totals_(rank.resumed_values) {}
 
   std::optional<Results> run() {
     if (rank_.checkpoints) {
@@ -281,9 +277,9 @@ class Trainer {
   BestCheckpoint* best_;
   std::int64_t total_steps_;
   /// Finished steps.
-  std::int64_t step_ = 0;
+  std::int64_t step_;
   /// How many of the latest of them were skipped.
-  std::int64_t streak_ = 0;
+  std::int64_t streak_;
   double last_loss_ = 0;
   /// Running sums over the whole run, carried by its checkpoints.
   LoopValues totals_;

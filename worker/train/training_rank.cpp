@@ -19,7 +19,6 @@
 #include "runtime/ops/matmul.h"
 #include "runtime/optim/schedule.h"
 #include "worker/rank/device.h"
-#include "worker/train/companions.h"
 #include "worker/train/memory_plan.h"
 
 namespace shardrun::worker {
@@ -69,25 +68,6 @@ std::unique_ptr<zero::Engine> make_engine(TrainingRank& rank, zero::EngineOption
   config.precision = rank.control.assignment().precision;
   return std::make_unique<zero::Engine>(std::move(parameters), config, *rank.collectives, rank.device,
                                         std::move(options));
-}
-
-RunDescription describe_run(const TrainingRank& rank, const Notify& notify) {
-  const Workload& workload = rank.workload;
-  std::optional<RunDescription::Graph> graph;
-  if (workload.graph)
-    graph = {workload.graph->file(), workload.graph->skeleton(), workload.graph->fingerprint()};
-  return {.job = workload.job,
-          .task = workload.data.task,
-          .total_steps = workload.total_steps,
-          .parameters = workload.shapes(),
-          .config_json = workload.description.config_json,
-          .companions = rank.leads() ? companion_files(workload, notify) : checkpoint::Attachments(),
-          .weights_folder = workload.weights_folder,
-          .tokenizer_folder = workload.tokenizer_folder,
-          .commits = workload.commits,
-          .data_fingerprint = workload.data.train->fingerprint(),
-          .validation_fingerprint = workload.data.validation ? workload.data.validation->fingerprint() : 0,
-          .graph = std::move(graph)};
 }
 
 /// Ranks read their files on their own, and a file or a hub's branch can change in between.
@@ -142,12 +122,10 @@ void start_up(TrainingRank& rank) {
     rank.checkpoints = std::make_unique<Checkpoints>(early, rank);
   }
 
-  const auto resume_point = [&] {
-    return rank.checkpoints ? rank.checkpoints->resume_point() : std::nullopt;
-  };
+  const checkpoint::Manifest* point = nullptr;
   do {
     control.enter(Phase::kData, 0);
-    const std::optional<ResumePoint> point = resume_point();
+    if (rank.checkpoints) point = rank.checkpoints->resume_point();
     facts.resumed_global_batch = point ? point->global_batch : assignment.global_batch;
     rank.workload =
         load_workload(assignment.job, {.facts = facts,
@@ -155,22 +133,27 @@ void start_up(TrainingRank& rank) {
                                        .progress = progress,
                                        .notify = notify,
                                        .team = {&control.store(), assignment.rank, assignment.local_rank,
-                                                point ? point->commits : Commits()}});
+                                                point ? commits_in(point->run) : Commits()}});
     control.enter(Phase::kLoading, 0);
-  } while (rank.checkpoints && rank.checkpoints->describe(describe_run(rank, notify)));
+  } while (rank.checkpoints && rank.checkpoints->describe(rank.workload));
   const Workload& workload = rank.workload;
   for (const std::string& note : workload.job.notes) {
     if (std::ranges::find(early.notes, note) == early.notes.end()) notify(note);
   }
   notify(workload.summary());
 
-  const StateReader weights = resume_point() ? StateReader() : workload.initial_weights(notify);
+  StateReader weights;
+  if (point != nullptr) {
+    rank.resumed_step = point->step;
+    rank.resumed_values = point->values;
+  } else {
+    weights = workload.initial_weights(notify);
+  }
   check_same_inputs(rank);
   check_memory(rank);
   rank.engine = make_engine(rank, {.progress = progress, .notify = notify});
-  if (!rank.checkpoints || !rank.checkpoints->load(*rank.engine)) {
-    rank.engine->load_state(weights, /*with_moments=*/false, progress);
-  }
+  if (rank.checkpoints) rank.checkpoints->load(*rank.engine);
+  if (weights) rank.engine->load_state(weights, /*with_moments=*/false, progress);
   memory::release_cached_memory();
   if (rank.checkpoints && rank.leads()) {
     write_file_atomically(protocol::memory_table_file(workload.job.output_dir), rank.memory_table + '\n');

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +19,9 @@ struct TrainingRank : Rank {
   std::unique_ptr<zero::Engine> engine;
   /// Only in a job that trains.
   std::unique_ptr<Checkpoints> checkpoints;
+  /// From the checkpoint that the job continues, if any.
+  std::int64_t resumed_step = 0;
+  LoopValues resumed_values;
   /// What `shardrun plan` would show, for an out-of-memory error.
   std::string memory_table;
 

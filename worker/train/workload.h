@@ -11,6 +11,7 @@
 #include "proto/worker_types.h"
 #include "runtime/base/progress.h"
 #include "runtime/base/state.h"
+#include "runtime/checkpoint/manifest.h"
 #include "runtime/config/resolve.h"
 #include "runtime/data/dataset.h"
 #include "runtime/data/sampler.h"
@@ -66,5 +67,9 @@ struct WorkloadOptions {
 
 /// Throws InputError.
 Workload load_workload(const config::JobSource& source, const WorkloadOptions& options);
+
+/// What checkpoints and exports hold beside the weights, by file name: config.json, the tokenizer and the
+/// settings for generation, such that transformers serves the model as it was trained. Throws InputError.
+checkpoint::Attachments attachments_of(const Workload& workload, const Notify& notify);
 
 }  // namespace shardrun::worker

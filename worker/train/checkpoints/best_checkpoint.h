@@ -45,7 +45,7 @@ class BestCheckpoint {
   std::string criterion() const;
 
  private:
-  bool holds_on_rank_zero(bool condition) { return group_.sum(group_.rank() == 0 && condition ? 1 : 0) > 0; }
+  bool holds_on_rank_zero(bool condition) { return group_.any(group_.rank() == 0 && condition); }
 
   config::BestConfig config_;
   std::string validation_data_;

@@ -2,32 +2,17 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "runtime/config/job.h"
-#include "worker/train/checkpoints/run_description.h"
-
-namespace shardrun::zero {
-class Engine;
-}
+#include "worker/train/checkpoints/best_checkpoint.h"
+#include "worker/train/checkpoints/folder_model.h"
+#include "worker/train/checkpoints/run_start.h"
 
 namespace shardrun::worker {
 
-class BestCheckpoint;
-struct Rank;
-
 /// Figures that the loop wants back when it continues, such as its running loss sum. Rank 0's are kept.
 using LoopValues = std::map<std::string, double>;
-
-struct ResumePoint {
-  std::int64_t step = 0;
-  std::int64_t global_batch = 0;
-  LoopValues values;
-  /// As in RunDescription.
-  std::map<std::string, std::string> commits;
-};
 
 /// A job's checkpoints and its exported model. Every rank makes the same calls in the same order, from
 /// the training thread. The rank's CheckpointWriter does the writing.
@@ -35,20 +20,21 @@ class Checkpoints {
  public:
   /// Finds and verifies the checkpoint to continue from, and changes nothing on disk. Blocks for the
   /// other ranks. Throws InputError.
-  Checkpoints(const config::Job& job, Rank& rank);
-  ~Checkpoints();
+  Checkpoints(config::Job job, Rank& rank);
 
-  /// Unset when the job starts afresh.
-  const std::optional<ResumePoint>& resume_point() const;
+  /// Until load(): the manifest of the checkpoint to continue from, or null when the job starts afresh.
+  const checkpoint::Manifest* resume_point() const {
+    return start_->checkpoint() ? &start_->checkpoint()->manifest() : nullptr;
+  }
 
   /// Says what the job trains. Returns true if the resume point has changed in the light of that; the job
-  /// must then be resolved for the new one, and described again.
-  [[nodiscard]] bool describe(RunDescription run);
+  /// must then be resolved for the new one, and described again. `run` must outlive this object.
+  [[nodiscard]] bool describe(const Workload& run);
 
   /// Call it once, after the job's last check of its input: this is where overwrite_output_dir clears
-  /// old checkpoints. Fills the engine, says so and returns true, or returns false when the job starts
-  /// afresh and the caller must load the initial weights. Another run's work in the way is an InputError.
-  [[nodiscard]] bool load(zero::Engine& engine);
+  /// old checkpoints. If there is a resume point, it fills the engine from that and says so. Another run's
+  /// work in the way is an InputError.
+  void load(zero::Engine& engine);
 
   /// Starts to save the engine as it is after `step`, and returns at once, unless the save before is
   /// still under way. Does nothing if that step is already saved. Rank 0 reports the step's metrics first.
@@ -60,7 +46,7 @@ class Checkpoints {
   std::int64_t set_aside_diverged();
 
   /// After load(). Null if the job ranks no evaluations. Saves record it, and do not prune its holder.
-  BestCheckpoint* best();
+  BestCheckpoint* best() { return best_ ? &*best_ : nullptr; }
   /// Gives the engine the best checkpoint's weights, once no save is under way. Nothing may be saved from
   /// then on.
   void load_best();
@@ -69,14 +55,37 @@ class Checkpoints {
   /// load(). Blocks for the other ranks.
   void export_model(std::int64_t step);
   /// The export replaces the initial weights, so a restart after it needs a checkpoint.
-  bool exports_in_place() const;
+  bool exports_in_place() const { return in_place_; }
 
   /// The run has finished. With `discard_last`, a temporary checkpoint of its last step goes.
   void conclude(bool discard_last);
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  /// On rank 0. Throws InputError if the job may not have the folder.
+  void claim_folder();
+  /// On rank 0, before it changes the folder. A coordinator that has lost its lock does not answer.
+  void confirm_folder() const;
+  checkpoint::ModelExport model_export() const;
+
+  const config::Job job_;
+  Rank& rank_;
+  checkpoint::Group& group_;
+  const checkpoint::OutputFolder folder_;
+  const TrainingSettings settings_;
+  const Workload* run_ = nullptr;
+  bool in_place_ = false;
+  zero::Engine* engine_ = nullptr;
+
+  // These four are on rank 0 alone.
+  checkpoint::Attachments attachments_;
+  std::optional<RunRecord> record_;
+  std::optional<RunIdentity> identity_;
+  std::optional<FolderModel> model_;
+
+  /// Until load().
+  std::optional<RunStart> start_;
+  std::optional<BestCheckpoint> best_;
+  std::optional<std::int64_t> saved_step_;
 };
 
 }  // namespace shardrun::worker

@@ -19,7 +19,7 @@ using checkpoint::FloatType;
 constexpr std::string_view kUsage =
     "usage: shardrun export CHECKPOINT OUT [--dtype fp32|bf16|fp16] [--overwrite_output_dir]";
 
-struct Arguments {
+struct ExportArguments {
   std::vector<fs::path> folders;
   FloatType type = FloatType::kF32;
   bool overwrite = false;
@@ -33,8 +33,8 @@ FloatType parse_type(const std::string& text) {
   throw InputError("--dtype is '{}'; use fp32, bf16 or fp16", text);
 }
 
-Arguments parse(const std::vector<std::string>& words) {
-  Arguments arguments;
+ExportArguments parse_export(const std::vector<std::string>& words) {
+  ExportArguments arguments;
   for (auto word = words.begin(); word != words.end(); ++word) {
     if (*word == "--dtype") {
       arguments.type = parse_type(++word == words.end() ? "" : *word);
@@ -100,7 +100,7 @@ void claim_destination(const fs::path& to, const checkpoint::ModelExport& model,
   }
 }
 
-void export_newest(const Arguments& arguments) {
+void export_newest(const ExportArguments& arguments) {
   const fs::path& to = arguments.folders[1];
   checkpoint::Group alone;
   const auto source = checkpoint::open_newest(arguments.folders[0], alone, ignore_progress, tell);
@@ -140,7 +140,7 @@ std::vector<fs::path> checkpoints_at(const fs::path& source) {
 }  // namespace
 
 int export_command(const std::vector<std::string>& arguments) {
-  const Arguments parsed = parse(arguments);
+  const ExportArguments parsed = parse_export(arguments);
   // A limit on file size then gives an error that names the file, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
   const std::vector<fs::path> before = checkpoints_at(parsed.folders[0]);

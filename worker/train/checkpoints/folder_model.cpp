@@ -8,7 +8,7 @@
 #include "runtime/base/model_folder.h"
 #include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
-#include "worker/train/checkpoints/run_record.h"
+#include "runtime/onnx/trainable_graph.h"
 
 namespace shardrun::worker {
 namespace {
@@ -53,7 +53,7 @@ void give_up_files(const fs::path& folder, const checkpoint::ModelExport& model,
   }
 }
 
-FolderModel::FolderModel(const RunDescription& run, const RunIdentity& identity)
+FolderModel::FolderModel(const Workload& run, const RunIdentity& identity)
     : run_(run),
       identity_(identity),
       folder_(run.job.output_dir),
@@ -64,18 +64,18 @@ bool FolderModel::is_input(const std::string& name) const {
   const fs::path config = run_.job.model.config_name;
   std::vector<fs::path> inputs{run_.weights_folder / name, config};
   if (!is_weights_name(name)) inputs.insert(inputs.end(), {run_.tokenizer_folder / name, config / name});
-  if (run_.graph) inputs.push_back(run_.graph->file);
+  if (run_.graph) inputs.push_back(run_.graph->file());
   return std::ranges::any_of(inputs, [&](const fs::path& input) {
     std::error_code ignored;
     return input.is_absolute() && fs::equivalent(input, folder_ / name, ignored);
   });
 }
 
-void FolderModel::check_finished_model(const std::string& difference, const Situation& situation) const {
+void FolderModel::check_finished_model(const std::string& difference, const RunStart& start) const {
   const bool overwrite = run_.job.overwrite_output_dir;
-  if (trains_in_place(run_) && situation.starts_afresh) {
+  if (trains_in_place(run_) && start.checkpoint() == nullptr) {
     if (!identity_.was_trained_in_place_on_these_rows(finished_) ||
-        (overwrite && !situation.restarted && !situation.requeued))
+        (overwrite && !start.restarted() && !start.requeued()))
       return;
     throw InputError(
         "{} has been trained in place on these rows already, and this job would train it a second time. To "
@@ -83,25 +83,25 @@ void FolderModel::check_finished_model(const std::string& difference, const Situ
         folder_.string());
   }
   // What a checkpoint also holds is not lost when the run goes on from there.
-  if (!overwrite && !difference.empty() && exported_step(finished_) > situation.saved_step) {
+  if (!overwrite && !difference.empty() && exported_step(finished_) > start.saved_step()) {
     refuse_finished_model(folder_, difference);
   }
 }
 
-void FolderModel::claim(const checkpoint::ModelExport& model, const Situation& situation) {
+void FolderModel::claim(const checkpoint::ModelExport& model, const RunStart& start) {
   std::string difference;
   if (!finished_.empty()) {
     const fs::path config = folder_ / checkpoint::kConfigFile;
     difference = identity_.difference_from_export(finished_, fs::exists(config) ? read_file(config) : "");
-    check_finished_model(difference, situation);
+    check_finished_model(difference, start);
   }
-  if (situation.restarted) return;
+  if (start.restarted()) return;
 
   std::vector<std::string> others = checkpoint::files_in_the_way(folder_, model);
   std::erase_if(others, [&](const std::string& name) {
     return is_input(name) || claims_.claim_on(folder_, name) != Claim::kNone;
   });
-  if (situation.sets_others_aside) {
+  if (start.sets_others_aside()) {
     claims_.add(Claim::kSetAside, folder_, others);
   } else if (run_.job.overwrite_output_dir) {
     give_up_files(folder_, model, others, claims_);

@@ -7,7 +7,7 @@
 
 #include "runtime/checkpoint/file_claims.h"
 #include "runtime/checkpoint/model_export.h"
-#include "worker/train/checkpoints/run_identity.h"
+#include "worker/train/checkpoints/run_start.h"
 
 namespace shardrun::worker {
 
@@ -16,23 +16,11 @@ namespace shardrun::worker {
 /// else refuses the job before it trains.
 class FolderModel {
  public:
-  struct Situation {
-    /// The job has trained here in an earlier generation, and has been checked then.
-    bool restarted = false;
-    bool requeued = false;
-    bool starts_afresh = true;
-    /// The latest step that a checkpoint in the folder holds, or will hold once it is set aside.
-    std::int64_t saved_step = 0;
-    /// The job goes on where a refusal would be wrong: after a requeue, under an overwrite_output_dir that
-    /// has done its work, or without the records that would show the folder's model to be the run's own.
-    bool sets_others_aside = false;
-  };
-
   /// Both must outlive it.
-  FolderModel(const RunDescription& run, const RunIdentity& identity);
+  FolderModel(const Workload& run, const RunIdentity& identity);
 
   /// Throws InputError, and then has changed nothing.
-  void claim(const checkpoint::ModelExport& model, const Situation& situation);
+  void claim(const checkpoint::ModelExport& model, const RunStart& start);
 
   checkpoint::FileClaims& claims() { return claims_; }
   /// After an export.
@@ -40,9 +28,9 @@ class FolderModel {
 
  private:
   bool is_input(const std::string& name) const;
-  void check_finished_model(const std::string& difference, const Situation& situation) const;
+  void check_finished_model(const std::string& difference, const RunStart& start) const;
 
-  const RunDescription& run_;
+  const Workload& run_;
   const RunIdentity& identity_;
   const std::filesystem::path& folder_;
   checkpoint::FileClaims claims_;

@@ -17,6 +17,7 @@
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/config/keys.h"
 #include "runtime/onnx/file/graph_export.h"
+#include "runtime/onnx/trainable_graph.h"
 #include "runtime/optim/schedule.h"
 #include "runtime/optim/update.h"
 
@@ -63,10 +64,10 @@ constexpr std::array<std::string_view, 17> kIdleConfigKeys{"auto_map",
 
 /// A hash of a few values from each tensor: quick at any size, and the same wherever the folder is and
 /// however it is split into files.
-std::string weights_fingerprint(const RunDescription& run) {
+std::string weights_fingerprint(const Workload& run) {
   constexpr std::int64_t kSampleNumel = 256;
   const fs::path& folder = run.weights_folder;
-  if (run.graph) return run.graph->fingerprint;
+  if (run.graph) return run.graph->fingerprint();
   if (folder.empty() || !checkpoint::ModelWeights::exist(folder)) return "none";
   const checkpoint::ModelWeights weights(folder);
   checkpoint::Checksum checksum;
@@ -136,26 +137,27 @@ std::string run_id(const RunFacts& facts) {
   return checksum.text();
 }
 
-std::map<std::string, std::string> commits_in(const RunFacts& facts) { return facts_under(facts, kCommitOf); }
+Commits commits_in(const RunFacts& facts) { return facts_under(facts, kCommitOf); }
 
-bool trains_in_place(const RunDescription& run) {
+bool trains_in_place(const Workload& run) {
   return checkpoint::same_folder(run.weights_folder, run.job.output_dir) &&
-         (!run.graph || run.graph->file.filename() == onnx::kGraphFile);
+         (!run.graph || run.graph->file().filename() == onnx::kGraphFile);
 }
 
-RunIdentity::RunIdentity(const RunDescription& run, const TrainingSettings& settings)
+RunIdentity::RunIdentity(const Workload& run, const TrainingSettings& settings, std::string exported_config)
     : run_(run),
       settings_(settings),
+      exported_config_(std::move(exported_config)),
       facts_{{kWeights, weights_fingerprint(run)},
-             {kData, fmt::format("{:016x}", run.data_fingerprint)},
-             {kTask, config::name_of(run.task)},
+             {kData, fmt::format("{:016x}", run.data.train->fingerprint())},
+             {kTask, config::name_of(run.data.task)},
              {kOptimizer, optimizer_name(run.job)},
              {kSampleOrder[0], std::to_string(run.job.seed)},
              {kSampleOrder[1], std::to_string(run.job.data.seed)},
              {kSampleOrder[2], run.job.data.shuffle ? "random" : "sequential"},
              {kSampleOrder[3], run.job.data.drop_last ? "true" : "false"}} {
   settings.add_to(facts_, run.job.batch.global);
-  json config = json::parse(run.config_json);
+  json config = json::parse(run.description.config_json);
   for (const std::string_view key : kIdleConfigKeys) config.erase(key);
   RunFacts named = facts_;
   named.erase(TrainingSettings::kWrittenBatch);
@@ -174,9 +176,9 @@ RunIdentity::RunIdentity(const RunDescription& run, const TrainingSettings& sett
 
 std::string RunIdentity::config_difference(const std::string& saved_json) const {
   json saved = json::parse(saved_json);
-  json own = json::parse(run_.config_json);
+  json own = json::parse(run_.description.config_json);
   // An export aligns the special tokens' ids with the tokenizer's.
-  json exported = json::parse(run_.companions.at(checkpoint::kConfigFile));
+  json exported = json::parse(exported_config_);
   std::set<std::string> keys;
   for (const json* config : {&saved, &own}) {
     for (const auto& item : config->items()) keys.insert(item.key());
@@ -197,7 +199,7 @@ std::string RunIdentity::model_difference(const checkpoint::Reader& checkpoint) 
     return fmt::format("the task is {} there and {} here", fact(manifest, kTask), facts_.at(kTask));
   }
   std::string difference = config_difference(read_file(checkpoint.folder() / checkpoint::kConfigFile));
-  if (difference.empty()) difference = shape_difference(manifest, run_.parameters);
+  if (difference.empty()) difference = shape_difference(manifest, run_.shapes());
   if (difference.empty() && fact(manifest, kWeights) != facts_.at(kWeights)) {
     difference = fact(manifest, kSource) == facts_.at(kSource)
                      ? fmt::format("the pretrained weights in {} have changed since", facts_.at(kSource))

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <map>
 #include <string>
 #include <vector>
 
 #include "runtime/base/progress.h"
 #include "runtime/checkpoint/reader.h"
-#include "worker/train/checkpoints/run_description.h"
 #include "worker/train/checkpoints/training_settings.h"
+#include "worker/train/workload.h"
 
 namespace shardrun::worker {
 
@@ -15,17 +14,18 @@ namespace shardrun::worker {
 /// same model from the start get the same name, and a run keeps its name as it is continued.
 std::string run_id(const RunFacts& facts);
 
-/// The RunDescription's `commits`, from a checkpoint's facts.
-std::map<std::string, std::string> commits_in(const RunFacts& facts);
+/// The Workload's `commits`, from a checkpoint's facts.
+Commits commits_in(const RunFacts& facts);
 
 /// Whether the job's export takes the place of the weights that it starts from.
-bool trains_in_place(const RunDescription& run);
+bool trains_in_place(const Workload& run);
 
 /// What makes a job the same run as the one that wrote a checkpoint or a model.
 class RunIdentity {
  public:
-  /// Samples the pretrained weights. Both arguments must outlive it.
-  RunIdentity(const RunDescription& run, const TrainingSettings& settings);
+  /// Samples the pretrained weights. `exported_config` is the config.json that the job would export. The
+  /// other two arguments must outlive it.
+  RunIdentity(const Workload& run, const TrainingSettings& settings, std::string exported_config);
 
   /// For the manifest's `run`.
   const RunFacts& facts() const { return facts_; }
@@ -55,8 +55,9 @@ class RunIdentity {
   std::string model_difference(const checkpoint::Reader& checkpoint) const;
   std::string training_difference(const checkpoint::Manifest& manifest) const;
 
-  const RunDescription& run_;
+  const Workload& run_;
   const TrainingSettings& settings_;
+  const std::string exported_config_;
   RunFacts facts_;
 };
 

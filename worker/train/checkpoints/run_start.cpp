@@ -2,29 +2,21 @@
 
 #include <algorithm>
 #include <optional>
-#include <utility>
 
 #include <fmt/ranges.h>
 
 namespace shardrun::worker {
 
-RunStart::RunStart(const config::Job& job, const RunRecord* record, bool restarted, checkpoint::Group& group,
-                   Progress progress, Notify notify)
-    : job_(job),
-      record_(record),
-      group_(group),
-      progress_(std::move(progress)),
-      notify_(std::move(notify)),
-      folder_(job.output_dir),
-      restarted_(restarted) {
+RunStart::RunStart(const config::Job& job, const RunRecord* record, Rank& rank)
+    : job_(job), record_(record), rank_(rank), group_(rank.writer->group()), folder_(job.output_dir) {
   bool repeats = false;
   group_.on_rank_zero([&] {
     const std::vector<checkpoint::Entry> entries = folder_.entries();
-    repeats = start_key(job) != nullptr && !restarted && job.save.resume != true &&
+    repeats = start_key(job) != nullptr && !restarted() && job.save.resume != true &&
               record->awaits_this_command() &&
               std::ranges::count(entries, checkpoint::Owner::kShardrun, &checkpoint::Entry::owner) > 0;
   });
-  repeats_command_ = group_.sum(repeats ? 1 : 0) > 0;
+  repeats_command_ = group_.any(repeats);
   find();
 }
 
@@ -46,13 +38,13 @@ void RunStart::check_resume_switch() const {
 }
 
 void RunStart::find() {
-  const bool goes_on = restarted_ || repeats_command_;
+  const bool goes_on = restarted() || repeats_command_;
   if (!goes_on) group_.on_rank_zero([&] { check_resume_switch(); });
   start_ = checkpoint::find_start(folder_,
                                   {.resume_from = job_.save.resume_from,
                                    .overwrite = job_.overwrite_output_dir && job_.save.resume != true,
                                    .restarted = goes_on},
-                                  group_, progress_, notify_);
+                                  group_, rank_.progress, rank_.notify);
 }
 
 bool RunStart::continues_here() const {
@@ -87,13 +79,13 @@ bool RunStart::reconsider(const RunIdentity* identity) {
     differs = !identity->changes(newest).empty() || !identity->obstacle(newest).empty() ||
               (!record_->exists() && !identity->has_steps_after(newest));
   });
-  if (group_.sum(differs ? 1 : 0) == 0) return false;
+  if (!group_.any(differs)) return false;
   repeats_command_ = false;
   find();
   return true;
 }
 
-void RunStart::check(const RunDescription& run, const RunIdentity& identity) const {
+void RunStart::check(const Workload& run, const RunIdentity& identity) const {
   for (const checkpoint::Entry& entry : start_.overwritten) {
     if (checkpoint::same_folder(entry.path, run.weights_folder) ||
         checkpoint::same_folder(entry.path, run.tokenizer_folder)) {
@@ -102,7 +94,7 @@ void RunStart::check(const RunDescription& run, const RunIdentity& identity) con
     }
   }
   if (checkpoint() == nullptr) return;
-  identity.check_start(*checkpoint(), notify_);
+  identity.check_start(*checkpoint(), rank_.notify);
   // resume_from_checkpoint does not make it safe to take over the folder of another run.
   for (const checkpoint::Entry& entry : start_.superseded) {
     std::optional<checkpoint::Reader> other;
@@ -117,11 +109,11 @@ void RunStart::check(const RunDescription& run, const RunIdentity& identity) con
 
 void RunStart::prepare_folder() const {
   if (repeats_command_) {
-    notify_(fmt::format(
+    rank_.notify(fmt::format(
         "this command began the run in {}, so {} does not apply again; to start over, delete its checkpoints",
         job_.output_dir.string(), start_key(job_)));
   }
-  checkpoint::prepare_folder(folder_, start_, notify_);
+  checkpoint::prepare_folder(folder_, start_, rank_.notify);
 }
 
 }  // namespace shardrun::worker

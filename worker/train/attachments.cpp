@@ -1,5 +1,3 @@
-#include "worker/train/companions.h"
-
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -12,7 +10,7 @@
 #include "runtime/data/tokenizer/files.h"
 #include "runtime/data/tokenizer/vocabulary_files.h"
 #include "runtime/onnx/trainable_graph.h"
-#include "worker/train/model_files.h"
+#include "worker/train/workload.h"
 
 namespace shardrun::worker {
 namespace {
@@ -174,7 +172,7 @@ void align_generation_config(const Workload& workload, const json& config,
 
 }  // namespace
 
-checkpoint::Attachments companion_files(const Workload& workload, const Notify& notify) {
+checkpoint::Attachments attachments_of(const Workload& workload, const Notify& notify) {
   const data::ExportedTokenizer tokenizer =
       data::export_tokenizer(workload.tokenizer_folder, tokenizer_use(workload));
   checkpoint::Attachments files(tokenizer.files.begin(), tokenizer.files.end());
