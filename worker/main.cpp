@@ -11,9 +11,7 @@
 
 #include "runtime/base/error.h"
 #include "worker/doctor/doctor.h"
-#include "worker/train/checkpoints/export_command.h"
-#include "worker/train/job_command.h"
-#include "worker/train/plan_command.h"
+#include "worker/train/commands.h"
 
 /// LLVM's OpenMP runtime, which LibTorch may load, registers itself in /dev/shm to notice a second copy of
 /// itself. Where that is full it dies of SIGBUS, and a worker that is killed would leave the entry behind.

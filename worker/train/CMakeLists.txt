@@ -1,6 +1,6 @@
 shardrun_library(train
   SOURCES
-    attachments.cpp disk_plan.cpp divergence.cpp evaluation.cpp gradient_step.cpp job_command.cpp memory_plan.cpp
+    attachments.cpp disk_plan.cpp evaluation.cpp gradient_step.cpp job_command.cpp memory_plan.cpp
     model_files.cpp plan_command.cpp profiler.cpp scores.cpp trainer.cpp training_rank.cpp utilization.cpp
     verify.cpp workload.cpp
     checkpoints/best_checkpoint.cpp checkpoints/checkpoints.cpp checkpoints/export_command.cpp

@@ -2,18 +2,13 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <optional>
-#include <string>
 
 #include "worker/train/training_rank.h"
 
 /// Passes without gradients, which take each row exactly once. Every rank makes them. Between batches all
 /// ranks ask `interrupted`, and there is no result if it says yes.
 namespace shardrun::worker {
-
-/// Figures under the Trainer's names.
-using Results = std::map<std::string, double>;
 
 /// Over the validation rows.
 std::optional<Results> evaluate(TrainingRank& rank, std::int64_t step,

@@ -1,5 +1,3 @@
-#include "worker/train/job_command.h"
-
 #include <cstdio>
 #include <cstdlib>
 #include <new>
@@ -7,8 +5,8 @@
 #include <c10/util/Exception.h>
 
 #include "runtime/base/error.h"
-#include "worker/train/trainer.h"
-#include "worker/train/verify.h"
+#include "worker/train/commands.h"
+#include "worker/train/training_rank.h"
 
 namespace shardrun::worker {
 namespace {

@@ -1,5 +1,3 @@
-#include "worker/train/plan_command.h"
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -12,6 +10,7 @@
 #include "runtime/base/text.h"
 #include "runtime/config/source.h"
 #include "worker/doctor/gpus.h"
+#include "worker/train/commands.h"
 #include "worker/train/disk_plan.h"
 #include "worker/train/memory_plan.h"
 #include "worker/train/workload.h"

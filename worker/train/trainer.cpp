@@ -1,13 +1,12 @@
-#include "worker/train/trainer.h"
-
 #include <algorithm>
 #include <cmath>
 
+#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include "runtime/memory/cpu_allocator.h"
 #include "runtime/zero/divergence_error.h"
-#include "worker/train/divergence.h"
+#include "worker/train/evaluation.h"
 #include "worker/train/gradient_step.h"
 #include "worker/train/profiler.h"
 #include "worker/train/utilization.h"
@@ -93,14 +92,39 @@ class Trainer {
       const profile::Span span(profile::Part::kOptimizer, "optimizer");
       return rank_.engine->step(groups);
     } catch (const zero::DivergenceError& error) {
-      if (!weights_are_sound()) abandon_weights(rank_, error.what());
+      if (!weights_are_sound()) abandon_weights(error.what());
       rank_.writer->wait();
       throw InputError("{}", error.what());
     }
   }
 
-  /// The rows of the last step that was applied had a finite loss before it.
-  bool weights_are_sound() { return gives_finite_loss(rank_, std::max<std::int64_t>(step_ - streak_, 1)); }
+  /// Steps are skipped when the weights have diverged, but also for a bad batch or too large a loss scale. To
+  /// tell these apart, each rank repeats its first micro-batch of the last applied step, whose loss was
+  /// finite then.
+  bool weights_are_sound() {
+    const c10::NoGradGuard no_grad;
+    const std::vector<MicroBatch> mine = micro_batches(
+        rank_.workload, std::max<std::int64_t>(step_ - streak_, 1), rank_.index(), rank_.world_size());
+    double loss = 0;
+    if (!mine.empty())
+      loss = rank_.workload.model->forward(mine[0].batch, /*training=*/false).loss_sum.item<double>();
+    rank_.engine->end_forward();
+    rank_.collectives->all_reduce(std::span(&loss, 1), comm::Reduction::kSum);
+    return std::isfinite(loss);
+  }
+
+  /// Ends a job whose weights have diverged, and leaves its folder so that a rerun continues from before
+  /// that.
+  [[noreturn]] void abandon_weights(const std::string& symptom) {
+    const std::int64_t step = rank_.checkpoints->set_aside_diverged();
+    std::string advice;
+    if (step > 0) {
+      advice = fmt::format(". The last good checkpoint, checkpoint-{}, is kept to continue from", step);
+      if (const char* key = start_key(job_)) advice += fmt::format("; for that, also remove {}", key);
+    }
+    // Not an ordinary Error, since a restart would only diverge again.
+    throw InputError("{}{}", symptom, advice);
+  }
 
   /// Steps are being skipped, and not just while fp16 looks for its loss scale.
   bool is_stuck() const {
@@ -110,8 +134,7 @@ class Trainer {
   /// A run must not pass for a success just because it ended before max_skipped_steps.
   void check_last_steps() {
     if (!weights_are_sound()) {
-      abandon_weights(rank_,
-                      "the run has diverged: its last weights give no finite loss. Lower the learning rate");
+      abandon_weights("the run has diverged: its last weights give no finite loss. Lower the learning rate");
     }
     if (!is_stuck()) return;
     save(/*temporary=*/false);

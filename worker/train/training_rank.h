@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,8 @@
 #include "worker/train/workload.h"
 
 namespace shardrun::worker {
+
+using protocol::Results;
 
 /// A rank of `shardrun train` or `verify`, with all that it holds in one generation of the job.
 struct TrainingRank : Rank {
@@ -34,5 +37,13 @@ struct TrainingRank : Rank {
 /// Connects to the other ranks, checks the job, and fills the engine from a checkpoint or the initial
 /// weights. It fills `rank` in place, so that after a failure nothing is torn down before the report.
 void start_up(TrainingRank& rank);
+
+/// Trains, evaluates and exports, from wherever start_up() left the rank. There is no result if the job
+/// was asked to stop; its checkpoint is then whole.
+std::optional<Results> train(TrainingRank& rank);
+
+/// Runs a few steps through the engine while rank 0 repeats each on a whole model with plain autograd,
+/// and throws an Error that names the first parameter whose gradients differ. Every rank calls it.
+void verify(TrainingRank& rank);
 
 }  // namespace shardrun::worker

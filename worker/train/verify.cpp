@@ -1,5 +1,3 @@
-#include "worker/train/verify.h"
-
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>

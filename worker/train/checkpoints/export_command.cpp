@@ -1,5 +1,3 @@
-#include "worker/train/checkpoints/export_command.h"
-
 #include <csignal>
 #include <filesystem>
 #include <string_view>
@@ -9,6 +7,7 @@
 #include "runtime/checkpoint/start.h"
 #include "runtime/onnx/file/graph_export.h"
 #include "worker/train/checkpoints/folder_model.h"
+#include "worker/train/commands.h"
 
 namespace shardrun::worker {
 namespace {
@@ -139,8 +138,8 @@ std::vector<fs::path> checkpoints_at(const fs::path& source) {
 
 }  // namespace
 
-int export_command(const std::vector<std::string>& arguments) {
-  const ExportArguments parsed = parse_export(arguments);
+int export_command(const std::vector<std::string>& words) {
+  const ExportArguments parsed = parse_export(words);
   // A limit on file size then gives an error that names the file, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
   const std::vector<fs::path> before = checkpoints_at(parsed.folders[0]);
