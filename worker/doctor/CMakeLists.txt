@@ -1,5 +1,5 @@
 shardrun_library(doctor
-  SOURCES doctor.cpp gpus.cpp host.cpp self_tests.cpp
+  SOURCES doctor.cpp gpus.cpp self_tests.cpp
   PRIVATE shardrun::base shardrun::comm shardrun::ops)
 set_source_files_properties(doctor.cpp PROPERTIES COMPILE_DEFINITIONS
   "SHARDRUN_VERSION=\"${PROJECT_VERSION}\";SHARDRUN_TORCH_VERSION=\"${Torch_VERSION}\"")
