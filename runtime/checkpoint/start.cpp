@@ -32,62 +32,47 @@ std::vector<Entry> candidates_at(const fs::path& path) {
                        : "name a checkpoint-STEP folder, or the output_dir above it");
 }
 
-/// Tries checkpoints in turn. Rank 0 alone knows the candidates, so ranks cannot disagree about them.
-class Search {
- public:
-  Search(Group& group, const Progress& progress, const Notify& notify)
-      : group_(group), progress_(progress), notify_(notify) {}
-
-  /// Null only if there are no candidates.
-  std::unique_ptr<const Reader> first_good(const std::vector<Entry>& candidates, std::string_view way_out) {
-    std::vector<std::string> faults;
-    for (std::size_t i = 0;; ++i) {
-      const Entry* own = i < candidates.size() ? &candidates[i] : nullptr;
-      const auto path = group_.first(own != nullptr ? std::optional(own->path.string()) : std::nullopt);
-      if (!path) break;
-      std::unique_ptr<const Reader> reader;
-      std::optional<std::string> damage;
-      group_.on_all([&] { damage = inspect(*path, own != nullptr ? own->step : kAnyStep, reader); });
-      damage = group_.first(damage);
-      if (!damage) {
-        for (const std::string& fault : faults) notify_(fmt::format("{}; using {} instead", fault, *path));
-        return reader;
-      }
-      faults.push_back(fmt::format("{} is damaged: {}", *path, *damage));
-      if (own != nullptr) damaged_.push_back(*own);
-    }
-    if (faults.empty()) return nullptr;
-    throw InputError("no checkpoint can be used. {}. {}", fmt::join(faults, "; "), way_out);
+/// Opens the checkpoint as `reader`. Returns the damage in this rank's share, if there is any.
+std::optional<std::string> inspect(const fs::path& path, std::int64_t step, const Group& group,
+                                   const Progress& progress, std::unique_ptr<const Reader>& reader) {
+  try {
+    reader = std::make_unique<const Reader>(path);
+    if (step != kAnyStep && reader->manifest().step != step)
+      return fmt::format("it holds step {}", reader->manifest().step);
+    reader->verify(group.rank(), group.world_size(), progress);
+    return std::nullopt;
+  } catch (const NewerFormatError&) {
+    throw;
+  } catch (const Error& error) {
+    return error.what();
   }
+}
 
-  bool found_damaged(const Entry& entry) const {
-    return std::ranges::any_of(damaged_, [&](const Entry& damaged) {
-      return damaged.path == entry.path || same_folder(damaged.path, entry.path);
+/// Tries checkpoints in turn, and returns the first good one with the damaged ones before it. It finds none
+/// only if there are no candidates. Rank 0 alone knows those, so ranks cannot disagree about them.
+Start first_good(const std::vector<Entry>& candidates, std::string_view way_out, Group& group,
+                 const Progress& progress, const Notify& notify) {
+  Start found;
+  std::vector<std::string> faults;
+  for (std::size_t i = 0;; ++i) {
+    const Entry* own = i < candidates.size() ? &candidates[i] : nullptr;
+    const auto path = group.first(own != nullptr ? std::optional(own->path.string()) : std::nullopt);
+    if (!path) break;
+    std::optional<std::string> damage;
+    group.on_all([&] {
+      damage = inspect(*path, own != nullptr ? own->step : kAnyStep, group, progress, found.checkpoint);
     });
-  }
-
- private:
-  /// Returns the damage in this rank's share, if there is any.
-  std::optional<std::string> inspect(const fs::path& path, std::int64_t step,
-                                     std::unique_ptr<const Reader>& reader) const {
-    try {
-      reader = std::make_unique<const Reader>(path);
-      if (step != kAnyStep && reader->manifest().step != step)
-        return fmt::format("it holds step {}", reader->manifest().step);
-      reader->verify(group_.rank(), group_.world_size(), progress_);
-      return std::nullopt;
-    } catch (const NewerFormatError&) {
-      throw;
-    } catch (const Error& error) {
-      return error.what();
+    damage = group.first(damage);
+    if (!damage) {
+      for (const std::string& fault : faults) notify(fmt::format("{}; using {} instead", fault, *path));
+      return found;
     }
+    faults.push_back(fmt::format("{} is damaged: {}", *path, *damage));
+    if (own != nullptr) found.damaged.push_back(*own);
   }
-
-  Group& group_;
-  const Progress& progress_;
-  const Notify& notify_;
-  std::vector<Entry> damaged_;
-};
+  if (faults.empty()) return found;
+  throw InputError("no checkpoint can be used. {}. {}", fmt::join(faults, "; "), way_out);
+}
 
 void refuse_the_trainers(const std::vector<Entry>& entries) {
   std::vector<std::string> names;
@@ -115,7 +100,7 @@ std::unique_ptr<const Reader> open_newest(const fs::path& path, Group& group, co
                                           const Notify& notify) {
   std::vector<Entry> candidates;
   group.on_rank_zero([&] { candidates = candidates_at(path); });
-  return Search(group, progress, notify).first_good(candidates, "Restore one from a copy");
+  return first_good(candidates, "Restore one from a copy", group, progress, notify).checkpoint;
 }
 
 Start find_start(const OutputFolder& folder, const StartOptions& options, Group& group,
@@ -129,12 +114,13 @@ Start find_start(const OutputFolder& folder, const StartOptions& options, Group&
     candidates = candidates_for(options, entries);
   });
 
-  Search search(group, progress, notify);
   const char* other_way = options.restarted             ? "delete them to start again"
                           : options.resume_from.empty() ? "set overwrite_output_dir to start afresh"
                                                         : "give resume_from_checkpoint another";
-  Start start{.checkpoint =
-                  search.first_good(candidates, fmt::format("Restore one from a copy, or {}", other_way))};
+  Start start = first_good(candidates, fmt::format("Restore one from a copy, or {}", other_way), group,
+                           progress, notify);
+  // Those of another folder are left as they are.
+  const std::vector<Entry> damaged = std::exchange(start.damaged, {});
   bool before_start = false;
   for (const Entry& entry : entries) {
     if (start.checkpoint && same_folder(entry.path, start.checkpoint->folder())) {
@@ -142,7 +128,10 @@ Start find_start(const OutputFolder& folder, const StartOptions& options, Group&
     } else if (overwrite && entry.owner != Owner::kUnknown) {
       start.overwritten.push_back(entry);
     } else if (!before_start) {
-      (search.found_damaged(entry) ? start.damaged : start.superseded).push_back(entry);
+      const auto is_entry = [&](const Entry& one) {
+        return one.path == entry.path || same_folder(one.path, entry.path);
+      };
+      (std::ranges::any_of(damaged, is_entry) ? start.damaged : start.superseded).push_back(entry);
     }
   }
   return start;

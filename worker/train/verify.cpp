@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <map>
 #include <span>
 #include <utility>
 
@@ -35,42 +34,31 @@ void corrupt_if_asked(const TrainingRank& rank) {
   }
 }
 
-/// Puts one parameter together from the ranks that own its parts.
-class Assembler {
- public:
-  explicit Assembler(TrainingRank& rank) : rank_(rank) {
-    for (const StateRange& range : rank.engine->owned_state()) owned_.emplace(range.parameter, range);
+/// Puts one parameter together from the ranks that own its parts. `owned` is this rank's state.
+at::Tensor assemble(TrainingRank& rank, const std::vector<StateRange>& owned,
+                    const models::Parameter& parameter, const StateReader& read, const std::string& slot) {
+  const auto found = std::ranges::find(owned, parameter.name, &StateRange::parameter);
+  std::vector<std::int64_t> numels(rank.world_size());
+  numels[rank.index()] = found == owned.end() ? 0 : found->numel;
+  rank.collectives->all_reduce(std::span(numels), comm::Reduction::kSum);
+  const std::int64_t longest = std::max<std::int64_t>(std::ranges::max(numels), 1);
+
+  const at::Tensor mine = at::zeros({longest}, at::kFloat);
+  if (found != owned.end()) {
+    read({found->parameter, slot, found->begin, found->numel},
+         std::span(mine.data_ptr<float>(), found->numel));
   }
+  const at::TensorOptions options = at::TensorOptions(at::kFloat).device(rank.device);
+  const at::Tensor all = at::empty({rank.world_size() * longest}, options);
+  rank.collectives->all_gather(mine.to(rank.device), all)->wait();
 
-  at::Tensor whole(const models::Parameter& parameter, const StateReader& read,
-                   const std::string& slot) const {
-    const auto found = owned_.find(parameter.name);
-    std::vector<std::int64_t> numels(rank_.world_size());
-    numels[rank_.index()] = found == owned_.end() ? 0 : found->second.numel;
-    rank_.collectives->all_reduce(std::span(numels), comm::Reduction::kSum);
-    const std::int64_t longest = std::max<std::int64_t>(std::ranges::max(numels), 1);
-
-    const at::Tensor mine = at::zeros({longest}, at::kFloat);
-    if (found != owned_.end()) {
-      const StateRange& range = found->second;
-      read({range.parameter, slot, range.begin, range.numel}, std::span(mine.data_ptr<float>(), range.numel));
-    }
-    const at::TensorOptions options = at::TensorOptions(at::kFloat).device(rank_.device);
-    const at::Tensor all = at::empty({rank_.world_size() * longest}, options);
-    rank_.collectives->all_gather(mine.to(rank_.device), all)->wait();
-
-    const at::Tensor result = at::empty({parameter.tensor.numel()}, options);
-    std::int64_t begin = 0;
-    for (std::int64_t owner = 0; owner < std::ssize(numels); begin += numels[owner++]) {
-      result.narrow(0, begin, numels[owner]).copy_(all.narrow(0, owner * longest, numels[owner]));
-    }
-    return result.view(parameter.tensor.sizes());
+  const at::Tensor result = at::empty({parameter.tensor.numel()}, options);
+  std::int64_t begin = 0;
+  for (std::int64_t owner = 0; owner < std::ssize(numels); begin += numels[owner++]) {
+    result.narrow(0, begin, numels[owner]).copy_(all.narrow(0, owner * longest, numels[owner]));
   }
-
- private:
-  TrainingRank& rank_;
-  std::map<std::string, StateRange> owned_;
-};
+  return result.view(parameter.tensor.sizes());
+}
 
 /// The step's unscaled gradient by parameter, from every micro-batch in turn, with no engine.
 std::vector<at::Tensor> plain_gradient(TrainingRank& rank, models::Model& model, std::int64_t step,
@@ -102,13 +90,13 @@ double norm(const at::Tensor& tensor) { return tensor.to(at::kDouble).norm().ite
 /// gets the plain gradient's norm back.
 double compare(TrainingRank& rank, models::Model* reference, std::int64_t step, const StepTotals& totals) {
   const double loss = totals.loss.total(*rank.collectives);
-  const Assembler assembler(rank);
+  const std::vector<StateRange> owned = rank.engine->owned_state();
   const std::vector<models::Parameter>& parameters = rank.workload.model->parameters();
   const StateReader read_state = std::bind_front(&zero::Engine::read_state, rank.engine.get());
   const StateReader read_gradient = std::bind_front(&zero::Engine::read_gradient, rank.engine.get());
 
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor master = assembler.whole(parameters[i], read_state, kMasterSlot);
+    const at::Tensor master = assemble(rank, owned, parameters[i], read_state, kMasterSlot);
     if (reference != nullptr)
       reference->parameters()[i].tensor.set_data(master.to(parameters[i].tensor.dtype()));
   }
@@ -121,7 +109,7 @@ double compare(TrainingRank& rank, models::Model* reference, std::int64_t step, 
   double worst = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!parameters[i].tensor.requires_grad()) continue;
-    const at::Tensor actual = assembler.whole(parameters[i], read_gradient, kGradientSlot);
+    const at::Tensor actual = assemble(rank, owned, parameters[i], read_gradient, kGradientSlot);
     if (reference == nullptr || !std::isfinite(total)) continue;
     // Some gradients, such as the bias of attention's keys, are nothing but rounding.
     const double difference =
