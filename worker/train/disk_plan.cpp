@@ -43,10 +43,7 @@ DiskPlan plan_disk(const Workload& workload, const Notify& notify) {
   if (job.data.train_file.empty()) return {.checkpoints_kept = 0, .kept_bytes = 0, .peak_bytes = 0};
   std::int64_t other_files = workload.graph ? std::ssize(workload.graph->skeleton()) : 0;
   for (const auto& [name, content] : attachments_of(workload, notify)) other_files += std::ssize(content);
-  std::int64_t trained = 0;
-  for (const models::Parameter& parameter : workload.model->parameters()) {
-    if (parameter.tensor.requires_grad()) trained += parameter.tensor.numel();
-  }
+  const std::int64_t trained = workload.parameter_numel(/*trained_only=*/true);
   const std::int64_t numel = workload.parameter_numel();
   const std::int64_t moment_bytes = 4 * trained * std::ssize(optim::moment_names(job.engine.optimizer));
   DiskPlan plan{.checkpoint_bytes = 4 * numel + moment_bytes + other_files,

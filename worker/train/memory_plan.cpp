@@ -193,7 +193,7 @@ MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity&
   const std::int64_t activations = activation_bytes(workload);
   const config::ZeroConfig& own = job.engine.zero;
 
-  MemoryPlan plan{.capacity = capacity};
+  MemoryPlan plan{.world_size = world_size, .capacity = capacity};
   for (const config::ZeroConfig& zero : alternatives(own)) {
     const std::size_t index = plan.choices.size();
     const Choice& choice = plan.choices.emplace_back(

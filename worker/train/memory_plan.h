@@ -46,6 +46,7 @@ struct Choice {
 };
 
 struct MemoryPlan {
+  int world_size = 1;
   Capacity capacity;
   std::vector<Choice> choices;
   /// Index the choices.

@@ -63,12 +63,8 @@ Arguments parse(const std::vector<std::string>& words) {
   return arguments;
 }
 
-struct Machine {
-  int world_size = 1;
-  Capacity capacity;
-};
-
-Machine machine_for(const Arguments& arguments, const config::LaunchConfig& launch) {
+/// The number of ranks to plan for, and each one's memory.
+std::pair<int, Capacity> machine_for(const Arguments& arguments, const config::LaunchConfig& launch) {
   const std::vector<ops::GpuProperties> gpus =
       launch.device == config::DeviceChoice::kCpu ? std::vector<ops::GpuProperties>() : survey_gpus().devices;
   const int here = launch.nproc_per_node > 0 ? launch.nproc_per_node : std::max<int>(std::ssize(gpus), 1);
@@ -112,17 +108,8 @@ Json json_of(const Choice& choice) {
           {"fits", choice.fits}};
 }
 
-/// All that the command prints.
-struct Plan {
-  int world_size = 1;
-  MemoryPlan memory;
-  DiskPlan disk;
-  /// The sentence that says whether the job fits.
-  std::string answer;
-};
-
-std::string ranks_of(const Plan& plan) {
-  return fmt::format("{} {} rank{}", plan.world_size, plan.memory.capacity.on_gpu ? "GPU" : "CPU",
+std::string ranks_of(const MemoryPlan& plan) {
+  return fmt::format("{} {} rank{}", plan.world_size, plan.capacity.on_gpu ? "GPU" : "CPU",
                      plan.world_size == 1 ? "" : "s");
 }
 
@@ -136,8 +123,8 @@ std::optional<std::string> best_flags(const MemoryPlan& plan) {
 
 /// For a job that fits at no stage: tries gradient checkpointing, and then ever smaller batches with it. The
 /// workload is left as it was.
-std::optional<std::string> flags_for_fewer_activations(Workload& workload, const Plan& plan) {
-  const Capacity& capacity = plan.memory.capacity;
+std::optional<std::string> flags_for_fewer_activations(Workload& workload, const MemoryPlan& plan) {
+  const Capacity& capacity = plan.capacity;
   auto model =
       std::exchange(workload.model, workload.build_model(capacity.on_gpu ? c10::kMeta : c10::kCPU, true));
   config::BatchConfig& batch = workload.job.batch;
@@ -157,28 +144,28 @@ std::optional<std::string> flags_for_fewer_activations(Workload& workload, const
   return flags;
 }
 
-std::string answer(Workload& workload, const Plan& plan) {
-  const MemoryPlan& memory = plan.memory;
-  const Choice& own = memory.choices[memory.of_job];
-  const std::string where = fmt::format("on {} with {}", ranks_of(plan), flags_for(own, memory));
-  if (memory.capacity.lacks_device_size()) return "Give --device_memory to see whether the job fits " + where;
+/// The sentence that says whether the job fits.
+std::string answer_of(Workload& workload, const MemoryPlan& plan) {
+  const Choice& own = plan.choices[plan.of_job];
+  const std::string where = fmt::format("on {} with {}", ranks_of(plan), flags_for(own, plan));
+  if (plan.capacity.lacks_device_size()) return "Give --device_memory to see whether the job fits " + where;
   if (own.fits) return "The job fits " + where;
-  std::optional<std::string> flags = best_flags(memory);
+  std::optional<std::string> flags = best_flags(plan);
   if (!flags) flags = flags_for_fewer_activations(workload, plan);
   return fmt::format(
       "The job does not fit {}. {}", where,
       flags ? "It fits with " + *flags : "It needs more memory for each rank, or shorter rows");
 }
 
-void print_json(const Workload& workload, const Plan& whole) {
-  const MemoryPlan& plan = whole.memory;
+void print_json(const Workload& workload, const MemoryPlan& plan, const DiskPlan& disk,
+                const std::string& answer) {
   const auto or_null = [](std::optional<std::int64_t> number) { return number ? Json(*number) : Json(); };
   const std::int64_t assumed_length = workload.data.assumed_length;
   Json report{
-      {"answer", whole.answer},
+      {"answer", answer},
       {"model_type", workload.description.model_type},
       {"parameters", workload.parameter_numel()},
-      {"world_size", whole.world_size},
+      {"world_size", plan.world_size},
       {"device", plan.capacity.on_gpu ? "cuda" : "cpu"},
       {"total_steps", workload.total_steps},
       {"notes", workload.job.notes},
@@ -187,11 +174,11 @@ void print_json(const Workload& workload, const Plan& whole) {
       {"headroom", json_of(headroom(plan.capacity))},
       {"assumed_row_length", assumed_length > 0 ? Json(assumed_length) : Json()},
       {"output",
-       {{"checkpoint", whole.disk.checkpoint_bytes},
-        {"checkpoints_kept", or_null(whole.disk.checkpoints_kept)},
-        {"export", whole.disk.export_bytes},
-        {"kept", or_null(whole.disk.kept_bytes)},
-        {"peak", or_null(whole.disk.peak_bytes)}}},
+       {{"checkpoint", disk.checkpoint_bytes},
+        {"checkpoints_kept", or_null(disk.checkpoints_kept)},
+        {"export", disk.export_bytes},
+        {"kept", or_null(disk.kept_bytes)},
+        {"peak", or_null(disk.peak_bytes)}}},
       {"job", json_of(plan.choices[plan.of_job])},
       {"fastest", plan.fastest ? json_of(plan.choices[*plan.fastest]) : Json()}};
   for (const config::Setting& setting : workload.job.settings) {
@@ -201,9 +188,10 @@ void print_json(const Workload& workload, const Plan& whole) {
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-void print_text(const Workload& workload, const Plan& plan) {
-  const zero::Bytes kept_free = headroom(plan.memory.capacity);
-  fmt::print("{}\n\nJob:      {}\n", plan.answer, workload.summary());
+void print_text(const Workload& workload, const MemoryPlan& plan, const DiskPlan& disk,
+                const std::string& answer) {
+  const zero::Bytes kept_free = headroom(plan.capacity);
+  fmt::print("{}\n\nJob:      {}\n", answer, workload.summary());
   if (const data::Data& data = workload.data; data.assumed_length > 0) {
     fmt::print(
         "Assumed:  the job names no data, so its rows are taken to have {} tokens{}. Set task and "
@@ -214,9 +202,9 @@ void print_text(const Workload& workload, const Plan& plan) {
   fmt::print(
       "Memory:   {}\nHeadroom: a job fits only if it leaves {}% free, which is {}{} of host memory\n"
       "Disk:     {}\n\n",
-      needs(plan.memory), kHeadroomPercent,
+      needs(plan), kHeadroomPercent,
       kept_free.device > 0 ? format_bytes(kept_free.device) + " on the GPU and " : "",
-      format_bytes(kept_free.host), describe(plan.disk));
+      format_bytes(kept_free.host), describe(disk));
 
   fmt::print("{:<34}{:<24}  {}\n", "setting", "value", "source");
   for (const config::Setting& setting : workload.job.settings) {
@@ -225,7 +213,7 @@ void print_text(const Workload& workload, const Plan& plan) {
   fmt::print("\n");
   for (const std::string& note : workload.job.notes) fmt::print("{}\n", note);
   fmt::print("{}; gradient sums, masters and moments are fp32\n\n{}\n\nAs it stands, {}\n", ranks_of(plan),
-             table(plan.memory), verdict(plan.memory));
+             table(plan), verdict(plan));
 }
 
 bool names_data(const config::JobSource& source) {
@@ -258,12 +246,13 @@ int plan_command(const std::vector<std::string>& words) {
   if (workload.graph || std::filesystem::is_directory(workload.job.model.name_or_path))
     workload.initial_weights(notify);
 
-  Plan plan{world_size, plan_memory(workload, world_size, capacity), plan_disk(workload, notify)};
-  plan.answer = answer(workload, plan);
+  const MemoryPlan plan = plan_memory(workload, world_size, capacity);
+  const DiskPlan disk = plan_disk(workload, notify);
+  const std::string answer = answer_of(workload, plan);
   std::ranges::copy(notes, std::back_inserter(workload.job.notes));
   if (!has_data)
     std::erase_if(workload.job.settings, [](const auto& one) { return one.key == "train_file"; });
-  (arguments.json ? print_json : print_text)(workload, plan);
+  (arguments.json ? print_json : print_text)(workload, plan, disk, answer);
   return 0;
 }
 

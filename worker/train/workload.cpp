@@ -132,19 +132,17 @@ std::vector<ParameterShape> Workload::shapes() const {
   return result;
 }
 
-std::int64_t Workload::parameter_numel() const {
+std::int64_t Workload::parameter_numel(bool trained_only) const {
   std::int64_t numel = 0;
-  for (const models::Parameter& parameter : model->parameters()) numel += parameter.tensor.numel();
+  for (const models::Parameter& parameter : model->parameters())
+    numel += trained_only && !parameter.tensor.requires_grad() ? 0 : parameter.tensor.numel();
   return numel;
 }
 
 std::string Workload::summary() const {
   const std::string precision = config::name_of(job.engine.precision);
   const std::string task = config::name_of(data.task);
-  std::int64_t frozen = 0;
-  for (const models::Parameter& parameter : model->parameters()) {
-    frozen += parameter.tensor.requires_grad() ? 0 : parameter.tensor.numel();
-  }
+  const std::int64_t frozen = parameter_numel() - parameter_numel(/*trained_only=*/true);
   std::string line =
       fmt::format("{} with {} parameters{}, in {} at stage {}; task {}", description.model_type,
                   format_count(parameter_numel()), frozen > 0 ? " (" + format_count(frozen) + " frozen)" : "",

@@ -44,7 +44,7 @@ struct Workload {
   /// A model like `model`, with the job's parameters frozen. Throws InputError.
   std::unique_ptr<models::Model> build_model(c10::Device device, bool gradient_checkpointing) const;
   std::vector<ParameterShape> shapes() const;
-  std::int64_t parameter_numel() const;
+  std::int64_t parameter_numel(bool trained_only = false) const;
   /// One line on the model, the task and the data.
   std::string summary() const;
   /// The same for report.html, in a job that trains.
