@@ -1,9 +1,6 @@
 #include "worker/train/checkpoints/folder_model.h"
 
 #include <algorithm>
-#include <span>
-
-#include <fmt/ranges.h>
 
 #include "runtime/base/model_folder.h"
 #include "runtime/base/numbers.h"
@@ -31,7 +28,7 @@ RunFacts finished_model_in(const fs::path& folder) {
 }
 
 std::int64_t exported_step(const RunFacts& facts) {
-  return facts.contains(kExportStep) ? to_number<std::int64_t>(facts.at(kExportStep)).value_or(0) : 0;
+  return to_number<std::int64_t>(fact(facts, kExportStep)).value_or(0);
 }
 
 [[noreturn]] void refuse_finished_model(const fs::path& folder, const std::string& difference) {

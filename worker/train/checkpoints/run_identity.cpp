@@ -85,13 +85,6 @@ std::string weights_fingerprint(const Workload& run) {
   return checksum.text();
 }
 
-std::string fact(const RunFacts& facts, const std::string& name) {
-  const auto found = facts.find(name);
-  return found == facts.end() ? "unrecorded" : found->second;
-}
-
-std::string fact(const Manifest& manifest, const std::string& name) { return fact(manifest.run, name); }
-
 std::string show(const json& value) {
   constexpr std::size_t kWidth = 60;
   const std::string text = value.is_null() ? "unset" : value.dump(-1, ' ', /*ensure_ascii=*/true);
@@ -195,15 +188,15 @@ std::string RunIdentity::config_difference(const std::string& saved_json) const 
 
 std::string RunIdentity::model_difference(const checkpoint::Reader& checkpoint) const {
   const Manifest& manifest = checkpoint.manifest();
-  if (fact(manifest, kTask) != facts_.at(kTask)) {
-    return fmt::format("the task is {} there and {} here", fact(manifest, kTask), facts_.at(kTask));
+  if (fact(manifest.run, kTask) != facts_.at(kTask)) {
+    return fmt::format("the task is {} there and {} here", fact(manifest.run, kTask), facts_.at(kTask));
   }
   std::string difference = config_difference(read_file(checkpoint.folder() / checkpoint::kConfigFile));
   if (difference.empty()) difference = shape_difference(manifest, run_.shapes());
-  if (difference.empty() && fact(manifest, kWeights) != facts_.at(kWeights)) {
-    difference = fact(manifest, kSource) == facts_.at(kSource)
+  if (difference.empty() && fact(manifest.run, kWeights) != facts_.at(kWeights)) {
+    difference = fact(manifest.run, kSource) == facts_.at(kSource)
                      ? fmt::format("the pretrained weights in {} have changed since", facts_.at(kSource))
-                     : fmt::format("it began from {}, and {} has other weights", fact(manifest, kSource),
+                     : fmt::format("it began from {}, and {} has other weights", fact(manifest.run, kSource),
                                    facts_.at(kSource));
   }
   return difference;
@@ -211,11 +204,11 @@ std::string RunIdentity::model_difference(const checkpoint::Reader& checkpoint) 
 
 std::string RunIdentity::training_difference(const Manifest& manifest) const {
   for (const char* setting : kSampleOrder) {
-    if (fact(manifest, setting) == facts_.at(setting)) continue;
+    if (fact(manifest.run, setting) == facts_.at(setting)) continue;
     return fmt::format("was trained with {} {}, and this job's {} would repeat and skip samples", setting,
-                       fact(manifest, setting), facts_.at(setting));
+                       fact(manifest.run, setting), facts_.at(setting));
   }
-  if (fact(manifest, kData) != facts_.at(kData)) {
+  if (fact(manifest.run, kData) != facts_.at(kData)) {
     return "was trained on other data: the rows of train_file, the tokenizer, or a setting that shapes rows "
            "(such as max_seq_length, block_size or max_train_samples) has changed";
   }
@@ -231,7 +224,7 @@ std::string RunIdentity::training_difference(const Manifest& manifest) const {
       manifest.tensors, {}, [](const checkpoint::TensorRecord& one) { return one.slots.size(); });
   if (fullest == manifest.tensors.end() || std::ranges::is_permutation(fullest->slots, slots)) return "";
   return fmt::format("holds the state of the optimizer {} ({}), and this job's {} keeps ({})",
-                     fact(manifest, kOptimizer), fmt::join(fullest->slots, ", "), facts_.at(kOptimizer),
+                     fact(manifest.run, kOptimizer), fmt::join(fullest->slots, ", "), facts_.at(kOptimizer),
                      fmt::join(slots, ", "));
 }
 
@@ -280,8 +273,8 @@ void RunIdentity::check_start(const checkpoint::Reader& checkpoint, const Notify
   }
   const bool nothing_left = !has_steps_after(checkpoint);
   if (nothing_left && manifest.run.contains(kBestModel) &&
-      fact(manifest, kBestModel) != facts_.at(kBestModel)) {
-    changed.push_back(fmt::format("the model to export was {} and is now {}", fact(manifest, kBestModel),
+      fact(manifest.run, kBestModel) != facts_.at(kBestModel)) {
+    changed.push_back(fmt::format("the model to export was {} and is now {}", fact(manifest.run, kBestModel),
                                   facts_.at(kBestModel)));
   }
   if (nothing_left && !changed.empty()) {
@@ -291,8 +284,8 @@ void RunIdentity::check_start(const checkpoint::Reader& checkpoint, const Notify
         "checkpoint's model",
         checkpoint.folder().string(), manifest.step, fmt::join(changed, "; "));
   }
-  if (fact(manifest, kMicroBatch) != facts_.at(kMicroBatch)) {
-    changed.push_back(fmt::format("{} was {} and is now {}", kMicroBatch, fact(manifest, kMicroBatch),
+  if (fact(manifest.run, kMicroBatch) != facts_.at(kMicroBatch)) {
+    changed.push_back(fmt::format("{} was {} and is now {}", kMicroBatch, fact(manifest.run, kMicroBatch),
                                   facts_.at(kMicroBatch)));
   }
   if (changed.empty()) return;
@@ -313,7 +306,7 @@ std::string RunIdentity::difference_from_export(const RunFacts& facts, const std
 }
 
 void RunIdentity::inherit(const Manifest& manifest) {
-  for (const char* name : {kSource, kWeights}) facts_[name] = fact(manifest, name);
+  for (const char* name : {kSource, kWeights}) facts_[name] = fact(manifest.run, name);
   facts_[kRunId] = run_id(manifest.run);
 }
 

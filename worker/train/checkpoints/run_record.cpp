@@ -19,10 +19,7 @@ constexpr const char* kGeneration = "generation";
 constexpr const char* kSlurmJob = "SLURM_JOB_ID";
 constexpr const char* kSlurmRestarts = "SLURM_RESTART_COUNT";
 
-std::string field(const std::map<std::string, std::string>& fields, const char* name) {
-  const auto found = fields.find(name);
-  return found == fields.end() ? "" : found->second;
-}
+std::string field(const RunFacts& fields, const char* name) { return fact(fields, name, ""); }
 
 /// Empty if the job leaves it to the folder where it starts. A checkpoint in the folder moves with it.
 std::string start_keys(const config::Job& job) {
@@ -40,9 +37,9 @@ const char* start_key(const config::Job& job) {
   return job.overwrite_output_dir ? "overwrite_output_dir" : "resume_from_checkpoint";
 }
 
-std::map<std::string, std::string> read_strings(const std::filesystem::path& file) {
+RunFacts read_strings(const std::filesystem::path& file) {
   const auto object = nlohmann::json::parse(std::ifstream(file), nullptr, /*allow_exceptions=*/false);
-  std::map<std::string, std::string> strings;
+  RunFacts strings;
   if (!object.is_object()) return strings;
   for (const auto& [name, value] : object.items()) {
     if (value.is_string()) strings[name] = value.get<std::string>();
@@ -50,7 +47,7 @@ std::map<std::string, std::string> read_strings(const std::filesystem::path& fil
   return strings;
 }
 
-void write_strings(const std::filesystem::path& file, const std::map<std::string, std::string>& strings) {
+void write_strings(const std::filesystem::path& file, const RunFacts& strings) {
   write_file_atomically(
       file, nlohmann::json(strings).dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
 }

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <string>
 
-#include "runtime/config/job.h"
+#include "worker/train/checkpoints/training_settings.h"
 
 namespace shardrun::worker {
 
@@ -35,18 +34,16 @@ class RunRecord {
   void check_folder() const;
 
  private:
-  using Fields = std::map<std::string, std::string>;
-
   bool left_unfinished() const;
 
   const config::Job& job_;
   const std::filesystem::path file_;
-  const Fields earlier_;
-  Fields own_;
+  const RunFacts earlier_;
+  RunFacts own_;
 };
 
 /// The strings of a JSON object; none if the file is missing or is something else.
-std::map<std::string, std::string> read_strings(const std::filesystem::path& file);
-void write_strings(const std::filesystem::path& file, const std::map<std::string, std::string>& strings);
+RunFacts read_strings(const std::filesystem::path& file);
+void write_strings(const std::filesystem::path& file, const RunFacts& strings);
 
 }  // namespace shardrun::worker

@@ -1,6 +1,5 @@
 #include "worker/train/checkpoints/training_settings.h"
 
-#include <array>
 #include <set>
 #include <string_view>
 
@@ -33,12 +32,15 @@ std::map<std::string, std::string> written_values(const config::JobSource& sourc
 }
 
 std::string value_in(const std::map<std::string, std::string>& values, const std::string& name) {
-  if (const auto found = values.find(name); found != values.end()) return found->second;
   const config::Key* key = config::key_table().find(name);
-  return key != nullptr && !key->fallback.empty() ? std::string(key->fallback) : "unset";
+  return fact(values, name, key != nullptr && !key->fallback.empty() ? std::string(key->fallback) : "unset");
 }
 
 }  // namespace
+
+std::string fact(const RunFacts& facts, const std::string& name, std::string_view if_absent) {
+  return facts.contains(name) ? facts.at(name) : std::string(if_absent);
+}
 
 RunFacts facts_under(const RunFacts& facts, std::string_view prefix) {
   RunFacts found;

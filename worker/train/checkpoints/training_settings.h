@@ -13,6 +13,8 @@ namespace shardrun::worker {
 /// Strings by name, as a checkpoint's manifest and the record of an export keep them.
 using RunFacts = std::map<std::string, std::string>;
 
+std::string fact(const RunFacts& facts, const std::string& name, std::string_view if_absent = "unrecorded");
+
 /// Those whose names begin with `prefix`, by the rest of their names.
 RunFacts facts_under(const RunFacts& facts, std::string_view prefix);
 
