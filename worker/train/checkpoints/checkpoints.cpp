@@ -31,6 +31,7 @@ Checkpoints::Checkpoints(config::Job job, Rank& rank)
 
 bool Checkpoints::describe(const Workload& run) {
   run_ = &run;
+  if (run.graph) skeleton_ = run.graph->skeleton();
   if (rank_.leads()) attachments_ = attachments_of(run, rank_.notify);
   group_.on_rank_zero([&] { identity_.emplace(run, settings_, attachments_.at(checkpoint::kConfigFile)); });
   in_place_ = group_.any(rank_.leads() && trains_in_place(run));
@@ -69,7 +70,7 @@ void Checkpoints::load(zero::Engine& engine) {
                                    .needs_confirmation = true,
                                    .drops_old_moments = job_.save.only_model,
                                    .before_publish = [this] { record_->check_folder(); }};
-  if (run_->graph) options.attachments[onnx::kSkeletonFile] = run_->graph->skeleton();
+  if (run_->graph) options.attachments[onnx::kSkeletonFile] = skeleton_;
   rank_.writer->open(engine, folder_, std::move(options));
 }
 
@@ -125,7 +126,7 @@ void Checkpoints::load_best() {
 checkpoint::ModelExport Checkpoints::model_export() const {
   checkpoint::ModelExport model{
       .parameters = run_->shapes(), .type = float_type(job_.export_dtype), .attachments = attachments_};
-  if (run_->graph) onnx::export_as_graph(model, run_->graph->skeleton());
+  if (run_->graph) onnx::export_as_graph(model, skeleton_);
   return model;
 }
 

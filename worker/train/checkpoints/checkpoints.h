@@ -73,6 +73,8 @@ class Checkpoints {
   const checkpoint::OutputFolder folder_;
   const TrainingSettings settings_;
   const Workload* run_ = nullptr;
+  /// Of an ONNX graph: what to export, without its weights' values.
+  std::string skeleton_;
   bool in_place_ = false;
   zero::Engine* engine_ = nullptr;
 
