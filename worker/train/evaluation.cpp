@@ -13,13 +13,64 @@
 
 #include "runtime/base/files.h"
 #include "runtime/base/seeds.h"
-#include "worker/train/scores.h"
 
 namespace shardrun::worker {
 namespace {
 
 using config::Task;
 using Visitor = std::function<void(std::int64_t first_row, data::Batch& batch)>;
+
+/// Counts of a classifier's answers, which add up over ranks.
+class ClassCounts {
+ public:
+  explicit ClassCounts(std::size_t classes) : classes_(classes), counts_(3 * classes) {}
+
+  void add(std::int64_t label, std::int64_t prediction) {
+    ++counts_.at(3 * label + kLabels);
+    ++counts_.at(3 * prediction + kPredictions);
+    if (label == prediction) ++counts_[3 * label + kHits];
+  }
+  std::span<std::int64_t> all() { return counts_; }
+
+  /// With two classes, that of class 1. With more, the mean over those that are labels or predictions.
+  double f1() const {
+    double sum = 0;
+    int present = 0;
+    for (std::size_t i = classes_ == 2 ? 1 : 0; i < classes_; ++i) {
+      const double mentions = count(kLabels, i) + count(kPredictions, i);
+      if (mentions == 0) continue;
+      sum += 2 * count(kHits, i) / mentions;
+      ++present;
+    }
+    return present > 0 ? sum / present : 0;
+  }
+
+  /// 0 where the labels or the predictions are all alike.
+  double matthews_correlation() const {
+    double samples = 0;
+    for (std::size_t i = 0; i < classes_; ++i) samples += count(kLabels, i);
+    double covariance = 0;
+    double label_variance = 0;
+    double prediction_variance = 0;
+    for (std::size_t i = 0; i < classes_; ++i) {
+      const double labels = count(kLabels, i);
+      const double predictions = count(kPredictions, i);
+      covariance += count(kHits, i) * samples - labels * predictions;
+      label_variance += labels * (samples - labels);
+      prediction_variance += predictions * (samples - predictions);
+    }
+    const double scale = std::sqrt(label_variance * prediction_variance);
+    return scale > 0 ? covariance / scale : 0;
+  }
+
+ private:
+  enum Kind { kLabels, kPredictions, kHits };
+
+  double count(Kind kind, std::size_t index) const { return static_cast<double>(counts_[3 * index + kind]); }
+
+  std::size_t classes_;
+  std::vector<std::int64_t> counts_;
+};
 
 /// Gives `visit` this rank's batches, and returns the pass's size and speed under `prefix`.
 std::optional<Results> sweep(TrainingRank& rank, const data::Dataset& dataset, const std::string& prefix,
@@ -81,6 +132,12 @@ std::string prediction_table(std::span<const double> answers, const data::Data& 
 }
 
 }  // namespace
+
+std::vector<std::string_view> score_names(Task task) {
+  if (task == Task::kRegression) return {"eval_loss", "eval_mse"};
+  if (task != Task::kClassification) return {"eval_loss", "eval_accuracy", "perplexity"};
+  return {"eval_loss", "eval_accuracy", "eval_f1", "eval_matthews_correlation"};
+}
 
 std::optional<Results> evaluate(TrainingRank& rank, std::int64_t step,
                                 const std::function<bool()>& interrupted) {

@@ -13,7 +13,7 @@
 #include "runtime/models/remote_code.h"
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
-#include "worker/train/scores.h"
+#include "worker/train/evaluation.h"
 
 namespace shardrun::worker {
 namespace {
