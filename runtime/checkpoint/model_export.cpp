@@ -204,10 +204,8 @@ void export_checkpoint(const Reader& checkpoint, const ModelExport& model, const
     ranges.insert(ranges.end(), file.ranges.begin(), file.ranges.end());
   }
   Group alone;
-  export_model(
-      OutputFolder(folder), model, ranges,
-      [&](const StateRange& range, std::span<float> out) { checkpoint.read(range, out); }, alone, claims,
-      ignore_progress, notify);
+  export_model(OutputFolder(folder), model, ranges, std::bind_front(&Reader::read, &checkpoint), alone,
+               claims, ignore_progress, notify);
 }
 
 }  // namespace shardrun::checkpoint

@@ -20,11 +20,6 @@ void check_not_stopped(const std::stop_token& stop) {
   if (stop.stop_requested()) throw PeerError("the save was abandoned");
 }
 
-/// KeyValueStore::get cannot be interrupted, and the destructor must not wait for a peer.
-std::string await(KeyValueStore& store, const std::string& key, const std::stop_token& stop) {
-  return store.poll(key, [&] { check_not_stopped(stop); });
-}
-
 SafetensorsLayout shard_layout(const std::vector<StateRange>& ranges) {
   std::vector<ParameterShape> tensors;
   tensors.reserve(ranges.size());
@@ -181,7 +176,8 @@ std::optional<std::string> Saver::collect_shards(const std::stop_token& stop) {
   std::optional<std::string> failure;
   for (int rank = 0; rank < group_.world_size(); ++rank) {
     const std::string report_key = key(number_, std::to_string(rank));
-    const std::string report = await(group_.store(), report_key, stop);
+    // KeyValueStore::get cannot be interrupted, and the destructor must not wait for a peer.
+    const std::string report = group_.store().poll(report_key, [&] { check_not_stopped(stop); });
     group_.store().erase(report_key);
     if (!report.starts_with(kFailed)) {
       std::ranges::move(parse_file_records(report), std::back_inserter(manifest_.files));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <span>
 
 #include <ATen/ops/zeros.h>
@@ -9,9 +10,21 @@
 #include "runtime/base/profile.h"
 #include "runtime/base/seeds.h"
 #include "worker/rank/device.h"
-#include "worker/train/utilization.h"
 
 namespace shardrun::worker {
+namespace {
+
+std::int64_t token_pairs(const data::Batch& batch) {
+  if (batch.attention_mask.empty()) return batch.rows * batch.length * batch.length;
+  std::int64_t pairs = 0;
+  for (auto row = batch.attention_mask.begin(); row != batch.attention_mask.end(); row += batch.length) {
+    const std::int64_t tokens = std::reduce(row, row + batch.length);
+    pairs += tokens * tokens;
+  }
+  return pairs;
+}
+
+}  // namespace
 
 std::vector<MicroBatch> micro_batches(Workload& workload, std::int64_t step, int first, int stride) {
   const profile::Span span(profile::Part::kData, "batches");

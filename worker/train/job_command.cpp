@@ -11,17 +11,6 @@
 namespace shardrun::worker {
 namespace {
 
-void run_job(TrainingRank& rank) {
-  start_up(rank);
-  std::optional<Results> results = Results{};
-  if (rank.control.assignment().command == Command::kVerify) {
-    verify(rank);
-  } else {
-    results = train(rank);
-  }
-  rank.leave(results ? Outcome::kSucceeded : Outcome::kStopped, results.value_or(Results{}));
-}
-
 std::string out_of_memory(const TrainingRank& rank, std::string_view detail) {
   if (rank.memory_table.empty()) return std::string(detail);
   return fmt::format("out of memory, against this prediction:\n{}\n{}", rank.memory_table, detail);
@@ -46,7 +35,14 @@ int report_error(Control& control, std::string_view message) {
 int run_and_report(TrainingRank& rank) {
   Control& control = rank.control;
   try {
-    run_job(rank);
+    start_up(rank);
+    std::optional<Results> results = Results{};
+    if (control.assignment().command == Command::kVerify) {
+      verify(rank);
+    } else {
+      results = train(rank);
+    }
+    rank.leave(results ? Outcome::kSucceeded : Outcome::kStopped, results.value_or(Results{}));
     return 0;
   } catch (const InputError& error) {
     control.fail(Failure::kBadInput, error.what());

@@ -1,21 +1,9 @@
 #include "worker/train/utilization.h"
 
-#include <numeric>
-
 #include "runtime/base/gpu_peaks.h"
 #include "runtime/ops/gpu.h"
 
 namespace shardrun::worker {
-
-std::int64_t token_pairs(const data::Batch& batch) {
-  if (batch.attention_mask.empty()) return batch.rows * batch.length * batch.length;
-  std::int64_t pairs = 0;
-  for (auto row = batch.attention_mask.begin(); row != batch.attention_mask.end(); row += batch.length) {
-    const std::int64_t tokens = std::reduce(row, row + batch.length);
-    pairs += tokens * tokens;
-  }
-  return pairs;
-}
 
 Utilization::Utilization(const TrainingRank& rank) {
   if (rank.device.is_cpu() || !rank.leads() || !rank.workload.data.train) return;

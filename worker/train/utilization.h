@@ -1,14 +1,10 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 
 #include "worker/train/gradient_step.h"
 
 namespace shardrun::worker {
-
-/// The squares of the rows' lengths, added up.
-std::int64_t token_pairs(const data::Batch& batch);
 
 /// Model FLOPs utilisation: the arithmetic that a step needs, over what the GPUs could do in its time. All
 /// ranks are taken to have this one's model of GPU.

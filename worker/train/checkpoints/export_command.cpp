@@ -53,14 +53,6 @@ ExportArguments parse_export(const std::vector<std::string>& words) {
   return arguments;
 }
 
-void check_destination(const fs::path& folder) {
-  try {
-    checkpoint::Disk().create_folder(folder);
-  } catch (const Error& error) {
-    throw InputError("{}", error.what());
-  }
-}
-
 void tell(const std::string& line) { fmt::print(stderr, "shardrun: {}\n", line); }
 
 /// A run's claims are in its output folder. There are none for a checkpoint that was taken out of that, or
@@ -115,7 +107,11 @@ void export_newest(const ExportArguments& arguments) {
   }
   checkpoint::FileClaims claims = claims_of(*source);
   claim_destination(to, model, arguments.overwrite, claims);
-  check_destination(to);
+  try {
+    checkpoint::Disk().create_folder(to);
+  } catch (const Error& error) {
+    throw InputError("{}", error.what());
+  }
   try {
     checkpoint::export_checkpoint(*source, model, to, claims, tell);
   } catch (const checkpoint::RangeError& error) {

@@ -241,10 +241,6 @@ std::vector<std::string> RunIdentity::changes(const checkpoint::Reader& checkpoi
                                          : rate_changes(checkpoint, run_.job);
 }
 
-bool RunIdentity::has_steps_after(const checkpoint::Reader& checkpoint) const {
-  return checkpoint.manifest().step < run_.total_steps;
-}
-
 bool RunIdentity::was_trained_in_place_on_these_rows(const RunFacts& facts) const {
   return fact(facts, kWeights) == kInPlace && fact(facts, kData) == facts_.at(kData);
 }

@@ -9,14 +9,14 @@ namespace shardrun::worker {
 
 RunStart::RunStart(const config::Job& job, const RunRecord* record, Rank& rank)
     : job_(job), record_(record), rank_(rank), group_(rank.writer->group()), folder_(job.output_dir) {
-  bool repeats = false;
   group_.on_rank_zero([&] {
     const std::vector<checkpoint::Entry> entries = folder_.entries();
-    repeats = start_key(job) != nullptr && !restarted() && job.save.resume != true &&
-              record->awaits_this_command() &&
-              std::ranges::count(entries, checkpoint::Owner::kShardrun, &checkpoint::Entry::owner) > 0;
+    repeats_command_ =
+        start_key(job) != nullptr && !restarted() && job.save.resume != true &&
+        record->awaits_this_command() &&
+        std::ranges::count(entries, checkpoint::Owner::kShardrun, &checkpoint::Entry::owner) > 0;
   });
-  repeats_command_ = group_.any(repeats);
+  repeats_command_ = group_.any(repeats_command_);
   find();
 }
 
