@@ -113,8 +113,7 @@ class Trainer {
     return std::isfinite(loss);
   }
 
-  /// Ends a job whose weights have diverged, and leaves its folder so that a rerun continues from before
-  /// that.
+  /// Ends a job whose weights have diverged, and leaves its folder so that a rerun starts before that.
   [[noreturn]] void abandon_weights(const std::string& symptom) {
     const std::int64_t step = rank_.checkpoints->set_aside_diverged();
     std::string advice;
