@@ -11,12 +11,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from harness import CACHE, Json, new_parser, read_rows, train_command
+from harness import CACHE, Json, Training, install_deepspeed, new_parser, rank_environment
 
-DEEPSPEED = "deepspeed==0.19.6"
 REFERENCE = Path(__file__).with_name("deepspeed_reference.py")
 RANKS = 2
 FP32_STEPS = 30
@@ -109,30 +109,18 @@ CASES = {
 }
 
 
-def install_deepspeed(venv: Path) -> Path:
-    python = venv / "bin" / "python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", venv], check=True)
-    install = [str(python), "-m", "pip", "install", "--quiet", "--no-build-isolation", DEEPSPEED]
-    subprocess.run(install, check=True, env=os.environ | {"DS_BUILD_OPS": "0"})
-    return python
-
-
-def run_together(commands: list[tuple[list[Any], dict[str, str]]], log: Path) -> None:
-    """Runs commands, each with its own additions to the environment; a failure ends them all."""
-    with log.open("w") as output:
-        processes = [
-            subprocess.Popen(
-                [str(word) for word in command], env=os.environ | extra, stdout=output, stderr=output
+def run_reference(python: Path, folder: Path, part: str, ranks: int) -> None:
+    """A rank that fails ends the others."""
+    with (folder / "log").open("w") as log, ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            env = os.environ | rank_environment(python, rank, ranks)
+            processes.append(
+                subprocess.Popen([python, REFERENCE, part, folder], env=env, stdout=log, stderr=log)
             )
-            for command, extra in commands
-        ]
-    try:
+            stack.callback(processes[-1].kill)
         if any(process.wait() != 0 for process in processes):
-            sys.exit(f"{commands[0][0][0]} failed:\n{log.read_text()[-4000:]}")
-    finally:
-        for process in processes:
-            process.kill()
+            sys.exit(f"{python} failed:\n{(folder / 'log').read_text()[-4000:]}")
 
 
 def run_shardrun(folder: Path, name: str, config: Json) -> list[Json]:
@@ -146,25 +134,9 @@ def run_shardrun(folder: Path, name: str, config: Json) -> list[Json]:
         "nproc_per_node": RANKS,
         "device": "cpu",
         "deepspeed": folder / f"{name}.json",
-        "output_dir": folder / name,
     }
-    run_together([(train_command(job), {})], folder / "log")
-    return read_rows(folder / name / "metrics.jsonl")
-
-
-def rank_environment(python: Path, rank: int) -> dict[str, str]:
-    return {
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(RANKS),
-        "LOCAL_SIZE": str(RANKS),
-        "DS_ACCELERATOR": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "TORCHDYNAMO_DISABLE": "1",
-        "HF_HUB_OFFLINE": "1",
-        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
-    }
+    with Training(folder / name, job) as training:
+        return training.finish()
 
 
 def worst_difference(ours: list[Json], theirs: Json, key: str) -> float:
@@ -203,15 +175,11 @@ def main() -> int:
     python = install_deepspeed(parser.parse_args().venv.absolute())
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        run_together([([python, REFERENCE, folder], rank_environment(python, 0))], folder / "log")
+        run_reference(python, folder, "prepare", 1)
         ours = {name: run_shardrun(folder, name, config) for name, config in CASES.items()}
         skipped = {name: [step["skipped"] for step in steps] for name, steps in ours.items()}
         (folder / "skipped.json").write_text(json.dumps(skipped))
-        ranks = [
-            ([python, REFERENCE, folder, rank, RANKS], rank_environment(python, rank))
-            for rank in range(RANKS)
-        ]
-        run_together(ranks, folder / "log")
+        run_reference(python, folder, "train", RANKS)
         theirs = json.loads((folder / "reference.json").read_text())
     print("| File | Stage | Optimizer | Schedule | Rates within | Result |\n|---|---|---|---|---|---|")
     agreements = [report(name, ours[name], theirs[name]) for name in CASES]

@@ -10,7 +10,6 @@ global batch. Both saved models are then loaded with from_pretrained and scored 
 import hashlib
 import itertools
 import json
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -20,9 +19,9 @@ from typing import Any
 
 import torch
 import transformers
-from harness import CACHE, ROOT, new_parser, read_csv
+from harness import CACHE, finetune, new_parser, read_csv
 
-FOLDER = CACHE / "bench"
+FOLDER = CACHE.absolute() / "bench"
 RANKS = 2
 # The examples' scripts group text with datasets.map, which takes this many lines at a time.
 MAP_BATCH = 1000
@@ -188,7 +187,7 @@ def trainer_figures(name: str, case: Case, data: Path, prepared: Prepared) -> di
     return figures
 
 
-def write_job(name: str, case: Case, data: Path) -> Path:
+def shardrun_figures(name: str, case: Case, data: Path, prepared: Prepared) -> dict[str, float]:
     job = {
         "model_name_or_path": case.model,
         **{key: str(data / file) for key, file in case.files.items()},
@@ -200,30 +199,17 @@ def write_job(name: str, case: Case, data: Path) -> Path:
         "per_device_train_batch_size": case.global_batch // RANKS,
         "nproc_per_node": RANKS,
         "zero_stage": 3,
-        "output_dir": name,
         "overwrite_output_dir": True,
     }
-    path = FOLDER / f"{name}.json"
-    path.write_text(json.dumps(job, indent=2) + "\n")
-    return path
-
-
-def shardrun_figures(case: Case, job: Path, prepared: Prepared) -> dict[str, float]:
-    subprocess.run([ROOT / "scripts/shardrun", "train", job], check=True)
-    output = job.with_suffix("")
-    reported = json.loads((output / "all_results.json").read_text())[case.metric]
-    return {"reported": reported, "reloaded": score_saved(case, output, prepared.evaluation)}
+    reported = finetune(FOLDER / name, job)[case.metric]
+    return {"reported": reported, "reloaded": score_saved(case, FOLDER / name, prepared.evaluation)}
 
 
 def compare(name: str, data: Path, only: str | None) -> bool:
     case = CASES[name]
-    job = write_job(name, case, data)
     prepared = case.prepare(case, data, transformers.AutoTokenizer.from_pretrained(case.model))
-    figures = {}
-    if only != "shardrun":
-        figures["trainer"] = trainer_figures(name, case, data, prepared)
-    if only != "trainer":
-        figures["shardrun"] = shardrun_figures(case, job, prepared)
+    sides = {"trainer": trainer_figures, "shardrun": shardrun_figures}
+    figures = {who: run(name, case, data, prepared) for who, run in sides.items() if only in (None, who)}
     for who, figure in figures.items():
         print(f"{name} {who}: {case.metric} {figure['reported']:.4f}, reloaded {figure['reloaded']:.4f}")
     if only:

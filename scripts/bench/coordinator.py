@@ -14,25 +14,13 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import psutil
-from harness import ROOT, new_parser, status_of
+from harness import QUICKSTART, Training, new_parser
 
 # It is on this host, but is not the address for which TLS is left out.
 TLS_HOST = "127.0.0.2"
-
-
-@contextmanager
-def started(command: list[Any], **options: Any) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(list(map(str, command)), text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def cpu_seconds(pid: int) -> float:
@@ -45,32 +33,26 @@ def connections(pid: int, address: str) -> int:
     return sum(one.laddr.port == port and one.status == psutil.CONN_ESTABLISHED for one in sockets)
 
 
-@contextmanager
-def coordinator(folder: Path, workers: int, flags: list[str]) -> Iterator[int]:
-    """Yields its pid once the agent has started every rank's process. They end with it."""
+def start_job(folder: Path, options: argparse.Namespace) -> Training:
     sleeper = folder / "sleeper"
     sleeper.write_text("#!/bin/sh\nexec sleep 3600\n")
     sleeper.chmod(0o700)
-    command = ["shardrun", "train", ROOT / "configs/quickstart.json", "--output_dir", folder / "out"]
-    command += ["--device", "cpu", "--nproc_per_node", str(workers), "--max_restarts", "0", *flags]
-    with started(
-        command, env=os.environ | {"SHARDRUN_WORKER": str(sleeper)}, stdout=subprocess.DEVNULL
-    ) as job:
-        while len(status_of(folder / "out").get("workers", [])) < workers:
-            if job.poll() is not None:
-                raise SystemExit(f"the coordinator exited with {job.returncode}")
-            time.sleep(0.3)
-        yield job.pid
+    keys = {"device": "cpu", "nproc_per_node": options.workers, "max_restarts": 0}
+    keys["heartbeat_timeout"] = options.heartbeat_timeout
+    if not options.plain:
+        keys["api_address"] = TLS_HOST
+    return Training(folder / "out", keys, QUICKSTART, SHARDRUN_WORKER=str(sleeper))
 
 
-def hold(pid: int, output: Path, seconds: float, queries: int) -> dict[str, float]:
+def hold(job: Training, seconds: float, queries: int) -> dict[str, float]:
+    pid = job.pid
     cpu, began = cpu_seconds(pid), time.monotonic()
     time.sleep(seconds)
     cores = (cpu_seconds(pid) - cpu) / (time.monotonic() - began)
     waits = []
     for _ in range(queries):
         began = time.monotonic()
-        status = status_of(output)
+        status = job.status()
         waits.append(1000 * (time.monotonic() - began))
         if status["state"] != "running":
             raise SystemExit(f"the job is {status['state']}")
@@ -85,26 +67,27 @@ def hold(pid: int, output: Path, seconds: float, queries: int) -> dict[str, floa
     }
 
 
-def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
+def measure(job: Training, options: argparse.Namespace) -> dict[str, float]:
     simulator = Path(shutil.which("shardrun") or "").parents[1] / "tests/bin/simulated-workers"
-    flags = ["--heartbeat_timeout", str(options.heartbeat_timeout)]
-    with coordinator(
-        folder, options.workers, flags + ([] if options.plain else ["--api_address", TLS_HOST])
-    ) as pid:
-        address, token = (folder / "out/.shardrun/contact").read_text().split()
-        environment = os.environ | {"SHARDRUN_COORDINATOR": address, "SHARDRUN_TOKEN": token}
-        cpu = cpu_seconds(pid)
-        with started([simulator, options.workers], env=environment, stdout=subprocess.PIPE) as ranks:
+    job.wait_until(lambda: len(job.status()["workers"]) >= options.workers, 0.3)
+    address, token = (job.output / ".shardrun/contact").read_text().split()
+    environment = os.environ | {"SHARDRUN_COORDINATOR": address, "SHARDRUN_TOKEN": token}
+    cpu = cpu_seconds(job.pid)
+    with subprocess.Popen(
+        [simulator, str(options.workers)], env=environment, stdout=subprocess.PIPE
+    ) as ranks:
+        try:
             if ranks.stdout is None or not (seconds := ranks.stdout.readline()):
                 raise SystemExit("the ranks did not finish their rendezvous")
             rendezvous = {
                 "rendezvous_seconds": float(seconds),
-                "rendezvous_coordinator_cpu_seconds": cpu_seconds(pid) - cpu,
+                "rendezvous_coordinator_cpu_seconds": cpu_seconds(job.pid) - cpu,
                 "rendezvous_ranks_cpu_seconds": cpu_seconds(ranks.pid),
             }
-            while status_of(folder / "out")["step"] < 2 and ranks.poll() is None:
-                time.sleep(0.3)
-            return rendezvous | hold(pid, folder / "out", options.seconds, options.queries)
+            job.wait_until(lambda: job.status()["step"] >= 2 or ranks.poll() is not None, 0.3)
+            return rendezvous | hold(job, options.seconds, options.queries)
+        finally:
+            ranks.kill()
 
 
 def main() -> None:
@@ -115,8 +98,8 @@ def main() -> None:
     parser.add_argument("--heartbeat_timeout", type=float, default=10)
     parser.add_argument("--plain", action="store_true", help="without TLS")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        figures = measure(options, Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch, start_job(Path(scratch), options) as job:
+        figures = measure(job, options)
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}, indent=2))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -86,9 +87,9 @@ def run_cases(folder: Path, rank: int, world_size: int) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case [folder]:
+        case ["prepare", folder]:
             prepare(Path(folder))
-        case [folder, rank, world_size]:
-            run_cases(Path(folder), int(rank), int(world_size))
+        case ["train", folder]:
+            run_cases(Path(folder), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
         case _:
             sys.exit("run compare_deepspeed.py, which starts this script")

@@ -11,13 +11,17 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 CACHE = Path(os.environ.get("SHARDRUN_CACHE", USER_CACHE / "shardrun"))
+QUICKSTART = ROOT / "configs/quickstart.json"
+DEEPSPEED = "deepspeed==0.19.6"
+PATIENCE_SECONDS = 300
 
 Json = dict[str, Any]
 
@@ -46,14 +50,54 @@ def read_csv(path: Path) -> list[Json]:
         return list(csv.DictReader(file))
 
 
-def train_command(keys: Json, *words: str) -> list[str]:
-    return ["shardrun", "train", *words, *(f"--{key}={value}" for key, value in keys.items())]
+def train_command(keys: Json, *words: str | Path) -> list[str]:
+    return ["shardrun", "train", *map(str, words), *(f"--{key}={value}" for key, value in keys.items())]
 
 
-def status_of(output: Path) -> Json:
-    """What `shardrun status` says of the job in that folder; empty if it does not answer."""
-    answer = subprocess.run(["shardrun", "status", output, "--json"], capture_output=True)
-    return dict(json.loads(answer.stdout or "{}"))
+class Training(subprocess.Popen[bytes]):
+    """`shardrun train` in the background. Leaving its `with` block kills it, and its workers end with it."""
+
+    def __init__(self, output: Path, keys: Json, *words: str | Path, **environment: str) -> None:
+        self.output = output
+        self.console = output.with_suffix(".txt")
+        command = train_command(keys | {"output_dir": output}, *words)
+        with self.console.open("a") as console:
+            super().__init__(command, env=os.environ | environment, stdout=console, stderr=console)
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self.wait()
+
+    def wait_until(self, condition: Callable[[], object], interval: float) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            if self.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"{self.console.read_text()}\nthe job ended or stands still")
+            time.sleep(interval)
+
+    def finish(self, code: int = 0) -> list[Json]:
+        """Waits for that exit code, and returns the metrics."""
+        if self.wait(10 * PATIENCE_SECONDS) != code:
+            sys.exit(f"{self.console.read_text()}\nexit code {self.returncode}, not {code}")
+        return self.metrics()
+
+    def metrics(self) -> list[Json]:
+        with suppress(FileNotFoundError):
+            return read_rows(self.output / "metrics.jsonl")
+        return []
+
+    def status(self) -> Json:
+        """What `shardrun status` says. A job that does not answer has no workers."""
+        answer = subprocess.run(["shardrun", "status", self.output, "--json"], capture_output=True)
+        return {"workers": [], **json.loads(answer.stdout or "{}")}
+
+
+def finetune(output: Path, keys: Json, *flags: str) -> Json:
+    """Runs a job on this console, from a file beside its output folder, and returns its results."""
+    job = output.with_suffix(".json")
+    job.write_text(json.dumps(keys | {"output_dir": output}, indent=2, default=str) + "\n")
+    subprocess.run(["shardrun", "train", job, *flags], check=True)
+    return dict(json.loads((output / "all_results.json").read_text()))
 
 
 def write_job(folder: Path, model: Json, **keys: Any) -> Path:
@@ -91,3 +135,26 @@ def train(job: Path, cap: int | None = None) -> Usage:
     if status != 0:
         sys.exit(f"{job} failed")
     return Usage(time.perf_counter() - start, usage.ru_maxrss * 1024, usage.ru_minflt + usage.ru_majflt)
+
+
+def install_deepspeed(venv: Path) -> Path:
+    python = venv / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", venv], check=True)
+    install = [str(python), "-m", "pip", "install", "--quiet", "--no-build-isolation", DEEPSPEED]
+    subprocess.run(install, check=True, env=os.environ | {"DS_BUILD_OPS": "0"})
+    return python
+
+
+def rank_environment(python: Path, rank: int, ranks: int, device: str = "cpu") -> dict[str, str]:
+    """What a launcher would add to the environment of a Python script's rank."""
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+        "DS_ACCELERATOR": device,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "HF_HUB_OFFLINE": "1",
+        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
+    }

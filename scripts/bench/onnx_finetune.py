@@ -6,13 +6,12 @@ DATA_FOLDER holds banking77_train.csv and banking77_test.csv. Other flags go to 
 """
 
 import json
-import subprocess
 import tempfile
 from pathlib import Path
 
 import onnxruntime
 import transformers
-from harness import new_parser, read_csv
+from harness import finetune, new_parser, read_csv
 
 MAX_LENGTH = 64
 JOB = {
@@ -50,11 +49,9 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     data = arguments.data.resolve()
     with tempfile.TemporaryDirectory() as folder:
-        job, output = Path(folder) / "job.json", Path(folder) / "out"
+        output = Path(folder, "out")
         files = {"train_file": data / "banking77_train.csv", "validation_file": data / "banking77_test.csv"}
-        job.write_text(json.dumps(JOB | files | {"output_dir": output}, default=str))
-        subprocess.run(["shardrun", "train", job, *flags], check=True)
-        reported = json.loads((output / "all_results.json").read_text())["eval_accuracy"]
+        reported = finetune(output, JOB | files, *flags)["eval_accuracy"]
         correct, total = count_correct(output, files["validation_file"])
     print(f"shardrun reports {reported:.2%}; ONNX Runtime gets {correct / total:.2%} ({correct} of {total})")
     # Rounding may decide a near tie either way.

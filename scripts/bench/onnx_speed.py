@@ -7,7 +7,6 @@ Both make their models with random weights, so nothing is downloaded.
 
 import random
 import statistics
-import subprocess
 import tempfile
 import time
 import warnings
@@ -16,7 +15,7 @@ from typing import Any
 
 import torch
 import transformers
-from harness import new_parser, read_rows, train_command, write_rows
+from harness import Training, new_parser, write_rows
 
 
 class Logits(torch.nn.Module):
@@ -64,18 +63,12 @@ def ragged_rows(folder: Path, count: int) -> Path:
 
 def train(model: Path, rows: Path, **keys: Any) -> tuple[float, list[dict[str, Any]]]:
     """The seconds from the command to its first line of metrics, and all of those lines."""
-    with tempfile.TemporaryDirectory() as output:
-        keys |= {"model_name_or_path": model, "train_file": rows, "output_dir": output, "save_strategy": "no"}
-        keys |= {"zero_stage": 3, "nproc_per_node": 2, "logging_steps": 1}
-        metrics = Path(output) / "metrics.jsonl"
-        start = time.monotonic()
-        with subprocess.Popen(train_command(keys), stdout=subprocess.DEVNULL) as job:
-            while job.poll() is None and not (metrics.exists() and metrics.stat().st_size):
-                time.sleep(0.01)
-            first = time.monotonic() - start
-        if job.returncode != 0:
-            raise SystemExit(f"shardrun exited with {job.returncode}")
-        return first, read_rows(metrics)
+    keys |= {"model_name_or_path": model, "train_file": rows, "save_strategy": "no"}
+    keys |= {"zero_stage": 3, "nproc_per_node": 2, "logging_steps": 1}
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, Training(Path(folder, "out"), keys) as job:
+        job.wait_until(job.metrics, 0.01)
+        return time.monotonic() - start, job.finish()
 
 
 def measure_start(folder: Path, rounds: int, dynamo: bool) -> None:

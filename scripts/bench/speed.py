@@ -17,8 +17,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from compare_deepspeed import install_deepspeed
-from harness import CACHE, Json, new_parser, write_rows
+from harness import CACHE, Json, install_deepspeed, new_parser, write_rows
 from speed_launch import OURS, PEERS, Job, launch
 from speed_report import best, field_of, problems, report
 from speed_workloads import WORKLOADS, Workload, banking_rows, random_rows

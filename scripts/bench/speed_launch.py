@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from compare_deepspeed import rank_environment
-from harness import Json, read_rows, train_command
+from harness import Json, rank_environment, read_rows, train_command
 from speed_workloads import LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Workload
 
 OURS = ("shardrun", "module")
@@ -69,9 +68,8 @@ def python_commands(job: Job, folder: Path) -> list[Command]:
     described = vars(job) | {"task": job.workload.task, "rows": job.workload.rows}
     (folder / "job.json").write_text(json.dumps(described | {"bf16": job.precision == "bf16"}, default=str))
     words = [str(job.python), str(Path(__file__).with_name("speed_rank.py")), str(folder / "job.json")]
-    shared = dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"), str(job.ranks))
-    shared |= {"DS_ACCELERATOR": job.device} | TUNED_ALLOCATOR
-    return [(words, rank_environment(job.python, rank) | shared) for rank in range(job.ranks)]
+    environments = (rank_environment(job.python, rank, job.ranks, job.device) for rank in range(job.ranks))
+    return [(words, environment | TUNED_ALLOCATOR) for environment in environments]
 
 
 def family(processes: list[psutil.Popen]) -> list[psutil.Process]:

@@ -1,6 +1,6 @@
 """Measures how long a job takes to tokenise, and whether its workers' memory grows with the data.
 
-    scripts/env python scripts/bench/tokenising.py [--megabytes 1 100 1000] [--folder FOLDER]
+    scripts/build && scripts/env python scripts/bench/tokenising.py [--megabytes 1 100 1000] [--folder FOLDER]
 
 For each size it trains a tiny GPT-2 for some steps on two workers, twice. The first run tokenises, and the
 second finds the cache, so tokenising takes the difference. The memory is the highest peak of resident memory
@@ -11,12 +11,11 @@ a new compound for every 30th, repeated. It is compared with the tokenizers libr
 import itertools
 import json
 import random
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from harness import ROOT, new_parser, table, train, write_job
+from harness import new_parser, table, train, write_job
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -67,7 +66,6 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="on the disk to write to (default: the temporary folder)")
     options = parser.parse_args()
 
-    subprocess.run([ROOT / "scripts/build", "programs"], check=True)
     tokenizer_file = Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     texts = sample_texts(tokenizer_file, min(SAMPLE_BYTES, max(options.megabytes) * 10**6))
     rows = []

@@ -12,7 +12,7 @@ from support.running import ENDLESS, failure, is_alive, running
 
 
 def test_a_short_soak_ends_with_the_bits_of_an_unbroken_run():
-    soak = [sys.executable, ROOT / "scripts/bench/soak.py", "--kills=4"]
+    soak = [sys.executable, ROOT / "scripts/bench/recovery.py", "soak", "--kills=4"]
     assert "the same bits" in subprocess.check_output(soak, text=True, timeout=2 * DEADLINE)
 
 
