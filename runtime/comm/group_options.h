@@ -10,7 +10,7 @@
 #include <c10/core/Device.h>
 
 #include "runtime/base/activity.h"
-#include "runtime/config/transport.h"
+#include "runtime/config/launch_config.h"
 
 namespace shardrun::comm {
 

@@ -1,8 +1,8 @@
 shardrun_library(config
   SOURCES
-    accelerate_keys.cpp batch.cpp data.cpp deepspeed_keys.cpp engine.cpp file_patterns.cpp help.cpp hyperparameters.cpp
-    job_keys.cpp keys.cpp launch.cpp optimizer.cpp output.cpp reader.cpp resolve.cpp schedule.cpp settings.cpp
-    sharding.cpp source.cpp syntax.cpp values.cpp
+    accelerate_keys.cpp batch.cpp data.cpp deepspeed_keys.cpp engine.cpp help.cpp hyperparameters.cpp job_keys.cpp
+    keys.cpp launch.cpp optimizer.cpp output.cpp reader.cpp resolve.cpp schedule.cpp settings.cpp sharding.cpp
+    source.cpp syntax.cpp values.cpp
   PUBLIC shardrun::base shardrun::optimizers)
 # This code runs once, for a millisecond, so its time to compile matters more than its speed.
 target_compile_options(shardrun_config PRIVATE -O0)

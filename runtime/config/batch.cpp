@@ -77,17 +77,17 @@ BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient) 
 
   const bool kept = facts.resumed_global_batch && (broken || facts.resumed_global_batch != batch.global);
   if (kept) {
-    settings.note(fmt::format(
-        "keeping the run's global batch of {}; at this world size the settings alone {}",
-        *facts.resumed_global_batch, broken ? "do not multiply out" : fmt::format("give {}", batch.global)));
+    settings.note("keeping the run's global batch of {}; at this world size the settings alone {}",
+                  *facts.resumed_global_batch,
+                  broken ? "do not multiply out" : fmt::format("give {}", batch.global));
     batch.global = *facts.resumed_global_batch;
     settings.derive(kGlobal, std::to_string(batch.global), "the run being continued");
   }
   const std::int64_t accumulation = divide_up(batch.global, batch.micro * ranks);
   if (accumulation != settings.integer(kAccumulation)) {
     if (is_stated(settings, kAccumulation) && !kept) {
-      settings.note(fmt::format("{}, but a global batch of {} takes {} here", settings.quote(kAccumulation),
-                                batch.global, accumulation));
+      settings.note("{}, but a global batch of {} takes {} here", settings.quote(kAccumulation), batch.global,
+                    accumulation);
     }
     settings.derive(kAccumulation, std::to_string(accumulation),
                     "the global batch, over the ranks and the micro-batch");

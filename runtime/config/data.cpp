@@ -48,8 +48,7 @@ bool wants_training(Settings& settings) {
   for (const char* stage : {"do_eval", "do_predict"}) {
     if (!is_set_to(settings, stage, true)) continue;
     if (settings.has("train_file")) {
-      settings.note(
-          fmt::format("{} is set and do_train is not, so as in the Trainer nothing is trained", stage));
+      settings.note("{} is set and do_train is not, so as in the Trainer nothing is trained", stage);
     }
     return false;
   }
@@ -64,7 +63,7 @@ void choose_files(Settings& settings, DataConfig& data) {
   if (!declined) data.validation_file = files_of(settings, "validation_file");
   if (!is_set_to(settings, "do_predict", false)) data.test_file = files_of(settings, "test_file");
   if (data.test_file.empty() && is_set_to(settings, "do_predict", true)) {
-    throw InputError("{}, but the job has no test_file", settings.quote("do_predict"));
+    settings.refuse("{}, but the job has no test_file", "do_predict");
   }
   const bool holds_out = settings.has("train_file") && data.validation_file.empty() && !declined &&
                          (asked || settings.has("validation_split_percentage"));
@@ -76,7 +75,7 @@ void choose_files(Settings& settings, DataConfig& data) {
         settings.has("train_file") || settings.has("validation_file") ? ", and set do_train or do_eval" : "");
   }
   if (data.train_file.empty() && is_set_to(settings, "do_train", true)) {
-    throw InputError("{}, but the job has no train_file", settings.quote("do_train"));
+    settings.refuse("{}, but the job has no train_file", "do_train");
   }
 }
 
@@ -94,7 +93,7 @@ void match_keys_to_task(Settings& settings) {
     if (!settings.has("task")) {
       if (own_task.empty()) continue;
       settings.suggest("task", std::string(own_task), key);
-      settings.note(fmt::format("{}, so the task is {}", settings.quote(key), own_task));
+      settings.note("{}, so the task is {}", settings.quote(key), own_task);
     }
     const std::string task = settings.text("task");
     if ((own_task.empty() ? task.ends_with("_lm") : task == own_task) || !is_changed(settings, key)) continue;
@@ -124,8 +123,8 @@ DataConfig data_of(Settings& settings) {
     if (first.empty()) first = settings.quote(key.name);
   }
   if (data.block_size && data.max_seq_length && data.block_size != data.max_seq_length) {
-    throw InputError("{}, but {}; both give the length of a row, so remove one", settings.quote("block_size"),
-                     settings.quote("max_seq_length"));
+    settings.refuse("{}, but {}; both give the length of a row, so remove one", "block_size",
+                    "max_seq_length");
   }
   if (!data.validation_file.empty() || data.validation_split_percentage > 0) {
     data.max_eval_samples = settings.optional_integer("max_eval_samples");
@@ -135,9 +134,9 @@ DataConfig data_of(Settings& settings) {
   data.shuffle = settings.text("train_sampling_strategy") == "random";
   data.seed = seed_of_order(settings);
   if (is_set_to(settings, "shuffle_train_dataset", true) && (data.max_train_samples || !data.shuffle)) {
-    throw InputError(
+    settings.refuse(
         "{}, which is not supported beside max_train_samples or sequential order; shuffle the file itself",
-        settings.quote("shuffle_train_dataset"));
+        "shuffle_train_dataset");
   }
   return data;
 }

@@ -178,44 +178,32 @@ void add_reporting_keys(KeyTable& t) {
   t.honoured("job_name", kText, "DeepSpeedJobName", "The folder in output_path");
 }
 
-void add_ignored_block(KeyTable& t, const std::string& block, std::string_view names,
-                       std::string_view reason) {
-  t.enter("deepspeed." + block);
-  t.harmless(names, kAnything, reason);
-}
-
 void add_ignored_blocks(KeyTable& t) {
-  add_ignored_block(
-      t, "activation_checkpointing",
-      "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
-      "synchronize_checkpoint_boundary profile",
-      "As under the Trainer, the job's gradient_checkpointing decides");
-  add_ignored_block(
-      t, "aio",
-      "block_size queue_depth thread_count intra_op_parallelism single_submit overlap_events use_gds",
-      kTuning);
-  add_ignored_block(
-      t, "compile",
-      "enabled backend deepcompile free_activation free_activation_threshold offload_activation "
-      "offload_activation_pin_memory offload_opt_states offload_parameters double_buffer symmetric_memory "
-      "debug_log sync_before_reduce sync_after_reduce sync_before_allgather sync_after_allgather "
-      "keep_int_input_tensors keep_all_input_tensors passes",
-      kTuning);
-  add_ignored_block(
-      t, "checkpoint",
-      "tag_validation load_universal use_node_local_storage parallel_write writer checkpoint_serialization",
-      kCheckpoints);
-  add_ignored_block(t, "csv_monitor", "enabled output_path job_name", kReporting);
-  add_ignored_block(t, "wandb", "enabled group team project", kReporting);
-  add_ignored_block(
-      t, "comet",
-      "enabled samples_log_interval project workspace api_key experiment_name experiment_key online mode",
-      kReporting);
-  add_ignored_block(t, "comms_logger", "enabled verbose prof_all prof_ops debug", kReporting);
-  add_ignored_block(t, "flops_profiler",
-                    "enabled recompute_fwd_factor profile_step module_depth top_modules detailed output_file",
-                    kReporting);
-  add_ignored_block(t, "timers", "throughput", kReporting);
+  const auto ignore = [&](const std::string& block, std::string_view reason, std::string_view names) {
+    t.enter("deepspeed." + block);
+    t.harmless(names, kAnything, reason);
+  };
+  ignore("activation_checkpointing", "As under the Trainer, the job's gradient_checkpointing decides",
+         "partition_activations cpu_checkpointing contiguous_memory_optimization number_checkpoints "
+         "synchronize_checkpoint_boundary profile");
+  ignore("aio", kTuning,
+         "block_size queue_depth thread_count intra_op_parallelism single_submit overlap_events use_gds");
+  ignore("compile", kTuning,
+         "enabled backend deepcompile free_activation free_activation_threshold offload_activation "
+         "offload_activation_pin_memory offload_opt_states offload_parameters double_buffer symmetric_memory "
+         "debug_log sync_before_reduce sync_after_reduce sync_before_allgather sync_after_allgather "
+         "keep_int_input_tensors keep_all_input_tensors passes");
+  ignore(
+      "checkpoint", kCheckpoints,
+      "tag_validation load_universal use_node_local_storage parallel_write writer checkpoint_serialization");
+  ignore("csv_monitor", kReporting, "enabled output_path job_name");
+  ignore("wandb", kReporting, "enabled group team project");
+  ignore("comet", kReporting,
+         "enabled samples_log_interval project workspace api_key experiment_name experiment_key online mode");
+  ignore("comms_logger", kReporting, "enabled verbose prof_all prof_ops debug");
+  ignore("flops_profiler", kReporting,
+         "enabled recompute_fwd_factor profile_step module_depth top_modules detailed output_file");
+  ignore("timers", kReporting, "throughput");
 }
 
 }  // namespace

@@ -14,13 +14,12 @@ void follow_dtype(Settings& settings) {
   const std::string dtype = settings.has("dtype") ? settings.text("dtype") : "";
   if (dtype != "bfloat16" && dtype != "float16") return;
   for (const char* key : {"bf16", "fp16", "deepspeed.bf16.enabled", "deepspeed.fp16.enabled"}) {
-    if (settings.has(key) && settings.find(key)->value == "true") return;
+    if (settings.is(key, "true")) return;
   }
   const std::string own = dtype == "bfloat16" ? "bf16" : "fp16";
   for (const std::string& key : {own, "deepspeed." + own + ".enabled"}) {
     if (!settings.has(key)) continue;
-    settings.note(
-        fmt::format("{}, which has no effect, because {}", settings.quote("dtype"), settings.quote(key)));
+    settings.note("{}, which has no effect, because {}", settings.quote("dtype"), settings.quote(key));
     return;
   }
   settings.imply(own, "true", "dtype");
@@ -30,8 +29,8 @@ void follow_dtype(Settings& settings) {
 bool uses_16_bits(Settings& settings, const std::string& name) {
   const std::string for_evaluation = name + "_full_eval";
   if (is_set_to(settings, for_evaluation, true) && !settings.boolean(name)) {
-    settings.note(fmt::format("{}, which has no effect: evaluation runs in the precision of training",
-                              settings.quote(for_evaluation)));
+    settings.note("{}, which has no effect: evaluation runs in the precision of training",
+                  settings.quote(for_evaluation));
   }
   return settings.boolean(name);
 }
@@ -62,16 +61,15 @@ LossScaleConfig resolve_loss_scale(Settings& settings) {
 std::string resolve_nvme_path(Settings& settings, const std::string& name) {
   if (settings.has("nvme_path")) return settings.text("nvme_path");
   if (settings.has(kZero + name + ".nvme_path")) return settings.text(kZero + name + ".nvme_path");
-  throw InputError("{}, but no folder is named for it; set nvme_path", settings.quote(name));
+  settings.refuse("{}, but no folder is named for it; set nvme_path", name);
 }
 
 void drop_parameter_offload(Settings& settings, ZeroConfig& zero) {
   const Origin origin = settings.find("offload_param")->origin;
   if (origin == Origin::kFlag || origin == Origin::kJobFile) {
-    throw InputError("{}, which needs stage 3, but {}", settings.quote("offload_param"),
-                     settings.quote("zero_stage"));
+    settings.refuse("{}, which needs stage 3, but {}", "offload_param", "zero_stage");
   }
-  settings.note(fmt::format("{}, which has no effect below stage 3", settings.quote("offload_param")));
+  settings.note("{}, which has no effect below stage 3", settings.quote("offload_param"));
   settings.derive("offload_param", "none", "the stage is below 3");
   zero.offload_param = Offload::kNone;
 }
@@ -80,7 +78,7 @@ void drop_parameter_offload(Settings& settings, ZeroConfig& zero) {
 std::optional<std::int64_t> size_of(Settings& settings, const std::string& key,
                                     std::optional<std::int64_t> automatic) {
   if (!settings.is_auto(key) || !automatic) return settings.optional_integer(key);
-  settings.derive(key, std::to_string(*automatic), "\"auto\", from the model's hidden size", Origin::kAuto);
+  settings.derive(key, std::to_string(*automatic), "\"auto\", from the model's hidden size");
   return automatic;
 }
 

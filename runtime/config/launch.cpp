@@ -84,8 +84,7 @@ std::optional<NodeRange> nodes_of(Settings& settings) {
 void keep_to_this_node(ClusterConfig& cluster, const Settings& settings) {
   for (const char* key : {"hostfile", "agents"}) {
     if (!settings.has(key)) continue;
-    throw InputError("{}, which is for this node alone, but {}; keep one", settings.quote("standalone"),
-                     settings.quote(key));
+    settings.refuse("{}, which is for this node alone, but {}; keep one", "standalone", key);
   }
   cluster.nnodes = {1, 1};
   cluster.master = {.host = "127.0.0.1"};
@@ -93,11 +92,11 @@ void keep_to_this_node(ClusterConfig& cluster, const Settings& settings) {
 
 void check_cluster(const ClusterConfig& cluster, const Settings& settings) {
   if (cluster.nnodes && cluster.node_rank >= cluster.nnodes->max) {
-    throw InputError("{}, but {}; nodes are numbered from 0", settings.quote("node_rank"),
-                     settings.quote(settings.has("max_elastic_nodes") ? "max_elastic_nodes" : "nnodes"));
+    settings.refuse("{}, but {}; nodes are numbered from 0", "node_rank",
+                    settings.has("max_elastic_nodes") ? "max_elastic_nodes" : "nnodes");
   }
   if (!cluster.agents.empty() && !cluster.hostfile.empty()) {
-    throw InputError("{}, and {}; keep one", settings.quote("agents"), settings.quote("hostfile"));
+    settings.refuse("{}, and {}; keep one", "agents", "hostfile");
   }
 }
 
@@ -154,8 +153,7 @@ LaunchConfig launch_of(Settings& settings) {
   auto launch = read_fields<LaunchConfig>(settings);
   launch.nproc_per_node = workers;
   if (launch.device == DeviceChoice::kCpu && launch.collectives == Transport::kNccl) {
-    throw InputError("{}, which needs GPUs, but the device is cpu; use shm or gloo",
-                     settings.quote("collectives"));
+    settings.refuse("{}, which needs GPUs, but the device is cpu; use shm or gloo", "collectives");
   }
   return launch;
 }

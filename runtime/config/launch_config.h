@@ -1,10 +1,9 @@
 #pragma once
 
-#include "runtime/config/transport.h"
-
 namespace shardrun::config {
 
 enum class DeviceChoice { kAuto, kCpu, kCuda };
+enum class Transport { kAuto, kNccl, kGloo, kShm };
 
 struct LaunchConfig {
   /// 0: one worker per visible GPU, or one on a host without any.

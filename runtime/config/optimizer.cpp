@@ -152,7 +152,7 @@ OptimizerConfig deepspeed_optimizer(Settings& settings) {
   OptimizerConfig optimizer = defaults_of(kind_of(&Optimizer::deepspeed_types, type));
   if (settings.has("optim") &&
       kind_of(&Optimizer::optim_names, settings.find("optim")->value) != optimizer.kind) {
-    throw InputError("{}, but {}; remove one", settings.quote("optim"), settings.quote(type_key));
+    settings.refuse("{}, but {}; remove one", "optim", type_key);
   }
   settings.account_for("optim");
   // With these two switches DeepSpeed chooses among its own Adam and PyTorch's Adam and AdamW.
@@ -223,11 +223,7 @@ void add_deepspeed_optimizer_keys(KeyTable& t) {
 }
 
 OptimizerConfig resolve_optimizer(Settings& settings) {
-  if (settings.has("deepspeed.optimizer.type")) return deepspeed_optimizer(settings);
-  if (settings.has("deepspeed.optimizer.params")) {
-    throw InputError("{} has no type; add one, such as \"AdamW\"",
-                     settings.find("deepspeed.optimizer")->source);
-  }
+  if (has_deepspeed_block(settings, "optimizer", "AdamW")) return deepspeed_optimizer(settings);
   return trainer_optimizer(settings);
 }
 

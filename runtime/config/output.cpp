@@ -12,8 +12,7 @@ namespace {
 double interval_of(Settings& settings, const std::string& key, bool used) {
   const double steps = settings.number(key);
   if ((steps == 0 && used) || (steps > 1 && steps != std::floor(steps))) {
-    throw InputError("{}, but it must be a positive integer, or a fraction of all steps below 1",
-                     settings.quote(key));
+    settings.refuse("{}, but it must be a positive integer, or a fraction of all steps below 1", key);
   }
   return steps > 0 ? steps : parse_number(key_table().find("logging_steps")->fallback).value();
 }
@@ -22,9 +21,8 @@ double interval_of(Settings& settings, const std::string& key, bool used) {
 void check_saves_follow_evaluations(Settings& settings, const Job& job) {
   if (job.save.strategy == Interval::kBest) return;
   if (job.save.strategy != job.eval_strategy) {
-    throw InputError("{}, but {} and {}; make the two the same, or set save_strategy to best",
-                     settings.quote("load_best_model_at_end"), settings.quote("eval_strategy"),
-                     settings.quote("save_strategy"));
+    settings.refuse("{}, but {} and {}; make the two the same, or set save_strategy to best",
+                    "load_best_model_at_end", "eval_strategy", "save_strategy");
   }
   if (job.save.strategy != Interval::kSteps) return;
   const double ratio = job.save.steps / job.eval_steps;
@@ -83,12 +81,11 @@ BestConfig best_of(Settings& settings, const Job& job) {
   const bool named = settings.has("metric_for_best_model");
   if (!named && !load_at_end) {
     if (job.save.strategy != Interval::kBest) return {};
-    throw InputError("{}, which needs metric_for_best_model, such as loss or accuracy",
-                     settings.quote("save_strategy"));
+    settings.refuse("{}, which needs metric_for_best_model, such as loss or accuracy", "save_strategy");
   }
   if (job.eval_strategy == Interval::kNever || job.save.strategy == Interval::kNever) {
-    settings.note(fmt::format("no best checkpoint is chosen, because {} is no",
-                              job.eval_strategy == Interval::kNever ? "eval_strategy" : "save_strategy"));
+    settings.note("no best checkpoint is chosen, because {} is no",
+                  job.eval_strategy == Interval::kNever ? "eval_strategy" : "save_strategy");
     return {};
   }
   std::string name = named ? settings.text("metric_for_best_model") : "loss";

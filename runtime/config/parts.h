@@ -13,6 +13,15 @@ inline bool is_set_to(Settings& settings, const std::string& key, bool value) {
   return settings.has(key) && settings.boolean(key) == value;
 }
 
+/// Whether DeepSpeed's optimizer or scheduler block names a type, as it must if it has params.
+inline bool has_deepspeed_block(const Settings& settings, const std::string& name, std::string_view example) {
+  const std::string block = "deepspeed." + name;
+  if (settings.has(block + ".params") && !settings.has(block + ".type")) {
+    throw InputError("{} has no type; add one, such as \"{}\"", settings.find(block)->source, example);
+  }
+  return settings.has(block + ".type");
+}
+
 // These restate some keys as others, so they come first, and in this order.
 /// Restates `fsdp`, `sharded_ddp` and Accelerate's settings as the job's own keys.
 void translate_sharding(Settings& settings);

@@ -102,6 +102,10 @@ void Reader::read_value(const Key& key, const Json& value, const std::string& so
     if (is_neutral(key, value)) return;
     throw InputError("{} is {}, which is not supported; remove it. {}", source, show(value), key.description);
   }
+  const auto entry_of = [&](const Type& type, const Json& item) {
+    return Entry{automatic ? "" : checked_value(type, item, source, place.folder), place.origin, source,
+                 automatic};
+  };
   if (key.key_class == KeyClass::kHarmless) {
     if (!automatic) checked_value(key.type, value, source, place.folder);
     ignore(key.name);
@@ -110,25 +114,19 @@ void Reader::read_value(const Key& key, const Json& value, const std::string& so
   } else if (key.type.shape == Shape::kBlock) {
     read_block(key, value, place);
   } else if (key.type.shape == Shape::kPair) {
-    if (!automatic && (!value.is_array() || value.size() != 2)) {
-      throw InputError("{} is {}, but it must be {}", source, show(value), describe(key.type));
-    }
-    for (const int i : {0, 1}) {
-      const std::string item = automatic ? "" : checked_value(key.type, value[i], source, place.folder);
-      store(fmt::format("{}[{}]", key.name, i), {item, place.origin, source, automatic});
-    }
-  } else if (key.name == "resume_from_checkpoint" &&
-             (value.is_boolean() || is_word(value, "true") || is_word(value, "false"))) {
-    store(key.name, {checked_value(kBoolean, value, source, place.folder), place.origin, source});
+    if (!automatic && (!value.is_array() || value.size() != 2)) refuse(key.type, value, source);
+    for (const int i : {0, 1})
+      store(fmt::format("{}[{}]", key.name, i), entry_of(key.type, automatic ? value : value[i]));
   } else {
-    store(key.name, {automatic ? "" : checked_value(key.type, value, source, place.folder), place.origin,
-                     source, automatic});
+    const bool truth = value.is_boolean() || is_word(value, "true") || is_word(value, "false");
+    store(key.name, entry_of(truth && key.name == "resume_from_checkpoint" ? kBoolean : key.type, value));
   }
 }
 
-std::string Reader::read_file(const std::filesystem::path& path) {
+Json Reader::read_file(const std::filesystem::path& path, bool yaml) {
   files_.push_back(path);
-  return read_settings_file(path);
+  const std::string content = read_settings_file(path);
+  return yaml ? parse_yaml(content, path.string()) : parse_json(content, path.string());
 }
 
 void Reader::read_document(const Key& key, const Json& value, const Place& place) {
@@ -154,9 +152,7 @@ void Reader::read_document(const Key& key, const Json& value, const Place& place
            .file = path.filename().string(),
            .folder = path.parent_path(),
            .prefix = key.name + '.'};
-  const std::string content = read_file(path);
-  const bool yaml = key.name == "accelerate_config" && path.extension() != ".json";
-  read_block(key, yaml ? parse_yaml(content, path.string()) : parse_json(content, path.string()), inner);
+  read_block(key, read_file(path, key.name == "accelerate_config" && path.extension() != ".json"), inner);
 }
 
 void Reader::read_block(const Key& key, const Json& value, const Place& place) {
@@ -164,9 +160,7 @@ void Reader::read_block(const Key& key, const Json& value, const Place& place) {
     return read_block(key, {{"stage", value == true ? 1 : 0}}, place);
   }
   const std::string source = key.name + '.' == place.prefix ? place.file : place.source(key.name);
-  if (!value.is_object()) {
-    throw InputError("{} is {}, but it must be {}", source, show(value), describe(key.type));
-  }
+  if (!value.is_object()) refuse(key.type, value, source);
   entries_[key.name] = {.value = "true", .origin = place.origin, .source = source};
   if (key.name == "accelerate_config") accelerate_folder_ = place.folder;
   // An unsupported type explains a file better than the parameters that only it has.

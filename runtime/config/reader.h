@@ -41,8 +41,8 @@ class Reader {
   bool attempt(const std::function<void()>& step);
   /// All the problems so far, as one message; empty if there were none.
   std::string problems() const;
-  /// The text of a settings file. Throws InputError.
-  std::string read_file(const std::filesystem::path& path);
+  /// The object in a settings file. Throws InputError.
+  nlohmann::json read_file(const std::filesystem::path& path, bool yaml);
 
   /// The settings files that were read.
   const std::vector<std::filesystem::path>& files() const { return files_; }

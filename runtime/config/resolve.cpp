@@ -73,8 +73,7 @@ DeepSpeedConfig resolve_deepspeed(const std::string& configuration, const Facts&
   const std::string type = scheduled ? settings.text("deepspeed.scheduler.type") : "";
   if ((type == "WarmupDecayLR" || type == "WarmupCosineLR") && !facts.total_steps &&
       !settings.has("deepspeed.scheduler.params.total_num_steps")) {
-    throw InputError("{}, which needs a number for total_num_steps",
-                     settings.quote("deepspeed.scheduler.type"));
+    settings.refuse("{}, which needs a number for total_num_steps", "deepspeed.scheduler.type");
   }
   DeepSpeedConfig config{.batch = resolve_batch(settings, facts, false),
                          .engine = resolve_engine(settings, facts),

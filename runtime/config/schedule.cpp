@@ -11,7 +11,7 @@ const std::string kSchedulerParams = "deepspeed.scheduler.params.";
 
 /// The key that states the job's warm-up.
 std::string warmup_key(const Settings& settings) {
-  const bool has_steps = settings.has("warmup_steps") && settings.find("warmup_steps")->value != "0";
+  const bool has_steps = settings.has("warmup_steps") && !settings.is("warmup_steps", "0");
   return settings.has("warmup_ratio") && !has_steps ? "warmup_ratio" : "warmup_steps";
 }
 
@@ -28,16 +28,15 @@ std::int64_t job_warmup_steps(Settings& settings, std::int64_t total_steps) {
 
 double share_of_learning_rate(Settings& settings, const std::string& key) {
   if (settings.number(key) >= settings.number("learning_rate")) {
-    throw InputError("{}, but {}; the schedule must end below where it starts", settings.quote(key),
-                     settings.quote("learning_rate"));
+    settings.refuse("{}, but {}; the schedule must end below where it starts", key, "learning_rate");
   }
   return settings.number(key) / settings.number("learning_rate");
 }
 
 double cosine_floor(Settings& settings) {
   if (settings.has(kKwargs + "min_lr") == settings.has(kKwargs + "min_lr_rate")) {
-    throw InputError("{}, which needs either min_lr or min_lr_rate in lr_scheduler_kwargs",
-                     settings.quote("lr_scheduler_type"));
+    settings.refuse("{}, which needs either min_lr or min_lr_rate in lr_scheduler_kwargs",
+                    "lr_scheduler_type");
   }
   return settings.has(kKwargs + "min_lr") ? share_of_learning_rate(settings, kKwargs + "min_lr")
                                           : settings.number(kKwargs + "min_lr_rate");
@@ -57,9 +56,8 @@ TrainerSchedule trainer_schedule(Settings& settings, std::int64_t total_steps) {
   } else if (type.starts_with("cosine")) {
     const bool restarts = type == "cosine_with_restarts";
     schedule.decay = restarts ? Decay::kCosineWithRestarts : Decay::kCosine;
-    schedule.cycles = settings.has(kKwargs + "num_cycles") ? settings.number(kKwargs + "num_cycles")
-                      : restarts                           ? 1
-                                                           : 0.5;
+    if (restarts) schedule.cycles = 1;
+    settings.read(kKwargs + "num_cycles", schedule.cycles);
     if (type == "cosine_with_min_lr") schedule.final_ratio = cosine_floor(settings);
   } else if (type == "polynomial") {
     schedule.decay = Decay::kPolynomial;
@@ -68,7 +66,7 @@ TrainerSchedule trainer_schedule(Settings& settings, std::int64_t total_steps) {
   } else if (type == "inverse_sqrt") {
     schedule.decay = Decay::kInverseSqrt;
     if (schedule.warmup_steps > 0) schedule.timescale = schedule.warmup_steps;
-    schedule.timescale = settings.optional_integer(kKwargs + "timescale").value_or(schedule.timescale);
+    settings.read(kKwargs + "timescale", schedule.timescale);
   }
   settings.refuse_unread("lr_scheduler_kwargs", fmt::format("the {} schedule", type));
   return schedule;
@@ -80,15 +78,14 @@ Warmup deepspeed_warmup(Settings& settings, std::int64_t total_steps) {
   Warmup warmup{.logarithmic = settings.text(kSchedulerParams + "warmup_type") == "log"};
   if (!settings.has(key) && (settings.is_auto(key) || settings.has(job_key))) {
     warmup.steps = job_warmup_steps(settings, total_steps);
-    settings.derive(key, std::to_string(warmup.steps), "the job's " + job_key,
-                    settings.is_auto(key) ? Origin::kAuto : Origin::kDerived);
+    settings.derive(key, std::to_string(warmup.steps), "the job's " + job_key);
     return warmup;
   }
   warmup.steps = settings.integer(key);
   if (settings.has(job_key) && (total_steps > 0 || !warmup_is_fraction(settings)) &&
       job_warmup_steps(settings, total_steps) != warmup.steps) {
-    throw InputError("{}, but {}; make them agree, or write \"auto\" in the DeepSpeed configuration",
-                     settings.quote(job_key), settings.quote(key));
+    settings.refuse("{}, but {}; make them agree, or write \"auto\" in the DeepSpeed configuration", job_key,
+                    key);
   }
   return warmup;
 }
@@ -97,14 +94,13 @@ std::int64_t schedule_length(Settings& settings, std::int64_t total_steps) {
   const std::string key = kSchedulerParams + "total_num_steps";
   if (!settings.has(key)) {
     if (total_steps > 0) {
-      settings.derive(key, std::to_string(total_steps), "the job's steps",
-                      settings.is_auto(key) ? Origin::kAuto : Origin::kDerived);
+      settings.derive(key, std::to_string(total_steps), "the job's steps");
     }
     return total_steps;
   }
   if (total_steps > 0 && settings.integer(key) != total_steps) {
-    settings.note(fmt::format("{}, and the schedule follows that, though the job has {} steps",
-                              settings.quote(key), total_steps));
+    settings.note("{}, and the schedule follows that, though the job has {} steps", settings.quote(key),
+                  total_steps);
   }
   return settings.integer(key);
 }
@@ -118,14 +114,13 @@ std::optional<double> peak_rate(Settings& settings, bool decays) {
   if (decays && !settings.is_auto(key) && !settings.given("learning_rate")) {
     constexpr double kPeak = 0.001;
     settings.note(
-        fmt::format("WarmupDecayLR has no warmup_max_lr, so as in DeepSpeed it peaks at {}, whatever the "
-                    "optimizer's rate",
-                    kPeak));
+        "WarmupDecayLR has no warmup_max_lr, so as in DeepSpeed it peaks at {}, whatever the "
+        "optimizer's rate",
+        kPeak);
     settings.derive(key, fmt::format("{}", kPeak), "DeepSpeed's default", Origin::kDefault);
     return kPeak;
   }
-  settings.derive(key, settings.text("learning_rate"), "the learning rate",
-                  settings.is_auto(key) ? Origin::kAuto : Origin::kDerived);
+  settings.derive(key, settings.text("learning_rate"), "the learning rate");
   return std::nullopt;
 }
 
@@ -167,8 +162,7 @@ void note_overridden_keys(Settings& settings, const std::string& type) {
        split(sets_rate ? "lr_scheduler_type learning_rate warmup_steps warmup_ratio" : "lr_scheduler_type")) {
     if (settings.given(key)) {
       settings.account_for(key);
-      settings.note(
-          fmt::format("{}, but the DeepSpeed scheduler {} takes its place", settings.quote(key), type));
+      settings.note("{}, but the DeepSpeed scheduler {} takes its place", settings.quote(key), type);
     }
   }
 }
@@ -176,13 +170,7 @@ void note_overridden_keys(Settings& settings, const std::string& type) {
 }  // namespace
 
 ScheduleConfig resolve_schedule(Settings& settings, std::int64_t total_steps) {
-  if (!settings.has("deepspeed.scheduler.type")) {
-    if (settings.has("deepspeed.scheduler.params")) {
-      throw InputError("{} has no type; add one, such as \"WarmupLR\"",
-                       settings.find("deepspeed.scheduler")->source);
-    }
-    return trainer_schedule(settings, total_steps);
-  }
+  if (!has_deepspeed_block(settings, "scheduler", "WarmupLR")) return trainer_schedule(settings, total_steps);
   const std::string type = settings.text("deepspeed.scheduler.type");
   ScheduleConfig schedule = deepspeed_schedule(settings, type, total_steps);
   settings.refuse_unread("deepspeed.scheduler.params", type);

@@ -5,7 +5,6 @@
 
 #include <fmt/ranges.h>
 
-#include "runtime/base/error.h"
 #include "runtime/config/keys.h"
 #include "runtime/config/syntax.h"
 
@@ -109,9 +108,10 @@ void Settings::adopt(const std::string& deepspeed_key, const std::string& key,
 }
 
 void Settings::derive(const std::string& key, const std::string& value, const std::string& reason,
-                      Origin origin) {
+                      std::optional<Origin> origin) {
   read_.insert(key);
-  record_[{key_table().find(key), key}] = {.key = key, .value = value, .origin = origin, .source = reason};
+  if (!origin) origin = is_auto(key) ? Origin::kAuto : Origin::kDerived;
+  record_[{key_table().find(key), key}] = {.key = key, .value = value, .origin = *origin, .source = reason};
 }
 
 std::vector<Setting> Settings::record() const {
@@ -138,8 +138,7 @@ void Settings::note_unread() {
     const std::string spelling = entry.source.substr(0, entry.source.find(' '));
     if (std::ranges::find(unread, spelling) == unread.end()) unread.push_back(spelling);
   }
-  if (!unread.empty())
-    note(fmt::format("without effect beside the other settings: {}", fmt::join(unread, ", ")));
+  if (!unread.empty()) note("without effect beside the other settings: {}", fmt::join(unread, ", "));
 }
 
 void Settings::refuse_unread(const std::string& block, const std::string& owner) const {

@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "runtime/base/error.h"
 #include "runtime/config/job.h"
 
 namespace shardrun::config {
@@ -36,11 +37,19 @@ class Settings {
   /// Null if the key is absent or "auto".
   const Entry* find(const std::string& key) const;
   bool has(const std::string& key) const { return find(key) != nullptr; }
+  /// Whether the key was given that value. Unlike text(), it does not count as reading the key.
+  bool is(const std::string& key, std::string_view value) const {
+    return has(key) && find(key)->value == value;
+  }
   bool is_auto(const std::string& key) const;
   /// By a flag, the job file or an Accelerate file: not a default, and not a DeepSpeed file's literal.
   bool given(const std::string& key) const;
   /// "--bf16 is true", for messages.
   std::string quote(const std::string& key) const;
+  /// Throws an InputError in which each {} is the quote() of a key.
+  [[noreturn]] void refuse(std::string_view message, const auto&... keys) const {
+    throw InputError(fmt::runtime(message), quote(keys)...);
+  }
 
   // The value or else the table's default. These put the key on record.
   std::string text(const std::string& key);
@@ -91,9 +100,10 @@ class Settings {
   /// Throws unless the two have the same value.
   void check_agreement(const std::string& key, const std::string& value, const std::string& cause) const;
 
-  /// Puts on record a value that was worked out, replacing any earlier record of the key.
+  /// Puts on record a value that was worked out, replacing any earlier record of the key. Its origin is by
+  /// default kAuto if the key is "auto", and otherwise kDerived.
   void derive(const std::string& key, const std::string& value, const std::string& reason,
-              Origin origin = Origin::kDerived);
+              std::optional<Origin> origin = {});
   /// Counts a key, or all of a block, as read: it has had its effect through find(), or a note of its own.
   void account_for(const std::string& key);
   /// Names in one note each key that was given a value other than its default, and was never read.
@@ -101,7 +111,10 @@ class Settings {
   /// Throws if a key of the block was given and never read: `owner` does not take it.
   void refuse_unread(const std::string& block, const std::string& owner) const;
 
-  void note(std::string line) { notes_.push_back(std::move(line)); }
+  template <typename... Args>
+  void note(fmt::format_string<Args...> line, Args&&... args) {
+    notes_.push_back(fmt::format(line, std::forward<Args>(args)...));
+  }
   const std::vector<std::string>& notes() const { return notes_; }
   /// In the order of the key table.
   std::vector<Setting> record() const;

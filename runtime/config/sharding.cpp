@@ -10,36 +10,27 @@ namespace {
 /// Settings::imply for the job's own keys; Settings::suggest for an Accelerate file, which the job overrides.
 using Assign = void (Settings::*)(const std::string&, const std::string&, const std::string&);
 
+/// From a mode of FSDP or FairScale, FSDP's number for a strategy, or the value of reshard_after_forward.
 std::optional<int> stage_of(const std::string& strategy) {
-  static const std::map<std::string, int> stages = {{"full_shard", 3},
-                                                    {"shard_grad_op", 2},
-                                                    {"no_shard", 0},
-                                                    {"hybrid_shard", 3},
-                                                    {"hybrid_shard_zero2", 2},
-                                                    {"1", 3},
-                                                    {"2", 2},
-                                                    {"3", 0},
-                                                    {"4", 3},
-                                                    {"5", 2},
-                                                    {"true", 3},
-                                                    {"false", 2},
-                                                    {"simple", 2},
-                                                    {"zero_dp_2", 2},
-                                                    {"zero_dp_3", 3}};
-  const auto found = stages.find(lower_case(strategy));
-  return found == stages.end() ? std::nullopt : std::optional(found->second);
+  for (const auto& [stage, names] :
+       {std::pair(0, "no_shard 3"),
+        std::pair(2, "shard_grad_op hybrid_shard_zero2 2 5 false simple zero_dp_2"),
+        std::pair(3, "full_shard hybrid_shard 1 4 true zero_dp_3")}) {
+    if (std::ranges::count(split(names), lower_case(strategy)) > 0) return stage;
+  }
+  return std::nullopt;
 }
 
 /// Hybrid sharding gives the same result as plain sharding, but takes other memory and traffic.
 void note_hybrid(Settings& settings, const std::string& key, const std::string& strategy) {
   if (!lower_case(strategy).starts_with("hybrid") && strategy != "4" && strategy != "5") return;
-  settings.note(fmt::format("{}, but hybrid sharding is ignored: the state is sharded over all ranks",
-                            settings.quote(key)));
+  settings.note("{}, but hybrid sharding is ignored: the state is sharded over all ranks",
+                settings.quote(key));
 }
 
 void offload_to_cpu(Settings& settings, Assign assign, const std::string& cause) {
   (settings.*assign)("offload_optimizer", "cpu", cause);
-  if (settings.find("zero_stage")->value == "3") (settings.*assign)("offload_param", "cpu", cause);
+  if (settings.is("zero_stage", "3")) (settings.*assign)("offload_param", "cpu", cause);
 }
 
 /// `cause` is the key that turned FSDP on.
@@ -74,7 +65,7 @@ void translate_modes(Settings& settings, const std::string& key) {
   for (const std::string& word : words) {
     if (word == "true" || !stage_of(word)) continue;
     if (stage && stage != stage_of(word)) {
-      throw InputError("{}, which are modes of different stages; keep one", settings.quote(key));
+      settings.refuse("{}, which are modes of different stages; keep one", key);
     }
     stage = stage_of(word);
     note_hybrid(settings, key, word);
@@ -105,16 +96,13 @@ void translate_deepspeed_block(Settings& settings, const std::string& cause) {
 }
 
 void translate_accelerate_precision(Settings& settings) {
-  const auto is = [&](const std::string& key, std::string_view value) {
-    return settings.has(key) && settings.find(key)->value == value;
-  };
   const std::string key = "accelerate_config.mixed_precision";
   settings.account_for(key);
   settings.account_for("accelerate_config.fp16");
-  if (is("fp16", "true") || is("bf16", "true")) return;
+  if (settings.is("fp16", "true") || settings.is("bf16", "true")) return;
   if (settings.has(key)) {
-    if (!is(key, "no")) settings.suggest(settings.find(key)->value, "true", key);
-  } else if (is("accelerate_config.fp16", "true")) {
+    if (!settings.is(key, "no")) settings.suggest(settings.find(key)->value, "true", key);
+  } else if (settings.is("accelerate_config.fp16", "true")) {
     settings.suggest("fp16", "true", "accelerate_config.fp16");
   }
 }
@@ -128,7 +116,7 @@ int translate_accelerate_machines(Settings& settings) {
   const int machines = count == nullptr ? 1 : std::max(1, std::stoi(count->value));
   if (machines == 1) return 1;
   suggest_from(settings, "nnodes", "accelerate_config.num_machines");
-  if (settings.find("nnodes")->value == "1") return machines;
+  if (settings.is("nnodes", "1")) return machines;
   suggest_from(settings, "node_rank", "accelerate_config.machine_rank");
   if (!settings.has("rdzv_endpoint")) {
     suggest_from(settings, "master_addr", "accelerate_config.main_process_ip");
@@ -184,8 +172,8 @@ void translate_accumulation(Settings& settings) {
   const std::string cause = "accelerator_config.gradient_accumulation_kwargs.num_steps";
   const std::string key = "gradient_accumulation_steps";
   if (!settings.has(cause)) return;
-  const bool gives_way = settings.has(key) && settings.find(key)->value == "1";
-  (settings.*(gives_way ? &Settings::replace : &Settings::imply))(key, settings.find(cause)->value, cause);
+  const Assign assign = settings.is(key, "1") ? &Settings::replace : &Settings::imply;
+  (settings.*assign)(key, settings.find(cause)->value, cause);
 }
 
 }  // namespace

@@ -23,17 +23,11 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-/// A top-level key as it was written.
-struct Written {
-  std::string name;
-  Json value;
-  Place place;
-};
-
 struct CommandLine {
   std::optional<std::string> job_file;
-  /// By the table's name. As with argparse, the last of a repeated flag counts.
-  std::map<std::string, Written> flags;
+  /// Each flag's spelling and value, by the table's name. As with argparse, the last of a repeated flag
+  /// counts.
+  std::map<std::string, std::pair<std::string, Json>> flags;
 };
 
 /// The long form of one of torchrun's or DeepSpeed's short flags. Any other word stays as it is.
@@ -94,44 +88,33 @@ Json take_value(const Key& key, const std::vector<std::string>& arguments, std::
   throw InputError("--{} needs a value: {}", key.name, describe(key.type));
 }
 
-/// Unset for an unknown flag, which takes the words that look like its values with it.
-std::optional<Written> take_flag(const std::vector<std::string>& arguments, std::size_t& next,
-                                 Reader& reader) {
+/// An unknown flag takes the words that look like its values with it.
+void take_flag(const std::vector<std::string>& arguments, std::size_t& next, Reader& reader,
+               CommandLine& line) {
   const std::string argument = spelled_out(arguments[next++]);
   const std::size_t equals = argument.find('=');
+  const bool bare = equals == std::string::npos;
   std::string name = argument.substr(0, equals).substr(2);
   std::ranges::replace(name, '-', '_');
-  const Place place = flag_place();
-  if (name.starts_with("no_") && equals == std::string::npos && key_table().find(name) == nullptr) {
-    const Key* negated = key_table().find(name.substr(3));
-    if (negated != nullptr && is_switch(*negated)) return Written{name.substr(3), false, place};
+  const bool negates = bare && name.starts_with("no_") && key_table().find(name) == nullptr;
+  if (const Key* off = negates ? key_table().find(name.substr(3)) : nullptr;
+      off != nullptr && is_switch(*off)) {
+    line.flags[off->name] = {name.substr(3), Json(false)};
+  } else if (const Key* key = reader.find("", name, flag_place())) {
+    const Json value = bare ? take_value(*key, arguments, next) : Json(argument.substr(equals + 1));
+    line.flags[key->name] = {name, value == "None" || value == "null" ? Json() : value};
+  } else if (bare && next < arguments.size() && !is_flag(arguments[next])) {
+    ++next;
+    while (next < arguments.size() && !ends_values(arguments[next])) ++next;
   }
-  const Key* key = reader.find("", name, place);
-  if (key == nullptr) {
-    if (equals != std::string::npos || next == arguments.size() || is_flag(arguments[next]))
-      return std::nullopt;
-    next = std::find_if(arguments.begin() + static_cast<std::ptrdiff_t>(next) + 1, arguments.end(),
-                        ends_values) -
-           arguments.begin();
-    return std::nullopt;
-  }
-  Json value =
-      equals == std::string::npos ? take_value(*key, arguments, next) : Json(argument.substr(equals + 1));
-  if (value == "None" || value == "null") value = nullptr;
-  return Written{name, std::move(value), place};
 }
 
 CommandLine parse_command_line(const std::vector<std::string>& arguments, Reader& reader) {
   CommandLine line;
   for (std::size_t next = 0; next < arguments.size();) {
     reader.attempt([&] {
-      const std::string& argument = arguments[next];
-      if (is_flag(argument)) {
-        const std::optional<Written> flag = take_flag(arguments, next, reader);
-        if (flag) line.flags.insert_or_assign(key_table().find(flag->name)->name, *flag);
-        return;
-      }
-      ++next;
+      if (is_flag(arguments[next])) return take_flag(arguments, next, reader, line);
+      const std::string& argument = arguments[next++];
       if (line.job_file || argument.starts_with('-')) {
         throw InputError("unexpected argument \"{}\"; give one job file, and settings as --key value",
                          argument);
@@ -151,9 +134,7 @@ void read_job_file(const CommandLine& line, Reader& reader) {
         "file",
         *line.job_file);
   }
-  const std::string content = reader.read_file(path);
-  const bool yaml = path.extension() == ".yaml" || path.extension() == ".yml";
-  const Json job = yaml ? parse_yaml(content, path.string()) : parse_json(content, path.string());
+  const Json job = reader.read_file(path, path.extension() == ".yaml" || path.extension() == ".yml");
   // A pipe has no folder that its paths could mean.
   const Place place{
       .origin = Origin::kJobFile,
@@ -264,7 +245,7 @@ PartialJob read_partial_job(const std::vector<std::string>& arguments) {
   const CommandLine line = parse_command_line(arguments, reader);
   const bool malformed = !reader.problems().empty();
   if (line.job_file) reader.attempt([&] { read_job_file(line, reader); });
-  for (const auto& [key, flag] : line.flags) reader.read(flag.name, flag.value, flag.place);
+  for (const auto& [key, flag] : line.flags) reader.read(flag.first, flag.second, flag_place());
   reader.attempt([&] { follow_deepspeed_config_file(reader.accelerate_folder(), reader); });
 
   Entries entries = reader.entries();
@@ -315,7 +296,7 @@ Settings unpack(const JobSource& source) {
   Settings settings(packed.at("entries").get<Entries>());
   const auto ignored = packed.at("ignored").get<std::vector<std::string>>();
   if (!ignored.empty()) {
-    settings.note(fmt::format("ignored, as they do not change the result: {}", fmt::join(ignored, ", ")));
+    settings.note("ignored, as they do not change the result: {}", fmt::join(ignored, ", "));
   }
   return settings;
 }

@@ -223,14 +223,11 @@ std::optional<double> parse_number(std::string_view text) {
 }
 
 std::optional<bool> parse_boolean(std::string_view text) {
-  const std::string word = lower_case(text);
-  if (word == "true" || word == "yes" || word == "on" || word == "t" || word == "y" || word == "1") {
-    return true;
-  }
-  if (word == "false" || word == "no" || word == "off" || word == "f" || word == "n" || word == "0") {
-    return false;
-  }
-  return std::nullopt;
+  const auto is_one_of = [word = lower_case(text)](std::initializer_list<std::string_view> words) {
+    return std::ranges::find(words, word) != words.end();
+  };
+  if (is_one_of({"true", "yes", "on", "t", "y", "1"})) return true;
+  return is_one_of({"false", "no", "off", "f", "n", "0"}) ? std::optional(false) : std::nullopt;
 }
 
 }  // namespace shardrun::config

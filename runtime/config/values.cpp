@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <set>
 
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
-#include "runtime/config/file_patterns.h"
 #include "runtime/config/syntax.h"
 
 namespace shardrun::config {
@@ -17,10 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
-
-[[noreturn]] void refuse(const Type& type, const Json& value, const std::string& source) {
-  throw InputError("{} is {}, but it must be {}", source, show(value), describe(type));
-}
 
 /// Empty for an object or an array.
 std::string scalar_text(const Json& value) {
@@ -79,6 +76,33 @@ std::string checked_list(const Type& type, const Json& value, const std::string&
   return fmt::format("{}", fmt::join(items, "\n"));
 }
 
+void collect_files(const fs::path& found, fs::path::const_iterator part, fs::path::const_iterator end,
+                   std::set<std::string>& files) {
+  std::error_code failure;
+  if (part == end) {
+    // A broken link stays, to be refused by name.
+    if (!fs::is_directory(found, failure)) files.insert(found.string());
+    return;
+  }
+  const auto next = std::next(part);
+  if (fs::exists(found / *part, failure)) return collect_files(found / *part, next, end, files);
+  const bool any_depth = *part == "**";
+  if (any_depth && next != end) collect_files(found, next, end, files);
+  for (const fs::directory_entry& entry : fs::directory_iterator(found, failure)) {
+    if (::fnmatch(part->c_str(), entry.path().filename().c_str(), FNM_PERIOD) != 0) continue;
+    if (!any_depth || next == end) collect_files(entry.path(), next, end, files);
+    if (any_depth && !entry.is_symlink(failure)) collect_files(entry.path(), part, end, files);
+  }
+}
+
+/// The files that `pattern` names, sorted. Its parts may have *, ? and [...], and ** is any depth of folders.
+/// A part that exists as it is written is no pattern. As in a shell, hidden names match only a leading dot.
+std::vector<fs::path> matching_files(const fs::path& pattern) {
+  std::set<std::string> files;
+  collect_files({}, pattern.begin(), pattern.end(), files);
+  return {files.begin(), files.end()};
+}
+
 std::string checked_files(const Type& type, const Json& value, const std::string& source,
                           const fs::path& folder) {
   std::vector<std::string> files;
@@ -125,6 +149,10 @@ std::string checked_model(const std::string& name, const std::string& source, co
 }
 
 }  // namespace
+
+void refuse(const Type& type, const Json& value, const std::string& source) {
+  throw InputError("{} is {}, but it must be {}", source, show(value), describe(type));
+}
 
 std::string checked_value(const Type& type, const Json& value, const std::string& source,
                           const fs::path& folder) {

@@ -14,6 +14,9 @@ namespace shardrun::config {
 std::string checked_value(const Type& type, const nlohmann::json& value, const std::string& source,
                           const std::filesystem::path& folder);
 
+/// Throws an InputError that says what the value must be.
+[[noreturn]] void refuse(const Type& type, const nlohmann::json& value, const std::string& source);
+
 /// The object that "key=value,key=value" stands for. Throws InputError, naming `source`.
 nlohmann::json parse_assignments(const std::string& text, const std::string& source);
 

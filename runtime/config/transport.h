@@ -1,7 +1,0 @@
-#pragma once
-
-namespace shardrun::config {
-
-enum class Transport { kAuto, kNccl, kGloo, kShm };
-
-}  // namespace shardrun::config
