@@ -12,7 +12,7 @@ HOST_LIBRARIES = {"libgcc_s.so.1"}
 
 
 def patchelf(*arguments: str | Path) -> str:
-    return subprocess.run(["patchelf", *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.check_output(["patchelf", *arguments], text=True)
 
 
 class Bundle:
@@ -74,9 +74,5 @@ class Bundle:
             # first, and ours gives only the functions that it is too old to have.
             patchelf("--add-needed", "libstdc++.so.6", target)
         # Unlike RUNPATH, RPATH comes before the user's LD_LIBRARY_PATH.
-        patchelf(
-            "--force-rpath",
-            "--set-rpath",
-            f"$ORIGIN/{os.path.relpath(self.root / 'lib', target.parent)}",
-            target,
-        )
+        libraries = os.path.relpath(self.root / "lib", target.parent)
+        patchelf("--force-rpath", "--set-rpath", f"$ORIGIN/{libraries}", target)

@@ -26,11 +26,8 @@ def main() -> None:
     archive = options.output / f"{NAME}.tar.gz"
     with tempfile.TemporaryDirectory() as work:
         bundle = Bundle(Path(work), options.environment.resolve())
-        shutil.copytree(
-            ROOT / "python/shardrun",
-            bundle.root / "python/shardrun",
-            ignore=shutil.ignore_patterns("__pycache__"),
-        )
+        unwanted = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / "python/shardrun", bundle.root / "python/shardrun", ignore=unwanted)
         for path in options.binaries:
             bundle.add(options.build / path, path)
         # A program seeks the CUDA module in the `lib` beside its own folder.

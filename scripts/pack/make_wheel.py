@@ -60,9 +60,7 @@ def main() -> None:
         content = Path(work, "content")
         pythons = [version.replace(".", "") for version in options.python]
         fill(content, options.environment.resolve(), options.build, pythons)
-        subprocess.run(
-            [sys.executable, "-m", "wheel", "pack", content, "-d", work], check=True, stdout=subprocess.PIPE
-        )
+        subprocess.check_output([sys.executable, "-m", "wheel", "pack", content, "-d", work])
         for earlier in options.output.glob("shardrun-*.whl"):
             earlier.unlink()
         (wheel,) = Path(work).glob("*.whl")

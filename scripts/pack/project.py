@@ -31,16 +31,6 @@ Description-Content-Type: text/markdown
 
 def source_files(*folders: str) -> list[str]:
     """Those that git has or would take, as they are in the checkout."""
-    command = [
-        "git",
-        "-C",
-        str(ROOT),
-        "ls-files",
-        "-z",
-        "--cached",
-        "--others",
-        "--exclude-standard",
-        *folders,
-    ]
-    names = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split("\0")
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *folders]
+    names = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
     return sorted(name for name in names if (ROOT / name).is_file())
