@@ -16,6 +16,14 @@ activate_pip() {
   pip_options=("${options[@]}")
 }
 
+# download_torch VERSION FOLDER
+download_torch() {
+  "$packager/bin/python" -m pip install --quiet --no-deps --no-compile --root-user-action ignore \
+    --target "$2" "torch==$1" || die "pip could not download PyTorch $1; its message is above"
+  # Most of its size, and nothing links to it.
+  rm -f "$2"/torch/lib/libtorch_cuda*.so
+}
+
 # find_torch VERSION|FOLDER: sets `torch` to the folder of that package, which is downloaded if need be.
 find_torch() {
   if [[ $1 == */* ]]; then
@@ -26,18 +34,7 @@ find_torch() {
   local place=$cache/torch/$1
   [[ -n ${BASH_REMATCH[1]} ]] || place+=.0
   torch=$place/torch
-  mkdir -p "$cache/torch"
-  (
-    flock 9
-    [[ -e $place/.complete ]] && exit
-    say "downloading PyTorch $1 (once)"
-    rm -rf "$place"
-    "$packager/bin/python" -m pip install --quiet --no-deps --no-compile --root-user-action ignore \
-      --target "$place" "torch==$1" >&2 || die "pip could not download PyTorch $1; its message is above"
-    # Most of its size, and nothing links to it.
-    rm -f "$torch"/lib/libtorch_cuda*.so
-    touch "$place/.complete"
-  ) 9>"$place.lock"
+  once "$place" "downloading PyTorch $1" download_torch "$1" "$place"
 }
 
 # choose_torch VERSION|FOLDER PYTHON...: makes build_targets build for it, with a module for each version of Python.

@@ -36,20 +36,25 @@ conda_create() {
     "${@:2}" >&2 </dev/null || die "$tool could not create the environment; its message is above"
 }
 
+# once FOLDER MESSAGE COMMAND...: has the command fill the folder, unless some process has done so before.
+once() {
+  [[ -e $1/.complete ]] && return
+  mkdir -p "${1%/*}"
+  (
+    flock 9
+    [[ -e $1/.complete ]] && exit
+    say "$2 (once)"
+    rm -rf "$1"
+    "${@:3}" >&2
+    touch "$1/.complete"
+  ) 9>"$1.lock"
+}
+
 # ensure_packages NAME SPEC...: sets `prefix` to an environment with those packages.
 # The path holds a hash of them, so checkouts share an environment only when they agree on it.
 ensure_packages() {
   prefix=$cache/envs/$1-$(printf '  - %s\n' "${@:2}" | sha256sum | cut -c1-10)
-  [[ -e $prefix/.complete ]] && return
-  mkdir -p "$cache/envs"
-  (
-    flock 9
-    [[ -e $prefix/.complete ]] && exit
-    say "creating the environment in $prefix (once)"
-    rm -rf "$prefix"
-    conda_create "$prefix" --channel conda-forge "${@:2}"
-    touch "$prefix/.complete"
-  ) 9>"$prefix.lock"
+  once "$prefix" "creating the environment in $prefix" conda_create "$prefix" --channel conda-forge "${@:2}"
 }
 
 # ensure_environment NAME...: the same, for the packages of each configs/environments/NAME.yml.
