@@ -35,11 +35,48 @@ bool is_writable(fs::path folder) {
   return ::access(folder.c_str(), W_OK) == 0;
 }
 
+/// Unset if it is damaged.
+std::optional<checkpoint::Manifest> manifest_at(const fs::path& checkpoint) {
+  try {
+    return checkpoint::read_manifest(checkpoint);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+bool is_automatic(const checkpoint::Entry& entry) {
+  const auto manifest = manifest_at(entry.path);
+  return manifest && manifest->values.contains(kAutomatic);
+}
+
+/// Newest first; none unless the path is a folder.
+std::vector<checkpoint::Entry> checkpoints_in(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored) ? checkpoint::OutputFolder(path).entries()
+                                         : std::vector<checkpoint::Entry>();
+}
+
+/// Calls the program's code, which may use the rounds. If it throws on any rank, this throws on all.
+SaveOptions collect(const std::function<SaveOptions()>& source) {
+  SaveOptions options;
+  std::exception_ptr failure;
+  try {
+    options = source();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  process().rounds->barrier(zero::Barrier::kSave);
+  process().writer->group().on_all([&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+  return options;
+}
+
 void refuse_request(const std::string& reason) {
   ProgramSaves& saves = process().saves;
   saves.refusal = reason;
   saves.refused_until = std::chrono::steady_clock::now() + kRefusalShown;
-  process().notify("nothing was saved, since " + reason);
+  process().notify("there is no checkpoint of this step to continue from, since " + reason);
 }
 
 }  // namespace
@@ -64,12 +101,19 @@ fs::path AutomaticSaves::write(const fs::path& folder, const SaveOptions& option
 fs::path AutomaticSaves::save(const fs::path& folder, const SaveOptions& options) {
   has_state_ |= has_own_state(options.attachments);
   fs::path saved = write(folder, options, SaveKind::kOwn);
-  move_to(options.automatic_folder.value_or(folder));
+  // A folder that the program both loads from and saves to is where it will continue from.
+  const fs::path home = options.automatic_folder.value_or(folder);
+  if (!saves_where_it_loads_) move_to(home);
+  saves_where_it_loads_ |= checkpoint::same_folder(home, loaded_folder_);
   return saved;
 }
 
 std::optional<LoadedCheckpoint> AutomaticSaves::load(const fs::path& path, const LoadOptions& options) {
-  std::optional<LoadedCheckpoint> loaded = library::load(model_, path, options);
+  // A load after training has begun is of what the program saved, such as its best model.
+  const std::vector<checkpoint::Entry> there = checkpoints_in(path);
+  const auto own = process().saves.has_trained ? std::ranges::find_if_not(there, is_automatic) : there.end();
+  const bool passes_over = own != there.end() && own != there.begin();
+  std::optional<LoadedCheckpoint> loaded = library::load(model_, passes_over ? own->path : path, options);
   if (!options.training_state) {
     note_write();
     return loaded;
@@ -78,27 +122,34 @@ std::optional<LoadedCheckpoint> AutomaticSaves::load(const fs::path& path, const
   const fs::path folder = options.automatic_folder.value_or(path);
   if (checkpoint::is_checkpoint(folder)) return loaded;
   move_to(folder);
+  loaded_folder_ = folder_;
+  saves_where_it_loads_ = false;
+  const std::vector<checkpoint::Entry> beside = checkpoints_in(folder);
+  if (!process().saves.has_trained && !beside.empty() && is_automatic(beside.front()) &&
+      beside.front().step >= model_.steps()) {
+    process().notify(
+        fmt::format("the program {} {}, which shardrun saved for it",
+                    beside.front().step == model_.steps() ? "continues from" : "has not loaded the later",
+                    beside.front().path.string()));
+  }
   // An earlier run has found out that the program has state of its own.
   std::error_code ignored;
   has_state_ |= !folder.empty() && fs::exists(folder / kIncompleteFolder, ignored);
   return loaded;
 }
 
-std::optional<fs::path> AutomaticSaves::recovery_point() {
-  if (started_ || std::exchange(asked_for_steps_, true)) return std::nullopt;
+std::optional<fs::path> AutomaticSaves::recovery_point(bool before_first_batch) {
+  knows_position_ = true;
+  if (!before_first_batch || started_ || std::exchange(asked_for_steps_, true)) return std::nullopt;
   recoverable_ = true;
   const fs::path folder = fs::path(process().control.assignment().checkpoint).parent_path();
   if (folder.empty()) return std::nullopt;
-  for (const checkpoint::Entry& entry : checkpoint::OutputFolder(folder).entries()) {
-    checkpoint::Manifest manifest;
-    try {
-      manifest = checkpoint::read_manifest(entry.path);
-    } catch (const Error&) {
-      continue;
-    }
-    if (manifest.values[kRecoverable] != number_ || manifest.step <= model_.steps()) break;
-    if (manifest.values.contains(kAutomatic)) move_to(folder);
-    if (manifest.temporary) process().saves.temporary.push_back(entry);
+  for (const checkpoint::Entry& entry : checkpoints_in(folder)) {
+    std::optional<checkpoint::Manifest> manifest = manifest_at(entry.path);
+    if (!manifest) continue;
+    if (manifest->values[kRecoverable] != number_ || manifest->step <= model_.steps()) break;
+    if (manifest->values.contains(kAutomatic)) move_to(folder);
+    if (manifest->temporary) process().saves.temporary.push_back(entry);
     process().notify(
         fmt::format("continuing from {}, which this command saved; to start afresh, use another --log_dir",
                     entry.path.string()));
@@ -136,6 +187,7 @@ void AutomaticSaves::agree(std::chrono::duration<double> step_time) {
   Process& all = process();
   ProgramSaves& saves = all.saves;
   all.training.insert(model_.shards.get());
+  saves.has_trained = true;
   const bool was_wanted = all.policy->wanted().save() || all.policy->wanted().stop;
   const worker::Wanted& wanted = all.policy->agree(saves.seconds);
   if (!was_wanted) {
@@ -161,17 +213,18 @@ bool AutomaticSaves::serve(const std::function<SaveOptions()>& source) {
 
   // A program may do any of these on rank 0 alone.
   all.rounds->barrier(zero::Barrier::kSave);
-  std::array<std::int64_t, 4> facts{saves.program_asks, saves.program_knows, has_state_, state_registered_};
+  std::array<std::int64_t, 5> facts{saves.program_asks, saves.program_knows, has_state_, state_registered_,
+                                    knows_position_};
   all.collectives->all_reduce(std::span(facts), comm::Reduction::kMax);
-  const auto [asks, knows, has_state, registered] = facts;
+  const auto [asks, knows, has_state, registered, knows_position] = facts;
   if (asks != 0 && knows == 0 && ++saves.steps_unserved <= kStepsOfGrace) return false;
 
   const bool complete = has_state == 0 || registered != 0;
   const bool awaited = wanted.requested || wanted.stop;
   if (const std::string reason = obstacle(); !reason.empty()) {
     if (awaited) refuse_request(reason);
-  } else if (complete || awaited) {
-    save_unasked(source(), complete);
+  } else if (awaited || registered != 0 || (complete && knows_position != 0)) {
+    save_unasked(source, complete);
   }
   all.policy->note_save();
   report_obstacle();
@@ -184,28 +237,28 @@ bool AutomaticSaves::serve(const std::function<SaveOptions()>& source) {
   return !all.control.has_coordinator() || !worker::program_handles(wanted.signal);
 }
 
-void AutomaticSaves::save_unasked(const SaveOptions& options, bool complete) {
+void AutomaticSaves::save_unasked(const std::function<SaveOptions()>& source, bool complete) {
   Process& all = process();
   const worker::Wanted wanted = all.policy->wanted();
   const bool awaited = wanted.requested || wanted.stop;
   const fs::path log_dir = variable(protocol::kLogDirVariable);
   const fs::path folder = log_dir.empty() || (!folder_.empty() && is_writable(folder_)) ? folder_ : log_dir;
   try {
+    SaveOptions options = collect(source);
     if (complete) {
       const fs::path saved = write(folder, options, awaited ? SaveKind::kRequested : SaveKind::kByTheClock);
       if (!awaited) all.saves.temporary.push_back({model_.steps(), saved, checkpoint::Owner::kShardrun});
       if (wanted.stop) all.notify("saved " + saved.string());
       return;
     }
-    SaveOptions newest_only = options;
-    newest_only.keep = 1;
-    const fs::path saved = write(folder / kIncompleteFolder, newest_only, SaveKind::kRequested);
-    all.notify(
-        fmt::format("{} lacks the program's own state, so the program will continue from the last checkpoint "
-                    "that it saved "
-                    "itself. To lose no steps, have it call register_client_state() or ask should_save()",
-                    saved.string()));
-  } catch (const Error& error) {
+    options.keep = 1;
+    const fs::path saved = write(folder / kIncompleteFolder, options, SaveKind::kIncomplete);
+    refuse_request(fmt::format(
+        "the program has state of its own, and will continue from the last checkpoint that it saved itself. "
+        "Its "
+        "weights are in {}. To lose no steps, have it call register_client_state() or ask should_save()",
+        saved.string()));
+  } catch (const std::exception& error) {
     if (wanted.stop) throw;
     refuse_request(error.what());
   }

@@ -16,6 +16,7 @@ namespace shardrun::library {
 //   - One that has state of its own, such as a count of steps, would read stale values back. Unless it
 //     registers that state, its checkpoints go to a subfolder that it does not load by accident.
 //   - One that asks what is wanted gets the chance to act first.
+//   - One that never asks how far it has come gets no saves by the clock, as it could not use them.
 //   - One that never loads is recovered only if it counts its steps by the engine. Otherwise it would run its
 //     whole loop again on top of the recovered weights.
 
@@ -33,7 +34,7 @@ class AutomaticSaves {
 
   /// The program asks for the engine's count of steps. Returns a folder to load, if this is the first time,
   /// training has not begun, and an earlier attempt at the job left a checkpoint to recover from.
-  std::optional<std::filesystem::path> recovery_point();
+  std::optional<std::filesystem::path> recovery_point(bool before_first_batch);
   /// The program has set weights by hand. If it had already asked for the count, a recovery there would be
   /// overwritten.
   void note_write() { recoverable_ = recoverable_ && started_; }
@@ -53,7 +54,7 @@ class AutomaticSaves {
 
  private:
   std::string obstacle() const;
-  void save_unasked(const SaveOptions& options, bool complete);
+  void save_unasked(const std::function<SaveOptions()>& source, bool complete);
   std::filesystem::path write(const std::filesystem::path& folder, const SaveOptions& options, SaveKind kind);
   void move_to(const std::filesystem::path& folder);
 
@@ -62,6 +63,9 @@ class AutomaticSaves {
   const int number_ = ++process().engines_made;
   /// Where the program last loaded or saved; empty before.
   std::filesystem::path folder_;
+  std::filesystem::path loaded_folder_;
+  bool saves_where_it_loads_ = false;
+  bool knows_position_ = false;
   bool has_state_ = false;
   bool state_registered_ = false;
   bool asked_for_steps_ = false;

@@ -201,7 +201,7 @@ fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& o
                    {.attachments = std::move(attachments),
                     .keep = options.keep,
                     .published = std::bind_front(set_aside_later, output)},
-                   /*reports=*/all.reporter == model.shards.get());
+                   /*reports=*/all.reporter == model.shards.get() && kind != SaveKind::kIncomplete);
   all.writer->save(std::move(save));
   if (kind == SaveKind::kByTheClock) return output.checkpoint(step);
   all.writer->wait();

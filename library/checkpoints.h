@@ -5,8 +5,9 @@
 /// The checkpoints of `shardrun train`, for a model of the user's. Every rank makes these calls.
 namespace shardrun::library {
 
-/// Who wants a checkpoint: the program, the job's user, or the clock.
-enum class SaveKind { kOwn, kRequested, kByTheClock };
+/// Who wants a checkpoint: the program, the job's user, or the clock. An incomplete one was requested, but
+/// lacks the program's state, so the job does not count it.
+enum class SaveKind { kOwn, kRequested, kIncomplete, kByTheClock };
 
 /// In a manifest's values, unless the program asked for the checkpoint.
 inline constexpr const char* kAutomatic = "automatic";

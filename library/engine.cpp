@@ -92,6 +92,8 @@ class Engine::State {
 
   zero::StepResult update(const std::vector<OptimizerConfig>& settings) {
     library::Process& all = library::process();
+    // A newer engine may have an optimizer and never use it, as a teacher does.
+    if (all.reporter != model.shards.get() && !all.training.contains(all.reporter)) begin_training();
     const std::int64_t step = model.steps() + 1;
     model.enter(Phase::kOptimizer, step);
     const auto resume = c10::make_scope_exit([&] { model.enter(Phase::kForward, model.steps() + 1); });
@@ -300,12 +302,14 @@ std::vector<OptimizerConfig> Engine::scheduled_groups() const {
 }
 
 std::int64_t Engine::steps() const {
-  if (const auto folder = Binding::recovery_point(*this)) state().load(*folder, {.automatic_folder = ""});
+  if (const auto folder = Binding::recovery_point(*this, true))
+    state().load(*folder, {.automatic_folder = ""});
   return state().model.steps();
 }
 
-std::optional<std::filesystem::path> Binding::recovery_point(const Engine& engine) {
-  return engine.state().groups.empty() ? std::nullopt : engine.state().saves.recovery_point();
+std::optional<std::filesystem::path> Binding::recovery_point(const Engine& engine, bool before_first_batch) {
+  return engine.state().groups.empty() ? std::nullopt
+                                       : engine.state().saves.recovery_point(before_first_batch);
 }
 
 std::int64_t Binding::steps(const Engine& engine) { return engine.state().model.steps(); }

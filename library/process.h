@@ -30,6 +30,7 @@ struct ProgramSaves {
   /// Between two saves by the clock; 0 for none.
   double seconds = 0;
   std::chrono::duration<double> longest_step{0};
+  bool has_trained = false;
   /// The program has called should_save() or should_stop(), and has heard of what is wanted now.
   bool program_asks = false;
   bool program_knows = false;

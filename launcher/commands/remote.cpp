@@ -172,7 +172,8 @@ void stop_job(const std::string& target, bool wait) {
   const std::int64_t saved = status.checkpoint_step.value_or(0);
   if (asked.state == protocol::JobState::kRunning && status.state == protocol::JobState::kStopped &&
       saved < std::min(asked.step, status.step)) {
-    throw Error("the job has stopped, but its steps after step {} were not saved", saved);
+    throw Error("the job has stopped, but its steps after step {} were not saved{}", saved,
+                status.cannot_save.empty() ? "" : ", since " + status.cannot_save);
   }
   if (!status.checkpoint_path.empty())
     print(fmt::format("the last checkpoint is {}\n", status.checkpoint_path));

@@ -119,8 +119,13 @@ def _has_later_automatic_save(folder: Path) -> bool:
     return any(map(_is_automatic, manifests))
 
 
-def locate(folder: Path, tag: object) -> Path:
-    if tag is None and (folder / _LATEST).is_file() and not _has_later_automatic_save(folder):
+def locate(folder: Path, tag: object, has_trained: bool) -> Path:
+    """A load after training has begun is of what the program saved, such as its best model."""
+    if (
+        tag is None
+        and (folder / _LATEST).is_file()
+        and (has_trained or not _has_later_automatic_save(folder))
+    ):
         tag = (folder / _LATEST).read_text().strip()
     if tag is None:
         return folder

@@ -350,7 +350,7 @@ class Engine(nn.Module):
         `weights_only` is torch.load's, and applies to the client state.
         """
         return self._saving.load(
-            checkpoints.locate(Path(load_dir), tag),
+            checkpoints.locate(Path(load_dir), tag, Saving.has_trained),
             automatic_folder=load_dir,
             strict=load_module_strict,
             optimizer=load_optimizer_states and not load_module_only,

@@ -21,6 +21,9 @@ Loaded = tuple[str, dict[str, Any]] | tuple[None, None]
 class Saving:
     """Note [Automatic saves] in library/automatic_saves.h says when and where the engine saves by itself."""
 
+    # Of any engine in the process.
+    has_trained = False
+
     def __init__(
         self,
         module: nn.Module,
@@ -38,6 +41,8 @@ class Saving:
         self.source: Callable[[], dict[str, Any]] | None = None
         if loader is not None:
             loader.recover = weakref.WeakMethod(self.recover)
+            # The loader keeps the program's position, so checkpoints by the clock are of use to it.
+            shards.native.recovery_point(False)
 
     def note_client_state(self, client_state: dict[str, Any]) -> None:
         self.client_state = client_state
@@ -71,13 +76,14 @@ class Saving:
                 self.client_state = self.source()
             return self.options(scheduler_lags=scheduler_lags)
 
+        Saving.has_trained = True
         if self.shards.native.end_step(options):
             raise SystemExit(_native.STOPPED_EXIT_CODE)
 
     def recover(self) -> None:
         """The program asks how far training has come."""
         has_started = self.has_run or (self.loader is not None and self.loader.has_started)
-        if not has_started and (folder := self.shards.native.recovery_point()):
+        if folder := self.shards.native.recovery_point(not has_started):
             self.load(folder, automatic_folder="")
 
     def load(

@@ -124,7 +124,7 @@ def test_a_finished_job_and_another_command_start_afresh():
 
 def test_a_program_is_never_given_a_stale_count_of_its_own(unbroken):
     with slow_job("--loads", "--counts"):
-        assert "without-client-state" in shardrun("stop", "logs")
+        assert "without-client-state" in shardrun("stop", "logs", expect=1)
     assert checkpoints("saved/without-client-state") == [f"checkpoint-{status()['step']}"]
     shardrun(*RUN, SCRIPT, "--loads", "--counts")
     assert starts() == [0, 3]
@@ -145,6 +145,12 @@ def test_programs_that_a_script_runs_in_turn_keep_apart(unbroken):
     shardrun(*RUN, "sh", "-c", f"{first} && python {SCRIPT}")
     assert starts() == [0]
     assert_ends_as(unbroken)
+
+
+def test_saves_by_the_clock_keep_out_of_a_programs_way():
+    console = shardrun(*RUN, "--save_seconds", 1e-9, SCRIPT.with_name("best_model.py"))
+    assert "cannot be pickled" in console
+    assert status()["step"] == 8
 
 
 @pytest.mark.parametrize("whom", ["launcher", "one rank", "all"])

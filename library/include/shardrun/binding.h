@@ -15,8 +15,8 @@ struct Binding {
   /// The program has state of its own. If that is `registered`, end_step()'s source has it.
   static void declare_state(Engine& engine, bool registered);
 
-  /// What steps() would load before it answers. It is given only once.
-  static std::optional<std::filesystem::path> recovery_point(const Engine& engine);
+  /// What steps() would load before it answers. It is given only once, and only `before_first_batch`.
+  static std::optional<std::filesystem::path> recovery_point(const Engine& engine, bool before_first_batch);
   static std::int64_t steps(const Engine& engine);
 
   /// The store of the job that `shardrun run` has started, for torch.distributed. Null in any other process.
