@@ -5,7 +5,7 @@ shardrun_library(zero_access SOURCES dispatch/embedding.cpp dispatch/managed_sto
 shardrun_library(zero
   SOURCES engine.cpp engine_parts.cpp footprint.cpp
           dispatch/interceptor.cpp dispatch/mixed_types.cpp dispatch/pointer_guard.cpp
-          gradients/buckets.cpp gradients/gradient_hook.cpp gradients/gradients.cpp
+          gradients/gradient_hook.cpp gradients/gradients.cpp
           gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp
           rounds/rounds.cpp rounds/user_collectives.cpp
           state/changes.cpp state/full_array.cpp state/layout.cpp state/row_selection.cpp

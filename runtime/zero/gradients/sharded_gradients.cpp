@@ -2,7 +2,8 @@
 #include <deque>
 #include <utility>
 
-#include "runtime/zero/gradients/buckets.h"
+#include <ATen/ops/empty.h>
+
 #include "runtime/zero/gradients/gradients.h"
 
 namespace shardrun::zero {
@@ -10,6 +11,89 @@ namespace {
 
 /// Bounds memory, since each reduction in flight keeps its bucket alive.
 constexpr std::size_t kMaxInFlight = 2;
+
+/// Where each unit's gradients wait, in the compute type, for its next reduction.
+class Buckets {
+ public:
+  explicit Buckets(const Context& context)
+      : context_(context),
+        buckets_(context.layout.units().size()),
+        states_(context.parameters.size(), State::kEmpty),
+        never_reserve_(context.parameters.size()) {}
+
+  bool started(int unit) const { return buckets_[unit].defined(); }
+  bool filled(int parameter) const { return states_[parameter] == State::kFilled; }
+
+  /// Returns the parameter's slice of its bucket, for its gradient to be computed in, or an undefined tensor.
+  /// Whatever then happens to the bucket, nothing else writes to that memory.
+  at::Tensor reserve(int parameter) {
+    const Unit& unit = context_.unit(context_.layout.unit_of(parameter));
+    if (unit.parameters.size() == 1 || states_[parameter] != State::kEmpty || never_reserve_[parameter])
+      return {};
+    states_[parameter] = State::kReserved;
+    return slice_of(parameter);
+  }
+
+  /// Stores the gradient of a parameter that is not filled. One that was computed in its slice is not copied.
+  void fill(int parameter, const at::Tensor& gradient) {
+    const int unit = context_.layout.unit_of(parameter);
+    if (context_.unit(unit).parameters.size() == 1) {
+      buckets_[unit] = gradient;
+    } else if (states_[parameter] != State::kReserved) {
+      slice_of(parameter).copy_(gradient);
+    } else if (slice_of(parameter).const_data_ptr() != gradient.const_data_ptr()) {
+      never_reserve_[parameter] = true;
+      cancel_reservations(unit);
+      slice_of(parameter).copy_(gradient);
+    }
+    states_[parameter] = State::kFilled;
+  }
+
+  /// Removes the bucket and returns it, cut off after its last gradient and with zeros wherever none came.
+  at::Tensor close(int unit) {
+    cancel_reservations(unit);
+    const at::Tensor bucket = std::exchange(buckets_[unit], {});
+    if (!bucket.defined()) return at::empty({0}, context_.options(context_.dtype));
+    std::int64_t end = 0;
+    for (const int parameter : context_.unit(unit).parameters) {
+      if (std::exchange(states_[parameter], State::kEmpty) != State::kFilled) continue;
+      const Placement& placement = context_.layout.placements()[parameter];
+      if (end < placement.offset) bucket.slice(0, end, placement.offset).zero_();
+      end = placement.offset + placement.numel;
+    }
+    return bucket.narrow(0, 0, end);
+  }
+
+ private:
+  enum class State : std::uint8_t { kEmpty, kReserved, kFilled };
+
+  at::Tensor slice_of(int parameter) {
+    const Placement& placement = context_.layout.placements()[parameter];
+    at::Tensor& bucket = buckets_[placement.unit];
+    if (!bucket.defined()) {
+      bucket = at::empty({context_.unit(placement.unit).numel}, context_.options(context_.dtype));
+    }
+    return bucket.narrow(0, placement.offset, placement.numel);
+  }
+
+  /// Goes on with a copy of the bucket if any slice is reserved, since its caller may still be using it.
+  void cancel_reservations(int unit) {
+    bool any = false;
+    for (const int parameter : context_.unit(unit).parameters) {
+      if (states_[parameter] != State::kReserved) continue;
+      states_[parameter] = State::kEmpty;
+      any = true;
+    }
+    if (any) buckets_[unit] = buckets_[unit].clone();
+  }
+
+  const Context& context_;
+  std::vector<at::Tensor> buckets_;
+  std::vector<State> states_;
+  /// Set for a parameter whose gradient came from other memory than it had reserved, as happens when autograd
+  /// adds up two uses of a weight. Reserving for it again would only cost a copy of the bucket.
+  std::vector<bool> never_reserve_;
+};
 
 class ShardedGradients final : public Gradients {
  public:
