@@ -11,9 +11,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
-#include "runtime/base/error.h"
 #include "runtime/zero/dispatch/interceptor.h"
-#include "runtime/zero/divergence_error.h"
 #include "runtime/zero/engine_parts.h"
 #include "runtime/zero/rounds/plain_mode.h"
 

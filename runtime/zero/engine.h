@@ -10,6 +10,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "runtime/base/error.h"
 #include "runtime/base/progress.h"
 #include "runtime/base/state.h"
 #include "runtime/config/engine_config.h"
@@ -49,6 +50,12 @@ struct StepResult {
   /// The scale that this step's gradients had.
   double loss_scale = 1;
   bool skipped = false;
+};
+
+/// Gradients that stay non-finite. All ranks throw it in the same step.
+class DivergenceError : public Error {
+ public:
+  using Error::Error;
 };
 
 c10::ScalarType compute_type(config::Precision precision);

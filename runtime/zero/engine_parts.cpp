@@ -7,9 +7,6 @@
 #include "runtime/offload/pinning.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/state/row_selection.h"
-#include "runtime/zero/state/tiers.h"
-#include "runtime/zero/weights/replicated_weights.h"
-#include "runtime/zero/weights/sharded_weights.h"
 
 namespace shardrun::zero {
 namespace {

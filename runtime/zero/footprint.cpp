@@ -6,7 +6,6 @@
 #include "runtime/comm/group_options.h"
 #include "runtime/optim/update.h"
 #include "runtime/zero/state/state_arrays.h"
-#include "runtime/zero/state/tiers.h"
 #include "runtime/zero/weights/residency.h"
 
 namespace shardrun::zero {

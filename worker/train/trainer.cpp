@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "runtime/memory/cpu_allocator.h"
-#include "runtime/zero/divergence_error.h"
+#include "runtime/zero/engine.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/gradient_step.h"
 #include "worker/train/profiler.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +12,20 @@
 #include "runtime/zero/state/context.h"
 
 namespace shardrun::zero {
+
+/// Where each kind of per-rank state lives; config::Offload::kNone is the device.
+struct Tiers {
+  /// Unset where the replicated fp32 weights serve as the masters.
+  std::optional<config::Offload> master;
+  config::Offload moments{};
+  /// Unset below stage 2, where each rank sums full gradients on the device.
+  std::optional<config::Offload> gradient;
+  /// A copy of the shard in the compute type, for stage 3 to gather from. If unset, it gathers from the
+  /// masters.
+  std::optional<config::Offload> compute;
+};
+
+Tiers tiers_for(const config::EngineConfig& config);
 
 /// This rank's state arrays (see Note [Units and shards]), and access to them by parameter. A slot is one
 /// kind of state: the master, the gradient or one of the optimizer's moments.

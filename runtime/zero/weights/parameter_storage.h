@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <string>
 #include <utility>
@@ -82,8 +81,5 @@ class ParameterStorage final : public ManagedStorage {
   std::int64_t held_digest_ = 0;
   bool exposed_ = false;
 };
-
-/// One for each parameter. A deque never moves them, and the tensors' storages point to them.
-using ParameterStorages = std::deque<ParameterStorage>;
 
 }  // namespace shardrun::zero

@@ -1,8 +1,7 @@
-#include "runtime/zero/weights/replicated_weights.h"
-
 #include <vector>
 
 #include "runtime/base/profile.h"
+#include "runtime/zero/weights/parameter_storage.h"
 
 namespace shardrun::zero {
 namespace {

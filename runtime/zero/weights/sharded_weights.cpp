@@ -1,5 +1,3 @@
-#include "runtime/zero/weights/sharded_weights.h"
-
 #include <algorithm>
 #include <utility>
 
@@ -11,6 +9,7 @@
 #include "runtime/ops/upload.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/state/row_selection.h"
+#include "runtime/zero/weights/parameter_storage.h"
 #include "runtime/zero/weights/residency.h"
 
 namespace shardrun::zero {

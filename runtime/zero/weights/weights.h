@@ -1,13 +1,15 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <deque>
+#include <memory>
 
 #include "runtime/zero/dispatch/managed_storage.h"
+#include "runtime/zero/state/full_array.h"
+#include "runtime/zero/state/state_arrays.h"
 
 namespace shardrun::zero {
 
-/// Supplies the values of the model's parameters: all the time at stages 0 to 2 (replicated_weights.h), and
-/// on demand at stage 3 (sharded_weights.h).
+/// Supplies the values of the model's parameters: all the time at stages 0 to 2, and on demand at stage 3.
 class Weights {
  public:
   virtual ~Weights() = default;
@@ -31,5 +33,19 @@ class Weights {
   virtual void before_update() {}
   virtual void after_update(bool /*frozen_too*/) {}
 };
+
+class ParameterStorage;
+/// One for each parameter. A deque never moves them, and the tensors' storages point to them.
+using ParameterStorages = std::deque<ParameterStorage>;
+
+/// The weights of stages 0 to 2, which every rank keeps whole in the two arrays. Where the optimizer is
+/// sharded, the ranks all-gather their shards after each update.
+std::unique_ptr<Weights> make_replicated_weights(Context& context, ParameterStorages& storages,
+                                                 const FullArray& training, const FullArray& frozen);
+
+/// The weights of stage 3. When an operator needs a parameter that is evicted, its unit is gathered from the
+/// shards in every rank's `arrays`, in the compute type; see Note [Demand paging].
+std::unique_ptr<Weights> make_sharded_weights(Context& context, const config::ZeroConfig& config,
+                                              ParameterStorages& storages, const StateArrays& arrays);
 
 }  // namespace shardrun::zero
