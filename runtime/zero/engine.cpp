@@ -65,7 +65,9 @@ const config::EngineConfig& Engine::config() const { return parts_->config; }
 void Engine::set_max_grad_norm(double norm) { parts_->config.max_grad_norm = norm; }
 
 void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph) {
-  const Rounds::Backward pass(parts_->context.rounds.all(), parts_->scaler.scale());
+  Rounds& rounds = parts_->context.rounds.all();
+  rounds.set_loss_scale(parts_->scaler.scale());
+  const auto over = c10::make_scope_exit([&] { rounds.set_loss_scale(0); });
   for (auto& [parameter, hook] : parts_->hooks) hook.renew();
   parts_->gradients->begin_backward(last_of_step);
   if (loss.defined() && loss.requires_grad()) {

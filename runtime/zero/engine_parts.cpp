@@ -34,6 +34,38 @@ void check(const std::vector<Parameter>& parameters, c10::ScalarType dtype, c10:
 
 }  // namespace
 
+/// Passes a model's DirectAccess calls for one parameter on to the Weights and the Gradients.
+class Engine::Parts::ParameterAccess final : public DirectAccess {
+ public:
+  ParameterAccess(Parts& parts, int parameter) : parts_(parts), parameter_(parameter) {}
+
+  bool has_rows() const override { return RowSelection::suits(parts_.context, parameter_, 0); }
+
+  at::Tensor fetch_rows(std::span<const std::int64_t> rows) override {
+    return parts_.weights->fetch_rows(parameter_, rows);
+  }
+
+  bool add_gradient_rows(std::span<const std::int64_t> rows, const at::Tensor& values) override {
+    return takes_gradient() && parts_.gradients->add_rows(parameter_, rows, values);
+  }
+
+  at::Tensor gradient_buffer() override {
+    if (!takes_gradient()) return {};
+    const PlainMode plain;
+    const at::Tensor flat = parts_.gradients->buffer_for(parameter_);
+    return flat.defined() ? flat.view(parts_.context.parameters[parameter_].tensor.sizes()) : flat;
+  }
+
+ private:
+  bool takes_gradient() const {
+    return parts_.in_backward && !parts_.context.layout.frozen(parameter_) &&
+           parts_.hooks.at(parameter_).is_only_reader();
+  }
+
+  Parts& parts_;
+  int parameter_;
+};
+
 Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig engine_config, Rounds& rounds,
                      c10::Device device, EngineOptions engine_options)
     : config(std::move(engine_config)),
@@ -163,31 +195,6 @@ void Engine::Parts::apply(int parameter, const std::string& slot, const Change& 
     filled[parameter] = true;
   }
   arrays.write(parameter, slot, change);
-}
-
-bool Engine::Parts::ParameterAccess::has_rows() const {
-  return RowSelection::suits(parts_.context, parameter_, 0);
-}
-
-at::Tensor Engine::Parts::ParameterAccess::fetch_rows(std::span<const std::int64_t> rows) {
-  return parts_.weights->fetch_rows(parameter_, rows);
-}
-
-bool Engine::Parts::ParameterAccess::add_gradient_rows(std::span<const std::int64_t> rows,
-                                                       const at::Tensor& values) {
-  return takes_gradient() && parts_.gradients->add_rows(parameter_, rows, values);
-}
-
-at::Tensor Engine::Parts::ParameterAccess::gradient_buffer() {
-  if (!takes_gradient()) return {};
-  const PlainMode plain;
-  const at::Tensor flat = parts_.gradients->buffer_for(parameter_);
-  return flat.defined() ? flat.view(parts_.context.parameters[parameter_].tensor.sizes()) : flat;
-}
-
-bool Engine::Parts::ParameterAccess::takes_gradient() const {
-  return parts_.in_backward && !parts_.context.layout.frozen(parameter_) &&
-         parts_.hooks.at(parameter_).is_only_reader();
 }
 
 }  // namespace shardrun::zero

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -47,29 +47,14 @@ struct Engine::Parts {
   bool in_backward = false;
 
  private:
-  /// Passes a model's DirectAccess calls for one parameter on to the Weights and the Gradients.
-  class ParameterAccess final : public DirectAccess {
-   public:
-    ParameterAccess(Parts& parts, int parameter) : parts_(parts), parameter_(parameter) {}
-
-    bool has_rows() const override;
-    at::Tensor fetch_rows(std::span<const std::int64_t> rows) override;
-    bool add_gradient_rows(std::span<const std::int64_t> rows, const at::Tensor& values) override;
-    at::Tensor gradient_buffer() override;
-
-   private:
-    bool takes_gradient() const;
-
-    Parts& parts_;
-    int parameter_;
-  };
+  class ParameterAccess;
 
   Context make_context(std::vector<Parameter> parameters, Rounds& rounds, c10::Device device);
   void make_state();
   void take_gradient(int parameter, const at::Tensor& gradient);
   void serve_write(int parameter);
 
-  std::deque<ParameterAccess> access_;
+  std::list<ParameterAccess> access_;
 };
 
 }  // namespace shardrun::zero

@@ -76,22 +76,12 @@ class Rounds {
     int number_ = 1;
   };
 
-  /// Marks the backward pass of an engine, whose gradients carry `loss_scale`, for as long as it lives.
-  class Backward {
-   public:
-    Backward(Rounds& rounds, double loss_scale) : rounds_(rounds) { rounds.loss_scale_ = loss_scale; }
-    Backward(const Backward&) = delete;
-    Backward& operator=(const Backward&) = delete;
-    ~Backward() { rounds_.loss_scale_ = 0; }
-
-   private:
-    Rounds& rounds_;
-  };
-
   explicit Rounds(comm::Collectives& collectives);
 
   comm::Collectives& collectives() const { return collectives_; }
   bool has_engines() const { return !services_.empty(); }
+  /// While an engine's backward pass runs, this is the scale that its gradients carry. Otherwise it is 0.
+  void set_loss_scale(double scale) { loss_scale_ = scale; }
   bool backward() const { return loss_scale_ > 0; }
   double loss_scale() const { return loss_scale_; }
 
