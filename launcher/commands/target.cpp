@@ -142,7 +142,7 @@ void Target::connect(const Contact& contact) {
   if (channel_ && token_ == contact.token) return;
   token_ = contact.token;
   channel_.emplace(contact.address, contact.token, protocol::ChannelOptions{.silence_limit = kSilenceLimit});
-  if (replay_) follower_ = Follower::start(*channel_, *replay_, kFollowPatience);
+  if (replay_) follower_ = std::make_unique<Follower>(*channel_, *replay_, kFollowPatience);
 }
 
 std::optional<protocol::JobStatus> Target::ask(const Contact& contact, Call call, std::string& problem) {
