@@ -58,7 +58,7 @@ void check_inputs(const config::Job& job, std::vector<fs::path> inputs) {
 bool has_been_trained_in(const fs::path& folder) {
   std::error_code ignored;
   // A run may have been copied without its hidden files.
-  return fs::exists(timeline_file(folder), ignored) ||
+  return fs::exists(ControlFiles(folder).timeline, ignored) ||
          std::ranges::any_of(checkpoints_in(folder), [&](const auto& checkpoint) {
            return fs::exists(checkpoint.second / "manifest.json", ignored);
          });

@@ -1,9 +1,8 @@
 #include "launcher/commands/supervise.h"
 
 #include "launcher/coordinator/launch.h"
-#include "launcher/output/folder_claim.h"
+#include "launcher/output/output_folder.h"
 #include "launcher/output/own_files.h"
-#include "launcher/output/resume_record.h"
 #include "launcher/output/scratch_folder.h"
 
 namespace shardrun::launcher {
@@ -17,7 +16,7 @@ Ending supervise(const ProgramJob& job) {
                 .program = job.program};
   if (!job.log_dir.empty()) {
     launch.output_dir = std::filesystem::absolute(job.log_dir);
-    launch.plan.shared.checkpoint = ResumeRecord(launch.output_dir, job.program.command).checkpoint();
+    launch.plan.shared.checkpoint = checkpoint_to_resume(launch.output_dir, job.program.command);
     if (launch.site.contact_file.empty()) launch.site.contact_file = ControlFiles(launch.output_dir).contact;
     return take_part(std::move(launch));
   }

@@ -19,7 +19,6 @@
 #include "launcher/output/console.h"
 #include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
-#include "launcher/output/resume_record.h"
 #include "launcher/output/status_text.h"
 #include "launcher/report/run_reports.h"
 #include "proto/names.h"
@@ -259,15 +258,9 @@ class JobRunner final : public ServedJob {
     console_.show(evaluation, now());
   }
 
-  /// Unset unless the job is a program's, and holds its folder.
-  std::optional<ResumeRecord> resume_record() const {
-    if (!launch_.program || !folder_->is_held()) return std::nullopt;
-    return ResumeRecord(folder_->path(), launch_.program->command);
-  }
-
   void carry_out(const protocol::CheckpointSaved& saved) {
     try {
-      if (const auto record = resume_record()) record->set(saved.path);
+      if (launch_.program) folder_->set_resume_point(launch_.program->command, saved.path);
     } catch (const std::exception& error) {
       console_.say(error.what());
     }
@@ -288,7 +281,7 @@ class JobRunner final : public ServedJob {
     protocol::JobStatus& last = *last_status_;
     ending_ = {
         .code = end.code, .stop_signal = end.stop_signal, .stood_still = !launch_.program && !stepped_};
-    if (const auto record = resume_record(); record && end.code == ExitCode::kSucceeded) record->clear();
+    if (launch_.program && end.code == ExitCode::kSucceeded) folder_->clear_resume_point();
     std::optional<std::string> problem = record_end(end);
     const bool lost = !launch_.program && !folder_->is_held();
     if (last.state != protocol::JobState::kFailed &&

@@ -21,6 +21,11 @@ struct ControlFiles {
   std::filesystem::path contact = folder / "contact";
   std::filesystem::path marker = folder / "marker";
   std::filesystem::path status = folder / "status.json";
+  /// These are kept from one launch to the next: for the report, which covers all of them, and for a program
+  /// that goes on from its last checkpoint.
+  std::filesystem::path timeline = folder / "timeline.jsonl";
+  std::filesystem::path memory = folder / "memory.jsonl";
+  std::filesystem::path resume = folder / "resume";
 };
 
 /// Whether a living coordinator has the folder.

@@ -2,13 +2,14 @@
 
 #include <utility>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "launcher/output/log_files.h"
 #include "launcher/output/own_files.h"
 #include "launcher/output/records.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
+#include "runtime/base/seeds.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -21,6 +22,11 @@ void take_steps_from_metrics(const fs::path& output_dir, protocol::JobStatus& st
   status.skipped_steps = extent.skipped_steps;
 }
 
+/// The command is kept as a hash, since its arguments may hold secrets.
+std::string resume_heading(const std::vector<std::string>& command) {
+  return fmt::format("{:016x} ", derive_seed(0, fmt::to_string(fmt::join(command, "\n"))));
+}
+
 }  // namespace
 
 OutputFolder::OutputFolder(const fs::path& path)
@@ -31,18 +37,18 @@ OutputFolder::OutputFolder(const fs::path& path)
 OutputFolder::~OutputFolder() {
   std::error_code ignored;
   if (is_held()) {
-    fs::remove(ControlFiles(path_).marker, ignored);
+    fs::remove(files_.marker, ignored);
     remove_partial_files(path_);
   } else if (contact_) {
     contact_->abandon();
   }
 }
 
-void OutputFolder::publish(const Contact& contact) { contact_.emplace(ControlFiles(path_).contact, contact); }
+void OutputFolder::publish(const Contact& contact) { contact_.emplace(files_.contact, contact); }
 
 void OutputFolder::mark(const std::string& mark, protocol::Sights& sights) {
   sights.output_dir = path_;
-  sights.marker = ControlFiles(path_).marker;
+  sights.marker = files_.marker;
   sights.mark = mark;
   write_file_atomically(sights.marker, mark);
 }
@@ -51,7 +57,7 @@ void OutputFolder::begin(const protocol::JobStatus& status) {
   claim_.keep();
   if (!is_held() || std::exchange(training_began_, true)) return;
   record_failure(status);
-  write_file_atomically(ControlFiles(path_).status, to_json(status));
+  write_file_atomically(files_.status, to_json(status));
 }
 
 void OutputFolder::prepare_logs() const {
@@ -100,6 +106,16 @@ void OutputFolder::record(const protocol::Evaluation& evaluation) {
   if (training_began_ && is_held()) evaluations_.append(evaluation.step, to_json(evaluation));
 }
 
+void OutputFolder::set_resume_point(const std::vector<std::string>& command,
+                                    const std::string& checkpoint) const {
+  if (is_held()) write_file_atomically(files_.resume, resume_heading(command) + checkpoint);
+}
+
+void OutputFolder::clear_resume_point() const {
+  std::error_code ignored;
+  if (is_held()) fs::remove(files_.resume, ignored);
+}
+
 void OutputFolder::end(const EndJob& end, protocol::JobStatus status) {
   if (!is_held()) {
     claim_.leave_word(to_json(status));
@@ -111,7 +127,7 @@ void OutputFolder::end(const EndJob& end, protocol::JobStatus status) {
   if (!training_began_) take_steps_from_metrics(path_, status);
   if (end.code == ExitCode::kSucceeded && !end.results.empty())
     publish_file(path_, kResultsFile, results_json(end.results, content_or_nothing(path_ / kResultsFile)));
-  write_file_atomically(ControlFiles(path_).status, to_json(status));
+  write_file_atomically(files_.status, to_json(status));
   record_failure(status);
   metrics_.sync();
 }
@@ -123,6 +139,14 @@ void OutputFolder::record_failure(const protocol::JobStatus& status) const {
   } else {
     fs::remove(path_ / kFailureFile);
   }
+}
+
+std::string checkpoint_to_resume(const fs::path& log_dir, const std::vector<std::string>& command) {
+  const fs::path file = ControlFiles(log_dir).resume;
+  const std::string heading = resume_heading(command);
+  std::error_code ignored;
+  const std::string text = fs::is_regular_file(file, ignored) ? read_file(file) : "";
+  return text.starts_with(heading) ? text.substr(heading.size()) : "";
 }
 
 std::optional<protocol::JobStatus> read_last_status(const fs::path& output_dir) {

@@ -45,6 +45,9 @@ class OutputFolder {
   void record(const protocol::Evaluation& evaluation);
   /// Makes the metrics as durable as the checkpoint that covers them.
   void checkpoint_saved() const { metrics_.sync(); }
+  /// Names a program's last checkpoint for checkpoint_to_resume(), until its command has finished.
+  void set_resume_point(const std::vector<std::string>& command, const std::string& checkpoint) const;
+  void clear_resume_point() const;
   void end(const EndJob& end, protocol::JobStatus status);
 
  private:
@@ -52,6 +55,7 @@ class OutputFolder {
   void record_failure(const protocol::JobStatus& status) const;
 
   std::filesystem::path path_;
+  ControlFiles files_{path_};
   FolderClaim claim_;
   std::optional<PublishedContact> contact_;
   std::map<int, std::ofstream> logs_;
@@ -60,6 +64,10 @@ class OutputFolder {
   bool training_began_ = false;
   bool gave_up_metrics_ = false;
 };
+
+/// The last checkpoint of a command that did not finish; empty if there is none, or another command saved it.
+std::string checkpoint_to_resume(const std::filesystem::path& log_dir,
+                                 const std::vector<std::string>& command);
 
 /// The status of the last job in a folder that no coordinator holds; unset if it never had one.
 std::optional<protocol::JobStatus> read_last_status(const std::filesystem::path& output_dir);

@@ -7,7 +7,6 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "launcher/output/folder_claim.h"
 #include "launcher/output/metrics.h"
 #include "launcher/output/own_files.h"
 #include "launcher/output/step_log.h"
@@ -74,11 +73,6 @@ void take_milestone(const std::string& line, History& history) {
 
 std::string_view name(Milestone::Kind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 
-fs::path timeline_file(const fs::path& output_dir) {
-  return ControlFiles(output_dir).folder / "timeline.jsonl";
-}
-fs::path memory_file(const fs::path& output_dir) { return ControlFiles(output_dir).folder / "memory.jsonl"; }
-
 std::string timeline_line(const Milestone& milestone) {
   const Json json = {{"kind", name(milestone.kind)},
                      {"step", milestone.step},
@@ -92,13 +86,14 @@ std::string memory_line(std::int64_t step, std::int64_t bytes) {
 }
 
 History read_history(const fs::path& output_dir) {
+  const ControlFiles files(output_dir);
   History history{.results = numbers_in(content_or_nothing(output_dir / kResultsFile)),
                   .memory_plan = content_or_nothing(protocol::memory_table_file(output_dir))};
   for_each_line(output_dir / kMetricsFile, [&](const std::string& line) { take_step(line, history); });
   for_each_line(output_dir / kEvaluationsFile,
                 [&](const std::string& line) { take_evaluation(line, history); });
-  for_each_line(timeline_file(output_dir), [&](const std::string& line) { take_milestone(line, history); });
-  for_each_line(memory_file(output_dir), [&](const std::string& line) {
+  for_each_line(files.timeline, [&](const std::string& line) { take_milestone(line, history); });
+  for_each_line(files.memory, [&](const std::string& line) {
     const Point point{number_in(line, "step").value_or(NAN), number_in(line, "bytes").value_or(NAN)};
     if (std::isfinite(point.step)) history.memory_bytes.push_back(point);
   });

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "launcher/output/folder_claim.h"
 #include "launcher/report/chart.h"
 #include "proto/worker_types.h"
 
@@ -24,11 +25,7 @@ struct Milestone {
 
 std::string_view name(Milestone::Kind kind);
 
-/// These two files are kept from one launch to the next, so that the report covers all of them.
-std::filesystem::path timeline_file(const std::filesystem::path& output_dir);
-std::filesystem::path memory_file(const std::filesystem::path& output_dir);
-
-/// A line of each, without the newline.
+/// A line of ControlFiles::timeline or ControlFiles::memory, without the newline.
 std::string timeline_line(const Milestone& milestone);
 std::string memory_line(std::int64_t step, std::int64_t bytes);
 

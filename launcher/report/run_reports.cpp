@@ -87,7 +87,7 @@ class FolderReports final : public RunReports {
     attempt_events([&](EventFiles& files) { files.begin(step); });
     attempt(report_file_, [&] {
       memory_.rewind(step);
-      if (first && step == 0) fs::remove(timeline_file(options_.output_dir));
+      if (first && step == 0) fs::remove(files_.timeline);
       if (!first) return;
       // Until the first step replaces it, an earlier launch's report would pass for this one's.
       check_report_is_ours();
@@ -170,7 +170,7 @@ class FolderReports final : public RunReports {
   void note(Kind kind, std::int64_t step, const std::string& text, std::optional<std::time_t> time = {}) {
     attempt(report_file_, [&] {
       const std::string line = timeline_line({kind, step, text, time.value_or(std::time(nullptr))}) + '\n';
-      const File file(timeline_file(options_.output_dir), O_WRONLY | O_CREAT);
+      const File file(files_.timeline, O_WRONLY | O_CREAT);
       file.write_at(file.size(), std::as_bytes(std::span(line)));
     });
   }
@@ -189,13 +189,14 @@ class FolderReports final : public RunReports {
   }
 
   const Options options_;
+  const ControlFiles files_{options_.output_dir};
   const fs::path report_file_ = options_.output_dir / kReportFile;
   const Clock::time_point started_ = Clock::now();
   /// The start that a program reported last, until its first step from there.
   std::optional<protocol::TrainingBegan> announced_;
   protocol::RunSummary summary_;
   std::vector<EventFiles> events_;
-  StepLog memory_{memory_file(options_.output_dir)};
+  StepLog memory_{files_.memory};
   bool training_began_ = false;
   std::size_t faults_noted_ = 0;
   std::optional<std::time_t> killed_at_;

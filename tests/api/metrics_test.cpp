@@ -33,7 +33,7 @@ TEST(NewMetric, FollowsTheReleasedKeysInMetricsJsonl) {
 
 TEST(NewMetric, ReachesTensorBoard) {
   const test::TempFolder folder;
-  folder.write(timeline_file(""), "");
+  folder.write(ControlFiles("").timeline, "");
   const auto reports = RunReports::create({.output_dir = folder.path(),
                                            .status = [] { return protocol::JobStatus(); },
                                            .warn = [](const std::string& line) { FAIL() << line; }});

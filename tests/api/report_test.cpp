@@ -87,7 +87,7 @@ not a record
 {"step":3,"lo)");
   folder.write("evaluations.jsonl", "[1]\n{\"step\":\"x\"}\n{\"step\":2,\"eval_loss\":3}\n");
   folder.write("all_results.json", "{");
-  folder.write(timeline_file(""), "7\n{\"kind\":1}\n" + timeline_line({.text = "whole"}) + '\n');
+  folder.write(ControlFiles("").timeline, "7\n{\"kind\":1}\n" + timeline_line({.text = "whole"}) + '\n');
   const History history = read_history(folder.path());
   EXPECT_THAT(history.loss, ElementsAre(Field(&Point::value, 2.5), Field(&Point::value, ::testing::IsNan())));
   EXPECT_THAT(history.evaluations.at("eval_loss"), ElementsAre(Field(&Point::step, 2)));
@@ -96,7 +96,7 @@ not a record
 
 TEST(RunReports, TheTimelineHasAFaultsLastCause) {
   const test::TempFolder folder;
-  folder.write(timeline_file(""), "");
+  folder.write(ControlFiles("").timeline, "");
   protocol::JobStatus status;
   const auto reports = RunReports::create({.output_dir = folder.path(),
                                            .status = [&] { return status; },
