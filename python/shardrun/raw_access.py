@@ -6,7 +6,6 @@ Each wraps a method of PyTorch's, and changes nothing for a tensor that no engin
 import functools
 import sys
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -15,8 +14,7 @@ from torch import nn
 
 from . import shards
 from ._native import Error, guard_this_thread, is_paged
-
-Method = Callable[..., Any]
+from .module_methods import Method, wrap
 
 
 def _refuse(tensor: torch.Tensor, _original: Method | None = None, *_args: Any, **_kwargs: Any) -> NoReturn:
@@ -68,23 +66,19 @@ def _guard_tensor(name: str, when_paged: Method) -> None:
     setattr(torch.Tensor, name, guarded)
 
 
-def _guard_state_dict(original: Method) -> Method:
-    @functools.wraps(original)
-    def state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        state = original(module, *args, **kwargs)
-        # A call with a destination is a child's, on the way.
-        if args or kwargs.get("destination") is not None or kwargs.get("keep_vars"):
-            return state
-        copies: dict[Any, torch.Tensor] = {}
-        for name, value in state.items():
-            if isinstance(value, torch.Tensor) and is_paged(value):
-                key = (shards.place_of(value), value.shape, value.stride())
-                if key not in copies:
-                    copies[key] = _copy(value, "cpu")
-                state[name] = copies[key].detach()
+def _state_dict(original: Method, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    state = original(module, *args, **kwargs)
+    # A call with a destination is a child's, on the way.
+    if args or kwargs.get("destination") is not None or kwargs.get("keep_vars"):
         return state
-
-    return state_dict
+    copies: dict[Any, torch.Tensor] = {}
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor) and is_paged(value):
+            key = (shards.place_of(value), value.shape, value.stride())
+            if key not in copies:
+                copies[key] = _copy(value, "cpu")
+            state[name] = copies[key].detach()
+    return state
 
 
 @functools.cache
@@ -106,4 +100,4 @@ def guard_paged_tensors() -> None:
     _guard_tensor("data_ptr", _address)
     _guard_tensor("untyped_storage", _refuse)
     _guard_tensor("__dlpack__", _refuse)
-    nn.Module.state_dict = _guard_state_dict(nn.Module.state_dict)
+    wrap(nn.Module, "state_dict", _state_dict)
