@@ -7,7 +7,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -82,11 +82,8 @@ class _Call:
         for view, result in zip(self.new_results, results, strict=True):
             if view is None:
                 continue
-            if (result.dtype, result.stride(), result.storage_offset()) == (
-                view.dtype,
-                view.stride,
-                view.offset,
-            ):
+            layout = (result.dtype, result.stride(), result.storage_offset())
+            if layout == (view.dtype, view.stride, view.offset):
                 memory[view.cell] = result.untyped_storage()
             else:
                 view.within(memory).copy_(result)
@@ -206,17 +203,16 @@ class _InitializersRun(TorchFunctionMode):
 
 @contextmanager
 def recorder(kept: Iterable[torch.Tensor] = ()) -> Iterator[None]:
-    with _InitializersRun(), _Recorder(kept):
+    """Does nothing inside another, which would have each call noted twice."""
+    if is_recording():
         yield
+    else:
+        with _InitializersRun(), _Recorder(kept):
+            yield
 
 
 def is_recording() -> bool:
     return any(isinstance(mode, _Recorder) for mode in _get_current_dispatch_mode_stack())
-
-
-def _one_recorder() -> AbstractContextManager[Any]:
-    """A recorder inside another would have each call noted twice."""
-    return nullcontext() if is_recording() else recorder()
 
 
 class Deferred(torch.Tensor):
@@ -227,7 +223,7 @@ class Deferred(torch.Tensor):
         if _initializer_asks_if_meta(function):
             return False
         with torch._C.DisableTorchFunctionSubclass():
-            with _one_recorder():
+            with recorder():
                 results = function(*args, **kwargs or {})
             for tensor in _tensors_in(results):
                 _keep_recording(tensor)
@@ -248,7 +244,7 @@ def _keep_recording(candidate: Any) -> None:
 
 @contextmanager
 def recording() -> Iterator[None]:
-    with _one_recorder():
+    with recorder():
         yield
     # Nothing else knows the parameters of a module that was copied, or that is kept in a local variable.
     for candidate in gc.get_objects():

@@ -16,16 +16,9 @@ class NoBuildError(ImportError):
 
 @dataclass(frozen=True)
 class Build:
-    release: str
+    worker: Path
+    modules: Path
     torch_libraries: Path
-
-    @property
-    def worker(self) -> Path:
-        return ROOT / "bin" / f"shardrun-worker-{self.release}"
-
-    @property
-    def modules(self) -> Path:
-        return ROOT / "python" / self.release
 
 
 def find_build() -> Build:
@@ -39,9 +32,10 @@ def find_build() -> Build:
     version = version_of(package)
     if is_condas(package):
         raise NoBuildError(CONDA_ADVICE)
-    if release_of(version) not in built:
+    release = release_of(version)
+    if release not in built:
         mismatch = f"this shardrun is built for PyTorch {', '.join(built)}, but {version} is installed"
         if is_supported(version):
             raise NoBuildError(f"{mismatch}; {REBUILD}, or {install}")
         raise NoBuildError(f"{mismatch}, and only {supported_range()} can be built for; {install}")
-    return Build(release_of(version), package / "lib")
+    return Build(ROOT / "bin" / f"shardrun-worker-{release}", ROOT / "python" / release, package / "lib")
