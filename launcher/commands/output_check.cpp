@@ -7,7 +7,6 @@
 
 #include "launcher/output/folder_claim.h"
 #include "launcher/output/own_files.h"
-#include "launcher/report/history.h"
 #include "runtime/base/checkpoint_folders.h"
 #include "runtime/base/error.h"
 #include "runtime/base/model_folder.h"

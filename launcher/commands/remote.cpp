@@ -11,6 +11,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "launcher/api/status_screen.h"
 #include "launcher/commands/target.h"
 #include "launcher/core/faults.h"
 #include "launcher/output/console.h"
