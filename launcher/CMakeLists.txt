@@ -9,7 +9,7 @@ shardrun_library(launcher
     core/leases.cpp core/placement.cpp core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp
     core/watchdog.cpp
     output/console.cpp output/console_queue.cpp output/contact.cpp output/folder_claim.cpp
-    output/log_files.cpp output/metrics.cpp output/output_folder.cpp output/own_files.cpp
+    output/metrics.cpp output/output_folder.cpp output/own_files.cpp
     output/records.cpp output/status_text.cpp output/step_log.cpp
   PUBLIC shardrun::protocol
   PRIVATE shardrun::config rt ${CMAKE_DL_LIBS})

@@ -4,7 +4,7 @@
 #include <future>
 
 #include "launcher/agent/network.h"
-#include "launcher/output/log_files.h"
+#include "launcher/output/own_files.h"
 #include "runtime/config/cluster_config.h"
 
 namespace shardrun::launcher {

@@ -8,7 +8,7 @@
 #include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
 #include "launcher/output/console.h"
-#include "launcher/output/log_files.h"
+#include "launcher/output/own_files.h"
 #include "proto/worker_process.h"
 
 namespace shardrun::launcher {

@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "launcher/output/log_files.h"
+#include "launcher/output/own_files.h"
 #include "proto/worker_process.h"
 #include "runtime/base/files.h"
 

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "launcher/core/faults.h"
-#include "launcher/output/log_files.h"
+#include "launcher/output/own_files.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {

@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "launcher/output/log_files.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {

@@ -8,25 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "launcher/output/own_files.h"
 #include "runtime/base/files.h"
 
 namespace shardrun::launcher {
-
-/// The coordinator's own files in an output folder.
-struct ControlFiles {
-  explicit ControlFiles(const std::filesystem::path& output_dir) : folder(output_dir / ".shardrun") {}
-
-  std::filesystem::path folder;
-  std::filesystem::path lock = folder / "lock";
-  std::filesystem::path contact = folder / "contact";
-  std::filesystem::path marker = folder / "marker";
-  std::filesystem::path status = folder / "status.json";
-  /// These are kept from one launch to the next: for the report, which covers all of them, and for a program
-  /// that goes on from its last checkpoint.
-  std::filesystem::path timeline = folder / "timeline.jsonl";
-  std::filesystem::path memory = folder / "memory.jsonl";
-  std::filesystem::path resume = folder / "resume";
-};
 
 /// Whether a living coordinator has the folder.
 bool is_claimed(const std::filesystem::path& output_dir);

@@ -4,7 +4,6 @@
 
 #include <fmt/ranges.h>
 
-#include "launcher/output/log_files.h"
 #include "launcher/output/own_files.h"
 #include "launcher/output/records.h"
 #include "proto/names.h"

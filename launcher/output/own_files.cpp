@@ -1,12 +1,12 @@
 #include "launcher/output/own_files.h"
 
+#include <algorithm>
+#include <charconv>
 #include <fstream>
 
 #include <fnmatch.h>
 
-#include "launcher/output/folder_claim.h"
-#include "launcher/output/log_files.h"
-#include "runtime/base/error.h"
+#include "runtime/base/files.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -32,6 +32,42 @@ void remove_files(const std::vector<fs::path>& paths) {
 }
 
 }  // namespace
+
+fs::path log_folder(const fs::path& output_dir) { return output_dir / "logs"; }
+
+fs::path log_file(const fs::path& log_folder, int rank) {
+  return log_folder / fmt::format("rank-{}.log", rank);
+}
+
+std::vector<int> ranks_with_logs(const fs::path& log_folder) {
+  std::vector<int> ranks;
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(log_folder, missing)) {
+    const std::string name = entry.path().filename();
+    int rank = -1;
+    std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), rank);
+    if (entry.path() == log_file(log_folder, rank)) ranks.push_back(rank);
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
+std::string last_lines(const fs::path& file, std::int64_t start, int count) {
+  constexpr std::int64_t kMaxBytes = 2048;
+  std::ifstream in(file, std::ios::ate | std::ios::binary);
+  const std::int64_t size = in.tellg();
+  std::string text(std::clamp<std::int64_t>(size - start, 0, kMaxBytes), '\0');
+  if (!in.seekg(size - std::ssize(text)).read(text.data(), std::ssize(text))) return {};
+  return last_lines(std::move(text), count);
+}
+
+std::string last_lines(std::string text, int count) {
+  text.erase(text.find_last_not_of('\n') + 1);
+  for (std::size_t at = text.size(); at-- > 0;) {
+    if (text[at] == '\n' && --count == 0) return text.substr(at + 1);
+  }
+  return text;
+}
 
 bool is_ours_to_replace(const fs::path& file, std::string_view beginning) {
   std::error_code ignored;

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 
 #include "launcher/core/faults.h"
-#include "launcher/output/log_files.h"
+#include "launcher/output/own_files.h"
 #include "proto/memory_table.h"
 #include "proto/names.h"
 

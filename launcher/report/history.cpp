@@ -8,7 +8,6 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/output/metrics.h"
-#include "launcher/output/own_files.h"
 #include "launcher/output/step_log.h"
 #include "proto/memory_table.h"
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "launcher/output/folder_claim.h"
+#include "launcher/output/own_files.h"
 #include "launcher/report/chart.h"
 #include "proto/worker_types.h"
 

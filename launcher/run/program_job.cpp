@@ -8,7 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "launcher/agent/inventory.h"
-#include "launcher/output/log_files.h"
+#include "launcher/output/own_files.h"
 #include "launcher/run/command_line.h"
 #include "launcher/run/process.h"
 #include "launcher/sites/numbers.h"

@@ -7,7 +7,7 @@
 #include "launcher/api/journal.h"
 #include "launcher/api/logs.h"
 #include "launcher/api/status_screen.h"
-#include "launcher/output/log_files.h"
+#include "launcher/output/own_files.h"
 #include "tests/support/temp_folder.h"
 
 namespace shardrun::launcher {

@@ -6,8 +6,8 @@
 
 #include "launcher/core/faults.h"
 #include "launcher/output/console.h"
-#include "launcher/output/log_files.h"
 #include "launcher/output/output_folder.h"
+#include "launcher/output/own_files.h"
 #include "launcher/output/records.h"
 #include "launcher/output/status_text.h"
 #include "proto/memory_table.h"
