@@ -8,7 +8,7 @@ shardrun_library(zero
           gradients/gradient_hook.cpp gradients/gradients.cpp
           gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp
           rounds/rounds.cpp rounds/user_collectives.cpp
-          state/changes.cpp state/full_array.cpp state/layout.cpp state/row_selection.cpp
+          state/changes.cpp state/layout.cpp state/row_selection.cpp
           state/sharded_optimizer.cpp state/staging.cpp state/state_arrays.cpp
           weights/parameter_storage.cpp weights/replicated_weights.cpp weights/residency.cpp
           weights/sharded_weights.cpp
