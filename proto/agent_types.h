@@ -47,7 +47,7 @@ struct Application {
   /// It is in another process than the coordinator, so it needs a lease. See the note "Leases".
   bool remote = false;
   /// Why the node cannot take part, if it has come only to say so.
-  std::string excuse;
+  std::string setup_error;
 };
 
 /// An agent that another must be able to reach.

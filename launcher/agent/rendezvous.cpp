@@ -26,7 +26,7 @@ constexpr Seconds kQuietWait{5};
 constexpr Seconds kRefusalPatience{8};
 /// Until then, only the contact file is looked for in a job that has no port of the user's.
 constexpr Seconds kGuessAfter{2};
-constexpr Seconds kExcusePatience{3};
+constexpr Seconds kReportPatience{3};
 /// Below the ports that the kernel hands out, and those of PyTorch.
 constexpr int kFirstDerivedPort = 20'000;
 constexpr int kDerivedPorts = 9'000;
@@ -77,8 +77,8 @@ class Rendezvous {
     }
   }
 
-  void excuse() const {
-    while (!knock().code && Clock::now() - start_ < kExcusePatience && await_stop_signal(50ms) == 0) continue;
+  void report_setup_error() const {
+    while (!knock().code && Clock::now() - start_ < kReportPatience && await_stop_signal(50ms) == 0) continue;
   }
 
  private:
@@ -173,11 +173,11 @@ ExitCode rendezvous_and_serve(const config::ClusterConfig& cluster, const fs::pa
   return Rendezvous(cluster, contact_file, options).run();
 }
 
-void send_excuse(const config::ClusterConfig& cluster, const fs::path& contact_file,
-                 const protocol::Application& application) {
+void send_setup_error(const config::ClusterConfig& cluster, const fs::path& contact_file,
+                      const protocol::Application& application) {
   block_stop_signals(true);
   const AgentOptions options{.application = application, .has_peers = false};
-  Rendezvous(cluster, contact_file, options).excuse();
+  Rendezvous(cluster, contact_file, options).report_setup_error();
 }
 
 }  // namespace shardrun::launcher

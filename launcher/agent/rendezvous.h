@@ -40,7 +40,7 @@ ExitCode rendezvous_and_serve(const config::ClusterConfig& cluster, const std::f
                               const AgentOptions& options);
 
 /// Tries for a few seconds to tell the coordinator why this node cannot take part. Throws Error.
-void send_excuse(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
-                 const protocol::Application& application);
+void send_setup_error(const config::ClusterConfig& cluster, const std::filesystem::path& contact_file,
+                      const protocol::Application& application);
 
 }  // namespace shardrun::launcher

@@ -32,7 +32,7 @@ std::vector<fs::path> inputs_of(const config::Job& job) {
 }
 
 /// Only this node may lack a file, and then the coordinator would wait for it.
-config::PartialJob read_job_or_excuse(const std::vector<std::string>& arguments) {
+config::PartialJob read_job_or_report(const std::vector<std::string>& arguments) {
   config::PartialJob job = config::read_partial_job(arguments);
   if (job.problem.empty()) return job;
   Launch launch;
@@ -42,12 +42,12 @@ config::PartialJob read_job_or_excuse(const std::vector<std::string>& arguments)
   } catch (const Error&) {
     throw InputError("{}", job.problem);
   }
-  excuse_node(launch, job.problem);
+  report_setup_error(launch, job.problem);
   throw InputError("{}", job.problem);
 }
 
 Launch prepare(protocol::Command command, const std::vector<std::string>& arguments) {
-  const config::PartialJob read = read_job_or_excuse(arguments);
+  const config::PartialJob read = read_job_or_report(arguments);
   const config::JobSource& source = read.source;
   // The world size is not known yet, so a global batch stands in for the one that must fit it.
   const config::Job job = config::resolve(source, {.resumed_global_batch = 1});

@@ -134,25 +134,25 @@ Ending take_part(Launch launch) {
   try {
     agent = own_agent(launch, coordinator);
   } catch (const Error& error) {
-    excuse_node(launch, error.what());
+    report_setup_error(launch, error.what());
     throw;
   }
   return {.code = rendezvous_and_serve(launch.site.cluster, launch.site.contact_file, *agent)};
 }
 
-void excuse_node(const Launch& launch, const std::string& problem) {
+void report_setup_error(const Launch& launch, const std::string& problem) {
   const Site& site = launch.site;
   if (!site.cluster.agents.empty()) return;
   try {
     const Membership membership = membership_of(launch);
     if (coordinates(site, membership)) return;
-    send_excuse(site.cluster, site.contact_file,
-                {.node = {.host = site.share.name.empty() ? host_name() : site.share.name},
-                 .job_id = membership.job_id,
-                 .version = membership.version,
-                 .runs_program = membership.runs_program,
-                 .remote = true,
-                 .excuse = problem});
+    send_setup_error(site.cluster, site.contact_file,
+                     {.node = {.host = site.share.name.empty() ? host_name() : site.share.name},
+                      .job_id = membership.job_id,
+                      .version = membership.version,
+                      .runs_program = membership.runs_program,
+                      .remote = true,
+                      .setup_error = problem});
   } catch (const Error&) {
     // The caller's own error is the one to report.
     return;

@@ -31,7 +31,7 @@ Ending take_part(Launch launch);
 
 /// For a process that cannot take part: if another is the coordinator and can be found in a moment, tells it
 /// why, so that it does not wait for this node. Needs only the site of `launch`.
-void excuse_node(const Launch& launch, const std::string& problem);
+void report_setup_error(const Launch& launch, const std::string& problem);
 
 /// Until a job runs there is nothing to save or clean up, so a stop signal is an exit with its code. Also
 /// keeps a closed console or a limit on file size from killing the process.

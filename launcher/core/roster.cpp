@@ -34,8 +34,9 @@ std::optional<Refusal> Roster::judge(const protocol::Application& application, b
                    fmt::format("{} runs `shardrun {}`, but the coordinator runs `shardrun {}`", host,
                                command_of(application.runs_program), command_of(rules_.runs_program))};
   }
-  if (!application.excuse.empty())
-    return Refusal{Kind::kIncompatible, fmt::format("{} cannot take part: {}", host, application.excuse)};
+  if (!application.setup_error.empty())
+    return Refusal{Kind::kIncompatible,
+                   fmt::format("{} cannot take part: {}", host, application.setup_error)};
   // Later on it may be a node that has come back before it was missed.
   if (started || !application.node_rank) return std::nullopt;
   for (const auto& [agent, member] : members_) {

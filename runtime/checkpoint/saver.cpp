@@ -50,7 +50,7 @@ void Saver::save(Manifest manifest, std::vector<StateRange> owned, StateReader l
   std::erase_if(owned, [](const StateRange& range) { return range.numel == 0; });
   if (options_.drops_old_moments) std::ranges::stable_partition(owned, is_master);
   number_ = group_.next_save();
-  vouched_ = options_.needs_vouching ? std::nullopt : std::optional(true);
+  confirmed_ = options_.needs_confirmation ? std::nullopt : std::optional(true);
   manifest_ = std::move(manifest);
   best_ = best;
   partial_ = folder_.partial(fmt::format("step-{}", manifest_.step), group_.token());
@@ -68,18 +68,18 @@ std::int64_t Saver::release() {
   return copied;
 }
 
-void Saver::vouch() { decide(true); }
+void Saver::confirm() { decide(true); }
 
-void Saver::decide(bool vouched) {
+void Saver::decide(bool confirmed) {
   const std::lock_guard lock(mutex_);
-  if (!vouched_) vouched_ = vouched;
+  if (!confirmed_) confirmed_ = confirmed;
   decided_.notify_all();
 }
 
-bool Saver::await_voucher(const std::stop_token& stop) {
+bool Saver::await_confirmation(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  decided_.wait(lock, stop, [this] { return vouched_.has_value(); });
-  return vouched_.value_or(false);
+  decided_.wait(lock, stop, [this] { return confirmed_.has_value(); });
+  return confirmed_.value_or(false);
 }
 
 void Saver::wait() {
@@ -119,7 +119,7 @@ void Saver::run(const std::stop_token& stop) {
     // Every rank has begun this save, so has read the outcome of the one before.
     store.erase(key(number_ - 1, kOutcome));
     store.set(key(number_, kOutcome), failure.value_or(std::string(kPublished)));
-    if (!failure && await_voucher(stop)) prune();
+    if (!failure && await_confirmation(stop)) prune();
   } catch (const std::exception& error) {
     record_failure(error);
   }

@@ -27,8 +27,8 @@ struct SaverOptions {
   Attachments attachments;
   /// How many checkpoints to keep; 0 keeps all.
   std::int64_t keep = 0;
-  /// A checkpoint displaces older ones only if vouch() is called for it.
-  bool needs_vouching = false;
+  /// A checkpoint displaces older ones only if confirm() is called for it.
+  bool needs_confirmation = false;
   /// Older checkpoints lose the optimizer's state.
   bool drops_old_moments = false;
   std::int64_t block_numel = 1 << 21;
@@ -59,7 +59,7 @@ class Saver {
   std::int64_t release();
 
   /// Says that the latest save holds a state worth continuing. It has no effect after wait().
-  void vouch();
+  void confirm();
 
   /// Blocks until the save is published. Throws its Error where it failed, and PeerError elsewhere.
   void wait();
@@ -70,9 +70,9 @@ class Saver {
   /// Returns the failure of another rank, if there was one.
   std::optional<std::string> collect_shards(const std::stop_token& stop);
   void complete_and_publish();
-  /// Blocks until vouch() or wait() is called.
-  bool await_voucher(const std::stop_token& stop);
-  void decide(bool vouched);
+  /// Blocks until confirm() or wait() is called.
+  bool await_confirmation(const std::stop_token& stop);
+  void decide(bool confirmed);
   void prune();
   /// Returns the message for the other ranks.
   std::string record_failure(const std::exception& error);
@@ -93,7 +93,7 @@ class Saver {
   std::atomic<bool> training_waits_ = false;
   std::mutex mutex_;
   std::exception_ptr failure_;
-  std::optional<bool> vouched_;
+  std::optional<bool> confirmed_;
   std::condition_variable_any decided_;
   /// Last, so that it is joined before the rest is destroyed.
   std::jthread writer_;

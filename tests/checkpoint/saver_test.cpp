@@ -165,14 +165,14 @@ TEST(Saver, PublishesNothingThatLacksPartOfTheState) {
   EXPECT_THAT(names_in(out.path() / "0"), ElementsAre());
 }
 
-TEST(Saver, PrunesOnlyForACheckpointThatIsVouchedFor) {
+TEST(Saver, PrunesOnlyForACheckpointThatIsConfirmed) {
   const test::TempFolder out;
   save(out.path(), 2, {10});
-  const auto save_one = [&](std::int64_t step, bool vouched) {
+  const auto save_one = [&](std::int64_t step, bool confirmed) {
     return on_ranks(2, [&](Group& group) {
-      Saver saver(OutputFolder(out.path()), group, {.keep = 1, .needs_vouching = true});
+      Saver saver(OutputFolder(out.path()), group, {.keep = 1, .needs_confirmation = true});
       saver.save(manifest_at(step), owned_by(group.rank(), 2), state_at(step));
-      if (vouched) saver.vouch();
+      if (confirmed) saver.confirm();
       saver.wait();
     });
   };

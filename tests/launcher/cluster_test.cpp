@@ -106,7 +106,7 @@ TEST(Gathering, AnUnfitNodeEndsTheJobOnceTheOthersHaveHadTimeToCome) {
   for (const bool last_comes : {true, false}) {
     SimulatedJob job = job_of({.nodes = {3, 3}}, 1);
     AgentJoined unfit = arrival_of(1);
-    (last_comes ? unfit.application.version : unfit.application.excuse) = "0.0.1";
+    (last_comes ? unfit.application.version : unfit.application.setup_error) = "0.0.1";
     job.send(unfit);
     EXPECT_EQ(job.exit_code(), std::nullopt);
     last_comes ? job.send(arrival_of(2)) : job.pass(3);

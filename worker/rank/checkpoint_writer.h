@@ -50,8 +50,8 @@ class CheckpointWriter {
             bool reports = true);
   /// Waits for the save before, and then returns at once.
   void save(Save save);
-  /// Lets the latest save prune older checkpoints, under SaverOptions::needs_vouching.
-  void vouch() { saver_->vouch(); }
+  /// Lets the latest save prune older checkpoints, under SaverOptions::needs_confirmation.
+  void confirm() { saver_->confirm(); }
   /// Blocks until the save under way, if any, is published. Throws its Error on the ranks where it failed,
   /// and PeerError on the others.
   void wait();

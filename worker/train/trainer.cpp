@@ -73,7 +73,7 @@ class Trainer {
     const std::vector<config::OptimizerConfig> groups = rank_.scheduled_groups();
     const zero::StepResult result = update(groups);
     // The last save's weights have led to a good step, so they have not diverged and it may prune older ones.
-    if (!result.skipped) rank_.writer->vouch();
+    if (!result.skipped) rank_.writer->confirm();
     ++step_;
     streak_ = result.skipped ? streak_ + 1 : 0;
     const StepMetrics metrics = rank_.end_step({.step = step_,
@@ -158,7 +158,7 @@ class Trainer {
     const Wanted wanted = rank_.policy->agree(by_the_clock && !is_stuck() ? job_.save.seconds : 0);
     if (rank_.checkpoints && wanted.save()) {
       save(/*temporary=*/!wanted.requested);
-      if (wanted.requested && streak_ == 0 && weights_are_sound()) rank_.writer->vouch();
+      if (wanted.requested && streak_ == 0 && weights_are_sound()) rank_.writer->confirm();
       if (wanted.requested) wait_for_save();
     }
     return wanted.stop;
@@ -197,7 +197,7 @@ class Trainer {
     memory::release_cached_memory();
     if (job_.save.strategy != config::Interval::kNever || saves_only_to_export())
       save(saves_only_to_export());
-    rank_.writer->vouch();
+    rank_.writer->confirm();
     wait_for_save();
     const bool went_back = job_.best.load_at_end && load_best();
     export_model(went_back);

@@ -82,7 +82,7 @@ class Checkpoints::Impl {
     writer_.open(engine, folder_,
                  {.attachments = attachments_of(run_),
                   .keep = job_.save.total_limit,
-                  .needs_vouching = true,
+                  .needs_confirmation = true,
                   .drops_old_moments = job_.save.only_model,
                   .before_publish = [this] { record_->check_folder(); }});
     return resume_point_.has_value();
