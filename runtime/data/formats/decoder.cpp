@@ -44,7 +44,8 @@ std::size_t find_other_code_page(std::string_view bytes) {
     if (!is_letter(at)) continue;
     while (at > 0 && is_letter(at - 1)) --at;
     for (std::size_t letters = 0; at < bytes.size() && is_letter(at); ++at) {
-      if ((letters == 0 || bytes[at] != bytes[at - 1]) && ++letters == kRun) return at;
+      if (letters == 0 || bytes[at] != bytes[at - 1]) ++letters;
+      if (letters == kRun) return at;
     }
   }
   return bytes.size();
