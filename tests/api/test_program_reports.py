@@ -45,7 +45,8 @@ def test_a_restart_and_a_rerun_replace_the_steps_after_their_checkpoint(tmp_path
     report = assert_has_steps(tmp_path, 8, "board/a")
     assert "with 15 parameters" in report and "Throughput" not in report
     assert re.findall(r'<td class="(\w+)">', report) == ["start", "save", "fault", "restart", "end"]
-    assert re.findall(r"^shardrun: step (\d+)  loss \S+  \S+ s a step$", console, re.MULTILINE)[-2:] == ["4", "8"]
+    printed = re.findall(r"^shardrun: step (\d+)  loss \S+  \S+ s a step$", console, re.MULTILINE)
+    assert printed == ["4", "4", "8"]
     assert "ignored" not in console
 
     run(tmp_path, "--log_dir=out", steps=5, config=config)
