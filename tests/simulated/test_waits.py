@@ -25,8 +25,10 @@ ENGINE = (
     "worker/train/verify.cpp",
 )
 EVENTS = "runtime/comm/stream_event"
+# A checkpoint writer's wait() is for a thread, not for the device.
 WAIT = re.compile(
-    r"->wait\(\)|\.block\(|\.block_current_stream\(\)|\.block_host\(\)|wait_at\(WaitSite::|wait_for\(works"
+    r"(?<!writer)->wait\(\)|\.block\(|"
+    r"\.block_current_stream\(\)|\.block_host\(\)|wait_at\(WaitSite::|wait_for\(works"
 )
 
 
@@ -93,7 +95,7 @@ def attempt(name, **settings):
 @functools.cache
 def sites_met_by(name):
     return set(
-        re.findall(r"^wait .*?((?:runtime/[\w/]+|library|worker)/\w+\.\w+:\d+)$", attempt(name), re.MULTILINE)
+        re.findall(r"^wait .*?((?:runtime|library|worker)/[\w/]+\.\w+:\d+)$", attempt(name), re.MULTILINE)
     )
 
 
