@@ -70,17 +70,13 @@ class Machine {
     for (std::int64_t done = 0; done < kMaxOperations && cursor_.position() < limit_; ++done) {
       const auto opcode = static_cast<Opcode>(cursor_.number(1));
       if (opcode == kStop) return pop();
-      if (!push_constant(opcode) && !combine(opcode) && !keep_books(opcode)) {
-        fail(fmt::format("has the operation {:#04x}, which torch.save does not write",
-                         static_cast<int>(opcode)));
-      }
+      execute(opcode);
     }
     refuse_size();
   }
 
  private:
-  // Each of these three returns whether the opcode is one of its own.
-  bool push_constant(Opcode opcode) {
+  void execute(Opcode opcode) {
     switch (opcode) {
       case kNone:
         return push({});
@@ -115,13 +111,6 @@ class Machine {
         const std::string module = line();
         return push_global(module, line());
       }
-      default:
-        return false;
-    }
-  }
-
-  bool combine(Opcode opcode) {
-    switch (opcode) {
       case kTuple1:
       case kTuple2:
       case kTuple3:
@@ -147,24 +136,15 @@ class Machine {
       }
       case kBinPersId:
         return push({.kind = Kind::kPersistent, .arguments = pop()});
-      default:
-        return false;
-    }
-  }
-
-  bool keep_books(Opcode opcode) {
-    switch (opcode) {
       case kProto:
       case kFrame:
-        cursor_.skip(opcode == kProto ? 1 : 8);
-        return true;
+        return cursor_.skip(opcode == kProto ? 1 : 8);
       case kMark:
         if (marks_.size() == kDeepest) fail(fmt::format("is nested more than {} deep", kDeepest));
-        marks_.push_back(stack_.size());
-        return true;
+        return marks_.push_back(stack_.size());
       case kBuild:
         pop();  // An object's attributes.
-        return true;
+        return;
       case kBinPut:
       case kLongBinPut:
       case kMemoize: {
@@ -172,43 +152,42 @@ class Machine {
             opcode == kMemoize ? memo_.size() : cursor_.number(opcode == kBinPut ? 1 : 4);
         memo_[key] = top();
         if (memo_.size() > kMaxObjects) refuse_size();
-        return true;
+        return;
       }
       case kBinGet:
       case kLongBinGet: {
         const auto found = memo_.find(cursor_.number(opcode == kBinGet ? 1 : 4));
         if (found == memo_.end()) fail("refers to an object that it has not made");
-        stack_.push_back(found->second);
-        return true;
+        return stack_.push_back(found->second);
       }
       default:
-        return false;
+        fail(fmt::format("has the operation {:#04x}, which torch.save does not write",
+                         static_cast<int>(opcode)));
     }
   }
 
-  bool push(Object object) {
+  void push(Object object) {
     if (objects_.size() == kMaxObjects) refuse_size();
     stack_.push_back(&objects_.emplace_back(std::move(object)));
-    return true;
   }
 
-  bool push_signed(int bytes) {
+  void push_signed(int bytes) {
     if (bytes > 8) return push_other(bytes);
     const int unused = bytes == 0 ? 0 : 64 - 8 * bytes;
-    return push({Kind::kInteger, static_cast<std::int64_t>(cursor_.number(bytes) << unused) >> unused});
+    push({Kind::kInteger, static_cast<std::int64_t>(cursor_.number(bytes) << unused) >> unused});
   }
 
-  bool push_other(std::uint64_t bytes) {
+  void push_other(std::uint64_t bytes) {
     cursor_.skip(bytes);
-    return push({Kind::kOther});
+    push({Kind::kOther});
   }
 
-  bool push_text(std::uint64_t bytes) {
+  void push_text(std::uint64_t bytes) {
     if (std::cmp_greater(bytes, limit_ - cursor_.position())) refuse_size();
-    return push({.kind = Kind::kText, .text = cursor_.text(bytes)});
+    push({.kind = Kind::kText, .text = cursor_.text(bytes)});
   }
 
-  bool push_global(const std::string& module, const std::string& name) {
+  void push_global(const std::string& module, const std::string& name) {
     if (module.size() + name.size() > kLongestGlobal) fail("has a name that is too long");
     const std::string whole = module + "." + name;
     if (!allowed_(whole)) {
@@ -217,7 +196,7 @@ class Machine {
           "run; if you trust it, load it with PyTorch and save its state_dict as safetensors",
           cursor_.file().path().string(), whole);
     }
-    return push({.kind = Kind::kGlobal, .text = whole});
+    push({.kind = Kind::kGlobal, .text = whole});
   }
 
   std::string line() {
@@ -254,9 +233,8 @@ class Machine {
     return items;
   }
 
-  bool extend(const std::vector<const Object*>& items) {
+  void extend(const std::vector<const Object*>& items) {
     top()->items.insert(top()->items.end(), items.begin(), items.end());
-    return true;
   }
 
   [[noreturn]] void fail(std::string_view reason) const {
@@ -283,13 +261,5 @@ class Machine {
 
 Pickle::Pickle(Cursor& cursor, bool (*allowed)(const std::string& global))
     : root_(Machine(cursor, allowed, objects_).run()) {}
-
-std::vector<const Object*> Pickle::persistent() const {
-  std::vector<const Object*> found;
-  for (const Object& object : objects_) {
-    if (object.kind == Kind::kPersistent) found.push_back(&object);
-  }
-  return found;
-}
 
 }  // namespace shardrun::weights

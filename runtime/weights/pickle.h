@@ -47,8 +47,7 @@ class Pickle {
   Pickle& operator=(const Pickle&) = delete;
 
   const Object& root() const { return *root_; }
-  /// Every object of the kind kPersistent.
-  std::vector<const Object*> persistent() const;
+  const std::deque<Object>& objects() const { return objects_; }
 
  private:
   std::deque<Object> objects_;

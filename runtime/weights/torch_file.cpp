@@ -270,8 +270,9 @@ std::map<std::string, TensorInfo> list_stream(const File& file) {
   const Pickle pickle(cursor, is_allowed);
   const std::map<std::string, const Objects*> tensors = find_tensors(file, pickle.root());
   std::map<std::string, Storage> declared;
-  for (const Object* reference : pickle.persistent()) {
-    const Storage storage = TensorReader(file, "").storage(*reference);
+  for (const Object& object : pickle.objects()) {
+    if (object.kind != Kind::kPersistent) continue;
+    const Storage storage = TensorReader(file, "").storage(object);
     declared[storage.key] = storage;
   }
   const Pickle keys(cursor, is_allowed);
