@@ -52,15 +52,8 @@ Directory find_directory(const File& file) {
   return {entries, narrow.number(4)};
 }
 
-struct Entry {
-  std::string name;
-  bool stored = false;
-  std::uint64_t bytes = 0;
-  std::uint64_t packed_bytes = 0;
-  std::uint64_t header = 0;
-};
-
-void read_extra_fields(Cursor& cursor, std::uint64_t bytes, Entry& entry) {
+/// Replaces each of `values` that is kElsewhere, in order, from an entry's `bytes` of extra fields.
+void read_extra_fields(Cursor& cursor, std::uint64_t bytes, std::initializer_list<std::uint64_t*> values) {
   constexpr std::uint64_t kZip64 = 1;
   Cursor fields(cursor.file(), cursor.position(), cursor.position() + static_cast<std::int64_t>(bytes));
   cursor.skip(bytes);
@@ -71,41 +64,47 @@ void read_extra_fields(Cursor& cursor, std::uint64_t bytes, Entry& entry) {
       fields.skip(size);
       continue;
     }
-    for (std::uint64_t* field : {&entry.bytes, &entry.packed_bytes, &entry.header}) {
+    for (std::uint64_t* field : values) {
       if (*field == kElsewhere) *field = fields.number(8);
     }
     return;
   }
 }
 
-Entry read_entry(Cursor& cursor) {
-  if (cursor.text(4) != "PK\1\2") fail_damaged(cursor.file(), "its zip directory has a broken entry");
-  Entry entry;
-  cursor.skip(4);
-  const bool encrypted = (cursor.number(2) & 1U) != 0;
-  entry.stored = cursor.number(2) == 0 && !encrypted;
-  cursor.skip(8);
-  entry.packed_bytes = cursor.number(4);
-  entry.bytes = cursor.number(4);
-  const std::uint64_t name_bytes = cursor.number(2);
-  const std::uint64_t extra_bytes = cursor.number(2);
-  const std::uint64_t comment_bytes = cursor.number(2);
-  cursor.skip(8);
-  entry.header = cursor.number(4);
-  entry.name = cursor.text(name_bytes);
-  read_extra_fields(cursor, extra_bytes, entry);
-  cursor.skip(comment_bytes);
-  return entry;
-}
-
-Stretch content_of(const File& file, const Entry& entry) {
-  Cursor cursor = record_at(file, entry.header, "PK\3\4");
+Stretch content_of(const File& file, std::uint64_t header, std::uint64_t bytes) {
+  Cursor cursor = record_at(file, header, "PK\3\4");
   cursor.skip(22);
   const std::uint64_t name_bytes = cursor.number(2);
   cursor.skip(name_bytes + cursor.number(2));
   const std::int64_t offset = cursor.position();
-  cursor.skip(entry.bytes);
+  cursor.skip(bytes);
   return {offset, cursor.position() - offset};
+}
+
+/// Adds the directory's next entry to `contents`.
+void read_entry(Cursor& cursor, std::map<std::string, Stretch>& contents) {
+  if (cursor.text(4) != "PK\1\2") fail_damaged(cursor.file(), "its zip directory has a broken entry");
+  cursor.skip(4);
+  const bool encrypted = (cursor.number(2) & 1U) != 0;
+  const bool compressed = cursor.number(2) != 0;
+  cursor.skip(8);
+  std::uint64_t packed_bytes = cursor.number(4);
+  std::uint64_t bytes = cursor.number(4);
+  const std::uint64_t name_bytes = cursor.number(2);
+  const std::uint64_t extra_bytes = cursor.number(2);
+  const std::uint64_t comment_bytes = cursor.number(2);
+  cursor.skip(8);
+  std::uint64_t header = cursor.number(4);
+  const std::string name = cursor.text(name_bytes);
+  read_extra_fields(cursor, extra_bytes, {&bytes, &packed_bytes, &header});
+  cursor.skip(comment_bytes);
+  if (encrypted || compressed) {
+    throw InputError(
+        "{} has {:?} compressed or encrypted, which torch.save does not do to weights; load the model with "
+        "transformers and call save_pretrained",
+        cursor.file().path().string(), name);
+  }
+  contents[name] = content_of(cursor.file(), header, bytes);
 }
 
 }  // namespace
@@ -119,16 +118,7 @@ std::map<std::string, Stretch> list_zip(const File& file) {
   const auto begin = static_cast<std::int64_t>(directory.offset);
   Cursor cursor(file, begin, begin + kMaxDirectoryBytes);
   std::map<std::string, Stretch> contents;
-  for (std::uint64_t i = 0; i < directory.entries; ++i) {
-    const Entry entry = read_entry(cursor);
-    if (!entry.stored) {
-      throw InputError(
-          "{} has {:?} compressed or encrypted, which torch.save does not do to weights; load the model with "
-          "transformers and call save_pretrained",
-          file.path().string(), entry.name);
-    }
-    contents[entry.name] = content_of(file, entry);
-  }
+  for (std::uint64_t i = 0; i < directory.entries; ++i) read_entry(cursor, contents);
   return contents;
 }
 
