@@ -9,7 +9,7 @@ shardrun_library(onnx
     operators/attention.cpp operators/call.cpp operators/elementwise.cpp operators/indexing.cpp
     operators/layers.cpp operators/operator.cpp operators/recurrent.cpp operators/reductions.cpp
     operators/shapes.cpp operators/windows.cpp
-    prepare/flat_graph.cpp prepare/head.cpp prepare/merged_weights.cpp prepare/names.cpp prepare/sample.cpp
+    prepare/clues.cpp prepare/flat_graph.cpp prepare/head.cpp prepare/merged_weights.cpp
     prepare/signature.cpp prepare/weight_links.cpp prepare/weights.cpp
     program/executor.cpp program/fusion.cpp program/lowering.cpp program/program.cpp
   PUBLIC shardrun::models shardrun::onnx_file

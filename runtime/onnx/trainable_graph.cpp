@@ -10,9 +10,8 @@
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/onnx/file/reader.h"
 #include "runtime/onnx/file/writer.h"
+#include "runtime/onnx/prepare/clues.h"
 #include "runtime/onnx/prepare/head.h"
-#include "runtime/onnx/prepare/names.h"
-#include "runtime/onnx/prepare/sample.h"
 #include "runtime/onnx/prepare/weights.h"
 
 namespace shardrun::onnx {

@@ -4,8 +4,7 @@
 #include <map>
 #include <set>
 
-#include "runtime/onnx/prepare/names.h"
-#include "runtime/onnx/prepare/sample.h"
+#include "runtime/onnx/prepare/clues.h"
 #include "runtime/onnx/prepare/weights.h"
 
 namespace shardrun::onnx {

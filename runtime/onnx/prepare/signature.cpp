@@ -5,7 +5,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/base/error.h"
-#include "runtime/onnx/prepare/names.h"
+#include "runtime/onnx/prepare/clues.h"
 
 namespace shardrun::onnx {
 namespace {

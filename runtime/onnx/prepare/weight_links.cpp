@@ -8,8 +8,7 @@
 #include <fmt/format.h>
 
 #include "runtime/base/seeds.h"
-#include "runtime/onnx/prepare/names.h"
-#include "runtime/onnx/prepare/sample.h"
+#include "runtime/onnx/prepare/clues.h"
 #include "runtime/onnx/prepare/weights.h"
 
 namespace shardrun::onnx {

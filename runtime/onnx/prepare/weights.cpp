@@ -7,8 +7,7 @@
 #include <unordered_set>
 
 #include "runtime/onnx/operators/operator.h"
-#include "runtime/onnx/prepare/names.h"
-#include "runtime/onnx/prepare/sample.h"
+#include "runtime/onnx/prepare/clues.h"
 
 namespace shardrun::onnx {
 namespace {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "runtime/onnx/file/document.h"
 
-// What exporters' names say about the model that a graph came from.
+// What exporters' names, and a few of a tensor's values, say about the model that a graph came from.
 
 namespace shardrun::onnx {
 
@@ -25,5 +27,23 @@ std::string usual_leaf(const Node& node, std::size_t input);
 
 /// Whether the name has the word, in any letter case.
 bool mentions(std::string_view name, std::string_view word);
+
+/// Some elements from the start, the middle and the end of a float tensor that is not empty.
+class Sample {
+ public:
+  explicit Sample(const Tensor& tensor);
+
+  const std::vector<float>& values() const { return values_; }
+  bool is_uniform() const;
+  /// It has both zeros and ones, and nothing else.
+  bool is_binary() const;
+  /// It has a value that no trained weight does, such as a mask's -10000.
+  bool has_huge_value() const;
+
+ private:
+  std::vector<float> values_;
+};
+
+float element_of(const Tensor& tensor, std::int64_t index);
 
 }  // namespace shardrun::onnx
