@@ -60,63 +60,52 @@ constexpr auto kMembers = std::to_array<Member>({
     {Part::kTensorType, schema::tensor_type::kShape, Part::kShape},
 });
 
-void check_nodes(std::int64_t nodes) {
-  if (nodes > kMaxNodes) throw InputError("it has more than {} nodes, the limit", kMaxNodes);
-}
+using Functions = std::map<std::tuple<std::string_view, std::string_view, std::string_view>, const Function*>;
 
-void check_fields(std::int64_t fields) {
-  if (fields > kMaxFields) throw InputError("its graph has more than {} fields, the limit", kMaxFields);
-}
-
+/// Counting stops at a limit, so it takes no longer than that many nodes or fields do.
 class Census {
  public:
-  void count(std::string_view message, Part part, int graphs) {
+  void count_encoded(std::string_view message, Part part, int graphs) {
     if (part == Part::kList)
-      return check_fields(fields_ += Field{.type = WireType::kBytes, .bytes = message}.integer_count());
-    if (part == Part::kNode) check_nodes(++nodes_);
+      return add_fields(Field{.type = WireType::kBytes, .bytes = message}.integer_count());
+    if (part == Part::kNode) add_nodes(1);
     if (part == Part::kGraph && graphs++ > kMaxGraphDepth) {
       throw InputError("its graphs are nested more than {} deep", kMaxGraphDepth);
     }
     for (const Field& field : Fields(message)) {
-      check_fields(++fields_);
+      add_fields(1);
       const auto* member = std::ranges::find_if(
           kMembers, [&](const Member& known) { return known.owner == part && known.number == field.number; });
-      if (member != kMembers.end()) count(field.bytes, member->part, graphs);
+      if (member != kMembers.end()) count_encoded(field.bytes, member->part, graphs);
     }
   }
 
- private:
-  std::int64_t fields_ = 0;
-  std::int64_t nodes_ = 0;
-};
-
-class Expansion {
- public:
-  explicit Expansion(const Document& document) {
-    for (const Function& function : document.functions) {
-      functions_.try_emplace({function.name, function.domain, function.overload}, &function);
-    }
-  }
-
-  /// Stops at the limit, so it takes no longer than that many nodes do.
-  void count(const std::vector<Node>& nodes, int depth) {
+  void count_inlined(const std::vector<Node>& nodes, const Functions& functions, int depth) {
     if (depth > kMaxDepth) {
       throw InputError("its functions call each other without end, or more than {} deep", kMaxDepth);
     }
-    check_nodes(nodes_ += std::ssize(nodes));
+    add_nodes(std::ssize(nodes));
     for (const Node& node : nodes) {
-      check_fields(fields_ +=
-                   std::ssize(node.inputs) + std::ssize(node.outputs) + std::ssize(node.attributes));
+      add_fields(std::ssize(node.inputs) + std::ssize(node.outputs) + std::ssize(node.attributes));
       for (const Attribute& attribute : node.attributes) {
-        if (attribute.graph) count(attribute.graph->nodes, depth + 1);
+        if (attribute.graph) count_inlined(attribute.graph->nodes, functions, depth + 1);
       }
-      const auto called = functions_.find({node.op, node.domain, node.overload});
-      if (called != functions_.end()) count(called->second->nodes, depth + 1);
+      const auto called = functions.find({node.op, node.domain, node.overload});
+      if (called != functions.end()) count_inlined(called->second->nodes, functions, depth + 1);
     }
   }
 
  private:
-  std::map<std::tuple<std::string_view, std::string_view, std::string_view>, const Function*> functions_;
+  void add_nodes(std::int64_t count) {
+    nodes_ += count;
+    if (nodes_ > kMaxNodes) throw InputError("it has more than {} nodes, the limit", kMaxNodes);
+  }
+
+  void add_fields(std::int64_t count) {
+    fields_ += count;
+    if (fields_ > kMaxFields) throw InputError("its graph has more than {} fields, the limit", kMaxFields);
+  }
+
   std::int64_t fields_ = 0;
   std::int64_t nodes_ = 0;
 };
@@ -127,9 +116,14 @@ void check_encoding(std::string_view model) {
   if (std::ssize(model) > kMaxFileBytes) {
     throw InputError("it is larger than 2 GiB, the limit for an ONNX file; export it with external data");
   }
-  Census().count(model, Part::kModel, 0);
+  Census().count_encoded(model, Part::kModel, 0);
 }
 
-void check_expansion(const Document& document) { Expansion(document).count(document.graph.nodes, 0); }
+void check_expansion(const Document& document) {
+  Functions functions;
+  for (const Function& one : document.functions)
+    functions.try_emplace({one.name, one.domain, one.overload}, &one);
+  Census().count_inlined(document.graph.nodes, functions, 0);
+}
 
 }  // namespace shardrun::onnx

@@ -12,19 +12,16 @@ constexpr std::int64_t kExternalAlignment = 64;
 
 /// A message's encoding, with gaps for weights.
 struct Encoding {
-  struct Gap {
-    /// In `literal`.
-    std::size_t position;
-    const Tensor* tensor;
-  };
-
   std::string literal;
-  std::vector<Gap> gaps;
+  /// Their offsets count the gaps before them.
+  std::vector<Slot> gaps;
   std::int64_t gap_bytes = 0;
 
+  std::int64_t size() const { return std::ssize(literal) + gap_bytes; }
+
   void add(int number, const Encoding& message) {
-    literal += bytes_header(number, std::ssize(message.literal) + message.gap_bytes);
-    for (const Gap& gap : message.gaps) gaps.push_back({literal.size() + gap.position, gap.tensor});
+    literal += bytes_header(number, message.size());
+    for (const Slot& gap : message.gaps) gaps.push_back({gap.tensor, size() + gap.offset});
     literal += message.literal;
     gap_bytes += message.gap_bytes;
   }
@@ -75,7 +72,7 @@ class Writer {
       result.literal += place_outside(tensor) + integer_field(kLocation, 1);
     } else {
       result.literal += bytes_header(kRaw, tensor.bytes());
-      result.gaps.push_back({result.literal.size(), &tensor});
+      result.gaps.push_back({&tensor, result.size()});
       result.gap_bytes = tensor.bytes();
     }
     return result;
@@ -135,17 +132,15 @@ FileLayout lay_out(const Document& document, const std::string& data_file) {
   const Encoding encoding = writer.document(document);
   FileLayout layout = writer.take_layout();
   std::size_t done = 0;
-  const auto add_literal = [&](std::size_t end) {
-    layout.pieces.push_back({layout.bytes, encoding.literal.substr(done, end - done)});
-    layout.bytes += std::ssize(layout.pieces.back().bytes);
-    done = end;
-  };
-  for (const Encoding::Gap& gap : encoding.gaps) {
-    add_literal(gap.position);
-    layout.slots.push_back({gap.tensor, layout.bytes});
-    layout.bytes += gap.tensor->bytes();
+  for (const Slot& gap : encoding.gaps) {
+    const std::size_t length = gap.offset - layout.bytes;
+    layout.pieces.push_back({layout.bytes, encoding.literal.substr(done, length)});
+    layout.slots.push_back(gap);
+    layout.bytes = gap.offset + gap.tensor->bytes();
+    done += length;
   }
-  add_literal(encoding.literal.size());
+  layout.pieces.push_back({layout.bytes, encoding.literal.substr(done)});
+  layout.bytes = encoding.size();
   return layout;
 }
 
