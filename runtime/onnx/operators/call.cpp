@@ -1,6 +1,7 @@
 #include "runtime/onnx/operators/call.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include <ATen/ops/empty.h>
@@ -49,23 +50,12 @@ Tensors invoke(const Operator& op, const Call& call) {
 }
 
 c10::ScalarType scalar_type(DataType type) {
+  static const std::map<DataType, c10::ScalarType> integers{
+      {DataType::kBool, c10::kBool},   {DataType::kUint8, c10::kByte}, {DataType::kInt8, c10::kChar},
+      {DataType::kInt16, c10::kShort}, {DataType::kInt32, c10::kInt},  {DataType::kInt64, c10::kLong}};
   if (float_type(type)) return c10::kFloat;
-  switch (type) {
-    case DataType::kBool:
-      return c10::kBool;
-    case DataType::kUint8:
-      return c10::kByte;
-    case DataType::kInt8:
-      return c10::kChar;
-    case DataType::kInt16:
-      return c10::kShort;
-    case DataType::kInt32:
-      return c10::kInt;
-    case DataType::kInt64:
-      return c10::kLong;
-    default:
-      throw NodeError("the type {} is not supported", name_of(type));
-  }
+  if (!integers.contains(type)) throw NodeError("the type {} is not supported", name_of(type));
+  return integers.at(type);
 }
 
 at::Tensor load(const Tensor& tensor) {

@@ -113,9 +113,8 @@ at::Tensor clip(const Call& call) {
 }
 
 at::Tensor cast(const at::Tensor& input, c10::ScalarType type) {
-  return input.is_floating_point() && c10::isFloatingType(type) ? input
-         : c10::isFloatingType(type)                            ? input.to(c10::kFloat)
-                                                                : input.to(type);
+  if (!c10::isFloatingType(type)) return input.to(type);
+  return input.is_floating_point() ? input : input.to(c10::kFloat);
 }
 
 at::Tensor is_infinite(const Call& call) {

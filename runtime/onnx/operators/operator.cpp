@@ -8,29 +8,27 @@
 namespace shardrun::onnx {
 namespace {
 
-const std::unordered_map<std::string_view, const Operator*>& table() {
-  static const auto by_name = [] {
-    std::unordered_map<std::string_view, const Operator*> result;
-    for (const auto part :
-         {elementwise_operators(), shape_operators(), indexing_operators(), reduction_operators(),
-          layer_operators(), window_operators(), attention_operators(), recurrent_operators()}) {
-      for (const Operator& one : part) result.emplace(one.name, &one);
-    }
-    return result;
-  }();
-  return by_name;
+std::unordered_map<std::string_view, const Operator*> all_operators() {
+  std::unordered_map<std::string_view, const Operator*> result;
+  for (const auto part :
+       {elementwise_operators(), shape_operators(), indexing_operators(), reduction_operators(),
+        layer_operators(), window_operators(), attention_operators(), recurrent_operators()}) {
+    for (const Operator& one : part) result.emplace(one.name, &one);
+  }
+  return result;
 }
 
 }  // namespace
 
 const Operator* find_operator(std::string_view name) {
-  const auto found = table().find(name);
-  return found == table().end() ? nullptr : found->second;
+  static const auto table = all_operators();
+  const auto found = table.find(name);
+  return found == table.end() ? nullptr : found->second;
 }
 
 std::vector<std::string_view> supported_operators() {
   std::vector<std::string_view> names{"Constant", "Identity", "If"};
-  for (const auto& [name, one] : table()) {
+  for (const auto& [name, one] : all_operators()) {
     if (!name.starts_with(kOwnPrefix)) names.push_back(name);
   }
   std::ranges::sort(names);
