@@ -32,10 +32,7 @@ class Lowering {
 
   Program run() {
     add_nodes(graph_.nodes, program_.body);
-    for (const std::string& name : graph_.outputs) {
-      const ValueId result = id_of(name);
-      program_.body.results.push_back(result);
-    }
+    for (const std::string& name : graph_.outputs) program_.body.results.push_back(id_of(name));
     return std::move(program_);
   }
 
@@ -67,8 +64,7 @@ class Lowering {
     if (name.empty()) return kAbsent;
     if (const auto found = ids_.find(name); found != ids_.end()) return found->second;
     const Tensor& tensor = *graph_.stored.at(name);
-    const ValueId id = tensor.weight ? view_of_parameter(name, tensor) : add_constant(load(tensor));
-    return ids_[name] = id;
+    return ids_[name] = tensor.weight ? view_of_parameter(name, tensor) : add_constant(load(tensor));
   }
 
   /// The instruction goes in the outermost block, where every later reader sees it.
@@ -154,10 +150,8 @@ class Lowering {
                           (!discrete && !retypes && facts(step.input(0)).floating);
     const bool learned = node.op == "CastLike" ? facts(step.input(0)).learned : any(&Value::learned);
     auto own = std::make_shared<Node>(node);
-    if (node.op == "Gather" && facts(step.input(0)).parameter) {
-      const std::optional<std::int64_t> row = graph_.stored.contains(node.inputs[0])
-                                                  ? graph_.stored.at(node.inputs[0])->weight->padding_row
-                                                  : std::nullopt;
+    if (node.op == "Gather" && facts(step.input(0)).parameter && graph_.stored.contains(node.inputs[0])) {
+      const std::optional<std::int64_t> row = graph_.stored.at(node.inputs[0])->weight->padding_row;
       if (row) own->attributes.push_back(integer_attribute("padding_row", *row));
     }
     step.node = std::move(own);
