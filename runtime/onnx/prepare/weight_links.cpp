@@ -54,102 +54,82 @@ bool is_same_module(const std::string& later, const std::string& first) {
   return matched == first.size();
 }
 
-class Linker {
- public:
-  Linker(const FlatGraph& graph, bool tie_embeddings)
-      : graph_(graph), wiring_(graph.nodes), tie_embeddings_(tie_embeddings) {}
+/// A linear layer's weight loses its name when it is transposed, and its bias does not.
+std::string owner_of_bias(const Node& matmul, const FlatGraph& graph, const Wiring& wiring) {
+  if (matmul.op != "MatMul") return "";
+  for (const Wiring::Use& use : wiring.uses(matmul.outputs[0])) {
+    if (use.node->op != "Add" || use.node->inputs.size() != 2) continue;
+    const std::string& other = use.node->inputs[1 - use.input];
+    if (graph.stored.contains(other) && other.ends_with(".bias")) return owner_of(other);
+  }
+  return "";
+}
 
-  void link(const std::vector<std::string>& names) {
-    std::vector<Weight> weights;
-    weights.reserve(names.size());
-    for (const std::string& name : names) weights.push_back(describe(name));
-    // A copy can then always find its original among those before it.
-    std::ranges::stable_sort(weights, {},
-                             [](const Weight& one) { return std::pair(one.generated, !one.is_embedding); });
-    for (const Weight& weight : weights) {
-      // A function's constant is here once for each call.
-      if (weight.tensor->weight) continue;
-      // Transposing leaves the last element where it is.
-      const std::int64_t numel = weight.tensor->numel();
-      const std::string key = fmt::format("{} {}", numel, element_of(*weight.tensor, numel - 1));
-      if (weight.generated && tie(weight, originals_[key])) continue;
-      add_parameter(weight);
-      originals_[key].push_back(&weight);
+Weight describe(const std::string& name, const FlatGraph& graph, const Wiring& wiring) {
+  Weight weight{graph.stored.at(name).get(), owner_of(name), name, is_generated(name)};
+  const std::vector<Wiring::Use> uses = wiring.final_uses(name);
+  weight.is_embedding =
+      std::ranges::any_of(uses, [](const Wiring::Use& use) { return use.node->op == "Gather"; });
+  if (!weight.generated) return weight;
+  weight.module.clear();
+  const auto use = std::ranges::find_if(uses, [](const Wiring::Use& one) { return one.node->op != "Shape"; });
+  if (use == uses.end()) return weight;
+  weight.module = owner_of_bias(*use->node, graph, wiring);
+  if (weight.module.empty()) weight.module = module_of(*use->node);
+  if (!weight.module.empty()) weight.name = weight.module + '.' + usual_leaf(*use->node, use->input);
+  return weight;
+}
+
+bool tie_to_original(const Weight& copy, const std::vector<const Weight*>& candidates, bool tie_embeddings) {
+  if (candidates.empty() || Sample(*copy.tensor).is_uniform()) return false;
+  for (const Weight* original : candidates) {
+    // Layers that were cloned from one are equal too, and yet separate.
+    const bool related = is_same_module(copy.module, original->module) ||
+                         (tie_embeddings && original->is_embedding && !copy.is_embedding);
+    for (const bool transposed : {false, true}) {
+      if (!related || !have_same_elements(*copy.tensor, *original->tensor, transposed)) continue;
+      copy.tensor->weight = {.parameter = original->tensor->weight->parameter, .transposed = transposed};
+      original->tensor->weight->aliases.insert(original->tensor->weight->aliases.end(),
+                                               {copy.name, copy.tensor->name});
+      return true;
     }
   }
+  return false;
+}
 
- private:
-  Weight describe(const std::string& name) const {
-    Weight weight{graph_.stored.at(name).get(), owner_of(name), name, is_generated(name)};
-    const std::vector<Wiring::Use> uses = wiring_.final_uses(name);
-    weight.is_embedding =
-        std::ranges::any_of(uses, [](const Wiring::Use& use) { return use.node->op == "Gather"; });
-    if (!weight.generated) return weight;
-    weight.module.clear();
-    const auto use =
-        std::ranges::find_if(uses, [](const Wiring::Use& one) { return one.node->op != "Shape"; });
-    if (use == uses.end()) return weight;
-    weight.module = owner_of_bias(*use->node);
-    if (weight.module.empty()) weight.module = module_of(*use->node);
-    if (!weight.module.empty()) weight.name = weight.module + '.' + usual_leaf(*use->node, use->input);
-    return weight;
-  }
-
-  /// A linear layer's weight loses its name when it is transposed, and its bias does not.
-  std::string owner_of_bias(const Node& matmul) const {
-    if (matmul.op != "MatMul") return "";
-    for (const Wiring::Use& use : wiring_.uses(matmul.outputs[0])) {
-      if (use.node->op != "Add" || use.node->inputs.size() != 2) continue;
-      const std::string& other = use.node->inputs[1 - use.input];
-      if (graph_.stored.contains(other) && other.ends_with(".bias")) return owner_of(other);
-    }
-    return "";
-  }
-
-  bool tie(const Weight& copy, const std::vector<const Weight*>& candidates) const {
-    if (candidates.empty() || Sample(*copy.tensor).is_uniform()) return false;
-    for (const Weight* original : candidates) {
-      // Layers that were cloned from one are equal too, and yet separate.
-      const bool related = is_same_module(copy.module, original->module) ||
-                           (tie_embeddings_ && original->is_embedding && !copy.is_embedding);
-      for (const bool transposed : {false, true}) {
-        if (!related || !have_same_elements(*copy.tensor, *original->tensor, transposed)) continue;
-        copy.tensor->weight = {.parameter = original->tensor->weight->parameter, .transposed = transposed};
-        original->tensor->weight->aliases.insert(original->tensor->weight->aliases.end(),
-                                                 {copy.name, copy.tensor->name});
-        return true;
-      }
-    }
-    return false;
-  }
-
-  void add_parameter(const Weight& weight) {
-    std::string name = weight.name;
-    for (int repeat = 1; !taken_.insert(name).second; ++repeat)
-      name = fmt::format("{}_{}", weight.name, repeat);
-    const Shape& shape = weight.tensor->shape;
-    const bool is_matrix = shape.size() > 1 && !mentions(leaf_of(name), "bias") && !is_used_as_bias(weight);
-    weight.tensor->weight = {
-        .parameter = name, .primary = true, .decays = is_matrix, .aliases = {weight.tensor->name}};
-  }
-
-  bool is_used_as_bias(const Weight& weight) const {
-    return std::ranges::any_of(wiring_.uses(weight.tensor->name), [](const Wiring::Use& use) {
-      return usual_leaf(*use.node, use.input) == "bias" && use.input > 1;
-    });
-  }
-
-  const FlatGraph& graph_;
-  Wiring wiring_;
-  bool tie_embeddings_;
-  std::map<std::string, std::vector<const Weight*>> originals_;
-  std::set<std::string> taken_;
-};
+void add_parameter(const Weight& weight, const Wiring& wiring, std::set<std::string>& taken) {
+  std::string name = weight.name;
+  for (int repeat = 1; !taken.insert(name).second; ++repeat) name = fmt::format("{}_{}", weight.name, repeat);
+  Tensor& tensor = *weight.tensor;
+  const bool used_as_bias = std::ranges::any_of(wiring.uses(tensor.name), [](const Wiring::Use& use) {
+    return usual_leaf(*use.node, use.input) == "bias" && use.input > 1;
+  });
+  const bool is_matrix = tensor.shape.size() > 1 && !mentions(leaf_of(name), "bias") && !used_as_bias;
+  tensor.weight = {.parameter = name, .primary = true, .decays = is_matrix, .aliases = {tensor.name}};
+}
 
 }  // namespace
 
-void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_embeddings) {
-  Linker(graph, tie_embeddings).link(weights);
+void link_weights(const FlatGraph& graph, const std::vector<std::string>& names, bool tie_embeddings) {
+  const Wiring wiring(graph.nodes);
+  std::vector<Weight> weights;
+  weights.reserve(names.size());
+  for (const std::string& name : names) weights.push_back(describe(name, graph, wiring));
+  // A copy can then always find its original among those before it.
+  std::ranges::stable_sort(weights, {},
+                           [](const Weight& one) { return std::pair(one.generated, !one.is_embedding); });
+  std::map<std::string, std::vector<const Weight*>> originals;
+  std::set<std::string> taken;
+  for (const Weight& weight : weights) {
+    // A function's constant is here once for each call.
+    if (weight.tensor->weight) continue;
+    // Transposing leaves the last element where it is.
+    const std::int64_t numel = weight.tensor->numel();
+    const std::string key = fmt::format("{} {}", numel, element_of(*weight.tensor, numel - 1));
+    if (weight.generated && tie_to_original(weight, originals[key], tie_embeddings)) continue;
+    add_parameter(weight, wiring, taken);
+    originals[key].push_back(&weight);
+  }
 }
 
 }  // namespace shardrun::onnx

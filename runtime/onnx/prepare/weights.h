@@ -18,9 +18,9 @@ void separate_merged_weights(Graph& graph);
 /// docs/onnx.md has the rules. `declared` is the document's.
 std::vector<std::string> find_weights(const FlatGraph& graph, const std::map<std::string, bool>& declared);
 
-/// Gives each of the weights a link to its parameter. A copy that an exporter made of a weight, in order to
+/// Gives each named weight a link to its parameter. A copy that an exporter made of a weight, in order to
 /// transpose it, gets the original's; so does the copy of an embedding in an output layer, if
 /// `tie_embeddings`.
-void link_weights(const FlatGraph& graph, const std::vector<std::string>& weights, bool tie_embeddings);
+void link_weights(const FlatGraph& graph, const std::vector<std::string>& names, bool tie_embeddings);
 
 }  // namespace shardrun::onnx
