@@ -1,7 +1,6 @@
 #include "runtime/onnx/graph_model.h"
 
 #include <algorithm>
-#include <utility>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>

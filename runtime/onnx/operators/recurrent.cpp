@@ -1,7 +1,5 @@
 // GRU, LSTM and RNN. One matmul covers the inputs of all steps, and the steps themselves are in fp32.
 
-#include <algorithm>
-
 #include <ATen/ops/stack.h>
 
 #include "runtime/onnx/operators/call.h"

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <limits>
 
 #include "runtime/onnx/operators/call.h"
