@@ -43,9 +43,11 @@ Pattern regex_pattern(std::string_view expression) {
   if (!code) throw InputError("the pattern {} is not supported: {}", expression, describe(failure));
   // Where there is no JIT, matching falls back on the interpreter.
   pcre2_jit_compile(code.get(), PCRE2_JIT_COMPLETE);
-  const std::shared_ptr<pcre2_match_data> match(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
 
-  return [code, match](std::string_view text, std::size_t from) -> std::optional<Match> {
+  return [code](std::string_view text, std::size_t from) -> std::optional<Match> {
+    // Threads share the compiled pattern, but not the place for its result.
+    thread_local const std::shared_ptr<pcre2_match_data> match(pcre2_match_data_create(1, nullptr),
+                                                               pcre2_match_data_free);
     const auto run = [&](std::uint32_t options) {
       return pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                          PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY | options, match.get(), nullptr);

@@ -56,38 +56,10 @@ bool may_cut_at_marks(const Json& model) {
 
 }  // namespace
 
-/// What the copies of a tokenizer share.
-struct Tokenizer::Definition {
-  explicit Definition(Json whole) : model(make_word_model(whole.at("model"))), spec(std::move(whole)) {
-    for (const char* part : {"normalizer", "pre_tokenizer", "post_processor"}) {
-      if (count_stages(spec[part]) > kMaxStages)
-        throw InputError("its {} has over {} stages", part, kMaxStages);
-    }
-    const Json& vocabulary = spec["model"].at("vocab");
-    if (vocabulary.is_array()) {
-      size = checked_id(std::ssize(vocabulary));
-    } else {
-      for (const Json& id : vocabulary) size = std::max<std::int64_t>(size, checked_id(id) + 1);
-    }
-    if (may_cut_at_marks(spec["model"])) {
-      const Json cut{{"type", "Split"}, {"pattern", {{"Regex", "▁*+[^▁]++|▁++"}}}, {"behavior", "Isolated"}};
-      spec["pre_tokenizer"] = {{"type", "Sequence"},
-                               {"pretokenizers", Json::array({spec["pre_tokenizer"], cut})}};
-    }
-    spec.erase("model");
-  }
-
-  WordModel model;
-  /// Without the model.
-  Json spec;
-  /// One more than the model's highest id.
-  std::int64_t size = 0;
-};
-
 Tokenizer::Tokenizer(const std::filesystem::path& folder) try {
   Json spec = read_tokenizer_spec(folder);
   try {
-    build(std::make_shared<Definition>(std::move(spec)));
+    build(std::move(spec));
   } catch (const InputError& error) {
     throw InputError("the tokenizer in {}: {}", folder.string(), error.what());
   }
@@ -95,11 +67,23 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) try {
   throw InputError("the tokenizer in {} is damaged ({}); save it again", folder.string(), error.what());
 }
 
-/// The stages hold scratch space, so each copy makes its own.
-void Tokenizer::build(std::shared_ptr<const Definition> definition) {
-  definition_ = std::move(definition);
-  const Json& spec = definition_->spec;
-  size_ = definition_->size;
+void Tokenizer::build(Json spec) {
+  model_ = std::make_shared<const WordModel>(make_word_model(spec.at("model")));
+  for (const char* part : {"normalizer", "pre_tokenizer", "post_processor"}) {
+    if (count_stages(spec[part]) > kMaxStages)
+      throw InputError("its {} has over {} stages", part, kMaxStages);
+  }
+  const Json& vocabulary = spec["model"].at("vocab");
+  if (vocabulary.is_array()) {
+    size_ = checked_id(std::ssize(vocabulary));
+  } else {
+    for (const Json& id : vocabulary) note_id(id);
+  }
+  if (may_cut_at_marks(spec["model"])) {
+    const Json cut{{"type", "Split"}, {"pattern", {{"Regex", "▁*+[^▁]++|▁++"}}}, {"behavior", "Isolated"}};
+    spec["pre_tokenizer"] = {{"type", "Sequence"},
+                             {"pretokenizers", Json::array({spec["pre_tokenizer"], cut})}};
+  }
   normalize_ = make_normalizer(spec.at("normalizer"));
   split_ = make_pre_tokenizer(spec.at("pre_tokenizer"));
   templates_ = make_templates(spec.at("post_processor"));
@@ -156,9 +140,7 @@ void Tokenizer::add_token(const Json& spec, const Json& settings) {
 
 void Tokenizer::encode_text(std::string_view text, Ids& ids) {
   ids.clear();
-  const Emit on_word = [&](std::string_view word, bool /*at_start*/) {
-    cache_.encode(word, definition_->model, ids);
-  };
+  const Emit on_word = [&](std::string_view word, bool /*at_start*/) { cache_.encode(word, *model_, ids); };
   raw_tokens_.split(text, true, ids, [&](std::string_view raw, bool at_start) {
     normalized_ = raw;
     normalize_(normalized_);

@@ -22,8 +22,6 @@ class Tokenizer {
  public:
   /// Throws InputError, which names any part that is not supported.
   explicit Tokenizer(const std::filesystem::path& folder);
-  Tokenizer(const Tokenizer& other) { build(other.definition_); }
-  Tokenizer& operator=(const Tokenizer&) = delete;
 
   /// Appends the tokens of a text or a pair, with the special tokens around them. The texts are valid
   /// UTF-8. To keep within `max_length`, the longer one is cut first. Returns whether anything was cut.
@@ -41,15 +39,12 @@ class Tokenizer {
   std::vector<std::int32_t> special_ids() const { return {special_ids_.begin(), special_ids_.end()}; }
 
  private:
-  struct Definition;
-
-  void build(std::shared_ptr<const Definition> definition);
+  void build(nlohmann::json spec);
   std::int32_t note_id(std::int64_t id);
   void add_token(const nlohmann::json& spec, const nlohmann::json& settings);
   void encode_text(std::string_view text, std::vector<std::int32_t>& ids);
   bool truncate(std::int64_t limit, std::int64_t specials);
 
-  std::shared_ptr<const Definition> definition_;
   std::int64_t size_ = 0;
   std::int64_t max_length_ = 0;
   std::optional<std::int32_t> mask_id_;
@@ -64,6 +59,7 @@ class Tokenizer {
 
   Normalizer normalize_;
   PreTokenizer split_;
+  std::shared_ptr<const WordModel> model_;
   Templates templates_;
   /// Looked for before the text is normalised, and after.
   AddedTokens raw_tokens_;
