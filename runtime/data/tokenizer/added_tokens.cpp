@@ -23,21 +23,16 @@ void AddedTokens::add(Entry entry) {
   peers.insert(position, std::move(entry));
 }
 
-const AddedTokens::Entry* AddedTokens::longest_at_start(std::string_view text) const {
-  for (const Entry& entry : entries_[static_cast<unsigned char>(text[0])]) {
-    if (text.starts_with(entry.text)) return &entry;
-  }
-  return nullptr;
-}
-
 void AddedTokens::split(std::string_view text, bool at_start, std::vector<std::int32_t>& ids,
                         const Emit& emit) const {
   std::size_t done = 0;
   for (std::size_t at = 0; at < text.size();) {
-    const Entry* entry = longest_at_start(text.substr(at));
     const std::size_t begin = at;
-    at += entry != nullptr ? entry->text.size() : 1;
-    if (entry == nullptr || (entry->single_word && !stands_alone(text, begin, at))) continue;
+    const std::vector<Entry>& peers = entries_[static_cast<unsigned char>(text[at])];
+    const auto entry = std::ranges::find_if(
+        peers, [&](const Entry& peer) { return text.substr(at).starts_with(peer.text); });
+    at += entry != peers.end() ? entry->text.size() : 1;
+    if (entry == peers.end() || (entry->single_word && !stands_alone(text, begin, at))) continue;
     std::string_view before = begin > done ? text.substr(done, begin - done) : "";
     if (entry->strip_left) before = trim_end(before);
     if (!before.empty()) emit(before, at_start && done == 0);

@@ -28,8 +28,6 @@ class AddedTokens {
   void split(std::string_view text, bool at_start, std::vector<std::int32_t>& ids, const Emit& emit) const;
 
  private:
-  const Entry* longest_at_start(std::string_view text) const;
-
   /// By first byte, longest first.
   std::array<std::vector<Entry>, 256> entries_;
 };

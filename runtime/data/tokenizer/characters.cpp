@@ -1,14 +1,9 @@
 #include "runtime/data/tokenizer/characters.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
 #include <span>
 
 #include <utf8proc.h>
-
-#include "runtime/base/error.h"
-#include "runtime/data/unicode.h"
 
 namespace shardrun::data {
 namespace {
@@ -80,25 +75,6 @@ bool is_chinese(char32_t c) {
                                       {0x20000, 0x2a6df}, {0x2a700, 0x2b81f}, {0x2b920, 0x2ceaf},
                                       {0x2f800, 0x2fa1f}};
   return c >= kBlocks[0].first && within(kBlocks, c);
-}
-
-void append_lower_case(std::string& text, char32_t c) {
-  if (c < 0x80) return text.push_back(static_cast<char>(c >= 'A' && c <= 'Z' ? c + ('a' - 'A') : c));
-  append(text, utf8proc_tolower(c));
-  // Capital I with a dot is the one letter whose lower case is two characters.
-  if (c == 0x130) append(text, 0x307);
-}
-
-void normalize_unicode(std::string& text, NormalForm form) {
-  if (std::ranges::all_of(text, [](char c) { return (c & 0x80) == 0; })) return;
-  const int options = UTF8PROC_STABLE | (form.compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                      (form.compatibility ? UTF8PROC_COMPAT : 0);
-  utf8proc_uint8_t* result = nullptr;
-  const utf8proc_ssize_t size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
-                                             text.size(), &result, static_cast<utf8proc_option_t>(options));
-  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(result, std::free);
-  if (size < 0) throw Error("cannot normalise {:?}: {}", excerpt(text), utf8proc_errmsg(size));
-  text.assign(reinterpret_cast<const char*>(result), size);
 }
 
 }  // namespace shardrun::data

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <string>
-
-/// Characters as the `tokenizers` library classes and changes them.
+/// Characters as the `tokenizers` library classes them.
 namespace shardrun::data {
 
 /// Controls other than tab and line ends, format characters, and those for private use.
@@ -15,13 +13,5 @@ bool is_numeric(char32_t c);
 /// What \w matches.
 bool is_word_character(char32_t c);
 bool is_chinese(char32_t c);
-
-void append_lower_case(std::string& text, char32_t c);
-
-struct NormalForm {
-  bool compose = false;
-  bool compatibility = false;
-};
-void normalize_unicode(std::string& text, NormalForm form);
 
 }  // namespace shardrun::data

@@ -1,4 +1,7 @@
+#include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <memory>
 
 #include <absl/strings/escaping.h>
 #include <nlohmann/json.hpp>
@@ -30,8 +33,26 @@ Normalizer without(bool (*unwanted)(char32_t)) {
   });
 }
 
-Normalizer normal_form(NormalForm form) {
-  return [form](std::string& text) { normalize_unicode(text, form); };
+void append_lower_case(std::string& text, char32_t c) {
+  if (c < 0x80) return text.push_back(static_cast<char>(c >= 'A' && c <= 'Z' ? c + ('a' - 'A') : c));
+  append(text, utf8proc_tolower(c));
+  // Capital I with a dot is the one letter whose lower case is two characters.
+  if (c == 0x130) append(text, 0x307);
+}
+
+/// `name` is NFC, NFD, NFKC or NFKD.
+Normalizer normal_form(std::string_view name) {
+  const int options = UTF8PROC_STABLE | (name.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+                      (name[2] == 'K' ? UTF8PROC_COMPAT : 0);
+  return [options](std::string& text) {
+    if (std::ranges::all_of(text, [](char c) { return (c & 0x80) == 0; })) return;
+    utf8proc_uint8_t* result = nullptr;
+    const utf8proc_ssize_t size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
+                                               text.size(), &result, static_cast<utf8proc_option_t>(options));
+    const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(result, std::free);
+    if (size < 0) throw Error("cannot normalise {:?}: {}", excerpt(text), utf8proc_errmsg(size));
+    text.assign(reinterpret_cast<const char*>(result), size);
+  };
 }
 
 Normalizer in_sequence(std::vector<Normalizer> steps) {
@@ -56,7 +77,7 @@ Normalizer bert(const Json& spec) {
     if (spaced) out += ' ';
   })};
   if (strip_accents.is_null() ? lower : strip_accents.get<bool>()) {
-    steps.push_back(normal_form({}));
+    steps.push_back(normal_form("NFD"));
     steps.push_back(without(is_nonspacing_mark));
   }
   if (lower) steps.push_back(per_character(append_lower_case));
@@ -195,9 +216,7 @@ Normalizer make_normalizer(const Json& spec) {
   if (type == "StripAccents") return without(is_mark);
   if (type == "Strip") return strip(spec.at("strip_left"), spec.at("strip_right"));
   if (type == "Replace") return replace(make_pattern(spec.at("pattern")), spec.at("content"));
-  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
-    return normal_form({.compose = type.ends_with('C'), .compatibility = type[2] == 'K'});
-  }
+  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") return normal_form(type);
   if (type == "Prepend") {
     return [prefix = spec.at("prepend").get<std::string>()](std::string& text) {
       if (!text.empty()) text.insert(0, prefix);

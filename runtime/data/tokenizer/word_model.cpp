@@ -57,41 +57,28 @@ class Vocabulary {
 };
 
 /// Takes the longest known start of the word, again and again. If that fails, the whole word is unknown.
-class WordPiece {
- public:
-  explicit WordPiece(const Json& spec)
-      : vocabulary_(spec),
-        prefix_(text_or(spec, "continuing_subword_prefix", "##")),
-        max_characters_(spec.value("max_input_chars_per_word", 100)) {}
-
-  void operator()(std::string_view word, Ids& ids) const {
-    const std::size_t before = ids.size();
+WordModel word_piece(const Json& spec) {
+  return [vocabulary = Vocabulary(spec), continuation = text_or(spec, "continuing_subword_prefix", "##"),
+          max_characters = spec.value("max_input_chars_per_word", 100)](std::string_view word, Ids& ids) {
     const auto characters = std::ranges::count_if(word, [](char c) { return (c & 0xc0) != 0x80; });
-    if (characters <= max_characters_ && split(word, ids)) return;
-    ids.resize(before);
-    ids.push_back(vocabulary_.unknown());
-  }
-
- private:
-  bool split(std::string_view word, Ids& ids) const {
-    for (std::string_view prefix; !word.empty(); prefix = prefix_) {
+    if (characters > max_characters) return ids.push_back(vocabulary.unknown());
+    const std::size_t before = ids.size();
+    for (std::string_view prefix; !word.empty(); prefix = continuation) {
       const std::string rest = std::string(prefix).append(word);
       std::size_t end = word.size();
       std::optional<std::int32_t> id;
-      while (end > 0 && !(id = vocabulary_.find(std::string_view(rest).substr(0, prefix.size() + end)))) {
+      while (end > 0 && !(id = vocabulary.find(std::string_view(rest).substr(0, prefix.size() + end)))) {
         previous_character(word, end);
       }
-      if (!id) return false;
+      if (!id) {
+        ids.resize(before);
+        return ids.push_back(vocabulary.unknown());
+      }
       ids.push_back(*id);
       word.remove_prefix(end);
     }
-    return true;
-  }
-
-  Vocabulary vocabulary_;
-  std::string prefix_;
-  std::int64_t max_characters_;
-};
+  };
+}
 
 /// Starts from single characters, and merges the neighbours of the lowest rank until none are left.
 class Bpe {
@@ -330,7 +317,7 @@ std::string type_of(const Json& spec) {
 
 WordModel make_word_model(const Json& spec) {
   const std::string type = type_of(spec);
-  if (type == "WordPiece") return WordPiece(spec);
+  if (type == "WordPiece") return word_piece(spec);
   if (type == "BPE") return Bpe(spec);
   if (type == "Unigram") return Unigram(spec);
   if (type != "WordLevel") refuse_stage("model", type);
