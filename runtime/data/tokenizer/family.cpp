@@ -42,29 +42,25 @@ bool flag(const Json& settings, const char* key, bool otherwise) {
   return settings.contains(key) && !settings[key].is_null() ? settings[key].get<bool>() : otherwise;
 }
 
+bool is_bert(Family family) { return family == Family::kBert || family == Family::kDistilBert; }
+
+bool works_on_bytes(Family family) {
+  return family == Family::kGpt2 || family == Family::kRoberta || family == Family::kQwen2;
+}
+
 Texts usual_tokens(Family family) {
-  switch (family) {
-    case Family::kBert:
-    case Family::kDistilBert:
-      return {{"unk", "[UNK]"}, {"sep", "[SEP]"}, {"pad", "[PAD]"}, {"cls", "[CLS]"}, {"mask", "[MASK]"}};
-    case Family::kDebertaV2:
-      return {{"bos", "[CLS]"}, {"eos", "[SEP]"}, {"unk", "[UNK]"},  {"sep", "[SEP]"},
-              {"pad", "[PAD]"}, {"cls", "[CLS]"}, {"mask", "[MASK]"}};
-    case Family::kGpt2:
-      return {{"unk", "<|endoftext|>"}, {"bos", "<|endoftext|>"}, {"eos", "<|endoftext|>"}};
-    case Family::kQwen2:
-      return {{"unk", "<|endoftext|>"}, {"pad", "<|endoftext|>"}, {"eos", "<|endoftext|>"}};
-    case Family::kRoberta:
-    case Family::kXlmRoberta:
-      return {{"bos", "<s>"},   {"eos", "</s>"}, {"unk", "<unk>"},  {"sep", "</s>"},
-              {"pad", "<pad>"}, {"cls", "<s>"},  {"mask", "<mask>"}};
-    case Family::kLlama:
-      return {{"unk", "<unk>"}, {"bos", "<s>"}, {"eos", "</s>"}};
-    case Family::kT5:
-      return {{"unk", "<unk>"}, {"pad", "<pad>"}, {"eos", "</s>"}};
-    default:
-      return {};
+  constexpr const char* kEnd = "<|endoftext|>";
+  if (family == Family::kGpt2) return {{"unk", kEnd}, {"bos", kEnd}, {"eos", kEnd}};
+  if (family == Family::kQwen2) return {{"unk", kEnd}, {"pad", kEnd}, {"eos", kEnd}};
+  if (family == Family::kLlama) return {{"unk", "<unk>"}, {"bos", "<s>"}, {"eos", "</s>"}};
+  if (family == Family::kT5) return {{"unk", "<unk>"}, {"pad", "<pad>"}, {"eos", "</s>"}};
+  if (family == Family::kRoberta || family == Family::kXlmRoberta) {
+    return {{"bos", "<s>"},   {"eos", "</s>"}, {"unk", "<unk>"},  {"sep", "</s>"},
+            {"pad", "<pad>"}, {"cls", "<s>"},  {"mask", "<mask>"}};
   }
+  Texts bert{{"unk", "[UNK]"}, {"sep", "[SEP]"}, {"pad", "[PAD]"}, {"cls", "[CLS]"}, {"mask", "[MASK]"}};
+  if (family == Family::kDebertaV2) bert.merge(Texts{{"bos", "[CLS]"}, {"eos", "[SEP]"}});
+  return is_bert(family) || family == Family::kDebertaV2 ? bert : Texts();
 }
 
 Json stage(const char* type, Json fields = Json::object()) {
@@ -222,28 +218,20 @@ std::string class_name(Family family) {
 
 bool fits(Family family, const Json& settings, const Json& spec) {
   const Json& model = spec.at("model");
-  switch (family) {
-    case Family::kGpt2:
-      // Where nobody chose the class, it must not bring an end token that the model has never seen.
-      return model.contains("merges") && is_byte_level(spec) &&
-             (settings.contains("tokenizer_class") || knows(family, "eos", settings, spec));
-    case Family::kRoberta:
-    case Family::kQwen2:
-      return model.contains("merges") && is_byte_level(spec);
-    case Family::kLlama:
-      return model.contains("merges") && !is_byte_level(spec);
-    case Family::kDebertaV2:
-    case Family::kXlmRoberta:
-    case Family::kT5:
-      return model.at("vocab").is_array();
-    case Family::kBert:
-    case Family::kDistilBert:
-      return !model.contains("merges") && text_field(model, "continuing_subword_prefix") == "##" &&
-             !is_byte_level(spec) && knows(family, "unk", settings, spec) &&
-             knows(family, "cls", settings, spec) && knows(family, "sep", settings, spec);
-    default:
-      return true;
+  if (works_on_bytes(family)) {
+    // Where nobody chose GPT-2's class, it must not bring an end token that the model has never seen.
+    return model.contains("merges") && is_byte_level(spec) &&
+           (family != Family::kGpt2 || settings.contains("tokenizer_class") ||
+            knows(family, "eos", settings, spec));
   }
+  if (is_bert(family)) {
+    return !model.contains("merges") && text_field(model, "continuing_subword_prefix") == "##" &&
+           !is_byte_level(spec) && knows(family, "unk", settings, spec) &&
+           knows(family, "cls", settings, spec) && knows(family, "sep", settings, spec);
+  }
+  if (family == Family::kLlama) return model.contains("merges") && !is_byte_level(spec);
+  const bool unigram = family == Family::kDebertaV2 || family == Family::kXlmRoberta || family == Family::kT5;
+  return !unigram || model.at("vocab").is_array();
 }
 
 void apply_rules(Family family, Json& settings, Json& spec) {
@@ -255,49 +243,26 @@ void apply_rules(Family family, Json& settings, Json& spec) {
     settings["model_input_names"] = typed ? Json::array({"input_ids", "token_type_ids", "attention_mask"})
                                           : Json::array({"input_ids", "attention_mask"});
   }
-  switch (family) {
-    case Family::kGeneric:
-      return;
-    case Family::kBert:
-    case Family::kDistilBert:
-      return bert_rules(settings, spec);
-    case Family::kGpt2:
-    case Family::kRoberta:
-    case Family::kQwen2:
-      return byte_level_rules(family == Family::kQwen2, settings, spec);
-    case Family::kLlama:
-      return llama_rules(settings, spec);
-    case Family::kDebertaV2:
-      return deberta_rules(settings, spec);
-    case Family::kXlmRoberta:
-      return unigram_rules(3, flag(settings, "add_prefix_space", true), spec);
-    case Family::kT5:
-      return unigram_rules(2, true, spec);
-    default:
-      return apply_settings(settings, spec);
-  }
+  if (is_bert(family)) return bert_rules(settings, spec);
+  if (works_on_bytes(family)) return byte_level_rules(family == Family::kQwen2, settings, spec);
+  if (family == Family::kLlama) return llama_rules(settings, spec);
+  if (family == Family::kDebertaV2) return deberta_rules(settings, spec);
+  if (family == Family::kXlmRoberta) return unigram_rules(3, flag(settings, "add_prefix_space", true), spec);
+  if (family == Family::kT5) return unigram_rules(2, true, spec);
+  if (family != Family::kGeneric) apply_settings(settings, spec);
 }
 
 Json decoder_of(Family family) {
-  switch (family) {
-    case Family::kBert:
-    case Family::kDistilBert:
-      return stage("WordPiece", {{"prefix", "##"}, {"cleanup", true}});
-    case Family::kGpt2:
-    case Family::kRoberta:
-    case Family::kQwen2:
-      return stage("ByteLevel", {{"add_prefix_space", true}, {"trim_offsets", true}});
-    default:
-      return stage(
-          "Sequence",
-          {{"decoders", Json::array({stage("Replace", {{"pattern", {{"String", "▁"}}}, {"content", " "}}),
-                                     stage("ByteFallback"), stage("Fuse"),
-                                     stage("Strip", {{"content", " "}, {"start", 1}, {"stop", 0}})})}});
-  }
+  if (is_bert(family)) return stage("WordPiece", {{"prefix", "##"}, {"cleanup", true}});
+  if (works_on_bytes(family)) return stage("ByteLevel", {{"add_prefix_space", true}, {"trim_offsets", true}});
+  const Json steps = Json::array({stage("Replace", {{"pattern", {{"String", "▁"}}}, {"content", " "}}),
+                                  stage("ByteFallback"), stage("Fuse"),
+                                  stage("Strip", {{"content", " "}, {"start", 1}, {"stop", 0}})});
+  return stage("Sequence", {{"decoders", steps}});
 }
 
 TemplateText template_of(Family family, const Json& settings, bool has_tokenizer_json) {
-  if (family == Family::kDebertaV2 || family == Family::kBert || family == Family::kDistilBert) {
+  if (is_bert(family) || family == Family::kDebertaV2) {
     return {"cls_token A sep_token", "cls_token A sep_token B:1 sep_token:1"};
   }
   if (family == Family::kRoberta)
