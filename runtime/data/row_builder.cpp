@@ -7,7 +7,7 @@
 #include <limits>
 #include <span>
 
-#include "runtime/data/formats/json_records.h"
+#include "runtime/data/formats/readers.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {

@@ -16,14 +16,15 @@ constexpr std::size_t kBlockBytes = 1 << 16;
 /// The largest window, with a gzip header.
 constexpr int kGzipWindowBits = MAX_WBITS + 16;
 
-}  // namespace
-
-void ByteStream::EndGzip::operator()(z_stream* stream) const {
+void end_gzip(z_stream* stream) {
   inflateEnd(stream);
   delete stream;
 }
 
-ByteStream::ByteStream(const std::filesystem::path& file) : file_(open_input(file)) {
+}  // namespace
+
+ByteStream::ByteStream(const std::filesystem::path& file)
+    : file_(open_input(file)), gzip_(nullptr, end_gzip) {
   if (!fill() || !stored_.starts_with("\x1f\x8b")) return;
   gzip_.reset(new z_stream{});
   if (inflateInit2(gzip_.get(), kGzipWindowBits) != Z_OK) throw std::bad_alloc();

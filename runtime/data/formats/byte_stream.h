@@ -22,10 +22,6 @@ class ByteStream {
   std::int64_t position() const { return position_; }
 
  private:
-  struct EndGzip {
-    void operator()(z_stream_s* stream) const;
-  };
-
   /// Refills `stored_` if all of it is used. False at the end of the file.
   bool fill();
   void unpack(std::size_t count, std::string& out);
@@ -34,7 +30,7 @@ class ByteStream {
   std::int64_t position_ = 0;
   std::string stored_;
   std::size_t used_ = 0;
-  std::unique_ptr<z_stream_s, EndGzip> gzip_;
+  std::unique_ptr<z_stream_s, void (*)(z_stream_s*)> gzip_;
   bool inside_member_ = false;
 };
 

@@ -1,8 +1,7 @@
-#include "runtime/data/formats/delimited.h"
-
 #include <fmt/ranges.h>
 
 #include "runtime/data/formats/fields.h"
+#include "runtime/data/formats/readers.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 
@@ -127,7 +126,8 @@ class DelimitedReader final : public RecordReader {
   std::optional<SplitRow> next_row(Place& start) {
     while (text_.has_text()) {
       start = text_.place();
-      SplitRow row = split_row(text_, dialect_);
+      SplitRow row = split_row(text_.rest(), dialect_);
+      if (row.bytes == text_.rest().size() && text_.read_more_of_row()) continue;
       if (!row.fault.empty()) start.fail("{}", row.fault);
       text_.advance(row.bytes);
       if (!row.blank()) return row;

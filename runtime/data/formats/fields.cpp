@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 
@@ -66,14 +68,6 @@ SplitRow split_row(std::string_view text, Dialect dialect) {
       return row;
     }
   }
-}
-
-SplitRow split_row(TextStream& text, Dialect dialect) {
-  do {
-    SplitRow row = split_row(text.rest(), dialect);
-    if (row.bytes < text.rest().size()) return row;
-  } while (text.read_more_of_row());
-  return split_row(text.rest(), dialect);
 }
 
 }  // namespace shardrun::data

@@ -5,8 +5,6 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/data/formats/text_stream.h"
-
 /// One row of a CSV or TSV file.
 namespace shardrun::data {
 
@@ -38,7 +36,5 @@ struct SplitRow {
 
 /// The row at the start of `text`.
 SplitRow split_row(std::string_view text, Dialect dialect);
-/// The same, reading as much as that takes. It does not advance.
-SplitRow split_row(TextStream& text, Dialect dialect);
 
 }  // namespace shardrun::data

@@ -1,11 +1,10 @@
-#include "runtime/data/formats/json_records.h"
-
 #include <algorithm>
 
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/input_limits.h"
+#include "runtime/data/formats/readers.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 

@@ -3,10 +3,7 @@
 #include <dlfcn.h>
 
 #include "runtime/base/text.h"
-#include "runtime/data/formats/delimited.h"
-#include "runtime/data/formats/header.h"
-#include "runtime/data/formats/json_records.h"
-#include "runtime/data/parquet/module.h"
+#include "runtime/data/formats/readers.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {

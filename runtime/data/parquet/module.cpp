@@ -1,5 +1,3 @@
-#include "runtime/data/parquet/module.h"
-
 #include <algorithm>
 
 #include <arrow/array.h>
@@ -12,6 +10,7 @@
 #include <parquet/arrow/reader.h>
 #include <parquet/file_reader.h>
 
+#include "runtime/data/formats/readers.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
 
