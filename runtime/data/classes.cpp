@@ -9,7 +9,6 @@
 
 #include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
-#include "runtime/data/label_checks.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/base/progress.h"
-#include "runtime/data/label.h"
+#include "runtime/data/label_checks.h"
 #include "runtime/data/model_facts.h"
 
 namespace shardrun::data {

@@ -10,7 +10,6 @@
 
 #include "runtime/base/input_limits.h"
 #include "runtime/base/numbers.h"
-#include "runtime/data/label_checks.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
