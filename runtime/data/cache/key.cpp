@@ -51,50 +51,41 @@ std::string facts_of(const ModelFacts& model) {
                 positions_after_padding, pad_token_id, types_are_words, unsupported_class);
 }
 
-class Version {
- public:
-  /// False if it is not a regular file.
-  bool add(const fs::path& file, bool may_read = true) {
-    struct stat status{};
-    if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
-    hash_ = hash_of(listed(file.filename(), status.st_size), hash_);
-    if (may_read && status.st_size <= budget_) {
-      budget_ -= status.st_size;
-      hash_ = hash_of(read_file(file), hash_);
-    } else {
-      // A copy can keep the time of modification, but not that of the change.
-      const timespec changed = may_read ? status.st_ctim : timespec{};
-      hash_ = hash_of(listed(status.st_mtim.tv_sec, status.st_mtim.tv_nsec, changed.tv_sec, changed.tv_nsec),
-                      hash_);
-    }
-    return true;
-  }
-
-  std::uint64_t hash() const { return hash_; }
-
- private:
-  std::uint64_t hash_ = 0;
-  std::int64_t budget_ = kHashedBytes;
-};
-
 }  // namespace
 
 std::optional<CacheKey> cache_key(const Request& request) {
   const config::DataConfig& config = request.config;
-  Version version;
-  if (!version.add("/proc/self/exe", false)) return std::nullopt;
+  std::uint64_t version = 0;
+  std::int64_t budget = kHashedBytes;
+  // False if it is not a regular file.
+  const auto add = [&](const fs::path& file, bool may_read = true) {
+    struct stat status{};
+    if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
+    version = hash_of(listed(file.filename(), status.st_size), version);
+    if (may_read && status.st_size <= budget) {
+      budget -= status.st_size;
+      version = hash_of(read_file(file), version);
+    } else {
+      // A copy can keep the time of modification, but not that of the change.
+      const timespec changed = may_read ? status.st_ctim : timespec{};
+      version = hash_of(
+          listed(status.st_mtim.tv_sec, status.st_mtim.tv_nsec, changed.tv_sec, changed.tv_nsec), version);
+    }
+    return true;
+  };
+  if (!add("/proc/self/exe", false)) return std::nullopt;
   // It may name the tokenizer's class.
-  version.add(request.tokenizer_folder / "config.json");
-  for (const std::string& name : tokenizer_file_names()) version.add(request.tokenizer_folder / name);
+  add(request.tokenizer_folder / "config.json");
+  for (const std::string& name : tokenizer_file_names()) add(request.tokenizer_folder / name);
   for (const config::DataFiles* files :
        {&config.train_file, &config.validation_file, &config.test_file, &config.idle_train_file}) {
     for (const fs::path& file : files->paths) {
-      if (!version.add(file)) return std::nullopt;
+      if (!add(file)) return std::nullopt;
     }
   }
   return CacheKey{hash_of(listed(settings_of(config), number_of(request.task), facts_of(request.model),
                                  request.tokenizer_folder)),
-                  version.hash()};
+                  version};
 }
 
 }  // namespace shardrun::data
