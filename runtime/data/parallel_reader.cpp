@@ -1,19 +1,15 @@
 #include "runtime/data/parallel_reader.h"
 
-#include <algorithm>
 #include <deque>
 #include <exception>
 #include <future>
 #include <vector>
-
-#include "runtime/base/host_cores.h"
 
 namespace shardrun::data {
 namespace {
 
 /// Some milliseconds of tokenising, beside which starting a thread costs little.
 constexpr std::size_t kChunkBytes = 1 << 20;
-constexpr std::int64_t kMaxUsualThreads = 16;
 
 struct Chunk {
   std::vector<Record> records;
@@ -77,7 +73,5 @@ void read_in_parallel(std::int64_t threads, const ReadSteps& steps) {
   }
   for (std::future<Chunk>& chunk : running) collect(steps, chunk.get());
 }
-
-std::int64_t usual_threads() { return std::min<std::int64_t>(usable_cores(), kMaxUsualThreads); }
 
 }  // namespace shardrun::data

@@ -21,7 +21,4 @@ struct ReadSteps {
 /// Holds a bounded number of records at a time. Of several exceptions, it throws that of the earliest record.
 void read_in_parallel(std::int64_t threads, const ReadSteps& steps);
 
-/// One for each core that this process may use, up to what one reader can keep busy.
-std::int64_t usual_threads();
-
 }  // namespace shardrun::data

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "runtime/base/host_cores.h"
 #include "runtime/data/cache/row_file.h"
 #include "runtime/data/classes.h"
 #include "runtime/data/formats/open.h"
@@ -20,6 +21,8 @@ using config::Task;
 /// run_clm.py and run_mlm.py join this many lines at a time, and drop what is left over of each group.
 constexpr std::int64_t kLinesPerGroup = 1000;
 constexpr std::int64_t kDraftsPerRelease = 1 << 16;
+/// As many as one reader can keep busy.
+constexpr int kMaxUsualThreads = 16;
 
 /// A record's row, before it is known what its label means and which part it is in.
 struct Draft {
@@ -51,7 +54,7 @@ class Preparation {
           summary_.notes.push_back(line);
           notify(line);
         }),
-        tokenizers_(config_.threads > 0 ? config_.threads : usual_threads()),
+        tokenizers_(config_.threads > 0 ? config_.threads : std::min(usable_cores(), kMaxUsualThreads)),
         labels_(request.task == Task::kRegression ||
                 (!request.task && model_.saved_task == Task::kRegression)),
         writer_(file, progress),
