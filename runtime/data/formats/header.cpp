@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 
+#include <absl/strings/ascii.h>
+
 #include "runtime/base/numbers.h"
 #include "runtime/data/formats/fields.h"
 #include "runtime/data/unicode.h"
@@ -21,11 +23,7 @@ enum class Sign { kNone, kLikeValues, kNewAmongClasses, kProse, kNumber, kWordOv
 constexpr int kWordsOfProse = 7;
 constexpr int kMaxTitleLines = 30;
 
-bool is_lower(char c) { return c >= 'a' && c <= 'z'; }
-
-bool has_letter(std::string_view field) {
-  return std::ranges::any_of(field, [](char c) { return is_lower(c) || (c >= 'A' && c <= 'Z'); });
-}
+bool has_letter(std::string_view field) { return std::ranges::any_of(field, absl::ascii_isalpha); }
 
 /// True for a date or a list of numbers too.
 bool starts_as_number(std::string_view field) {
@@ -57,9 +55,8 @@ bool is_prose(std::string_view first, const Counts& counts) {
 
 /// "Hello there", but not "Review Text".
 bool is_phrase(std::string_view field) {
-  return is_sentence(field) || std::ranges::adjacent_find(field, [](char a, char b) {
-                                 return a == ' ' && is_lower(b);
-                               }) != field.end();
+  const auto starts_small_word = [](char a, char b) { return a == ' ' && absl::ascii_islower(b); };
+  return is_sentence(field) || std::ranges::adjacent_find(field, starts_small_word) != field.end();
 }
 
 Sign sign_of(std::string_view first, const std::vector<Fields>& below, std::size_t column,

@@ -147,7 +147,8 @@ class Exporter {
     for (const char* key : kSpecialTokenKeys) {
       if (trained_.contains(key) && !settings_.contains(key)) settings_[key] = trained_[key];
     }
-    if (gives_token_types()) settings_["model_input_names"] = trained_.at("model_input_names");
+    const std::vector<std::string> inputs = trained_.at("model_input_names");
+    if (std::ranges::count(inputs, "token_type_ids") > 0) settings_["model_input_names"] = inputs;
     return as_trained();
   }
 
@@ -164,11 +165,6 @@ class Exporter {
     whole["added_tokens"] = Json::array();
     for (const auto& [id, token] : added_) whole["added_tokens"].push_back(token);
     return whole;
-  }
-
-  bool gives_token_types() const {
-    const Json& inputs = trained_.at("model_input_names");
-    return std::find(inputs.begin(), inputs.end(), "token_type_ids") != inputs.end();
   }
 
   /// Training always masks the padding.
