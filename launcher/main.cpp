@@ -224,7 +224,7 @@ void report(const std::exception& error) { std::fprintf(stderr, "error: %s\n", e
 ExitCode pass_on(const std::string& command, const std::vector<std::string>& arguments) {
   try {
     if (command == "run")
-      return supervise(make_program_job(parse_run_arguments(arguments, own_environment()))).code;
+      return supervise(make_program_job(parse_run_arguments(arguments, own_environment())));
     if (command == "train") return launch_job(protocol::Command::kTrain, arguments);
     if (command == "verify") return launch_job(protocol::Command::kVerify, arguments);
   } catch (const InputError& error) {

@@ -1,5 +1,6 @@
 #include "launcher/commands/train.h"
 
+#include <cstdlib>
 #include <filesystem>
 
 #include <unistd.h>
@@ -8,7 +9,7 @@
 #include "launcher/commands/output_check.h"
 #include "launcher/coordinator/launch.h"
 #include "launcher/output/folder_claim.h"
-#include "launcher/output/scratch_folder.h"
+#include "launcher/output/output_folder.h"
 #include "runtime/base/error.h"
 #include "runtime/config/resolve.h"
 #include "runtime/config/source.h"
@@ -17,6 +18,28 @@ namespace shardrun::launcher {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// The output folder of a job that was given none. Only its owner can enter it.
+class ScratchFolder {
+ public:
+  explicit ScratchFolder(const std::string& command)
+      : path_(fs::temp_directory_path() / ("shardrun-" + command + "-XXXXXX")) {
+    if (::mkdtemp(path_.data()) == nullptr) throw_system_error("create " + path_);
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    if (!keep_ || fs::is_empty(path_, ignored)) fs::remove_all(path_, ignored);
+  }
+
+  fs::path path() const { return fs::absolute(path_); }
+  void keep() { keep_ = true; }
+
+ private:
+  std::string path_;
+  bool keep_ = false;
+};
 
 /// The files and folders of this host that the workers read.
 std::vector<fs::path> inputs_of(const config::Job& job) {
@@ -98,6 +121,21 @@ ExitCode launch_job(protocol::Command command, const std::vector<std::string>& a
   prepare_signals();
   const Launch launch = prepare(command, arguments);
   return command == protocol::Command::kTrain ? run_in(launch.output_dir, launch) : verify(launch);
+}
+
+ExitCode supervise(Launch launch) {
+  prepare_signals();
+  if (const fs::path log_dir = launch.output_dir; !log_dir.empty()) {
+    launch.plan.shared.checkpoint = checkpoint_to_resume(log_dir, launch.program->command);
+    return run_in(log_dir, std::move(launch));
+  }
+  ScratchFolder scratch("run");
+  launch.output_dir = scratch.path();
+  launch.temporary_output = true;
+  const ExitCode code = take_part(std::move(launch)).code;
+  // The console's last lines point into it after a failure, and after a program has reported steps.
+  if (code == ExitCode::kFailed || fs::exists(scratch.path() / kMetricsFile)) scratch.keep();
+  return code;
 }
 
 void hand_over_to_worker(const std::string& command, std::vector<std::string> arguments) {

@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "launcher/agent/inventory.h"
+#include "launcher/agent/program.h"
 #include "launcher/output/own_files.h"
 #include "launcher/run/command_line.h"
 #include "launcher/run/process.h"
@@ -27,6 +28,8 @@ namespace fs = std::filesystem;
 
 constexpr int kStaticPort = 29500;
 constexpr int kC10dPort = 29400;
+/// How long a process has between the signal that asks it to end and SIGKILL.
+constexpr double kShutdownSeconds = 30;
 constexpr const char* kLoopback = "127.0.0.1";
 constexpr const char* kTorchrunSignals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
 /// DeepSpeed's default, which some clouds' images provide.
@@ -141,7 +144,7 @@ fs::path log_dir_of(const RunArguments& arguments, const Environment& environmen
   const std::optional<std::string> step = slurm_step(environment);
   if (step && !arguments.has("standalone")) return fs::absolute("shardrun-" + *step);
   if (!arguments.has("redirects") && !arguments.has("local_ranks_filter")) return {};
-  return fs::temp_directory_path() / ("shardrun-" + random_name());
+  return fs::absolute(fs::temp_directory_path() / ("shardrun-" + random_name()));
 }
 
 /// Whether srun has started other tasks, each of which is a job by itself.
@@ -152,12 +155,12 @@ bool is_one_of_several_jobs(const Site& site, const Environment& environment) {
   return !joins_others && slurm_step(environment) && !tasks.empty() && tasks != "1";
 }
 
-double shutdown_seconds_of(const RunArguments& arguments, const Environment& environment, double usual) {
+double shutdown_seconds_of(const RunArguments& arguments, const Environment& environment) {
   constexpr const char* kVariable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT";
   if (arguments.has("shutdown_timeout"))
     return parse_seconds(arguments.text("shutdown_timeout"), "--shutdown_timeout");
   const std::string text = variable(environment, kVariable);
-  return text.empty() ? usual : parse_seconds(text, kVariable);
+  return text.empty() ? kShutdownSeconds : parse_seconds(text, kVariable);
 }
 
 void set_variable(Program& program, const std::string& name, const std::string& value) {
@@ -180,17 +183,17 @@ std::string run_id(const RunArguments& arguments, const Site& site, const Enviro
   return site.hosts.empty() && site.cluster.nnodes && site.cluster.nnodes->max > 1 ? "none" : random_name();
 }
 
-void describe_program(const RunArguments& arguments, const Environment& environment, ProgramJob& job) {
+void describe_program(const RunArguments& arguments, const Environment& environment, Launch& job,
+                      std::vector<std::string>& notes) {
   const bool runs_here = job.site.hosts.empty() && job.site.cluster.agents.empty();
   const CommandLine line = command_line_of(arguments, environment, runs_here);
-  Program& program = job.program;
+  Program& program = job.program.emplace();
   program.command = line.head;
   program.command.insert(program.command.end(), arguments.program.begin() + 1, arguments.program.end());
   const bool expected = arguments.is_deepspeed_line && line.is_python && !arguments.has("no_local_rank");
   if (expected || arguments.has("pass_local_rank")) {
     program.options[option::kLocalRankAt] = std::to_string(line.head.size());
-    job.notes.emplace_back(
-        "the program gets --local_rank=N, as under deepspeed; --no_local_rank leaves it out");
+    notes.emplace_back("the program gets --local_rank=N, as under deepspeed; --no_local_rank leaves it out");
   }
   set_variable(program, "ROLE_NAME", arguments.has("role") ? arguments.text("role") : "default");
   set_variable(program, "TORCHELASTIC_SIGNALS_TO_HANDLE",
@@ -198,8 +201,8 @@ void describe_program(const RunArguments& arguments, const Environment& environm
   set_variable(program, "TORCHELASTIC_RUN_ID", run_id(arguments, job.site, environment));
   if (!job.site.cluster.hostfile.empty() && !runs_here)
     program.options[option::kPythonFolder] = fs::current_path();
-  if (!job.log_dir.empty()) program.options[option::kErrorFolder] = log_folder(job.log_dir);
-  set_variable(program, protocol::kLogDirVariable, job.log_dir);
+  if (!job.output_dir.empty()) program.options[option::kErrorFolder] = log_folder(job.output_dir);
+  set_variable(program, protocol::kLogDirVariable, job.output_dir);
   if (arguments.has("save_seconds")) {
     set_variable(program, protocol::kSaveSecondsVariable,
                  fmt::to_string(parse_seconds(arguments.text("save_seconds"), "--save_seconds")));
@@ -209,17 +212,17 @@ void describe_program(const RunArguments& arguments, const Environment& environm
 }
 
 /// For an address and a port that are not those of the rendezvous.
-void give_master_to_program(const config::Endpoint& master, ProgramJob& job) {
-  if (master.port != 0) set_variable(job.program, "MASTER_PORT", std::to_string(master.port));
+void give_master_to_program(const config::Endpoint& master, Launch& job) {
+  if (master.port != 0) set_variable(*job.program, "MASTER_PORT", std::to_string(master.port));
   // An address of this host is no use to the program if rank 0 is on another.
   const bool names_coordinator = !job.site.hosts.empty() && !job.site.hosts.front().is_local() &&
                                  job.site.cluster.master.host == master.host;
-  if (!master.host.empty() && !names_coordinator) set_variable(job.program, "MASTER_ADDR", master.host);
+  if (!master.host.empty() && !names_coordinator) set_variable(*job.program, "MASTER_ADDR", master.host);
 }
 
 }  // namespace
 
-ProgramJob make_program_job(const RunArguments& arguments) {
+Launch make_program_job(const RunArguments& arguments) {
   const Environment environment = own_environment();
   const bool alone = arguments.has("standalone");
   const bool under_slurm = !alone && !slurm_job(environment).empty();
@@ -237,23 +240,26 @@ ProgramJob make_program_job(const RunArguments& arguments) {
     cluster.master = {.host = cluster.hostfile.empty() ? "" : master.host};
   }
 
-  ProgramJob job{.launch = config::launch_of(settings), .log_dir = log_dir_of(arguments, environment)};
+  Launch job{.plan = {.launch = config::launch_of(settings)},
+             .output_dir = log_dir_of(arguments, environment)};
   if (!listed && cluster.agents.empty() && (!under_slurm || as_told))
-    count_as_torchrun(arguments, settings, job.launch);
-  job.site = find_site(cluster, job.launch);
-  if (!job.log_dir.empty() && is_one_of_several_jobs(job.site, environment))
-    job.log_dir /= "task-" + variable(environment, "SLURM_PROCID");
+    count_as_torchrun(arguments, settings, job.plan.launch);
+  job.site = find_site(cluster, job.plan.launch);
+  if (!job.output_dir.empty() && is_one_of_several_jobs(job.site, environment))
+    job.output_dir /= "task-" + variable(environment, "SLURM_PROCID");
   // Unless GPUs are to be counted or shared out, what the program computes on is its own affair.
-  if (job.launch.nproc_per_node > 0 && !listed && !job.site.share.is_task)
-    job.launch.device = config::DeviceChoice::kCpu;
-  job.shutdown_seconds = shutdown_seconds_of(arguments, environment, job.shutdown_seconds);
-  describe_program(arguments, environment, job);
-  job.program.options[option::kSignals] =
+  if (job.plan.launch.nproc_per_node > 0 && !listed && !job.site.share.is_task)
+    job.plan.launch.device = config::DeviceChoice::kCpu;
+  job.plan.shutdown = Seconds(shutdown_seconds_of(arguments, environment));
+  std::vector<std::string> notes;
+  describe_program(arguments, environment, job, notes);
+  job.program->options[option::kSignals] =
       fmt::to_string(fmt::join(signals_named(arguments.text("signals_to_handle"), ignored), ","));
   if (!as_told && !alone && !arguments.has("rdzv_endpoint")) give_master_to_program(master, job);
-  if (!ignored.empty()) job.notes.push_back(fmt::format("ignored: {}", fmt::join(ignored, ", ")));
+  if (!ignored.empty()) notes.push_back(fmt::format("ignored: {}", fmt::join(ignored, ", ")));
+  job.plan.size = [notes](int) { return Sizing{.notes = notes}; };
   // Finds a malformed option before anything starts.
-  describe_process(job.program, {});
+  describe_process(*job.program, {});
   return job;
 }
 

@@ -1,11 +1,12 @@
 #pragma once
 
-#include "launcher/commands/supervise.h"
+#include "launcher/coordinator/launch.h"
 #include "launcher/run/flags.h"
 
 namespace shardrun::launcher {
 
-/// What the flags, this process's environment and a hostfile ask for. Throws InputError.
-ProgramJob make_program_job(const RunArguments& arguments);
+/// What the flags, this process's environment and a hostfile ask for. The output folder is empty if the
+/// job needs none that lasts. Throws InputError.
+Launch make_program_job(const RunArguments& arguments);
 
 }  // namespace shardrun::launcher
