@@ -92,8 +92,24 @@ struct Checked {
 /// coordinator's.
 struct Program {
   std::vector<std::string> command;
-  /// The launcher's flags that shape each process; launcher/run/process.h reads them.
-  std::map<std::string, std::string> options;
+  /// The index in the command at which --local_rank=N goes, if it does.
+  std::optional<int> local_rank_at;
+  /// Set for every rank.
+  std::map<std::string, std::string> variables;
+  /// A folder that goes before the node's own PYTHONPATH.
+  std::string python_folder;
+  /// Where errors are recorded on a node that has this folder, and how their files' names begin on the
+  /// others.
+  std::filesystem::path error_folder;
+  std::string error_stem;
+  /// The stop signals that the user has added.
+  std::vector<int> signals;
+  std::string line_prefix;
+  /// These are the flags of the same names.
+  std::string redirects;
+  std::string tee;
+  std::string local_ranks_filter;
+  bool virtual_local_rank = false;
 };
 
 /// One rank's place in a generation.

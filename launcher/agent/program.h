@@ -30,7 +30,4 @@ struct Process {
 /// Called in the agent's process, for each of its ranks in each generation. Throws Error.
 Process describe_process(const Program& program, const Place& place);
 
-/// Makes the signals that the program's options name stop signals. Call it before any thread starts.
-void add_stop_signals(const Program& program);
-
 }  // namespace shardrun::launcher

@@ -8,7 +8,6 @@
 #include <shardrun/v1/agents.grpc.pb.h>
 
 #include "launcher/agent/network.h"
-#include "launcher/agent/program.h"
 #include "launcher/agent/rendezvous.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/agent/worker_process.h"
@@ -17,6 +16,7 @@
 #include "launcher/output/console_queue.h"
 #include "launcher/security/listener.h"
 #include "launcher/sites/forwarding.h"
+#include "proto/convert.h"
 
 namespace shardrun::launcher {
 namespace {
@@ -54,7 +54,7 @@ AgentOptions accept(const v1::Invitation& invitation) {
   for (const auto& [name, value] : invitation.environment())
     ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   apply_exports({invitation.exports().begin(), invitation.exports().end()});
-  const bool runs_program = !invitation.command().empty();
+  const bool runs_program = invitation.has_program();
   // A training job's paths are absolute.
   if (::chdir(invitation.working_dir().c_str()) != 0 && runs_program)
     throw_system_error("enter the working folder, " + invitation.working_dir());
@@ -74,9 +74,8 @@ AgentOptions accept(const v1::Invitation& invitation) {
       .has_console = false};
   options.local_address = chosen_address({});
   if (runs_program) {
-    options.program = {.command = {invitation.command().begin(), invitation.command().end()},
-                       .options = {invitation.options().begin(), invitation.options().end()}};
-    add_stop_signals(*options.program);
+    options.program = protocol::decode<protocol::Program>(invitation.program());
+    added_stop_signals = options.program->signals;
   } else {
     options.worker_program = worker_program();
   }

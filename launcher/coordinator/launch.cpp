@@ -6,8 +6,8 @@
 #include <sys/resource.h>
 
 #include "launcher/agent/network.h"
-#include "launcher/agent/program.h"
 #include "launcher/agent/rendezvous.h"
+#include "launcher/agent/stop_signals.h"
 #include "launcher/agent/worker_process.h"
 #include "launcher/coordinator/job_runner.h"
 #include "launcher/output/console_queue.h"
@@ -124,7 +124,7 @@ void prepare_signals() {
 
 Ending take_part(Launch launch) {
   queue_console();
-  if (launch.program) add_stop_signals(*launch.program);
+  if (launch.program) added_stop_signals = launch.program->signals;
   apply_exports(launch.site.exports);
   list_standing_agents(launch.site);
   launch.plan.membership = membership_of(launch);

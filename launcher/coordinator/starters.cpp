@@ -11,6 +11,7 @@
 #include "launcher/agent/worker_process.h"
 #include "launcher/security/credentials.h"
 #include "launcher/sites/forwarding.h"
+#include "proto/convert.h"
 #include "proto/names.h"
 
 namespace shardrun::launcher {
@@ -43,10 +44,7 @@ v1::Invitation invitation_to(const Launch& launch, const std::string& host, int 
   std::vector<std::string> exports = launch.site.exports;
   remove_exports(exports, kSecretVariable);
   invitation.mutable_exports()->Add(exports.begin(), exports.end());
-  if (launch.program) {
-    invitation.mutable_command()->Add(launch.program->command.begin(), launch.program->command.end());
-    invitation.mutable_options()->insert(launch.program->options.begin(), launch.program->options.end());
-  }
+  if (launch.program) protocol::encode(*launch.program, *invitation.mutable_program());
   return invitation;
 }
 

@@ -1,5 +1,3 @@
-#include "launcher/run/process.h"
-
 #include <algorithm>
 #include <filesystem>
 
@@ -7,7 +5,6 @@
 
 #include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
-#include "launcher/agent/stop_signals.h"
 #include "launcher/core/placement.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/this_host.h"
@@ -23,8 +20,7 @@ constexpr int kOut = 1;
 constexpr int kErr = 2;
 
 /// From "3" or "0:1,1:3", as a mask of kOut and kErr.
-int streams_of(const Program& program, const char* flag, int local_rank) {
-  const std::string text = variable(program.options, flag);
+int streams_of(const std::string& text, const char* flag, int local_rank) {
   int streams = 0;
   for (const std::string& item : config::split(text, ",")) {
     const std::size_t colon = item.find(':');
@@ -39,23 +35,21 @@ int streams_of(const Program& program, const char* flag, int local_rank) {
   return streams;
 }
 
-bool is_shown(const Program& program, int local_rank) {
-  const std::string text = variable(program.options, option::kRanksFilter);
+bool is_shown(const std::string& text, int local_rank) {
   bool shown = text.empty();
   for (const std::string& item : config::split(text, ",")) {
     const std::optional<int> rank = parse_count(item);
-    if (!rank)
-      throw InputError("--{} is '{}', but it must be a list such as 0,1", option::kRanksFilter, text);
+    if (!rank) throw InputError("--local_ranks_filter is '{}', but it must be a list such as 0,1", text);
     shown = shown || *rank == local_rank;
   }
   return shown;
 }
 
 Echo echo_of(const Program& program, const Place& place, const std::string& role) {
-  const int teed = streams_of(program, option::kTee, place.local_rank);
-  const int hidden = streams_of(program, option::kRedirects, place.local_rank) & ~teed;
-  const bool shown = is_shown(program, place.local_rank);
-  std::string prefix = teed != 0 ? variable(program.options, option::kLinePrefix) : "";
+  const int teed = streams_of(program.tee, "tee", place.local_rank);
+  const int hidden = streams_of(program.redirects, "redirects", place.local_rank) & ~teed;
+  const bool shown = is_shown(program.local_ranks_filter, place.local_rank);
+  std::string prefix = teed != 0 ? program.line_prefix : "";
   boost::replace_all(prefix, "${role_name}", role);
   boost::replace_all(prefix, "${local_rank}", std::to_string(place.local_rank));
   boost::replace_all(prefix, "${rank}", std::to_string(place.rank));
@@ -63,12 +57,10 @@ Echo echo_of(const Program& program, const Place& place, const std::string& role
 }
 
 std::string error_file(const Program& program, int rank) {
-  const fs::path folder = variable(program.options, option::kErrorFolder);
   std::error_code ignored;
-  if (fs::is_directory(folder, ignored)) return folder / fmt::format("rank-{}.error.json", rank);
-  const std::string name =
-      fmt::format("{}-{}.error.json", variable(program.options, option::kErrorStem), rank);
-  return fs::temp_directory_path(ignored) / name;
+  if (fs::is_directory(program.error_folder, ignored))
+    return program.error_folder / fmt::format("rank-{}.error.json", rank);
+  return fs::temp_directory_path(ignored) / fmt::format("{}-{}.error.json", program.error_stem, rank);
 }
 
 /// torchrun's and DeepSpeed's.
@@ -123,32 +115,26 @@ void show_only_own_gpu(Environment& variables, const Environment& own) {
 
 Process describe_process(const Program& program, const Place& place) {
   const Environment own = own_environment();
-  Environment variables = place_variables(place);
+  // A merge keeps the values that are there already.
+  Environment variables = program.variables;
+  variables.merge(place_variables(place));
   variables.merge(default_variables(place, own));
   variables["TORCHELASTIC_ERROR_FILE"] = error_file(program, place.rank);
-  for (const auto& [name, value] : program.options) {
-    if (name.starts_with(option::kVariablePrefix)) variables[name.substr(1)] = value;
-  }
-  if (const std::string folder = variable(program.options, option::kPythonFolder); !folder.empty()) {
+  if (const std::string& folder = program.python_folder; !folder.empty()) {
     const std::string path = variable(own, "PYTHONPATH");
     variables["PYTHONPATH"] = path.empty() ? folder : folder + ':' + path;
   }
-  if (program.options.contains(option::kVirtualRank)) show_only_own_gpu(variables, own);
+  if (program.virtual_local_rank) show_only_own_gpu(variables, own);
 
   std::vector<std::string> command = program.command;
   for (std::string& word : command)
     boost::replace_all(word, "${local_rank}", std::to_string(place.local_rank));
-  if (const std::optional<int> at = parse_count(variable(program.options, option::kLocalRankAt))) {
+  if (const std::optional<int> at = program.local_rank_at) {
     command.insert(command.begin() + std::min<std::ptrdiff_t>(*at, std::ssize(command)),
                    "--local_rank=" + variables["LOCAL_RANK"]);
   }
   Echo echo = echo_of(program, place, variables["ROLE_NAME"]);
   return {.command = std::move(command), .environment = std::move(variables), .echo = std::move(echo)};
-}
-
-void add_stop_signals(const Program& program) {
-  for (const std::string& number : config::split(variable(program.options, option::kSignals), ","))
-    added_stop_signals.push_back(parse_count(number).value());
 }
 
 }  // namespace shardrun::launcher

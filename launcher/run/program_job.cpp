@@ -11,7 +11,6 @@
 #include "launcher/agent/program.h"
 #include "launcher/output/own_files.h"
 #include "launcher/run/command_line.h"
-#include "launcher/run/process.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/slurm.h"
 #include "proto/names.h"
@@ -163,17 +162,13 @@ double shutdown_seconds_of(const RunArguments& arguments, const Environment& env
   return text.empty() ? kShutdownSeconds : parse_seconds(text, kVariable);
 }
 
-void set_variable(Program& program, const std::string& name, const std::string& value) {
-  program.options[option::kVariablePrefix + name] = value;
-}
-
 void describe_console(const RunArguments& arguments, const Environment& environment, Program& program) {
-  if (arguments.has("enable_each_rank_log")) program.options[option::kRedirects] = "3";
-  for (const char* flag : {option::kRedirects, option::kTee, option::kRanksFilter, option::kVirtualRank}) {
-    if (arguments.has(flag)) program.options[flag] = arguments.text(flag);
-  }
+  const bool hides_all = arguments.has("enable_each_rank_log") && !arguments.has("redirects");
+  program.redirects = hides_all ? "3" : arguments.text("redirects");
+  program.tee = arguments.text("tee");
+  program.local_ranks_filter = arguments.text("local_ranks_filter");
   const std::string prefix = variable(environment, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
-  program.options[option::kLinePrefix] = prefix.empty() ? "[${role_name}${local_rank}]:" : prefix;
+  program.line_prefix = prefix.empty() ? "[${role_name}${local_rank}]:" : prefix;
 }
 
 std::string run_id(const RunArguments& arguments, const Site& site, const Environment& environment) {
@@ -192,32 +187,32 @@ void describe_program(const RunArguments& arguments, const Environment& environm
   program.command.insert(program.command.end(), arguments.program.begin() + 1, arguments.program.end());
   const bool expected = arguments.is_deepspeed_line && line.is_python && !arguments.has("no_local_rank");
   if (expected || arguments.has("pass_local_rank")) {
-    program.options[option::kLocalRankAt] = std::to_string(line.head.size());
+    program.local_rank_at = static_cast<int>(line.head.size());
     notes.emplace_back("the program gets --local_rank=N, as under deepspeed; --no_local_rank leaves it out");
   }
-  set_variable(program, "ROLE_NAME", arguments.has("role") ? arguments.text("role") : "default");
-  set_variable(program, "TORCHELASTIC_SIGNALS_TO_HANDLE",
-               arguments.has("signals_to_handle") ? arguments.text("signals_to_handle") : kTorchrunSignals);
-  set_variable(program, "TORCHELASTIC_RUN_ID", run_id(arguments, job.site, environment));
-  if (!job.site.cluster.hostfile.empty() && !runs_here)
-    program.options[option::kPythonFolder] = fs::current_path();
-  if (!job.output_dir.empty()) program.options[option::kErrorFolder] = log_folder(job.output_dir);
-  set_variable(program, protocol::kLogDirVariable, job.output_dir);
+  program.variables["ROLE_NAME"] = arguments.has("role") ? arguments.text("role") : "default";
+  program.variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] =
+      arguments.has("signals_to_handle") ? arguments.text("signals_to_handle") : kTorchrunSignals;
+  program.variables["TORCHELASTIC_RUN_ID"] = run_id(arguments, job.site, environment);
+  if (!job.site.cluster.hostfile.empty() && !runs_here) program.python_folder = fs::current_path();
+  if (!job.output_dir.empty()) program.error_folder = log_folder(job.output_dir);
+  program.variables[protocol::kLogDirVariable] = job.output_dir;
   if (arguments.has("save_seconds")) {
-    set_variable(program, protocol::kSaveSecondsVariable,
-                 fmt::to_string(parse_seconds(arguments.text("save_seconds"), "--save_seconds")));
+    program.variables[protocol::kSaveSecondsVariable] =
+        fmt::to_string(parse_seconds(arguments.text("save_seconds"), "--save_seconds"));
   }
-  program.options[option::kErrorStem] = "shardrun-" + random_name();
+  program.virtual_local_rank = arguments.has("virtual_local_rank");
+  program.error_stem = "shardrun-" + random_name();
   describe_console(arguments, environment, program);
 }
 
 /// For an address and a port that are not those of the rendezvous.
 void give_master_to_program(const config::Endpoint& master, Launch& job) {
-  if (master.port != 0) set_variable(*job.program, "MASTER_PORT", std::to_string(master.port));
+  if (master.port != 0) job.program->variables["MASTER_PORT"] = std::to_string(master.port);
   // An address of this host is no use to the program if rank 0 is on another.
   const bool names_coordinator = !job.site.hosts.empty() && !job.site.hosts.front().is_local() &&
                                  job.site.cluster.master.host == master.host;
-  if (!master.host.empty() && !names_coordinator) set_variable(*job.program, "MASTER_ADDR", master.host);
+  if (!master.host.empty() && !names_coordinator) job.program->variables["MASTER_ADDR"] = master.host;
 }
 
 }  // namespace
@@ -253,8 +248,7 @@ Launch make_program_job(const RunArguments& arguments) {
   job.plan.shutdown = Seconds(shutdown_seconds_of(arguments, environment));
   std::vector<std::string> notes;
   describe_program(arguments, environment, job, notes);
-  job.program->options[option::kSignals] =
-      fmt::to_string(fmt::join(signals_named(arguments.text("signals_to_handle"), ignored), ","));
+  job.program->signals = signals_named(arguments.text("signals_to_handle"), ignored);
   if (!as_told && !alone && !arguments.has("rdzv_endpoint")) give_master_to_program(master, job);
   if (!ignored.empty()) notes.push_back(fmt::format("ignored: {}", fmt::join(ignored, ", ")));
   job.plan.size = [notes](int) { return Sizing{.notes = notes}; };

@@ -74,6 +74,7 @@ TEST(Convert, EachTypeHasTheFieldsOfItsMessage) {
   expect_same_fields<Checked, v1::AgentMessage::Checked>();
   expect_same_fields<Check, v1::AgentOrder::Check>();
   expect_same_fields<Place, v1::AgentOrder::Spawn::Place>();
+  expect_same_fields<Program, v1::Program>();
 }
 
 TEST(Convert, EachKindOfReportHasTheFieldsOfItsMessage) {
