@@ -39,6 +39,6 @@ target_link_libraries(shardrun_unoptimised PUBLIC
   shardrun::sites shardrun::run)
 
 # These serve heartbeats. They are linked first, and the linker keeps a template's first copy.
-add_executable(shardrun coordinator/job_runner.cpp coordinator/server.cpp coordinator/switchboard.cpp)
+add_executable(shardrun coordinator/job_runner.cpp coordinator/job_service.cpp coordinator/switchboard.cpp)
 target_link_libraries(shardrun PRIVATE shardrun_unoptimised)
 add_dependencies(programs shardrun)

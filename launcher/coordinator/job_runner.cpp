@@ -12,8 +12,9 @@
 
 #include "launcher/agent/checks.h"
 #include "launcher/agent/stop_signals.h"
+#include "launcher/api/narrator.h"
 #include "launcher/coordinator/front_door.h"
-#include "launcher/coordinator/server.h"
+#include "launcher/coordinator/job_service.h"
 #include "launcher/coordinator/starters.h"
 #include "launcher/coordinator/switchboard.h"
 #include "launcher/output/console.h"
@@ -21,6 +22,7 @@
 #include "launcher/output/own_files.h"
 #include "launcher/output/status_text.h"
 #include "launcher/report/run_reports.h"
+#include "launcher/security/listener.h"
 #include "proto/names.h"
 
 namespace shardrun::launcher {
@@ -118,7 +120,7 @@ class JobRunner final : public ServedJob {
     for (const Action& action : coordinator_.handle(event, now())) {
       try {
         std::visit([this](const auto& content) { carry_out(content); }, action);
-        server_->observe(action);
+        narrator_.observe(action);
         if (reports_) reports_->observe(action);
       } catch (const std::exception& error) {
         problem = error.what();
@@ -155,7 +157,9 @@ class JobRunner final : public ServedJob {
                                     .sights = sights,
                                     .log_folder = log_folder(folder_->path()),
                                     .on_output = [this](const protocol::Output& output) { relay(output); }});
-    server_ = std::make_unique<Server>(*this, door_.listen, credentials, switchboard_->services());
+    std::vector<grpc::Service*> services = switchboard_->services();
+    services.push_back(job_service_.get());
+    server_.emplace(door_.listen, credentials, services);
     address_ = protocol::Address{door_.host, server_->address().port}.text();
     folder_->publish({.address = address_,
                       .token = credentials.token,
@@ -318,7 +322,7 @@ class JobRunner final : public ServedJob {
   /// A scheduler may kill this process as soon as another node's has ended, so the agents are dismissed last.
   void leave(const std::string& last_words) {
     block_stop_signals(true);
-    server_->close();
+    narrator_.end();
     folder_.reset();
     try {
       if (launch_.site.on_end) launch_.site.on_end(ending_);
@@ -327,7 +331,8 @@ class JobRunner final : public ServedJob {
     }
     switchboard_->close(ending_.code, last_words);
     closer_ = std::jthread([this] {
-      server_->shut_down();
+      // Agents and watchers get a moment to read their last messages, for which the job's thread must run on.
+      server_->shut_down(std::chrono::seconds(2));
       io_.stop();
     });
   }
@@ -345,7 +350,10 @@ class JobRunner final : public ServedJob {
   std::optional<OutputFolder> folder_;
   std::unique_ptr<RunReports> reports_;
   std::unique_ptr<Switchboard> switchboard_;
-  std::unique_ptr<Server> server_;
+  Journal journal_;
+  Narrator narrator_{journal_, [this] { return status(); }};
+  const std::unique_ptr<grpc::Service> job_service_ = make_job_service(*this, door_.credentials, journal_);
+  std::optional<Listener> server_;
   /// As others call it.
   std::string address_;
   std::string layout_;

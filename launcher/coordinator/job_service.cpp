@@ -1,4 +1,4 @@
-#include "launcher/coordinator/server.h"
+#include "launcher/coordinator/job_service.h"
 
 #include <atomic>
 #include <chrono>
@@ -132,17 +132,11 @@ class JobService final : public Job::WithCallbackMethod_GetStatus<
   std::atomic<int> log_readers_ = 0;
 };
 
-std::vector<grpc::Service*> joined(std::vector<grpc::Service*> services, grpc::Service* another) {
-  services.push_back(another);
-  return services;
-}
-
 }  // namespace
 
-Server::Server(ServedJob& job, const protocol::Address& address, const Credentials& credentials,
-               std::vector<grpc::Service*> others)
-    : narrator_(journal_, [&job] { return job.status(); }),
-      service_(std::make_unique<JobService>(job, credentials, journal_)),
-      listener_(address, credentials, joined(std::move(others), service_.get())) {}
+std::unique_ptr<grpc::Service> make_job_service(ServedJob& job, const Credentials& credentials,
+                                                const Journal& journal) {
+  return std::make_unique<JobService>(job, credentials, journal);
+}
 
 }  // namespace shardrun::launcher
