@@ -30,7 +30,7 @@ endforeach()
 # Little time is spent in these, and optimising gRPC's and Asio's templates takes long.
 add_library(shardrun_unoptimised OBJECT
   agent/agent.cpp agent/agent_link.cpp agent/rendezvous.cpp agent/rank_process.cpp
-  commands/agent.cpp commands/completion.cpp commands/remote.cpp commands/target.cpp
+  commands/agent.cpp commands/remote.cpp commands/target.cpp
   commands/output_check.cpp commands/train.cpp coordinator/front_door.cpp coordinator/launch.cpp coordinator/starters.cpp main.cpp)
 target_compile_options(shardrun_unoptimised PRIVATE -O0)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS SHARDRUN_VERSION="${PROJECT_VERSION}")

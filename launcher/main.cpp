@@ -5,11 +5,11 @@
 
 #include <CLI/CLI.hpp>
 #include <absl/log/globals.h>
+#include <fmt/ranges.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "launcher/commands/agent.h"
-#include "launcher/commands/completion.h"
 #include "launcher/commands/remote.h"
 #include "launcher/commands/train.h"
 #include "launcher/run/program_job.h"
@@ -187,6 +187,37 @@ void add_agent_command(CLI::App& app, AgentArguments& given, ExitCode& code) {
   agent->callback([&] { code = run_agent(given); });
 }
 
+// {0} is the commands, and {1} a case for each with its flags. A word without a dash is completed as a file.
+constexpr const char* kBashCompletion = R"sh(_shardrun() {{
+  local word=${{COMP_WORDS[COMP_CWORD]}} offered=
+  if ((COMP_CWORD == 1)); then
+    offered='{0} --help --version'
+  elif [[ $word == -* ]]; then
+    case ${{COMP_WORDS[1]}} in
+{1}    esac
+  fi
+  COMPREPLY=($(compgen -W "$offered" -- "$word"))
+}}
+complete -o default -F _shardrun shardrun
+)sh";
+
+constexpr const char* kZshCompletion = R"sh(#compdef shardrun
+_shardrun() {{
+  local offered=
+  if ((CURRENT == 2)); then
+    offered='{0} --help --version'
+  elif [[ $words[CURRENT] == -* ]]; then
+    case $words[2] in
+{1}    esac
+  else
+    _files
+    return
+  fi
+  compadd -- ${{=offered}}
+}}
+if [[ $funcstack[1] == _shardrun ]]; then _shardrun "$@"; else compdef _shardrun shardrun; fi
+)sh";
+
 std::vector<std::string> flags_of(const CLI::App& command) {
   const std::string& name = command.get_name();
   if (name == "run") return run_flag_names();
@@ -205,11 +236,13 @@ void add_completion_command(CLI::App& app, std::string& shell) {
   CLI::App* completion = app.get_subcommand("completion");
   completion->add_option("SHELL", shell, "bash or zsh")->required()->check(CLI::IsMember({"bash", "zsh"}));
   completion->callback([&] {
-    std::vector<Completions> commands;
+    std::vector<std::string> names;
+    std::string cases;
     for (const CLI::App* command : app.get_subcommands({})) {
-      commands.push_back({command->get_name(), flags_of(*command)});
+      names.push_back(command->get_name());
+      cases += fmt::format("      {}) offered='{}' ;;\n", names.back(), fmt::join(flags_of(*command), " "));
     }
-    std::fputs(completion_script(shell, commands).c_str(), stdout);
+    fmt::print(fmt::runtime(shell == "zsh" ? kZshCompletion : kBashCompletion), fmt::join(names, " "), cases);
   });
 }
 
