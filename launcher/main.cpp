@@ -6,16 +6,15 @@
 #include <CLI/CLI.hpp>
 #include <absl/log/globals.h>
 #include <fmt/ranges.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include "launcher/commands/agent.h"
 #include "launcher/commands/remote.h"
 #include "launcher/commands/train.h"
+#include "launcher/output/console.h"
 #include "launcher/run/program_job.h"
 #include "launcher/sites/site.h"
 #include "launcher/sites/step_alarm.h"
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
 #include "runtime/config/help.h"
@@ -99,9 +98,7 @@ const Command& command_named(const std::string& name) {
 }
 
 std::string help_of(const CLI::App* app, const std::string& /*path*/, CLI::AppFormatMode /*mode*/) {
-  winsize terminal{};
-  const int width =
-      ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &terminal) == 0 && terminal.ws_col > 0 ? terminal.ws_col : 80;
+  const int width = terminal_columns();
   const Command& command = command_named(app->get_name());
   const std::string head =
       config::wrapped("Usage:   ", fmt::format("shardrun {} {}", command.name, command.usage), width) +

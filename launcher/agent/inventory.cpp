@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 #include "launcher/system/descriptor.h"
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/host_cores.h"
 #include "runtime/config/keys.h"
@@ -101,8 +101,7 @@ std::string kernel_id() {
 }
 
 std::optional<int> threads_chosen_by_user() {
-  const char* text = std::getenv("OMP_NUM_THREADS");
-  const auto threads = text == nullptr ? 0 : static_cast<int>(std::strtol(text, nullptr, 10));
+  const auto threads = static_cast<int>(std::strtol(own_variable("OMP_NUM_THREADS").c_str(), nullptr, 10));
   return threads > 0 ? std::optional(threads) : std::nullopt;
 }
 

@@ -1,7 +1,6 @@
 #include "launcher/agent/network.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <vector>
@@ -13,6 +12,7 @@
 #include <sys/un.h>
 
 #include "launcher/core/placement.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/host_network.h"
 
 namespace shardrun::launcher {
@@ -116,8 +116,7 @@ std::string chosen_address(const std::string& local_addr) {
       throw InputError("local_addr is {}, which is not an address of this host", local_addr);
     return address;
   }
-  const char* variable = std::getenv("GLOO_SOCKET_IFNAME");
-  const std::string_view names = variable != nullptr ? variable : "";
+  const std::string names = own_variable("GLOO_SOCKET_IFNAME");
   if (names.empty()) return {};
   for (const HostAddress& own : host_addresses()) {
     if (own.interface == names.substr(0, names.find(','))) return own.address;

@@ -11,6 +11,7 @@
 #include "launcher/output/console.h"
 #include "launcher/output/contact.h"
 #include "launcher/security/credentials.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {
@@ -32,12 +33,11 @@ constexpr int kFirstDerivedPort = 20'000;
 constexpr int kDerivedPorts = 9'000;
 
 fs::path usual_secret_file() {
-  const char* config = std::getenv("XDG_CONFIG_HOME");
-  const char* home = std::getenv("HOME");
-  if (config != nullptr && *config != 0) return fs::path(config) / "shardrun/secret";
-  if (home == nullptr || *home == 0)
-    throw InputError("HOME is not set, so name a secret_file, or set {}", kSecretVariable);
-  return fs::path(home) / ".config/shardrun/secret";
+  if (const fs::path config = own_variable("XDG_CONFIG_HOME"); !config.empty())
+    return config / "shardrun/secret";
+  const fs::path home = own_variable("HOME");
+  if (home.empty()) throw InputError("HOME is not set, so name a secret_file, or set {}", kSecretVariable);
+  return home / ".config/shardrun/secret";
 }
 
 class Rendezvous {

@@ -11,6 +11,7 @@
 #include <sys/wait.h>
 
 #include "launcher/output/own_files.h"
+#include "launcher/system/this_host.h"
 #include "proto/worker_process.h"
 #include "runtime/base/files.h"
 
@@ -34,13 +35,11 @@ Descriptor memory_file(const std::string& content) {
   return file;
 }
 
-std::vector<std::string> environment_with(const std::map<std::string, std::string>& changes) {
+std::vector<std::string> environment_with(Environment variables) {
+  variables.merge(own_environment());
   std::vector<std::string> entries;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string text = *entry;
-    if (!changes.contains(text.substr(0, text.find('=')))) entries.push_back(text);
-  }
-  for (const auto& [name, value] : changes) entries.push_back(fmt::format("{}={}", name, value));
+  entries.reserve(variables.size());
+  for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
   return entries;
 }
 
@@ -92,8 +91,7 @@ std::vector<char*> c_strings(std::vector<std::string>& strings) {
 std::filesystem::path worker_program() {
   const char* chosen = std::getenv("SHARDRUN_WORKER");
   std::filesystem::path program =
-      chosen != nullptr ? chosen
-                        : std::filesystem::read_symlink("/proc/self/exe").parent_path() / "shardrun-worker";
+      chosen != nullptr ? chosen : std::filesystem::path(own_program()).parent_path() / "shardrun-worker";
   if (::access(program.c_str(), X_OK) != 0) throw_system_error("run " + program.string());
   return std::filesystem::absolute(program);
 }

@@ -42,10 +42,8 @@ v1::Invitation read_invitation() {
     throw InputError(
         "standard input holds no invitation; `shardrun agent --stdin` is for a coordinator to start");
   }
-  if (const char* connection = std::getenv("SSH_CONNECTION")) {
-    const std::string words = connection;
-    put_first(invitation, words.substr(0, words.find(' ')));
-  }
+  const std::string connection = own_variable("SSH_CONNECTION");
+  put_first(invitation, connection.substr(0, connection.find(' ')));
   return invitation;
 }
 

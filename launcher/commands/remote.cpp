@@ -18,6 +18,7 @@
 #include "launcher/output/folder_claim.h"
 #include "launcher/output/records.h"
 #include "launcher/output/status_text.h"
+#include "launcher/system/this_host.h"
 #include "proto/names.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
@@ -49,19 +50,16 @@ void throw_if_failed(const JobStatus& status) {
 
 /// Unset if the output is a pipe, a file, or a terminal that cannot move its cursor.
 std::optional<Screen> terminal() {
-  const char* kind = std::getenv("TERM");
-  if (::isatty(STDOUT_FILENO) != 1 || (kind != nullptr && std::string_view(kind) == "dumb"))
-    return std::nullopt;
+  if (!can_redraw()) return std::nullopt;
   Screen screen;
   // The last row and column stay empty, so that nothing wraps or scrolls.
   if (winsize size{}; ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 && size.ws_row > 1)
     screen = {.columns = size.ws_col, .rows = size.ws_row};
   --screen.columns;
   --screen.rows;
-  for (const char* variable : {"LANG", "LC_CTYPE", "LC_ALL"}) {
-    const char* locale = std::getenv(variable);
-    if (locale != nullptr && *locale != '\0')
-      screen.unicode = lower_case(locale).find("utf") != std::string::npos;
+  for (const char* name : {"LANG", "LC_CTYPE", "LC_ALL"}) {
+    const std::string locale = lower_case(own_variable(name));
+    if (!locale.empty()) screen.unicode = locale.find("utf") != std::string::npos;
   }
   return screen;
 }

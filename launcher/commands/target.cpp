@@ -1,13 +1,12 @@
 #include "launcher/commands/target.h"
 
 #include <chrono>
-#include <cstdlib>
 #include <thread>
 
 #include <shardrun/v1/job.grpc.pb.h>
 
 #include "launcher/output/output_folder.h"
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "proto/convert.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
@@ -26,8 +25,8 @@ constexpr auto kSilenceLimit = 60s;
 constexpr auto kFolderPatience = 5s;
 
 Contact contact_for(const Address& address) {
-  const char* token = std::getenv(protocol::kTokenVariable);
-  if (token != nullptr && *token != '\0') return {.address = address.text(), .token = token};
+  const std::string token = own_variable(protocol::kTokenVariable);
+  if (!token.empty()) return {.address = address.text(), .token = token};
   // A local job's token goes only to the address that the job published.
   const std::optional<Contact> contact = find_local_contact(address.text());
   if (contact && (address.is_loopback() || address.host == host_name() || contact->address == address.text()))

@@ -4,7 +4,7 @@
 
 #include "launcher/agent/network.h"
 #include "launcher/agent/rendezvous.h"
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 
 namespace shardrun::launcher {
 namespace {

@@ -12,7 +12,7 @@
 #include "launcher/coordinator/job_runner.h"
 #include "launcher/output/console_queue.h"
 #include "launcher/sites/forwarding.h"
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "proto/worker_process.h"
 
 namespace shardrun::launcher {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -11,6 +10,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "launcher/system/this_host.h"
 #include "runtime/base/text.h"
 
 namespace shardrun::launcher {
@@ -38,6 +38,13 @@ void print_now(std::FILE* stream, std::string_view text) {
   std::fflush(stream);
 }
 
+bool can_redraw() { return ::isatty(STDOUT_FILENO) == 1 && own_variable("TERM") != "dumb"; }
+
+int terminal_columns() {
+  winsize size{};
+  return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
 std::string format_duration(Seconds duration) {
   const std::int64_t seconds = std::llround(duration.count());
   if (seconds < 3600) return fmt::format("{}:{:02}", seconds / 60, seconds % 60);
@@ -57,13 +64,7 @@ std::string format_results(const protocol::Results& results) {
 Console::Options Console::standard_output(double logging_steps) {
   Options options{.logging_steps = logging_steps};
   options.write = [](std::string_view text) { print_now(stdout, text); };
-  const char* terminal = std::getenv("TERM");
-  if (::isatty(STDOUT_FILENO) == 1 && (terminal == nullptr || std::string_view(terminal) != "dumb")) {
-    options.columns = [] {
-      winsize size{};
-      return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? int{size.ws_col} : 80;
-    };
-  }
+  if (can_redraw()) options.columns = terminal_columns;
   return options;
 }
 

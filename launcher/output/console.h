@@ -16,6 +16,11 @@ namespace shardrun::launcher {
 /// Writes and flushes. A stream that nobody reads any more is no error.
 void print_now(std::FILE* stream, std::string_view text);
 
+/// Whether standard output is a terminal that can move its cursor.
+bool can_redraw();
+/// The width of that terminal, or 80.
+int terminal_columns();
+
 /// "1:02:03", "2:03".
 std::string format_duration(Seconds duration);
 

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
 

@@ -7,7 +7,7 @@
 
 #include <fmt/ranges.h>
 
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
 #include "runtime/config/help.h"

@@ -7,7 +7,7 @@
 #include "launcher/agent/program.h"
 #include "launcher/core/placement.h"
 #include "launcher/sites/numbers.h"
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/config/keys.h"
 

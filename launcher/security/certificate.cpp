@@ -9,7 +9,7 @@
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "proto/channel.h"
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"

@@ -10,7 +10,7 @@
 
 #include <wordexp.h>
 
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
 #include "runtime/config/syntax.h"

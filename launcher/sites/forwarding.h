@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 
 namespace shardrun::launcher {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "launcher/sites/site.h"
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 
 namespace shardrun::launcher {
 

@@ -11,7 +11,7 @@
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/scontrol.h"
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"
 #include "runtime/base/host_memory.h"

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "launcher/sites/site.h"
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 
 /// Jobs under Slurm. `workers` is the user's nproc_per_node, or 0. Every function throws InputError.
 namespace shardrun::launcher {

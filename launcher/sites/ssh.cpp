@@ -9,7 +9,7 @@
 #include "launcher/agent/network.h"
 #include "launcher/sites/forwarding.h"
 #include "launcher/sites/hostfile.h"
-#include "launcher/system/host_name.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
 

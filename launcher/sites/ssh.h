@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/sites/site.h"
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 #include "runtime/config/launch_config.h"
 
 namespace shardrun::launcher {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 
 /// Slurm lets a step's other tasks run on when one has exited. If that one met bad input before it could join
 /// the job, they would hold their nodes until join_timeout, so it signals them. Any process that has not

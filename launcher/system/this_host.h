@@ -13,7 +13,9 @@ Environment own_environment();
 
 /// Empty if it is unset.
 std::string variable(const Environment& environment, const std::string& name);
+std::string own_variable(const char* name);
 
+std::string host_name();
 std::string own_program();
 
 struct Answer {

@@ -1,7 +1,8 @@
-#include "launcher/sites/this_host.h"
+#include "launcher/system/this_host.h"
 
 #include <array>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 
 #include <poll.h>
@@ -47,6 +48,16 @@ Environment own_environment() {
 std::string variable(const Environment& environment, const std::string& name) {
   const auto found = environment.find(name);
   return found == environment.end() ? "" : found->second;
+}
+
+std::string own_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
 }
 
 std::string own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
