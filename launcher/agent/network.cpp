@@ -67,9 +67,10 @@ int connect_socket(int socket, SocketAddress& address, std::chrono::milliseconds
   return ::getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size) == 0 ? error : errno;
 }
 
-/// Holds no descriptor if the address cannot be had.
+/// Holds no descriptor if the address cannot be had, and errno then says why.
 Descriptor bound_to(SocketAddress address, int reuses = 0) {
   Descriptor socket = open_socket(address.storage.ss_family);
+  if (socket.get() < 0) return socket;
   ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &reuses, sizeof reuses);
   const int no = 0;
   if (address.storage.ss_family == AF_INET6)
@@ -125,7 +126,20 @@ std::string chosen_address(const std::string& local_addr) {
                    names);
 }
 
-bool is_free_port(int port) { return bound_to(resolve("0.0.0.0", port).front(), /*reuses=*/1).get() >= 0; }
+std::string obstacle_to_listening(const std::string& host, int port) {
+  int failure = 0;
+  try {
+    for (const SocketAddress& address : resolve(host, port)) {
+      if (bound_to(address, /*reuses=*/1).get() >= 0) return "";
+      failure = errno;
+      if (failure == EADDRINUSE) return "the port is in use; choose another";
+    }
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return failure == EADDRNOTAVAIL ? "no interface of this host that is up has that address"
+                                  : std::generic_category().message(failure);
+}
 
 bool is_loopback_name(const std::string& host) { return host == "localhost" || is_loopback(host); }
 

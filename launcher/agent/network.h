@@ -28,8 +28,8 @@ std::string interface_of(const std::string& address);
 /// in GLOO_SOCKET_IFNAME. Empty if neither is given. Throws InputError.
 std::string chosen_address(const std::string& local_addr);
 
-/// Whether a server could listen there now, on every interface.
-bool is_free_port(int port);
+/// Why a server could not listen there now; empty if it could.
+std::string obstacle_to_listening(const std::string& host, int port);
 
 /// Whether `host` is "localhost" or a numeric loopback address.
 bool is_loopback_name(const std::string& host);

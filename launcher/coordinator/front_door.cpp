@@ -55,7 +55,8 @@ FrontDoor choose_front_door(const Launch& launch) {
   const bool agents_come = has_remote_agents(launch) && launch.site.hosts.empty();
   const std::optional<SecretDoor> secret =
       agents_come ? find_secret_door(cluster, launch.site.contact_file) : std::nullopt;
-  if (secret && door.listen.port == 0 && is_free_port(secret->port)) door.listen.port = secret->port;
+  if (secret && door.listen.port == 0 && obstacle_to_listening(kEverywhere, secret->port).empty())
+    door.listen.port = secret->port;
   door.credentials = secret ? make_joinable_credentials(secret->secret, secret->purpose, files)
                             : make_credentials(door.listen, files);
   return door;

@@ -1,8 +1,6 @@
 #include "launcher/security/listener.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
 
 #include <grpc/health/v1/health.pb.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
@@ -11,11 +9,9 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <netdb.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
+#include "launcher/agent/network.h"
 #include "launcher/security/access.h"
 #include "runtime/base/error.h"
 
@@ -70,29 +66,6 @@ void raise_descriptor_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/// gRPC only logs why it cannot listen, so the address is tried first. Empty if it can be had.
-std::string problem_with(const protocol::Address& address) {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int code =
-          ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found))
-    return ::gai_strerror(code);
-  int failure = 0;
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    const int socket = ::socket(entry->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    const int on = 1;
-    const bool bound = socket >= 0 && ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-                       ::bind(socket, entry->ai_addr, entry->ai_addrlen) == 0;
-    failure = bound ? 0 : errno;
-    if (socket >= 0) ::close(socket);
-    if (bound || failure == EADDRINUSE) break;
-  }
-  ::freeaddrinfo(found);
-  if (failure == EADDRINUSE) return "the port is in use; choose another";
-  if (failure == EADDRNOTAVAIL) return "no interface of this host that is up has that address";
-  return failure == 0 ? "" : std::generic_category().message(failure);
-}
-
 void set_limits(grpc::ServerBuilder& builder) {
   // With it, two jobs could be given the same free port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -115,7 +88,8 @@ Listener::Listener(const protocol::Address& address, const Credentials& credenti
   if (credentials.certificate.empty() && !address.is_loopback())
     throw Error("cannot listen on {} without a certificate", address.text());
   raise_descriptor_limit();
-  if (const std::string problem = problem_with(address); !problem.empty())
+  // gRPC only logs why it cannot listen, so the address is tried first.
+  if (const std::string problem = obstacle_to_listening(address.host, address.port); !problem.empty())
     throw InputError("cannot listen on {}: {}", address.text(), problem);
 
   grpc::EnableDefaultHealthCheckService(true);
