@@ -27,8 +27,6 @@ namespace fs = std::filesystem;
 
 constexpr int kStaticPort = 29500;
 constexpr int kC10dPort = 29400;
-/// How long a process has between the signal that asks it to end and SIGKILL.
-constexpr double kShutdownSeconds = 30;
 constexpr const char* kLoopback = "127.0.0.1";
 constexpr const char* kTorchrunSignals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
 /// DeepSpeed's default, which some clouds' images provide.
@@ -154,12 +152,12 @@ bool is_one_of_several_jobs(const Site& site, const Environment& environment) {
   return !joins_others && slurm_step(environment) && !tasks.empty() && tasks != "1";
 }
 
-double shutdown_seconds_of(const RunArguments& arguments, const Environment& environment) {
+double shutdown_seconds_of(const RunArguments& arguments, const Environment& environment, Seconds usual) {
   constexpr const char* kVariable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT";
   if (arguments.has("shutdown_timeout"))
     return parse_seconds(arguments.text("shutdown_timeout"), "--shutdown_timeout");
   const std::string text = variable(environment, kVariable);
-  return text.empty() ? kShutdownSeconds : parse_seconds(text, kVariable);
+  return text.empty() ? usual.count() : parse_seconds(text, kVariable);
 }
 
 void describe_console(const RunArguments& arguments, const Environment& environment, Program& program) {
@@ -235,8 +233,9 @@ Launch make_program_job(const RunArguments& arguments) {
     cluster.master = {.host = cluster.hostfile.empty() ? "" : master.host};
   }
 
-  Launch job{.plan = {.launch = config::launch_of(settings)},
-             .output_dir = log_dir_of(arguments, environment)};
+  Launch job;
+  job.plan.launch = config::launch_of(settings);
+  job.output_dir = log_dir_of(arguments, environment);
   if (!listed && cluster.agents.empty() && (!under_slurm || as_told))
     count_as_torchrun(arguments, settings, job.plan.launch);
   job.site = find_site(cluster, job.plan.launch);
@@ -245,7 +244,7 @@ Launch make_program_job(const RunArguments& arguments) {
   // Unless GPUs are to be counted or shared out, what the program computes on is its own affair.
   if (job.plan.launch.nproc_per_node > 0 && !listed && !job.site.share.is_task)
     job.plan.launch.device = config::DeviceChoice::kCpu;
-  job.plan.shutdown = Seconds(shutdown_seconds_of(arguments, environment));
+  job.plan.shutdown = Seconds(shutdown_seconds_of(arguments, environment, job.plan.shutdown));
   std::vector<std::string> notes;
   describe_program(arguments, environment, job, notes);
   job.program->signals = signals_named(arguments.text("signals_to_handle"), ignored);
