@@ -4,7 +4,6 @@
 #include "launcher/sites/site.h"
 #include "launcher/sites/slurm.h"
 #include "launcher/sites/ssh.h"
-#include "launcher/sites/step_alarm.h"
 
 namespace shardrun::launcher {
 namespace {

@@ -1,9 +1,12 @@
 #include "launcher/sites/scontrol.h"
 
+#include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <thread>
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/slurm.h"
@@ -12,6 +15,14 @@
 
 namespace shardrun::launcher {
 namespace {
+
+using namespace std::chrono_literals;
+
+/// Time for the other tasks to start.
+constexpr auto kAlarmGrace = 2s;
+/// Mostly all tasks fail alike. They take turns, so that the first alarm spares the controller the rest.
+constexpr auto kAlarmTurn = 250ms;
+constexpr int kAlarmTurns = 16;
 
 /// The number of an array's last task is also that of the whole array.
 std::string own_job(const Environment& environment) {
@@ -65,6 +76,20 @@ void requeue_if_interrupted(const Ending& ending, const Environment& environment
   const Answer answer = ask({"scontrol", "requeue", job});
   say(answer.succeeded ? fmt::format("requeued Slurm job {}", job)
                        : fmt::format("could not requeue Slurm job {}: {}", job, answer.text));
+}
+
+void listen_for_step_alarm() {
+  std::signal(SIGURG, [](int) { ::_exit(static_cast<int>(ExitCode::kBadInput)); });
+}
+
+void raise_step_alarm(const Environment& environment) {
+  const std::optional<std::string> step = slurm_step(environment);
+  if (!step || parse_count(variable(environment, "SLURM_STEP_NUM_TASKS")).value_or(1) < 2) return;
+  const int task = parse_count(variable(environment, "SLURM_PROCID")).value_or(0);
+  listen_for_step_alarm();
+  std::this_thread::sleep_for(kAlarmGrace + (task % kAlarmTurns) * kAlarmTurn);
+  fmt::print(stderr, "task {} on {} could not start\n", task, variable(environment, "SLURMD_NODENAME"));
+  ask({"scancel", "--quiet", "--signal=URG", *step});
 }
 
 }  // namespace shardrun::launcher
