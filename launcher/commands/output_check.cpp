@@ -5,7 +5,6 @@
 
 #include <fmt/ranges.h>
 
-#include "launcher/output/folder_claim.h"
 #include "launcher/output/own_files.h"
 #include "runtime/base/checkpoint_folders.h"
 #include "runtime/base/error.h"

@@ -8,7 +8,6 @@
 #include "launcher/agent/worker_process.h"
 #include "launcher/commands/output_check.h"
 #include "launcher/coordinator/launch.h"
-#include "launcher/output/folder_claim.h"
 #include "launcher/output/output_folder.h"
 #include "runtime/base/error.h"
 #include "runtime/config/resolve.h"

@@ -1,4 +1,4 @@
-#include "launcher/coordinator/job_runner.h"
+// Feeds the Coordinator from gRPC, signals and the clock, and carries out its actions.
 
 #include <chrono>
 #include <cstdio>

@@ -9,7 +9,6 @@
 #include "launcher/agent/rendezvous.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/agent/worker_process.h"
-#include "launcher/coordinator/job_runner.h"
 #include "launcher/output/console_queue.h"
 #include "launcher/sites/forwarding.h"
 #include "launcher/system/this_host.h"

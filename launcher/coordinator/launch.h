@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "launcher/agent/agent.h"
 #include "launcher/core/coordinator.h"
 #include "launcher/sites/site.h"
 
@@ -28,6 +29,10 @@ struct Launch {
 /// Plays this process's part in a job to the end: as its coordinator, as one of its agents, or as both.
 /// Forks, so call it before any thread starts. Throws Error.
 Ending take_part(Launch launch);
+
+/// The coordinator's part. `own_agent`, if any, works in this process. Throws InputError if the output folder
+/// or the port cannot be had.
+Ending run_job(const Launch& launch, const std::optional<AgentOptions>& own_agent);
 
 /// For a process that cannot take part: if another is the coordinator and can be found in a moment, tells it
 /// why, so that it does not wait for this node. Needs only the site of `launch`.

@@ -8,7 +8,6 @@
 #include "launcher/output/console_queue.h"
 #include "proto/convert.h"
 #include "proto/names.h"
-#include "runtime/base/error.h"
 
 namespace shardrun::launcher {
 namespace {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "launcher/core/worker_state.h"
 #include "proto/job_status.h"

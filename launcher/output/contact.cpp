@@ -61,11 +61,6 @@ bool registry_is_ours() {
 
 std::string port_of(const std::string& address) { return address.substr(address.rfind(':') + 1); }
 
-bool leads_to_its_port(const fs::path& link) {
-  const std::optional<Contact> contact = read_contact(link);
-  return contact && port_of(contact->address) == link.filename();
-}
-
 }  // namespace
 
 PublishedContact::PublishedContact(fs::path file, const Contact& contact) : file_(std::move(file)) {
@@ -101,9 +96,10 @@ std::optional<Contact> read_contact(const fs::path& file) {
 }
 
 std::optional<Contact> find_local_contact(const std::string& address) {
-  const fs::path link = registry() / port_of(address);
+  if (!registry_is_ours()) return std::nullopt;
+  const std::optional<Contact> contact = read_contact(registry() / port_of(address));
   // A killed job leaves its link, and its folder may have gone to a job on another port.
-  return registry_is_ours() && leads_to_its_port(link) ? read_contact(link) : std::nullopt;
+  return contact && port_of(contact->address) == port_of(address) ? contact : std::nullopt;
 }
 
 }  // namespace shardrun::launcher

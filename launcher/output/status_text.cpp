@@ -40,8 +40,7 @@ std::string summary_line(const protocol::JobStatus& status) {
                                  status.stopping ? " (stopping)" : "", status.step);
   if (status.total_steps > 0) text += fmt::format("/{}", status.total_steps);
   if (status.loss) text += fmt::format(", loss {:.4f}", *status.loss);
-  text += fmt::format(", {} skipped, {} restart{}", status.skipped_steps, status.restarts,
-                      status.restarts == 1 ? "" : "s");
+  text += fmt::format(", {} skipped, {}", status.skipped_steps, counted(status.restarts, "restart"));
   if (status.checkpoint_step) text += fmt::format(", checkpoint-{}", *status.checkpoint_step);
   return text;
 }

@@ -94,10 +94,10 @@ class FolderReports final : public RunReports {
       fs::remove(report_file_);
     });
     note_faults(status);
-    note(first ? Kind::kStart : Kind::kRestart, step,
-         fmt::format("training from {} on {} worker{}",
-                     step > 0 ? fmt::format("checkpoint-{}", step) : "the beginning", status.workers.size(),
-                     status.workers.size() == 1 ? "" : "s"));
+    note(
+        first ? Kind::kStart : Kind::kRestart, step,
+        fmt::format("training from {} on {}", step > 0 ? fmt::format("checkpoint-{}", step) : "the beginning",
+                    counted(status.workers.size(), "worker")));
   }
 
   void on(const protocol::StepMetrics& metrics) {

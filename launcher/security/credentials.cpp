@@ -1,10 +1,8 @@
 #include "launcher/security/credentials.h"
 
-#include <array>
 #include <sstream>
 #include <utility>
 
-#include <fcntl.h>
 #include <fmt/ranges.h>
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>

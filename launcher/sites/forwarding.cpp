@@ -66,8 +66,7 @@ void read_exports_of(const fs::path& path, std::vector<std::string>& exports) {
     if (!expanded(value)) {
       throw InputError(
           "{}, line {}: the value of {} has a command or a broken ${{...}}; put it in single quotes to keep "
-          "it "
-          "as text, or set it in a venv_script",
+          "it as text, or set it in a venv_script",
           path.string(), number, name);
     }
     exports.push_back(fmt::format("{}={}", name, value));

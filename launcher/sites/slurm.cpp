@@ -6,7 +6,6 @@
 
 #include <unistd.h>
 
-#include "launcher/agent/inventory.h"
 #include "launcher/agent/network.h"
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/numbers.h"
@@ -74,9 +73,9 @@ void check_workers(const Step& step, int workers) {
   for (std::size_t node = 0; workers > 0 && node < step.nodes.size(); ++node) {
     if (step.tasks[node] == workers) continue;
     throw InputError(
-        "nproc_per_node is {}, but srun started {} task{} on {}, and each task is one worker; use "
+        "nproc_per_node is {}, but srun started {} on {}, and each task is one worker; use "
         "--nproc_per_node auto, or srun --ntasks-per-node=1",
-        workers, step.tasks[node], step.tasks[node] == 1 ? "" : "s", step.nodes[node]);
+        workers, counted(step.tasks[node], "task"), step.nodes[node]);
   }
 }
 
