@@ -74,8 +74,7 @@ void serve_others(int status) {
     // A program that was told to stop has not finished, whatever its exit code.
     const bool stops = joined->policy->wanted().stop && joined->saves.program_knows;
     // One that was interrupted may exit with 0 too, and only a coordinator would know of that.
-    const bool interrupted = !joined->control.has_coordinator() || joined->control.requests().stop ||
-                             worker::caught_stop_signal() != 0 || joined->policy->wanted().stop;
+    const bool interrupted = !joined->control.has_coordinator() || joined->policy->has_heard_of_stop();
     conclude_saves(/*succeeded=*/status == 0 && !interrupted);
     if (stops) worker::ignore_stop_signals(/*from_the_agent_too=*/true);
     if (stops && !joined->saves.stopped) joined->control.finish(worker::Outcome::kStopped, {});

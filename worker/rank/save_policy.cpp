@@ -27,6 +27,10 @@ const Wanted& SavePolicy::agree(double seconds) {
   return wanted_;
 }
 
+bool SavePolicy::has_heard_of_stop() const {
+  return wanted_.stop || control_.requests().stop || caught_stop_signal() != 0;
+}
+
 void SavePolicy::note_save() {
   wanted_.requested = wanted_.overdue = false;
   last_save_ = std::chrono::steady_clock::now();

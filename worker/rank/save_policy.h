@@ -36,6 +36,8 @@ class SavePolicy {
   const Wanted& agree(double seconds);
   /// The last agreement, less what has been served since.
   const Wanted& wanted() const { return wanted_; }
+  /// Whether this rank knows of a stop, even one that no step has agreed on.
+  bool has_heard_of_stop() const;
   /// The present step is saved, or will not be. Serves the requests so far, and starts the clock again.
   void note_save();
 
