@@ -80,14 +80,6 @@ pid_t spawn(const WorkerProcess::Options& options, const std::map<int, Descripto
 
 }  // namespace
 
-std::vector<char*> c_strings(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 std::filesystem::path worker_program() {
   const char* chosen = std::getenv("SHARDRUN_WORKER");
   std::filesystem::path program =

@@ -22,9 +22,6 @@ namespace shardrun::launcher {
 /// Throws Error if it is missing.
 std::filesystem::path worker_program();
 
-/// Returns pointers into `strings` and then a null, which is the form that exec takes.
-std::vector<char*> c_strings(std::vector<std::string>& strings);
-
 /// A child that leads its own session, so that a terminal's Ctrl-C reaches only the launcher.
 ///
 /// Note "Lifeline": the child holds the read end of a pipe whose only write end is here. The read end

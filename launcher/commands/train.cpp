@@ -9,6 +9,7 @@
 #include "launcher/commands/output_check.h"
 #include "launcher/coordinator/launch.h"
 #include "launcher/output/output_folder.h"
+#include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/config/resolve.h"
 #include "runtime/config/source.h"

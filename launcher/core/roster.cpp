@@ -41,7 +41,8 @@ std::optional<Refusal> Roster::judge(const protocol::Application& application, b
                                command_of(application.runs_program), command_of(rules_.runs_program))};
   }
   if (!application.setup_error.empty())
-    return Refusal{Kind::kIncompatible, fmt::format("{} cannot take part: {}", host, application.setup_error)};
+    return Refusal{Kind::kIncompatible,
+                   fmt::format("{} cannot take part: {}", host, application.setup_error)};
   // After the start, a repeated node_rank may be a node that has come back before it was missed.
   if (started || !application.node_rank) return std::nullopt;
   for (const auto& [agent, member] : members_) {

@@ -9,7 +9,6 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
-#include "launcher/agent/worker_process.h"
 #include "launcher/system/descriptor.h"
 
 namespace shardrun::launcher {
@@ -61,6 +60,14 @@ std::string host_name() {
 }
 
 std::string own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::vector<char*> c_strings(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
 
 Answer ask(std::vector<std::string> command) {
   Pipe output = Pipe::open();

@@ -18,6 +18,9 @@ std::string own_variable(const char* name);
 std::string host_name();
 std::string own_program();
 
+/// Returns pointers into `strings` and then a null, which is the form that exec takes.
+std::vector<char*> c_strings(std::vector<std::string>& strings);
+
 struct Answer {
   bool succeeded = false;
   /// Both streams, less the last line end; or why the command could not be run.

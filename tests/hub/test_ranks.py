@@ -4,6 +4,7 @@ import collections
 import os
 import socket
 import subprocess
+import threading
 
 import pytest
 from hub.mock_hub import MockHub
@@ -49,11 +50,13 @@ def test_a_wait_is_no_hang_and_the_console_says_what_happens(hub, tmp_path):
 
 def test_nodes_with_caches_of_their_own_use_one_commit(hub, tmp_path):
     answer, first = hub.hub.answer, hub.commit
+    one_at_a_time = threading.Lock()
 
     def move_on_after_one_answer(request):
-        moved = len(hub.hub.seen) > 1 and first not in request.path
-        hub.header_changes = {"X-Repo-Commit": "d1" * 20} if moved else {}
-        answer(request)
+        with one_at_a_time:
+            moved = len(hub.hub.seen) > 1 and first not in request.path
+            hub.header_changes = {"X-Repo-Commit": "d1" * 20} if moved else {}
+            answer(request)
 
     hub.hub.answer = move_on_after_one_answer
     job = Job(tmp_path, model_name_or_path="owner/model", nproc_per_node=1, max_steps=1)

@@ -52,7 +52,9 @@ Json network_interfaces() {
     if (interface.is_null()) interface = {{"name", one.interface}, {"up", one.up}};
     interface["addresses"].push_back(one.address);
   }
-  return Json::array_t(interfaces.begin(), interfaces.end());
+  Json list = Json::array();
+  for (const Json& interface : interfaces) list.push_back(interface);
+  return list;
 }
 
 std::vector<std::string> infiniband_devices() {
