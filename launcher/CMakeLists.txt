@@ -3,14 +3,14 @@ find_package(CLI11 CONFIG REQUIRED)
 # The parts that need neither gRPC nor Asio.
 shardrun_library(launcher
   SOURCES
-    agent/checks.cpp agent/inventory.cpp agent/lease_keeper.cpp agent/network.cpp
+    agent/checks.cpp agent/inventory.cpp agent/lease_keeper.cpp
     agent/output_pump.cpp agent/worker_process.cpp
     core/coordinator.cpp core/coordinator_nodes.cpp core/coordinator_requests.cpp core/faults.cpp
     core/leases.cpp core/placement.cpp core/preflight.cpp core/roster.cpp core/store.cpp core/stragglers.cpp
     core/watchdog.cpp
     output/console.cpp output/console_queue.cpp output/contact.cpp output/folder_claim.cpp
     output/metrics.cpp output/output_folder.cpp output/own_files.cpp
-    output/records.cpp output/status_text.cpp output/step_log.cpp system/this_host.cpp
+    output/records.cpp output/status_text.cpp output/step_log.cpp system/network.cpp system/this_host.cpp
   PUBLIC shardrun::protocol
   PRIVATE shardrun::config rt ${CMAKE_DL_LIBS})
 set_source_files_properties(agent/inventory.cpp PROPERTIES

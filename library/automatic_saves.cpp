@@ -142,7 +142,7 @@ std::optional<fs::path> AutomaticSaves::recovery_point(bool before_first_batch) 
   knows_position_ = true;
   if (!before_first_batch || started_ || std::exchange(asked_for_steps_, true)) return std::nullopt;
   recoverable_ = true;
-  const fs::path folder = fs::path(process().control.assignment().checkpoint).parent_path();
+  fs::path folder = fs::path(process().control.assignment().checkpoint).parent_path();
   if (folder.empty()) return std::nullopt;
   for (const checkpoint::Entry& entry : checkpoints_in(folder)) {
     std::optional<checkpoint::Manifest> manifest = manifest_at(entry.path);

@@ -15,13 +15,13 @@
 #include "launcher/agent/agent_link.h"
 #include "launcher/agent/checks.h"
 #include "launcher/agent/lease_keeper.h"
-#include "launcher/agent/network.h"
 #include "launcher/agent/oom_watch.h"
 #include "launcher/agent/rank_process.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/core/faults.h"
 #include "launcher/output/console.h"
 #include "launcher/security/credentials.h"
+#include "launcher/system/network.h"
 #include "proto/convert.h"
 
 namespace shardrun::launcher {

@@ -3,8 +3,8 @@
 #include <fstream>
 #include <future>
 
-#include "launcher/agent/network.h"
 #include "launcher/output/own_files.h"
+#include "launcher/system/network.h"
 #include "runtime/config/cluster_config.h"
 
 namespace shardrun::launcher {

@@ -5,10 +5,10 @@
 
 #include <fmt/chrono.h>
 
-#include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
 #include "launcher/output/console.h"
 #include "launcher/output/own_files.h"
+#include "launcher/system/network.h"
 #include "proto/worker_process.h"
 
 namespace shardrun::launcher {

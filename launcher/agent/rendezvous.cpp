@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "launcher/agent/checks.h"
-#include "launcher/agent/network.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/output/console.h"
 #include "launcher/output/contact.h"
 #include "launcher/security/credentials.h"
+#include "launcher/system/network.h"
 #include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 

@@ -7,7 +7,6 @@
 
 #include <shardrun/v1/agents.grpc.pb.h>
 
-#include "launcher/agent/network.h"
 #include "launcher/agent/rendezvous.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/agent/worker_process.h"
@@ -16,6 +15,7 @@
 #include "launcher/output/console_queue.h"
 #include "launcher/security/listener.h"
 #include "launcher/sites/forwarding.h"
+#include "launcher/system/network.h"
 #include "proto/convert.h"
 
 namespace shardrun::launcher {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "launcher/agent/network.h"
 #include "launcher/agent/rendezvous.h"
+#include "launcher/system/network.h"
 #include "launcher/system/this_host.h"
 
 namespace shardrun::launcher {

@@ -5,12 +5,12 @@
 
 #include <sys/resource.h>
 
-#include "launcher/agent/network.h"
 #include "launcher/agent/rendezvous.h"
 #include "launcher/agent/stop_signals.h"
 #include "launcher/agent/worker_process.h"
 #include "launcher/output/console_queue.h"
 #include "launcher/sites/forwarding.h"
+#include "launcher/system/network.h"
 #include "launcher/system/this_host.h"
 #include "proto/worker_process.h"
 

@@ -6,11 +6,11 @@
 
 #include <shardrun/v1/agents.grpc.pb.h>
 
-#include "launcher/agent/network.h"
 #include "launcher/agent/rendezvous.h"
 #include "launcher/agent/worker_process.h"
 #include "launcher/security/credentials.h"
 #include "launcher/sites/forwarding.h"
+#include "launcher/system/network.h"
 #include "proto/convert.h"
 #include "proto/names.h"
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include <fmt/format.h>
 #include <shardrun/v1/control.grpc.pb.h>
 
 #include "launcher/coordinator/stream.h"

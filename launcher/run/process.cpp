@@ -3,10 +3,10 @@
 
 #include <boost/algorithm/string/replace.hpp>
 
-#include "launcher/agent/network.h"
 #include "launcher/agent/program.h"
 #include "launcher/core/placement.h"
 #include "launcher/sites/numbers.h"
+#include "launcher/system/network.h"
 #include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/config/keys.h"

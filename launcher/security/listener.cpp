@@ -11,8 +11,8 @@
 #include <grpcpp/server_builder.h>
 #include <sys/resource.h>
 
-#include "launcher/agent/network.h"
 #include "launcher/security/access.h"
+#include "launcher/system/network.h"
 #include "runtime/base/error.h"
 
 namespace shardrun::launcher {

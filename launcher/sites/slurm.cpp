@@ -6,10 +6,10 @@
 
 #include <unistd.h>
 
-#include "launcher/agent/network.h"
 #include "launcher/sites/host_list.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/scontrol.h"
+#include "launcher/system/network.h"
 #include "launcher/system/this_host.h"
 #include "proto/worker_process.h"
 #include "runtime/base/error.h"

@@ -6,9 +6,9 @@
 #include <wordexp.h>
 
 #include "launcher/agent/inventory.h"
-#include "launcher/agent/network.h"
 #include "launcher/sites/forwarding.h"
 #include "launcher/sites/hostfile.h"
+#include "launcher/system/network.h"
 #include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"

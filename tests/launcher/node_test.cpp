@@ -7,9 +7,9 @@
 #include "launcher/agent/checks.h"
 #include "launcher/agent/inventory.h"
 #include "launcher/agent/lease_keeper.h"
-#include "launcher/agent/network.h"
 #include "launcher/agent/oom_watch.h"
 #include "launcher/core/leases.h"
+#include "launcher/system/network.h"
 #include "runtime/base/error.h"
 #include "tests/support/temp_folder.h"
 

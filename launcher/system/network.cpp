@@ -1,4 +1,4 @@
-#include "launcher/agent/network.h"
+#include "launcher/system/network.h"
 
 #include <algorithm>
 #include <cstring>
