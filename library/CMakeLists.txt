@@ -9,7 +9,10 @@ target_include_directories(shardrun_engine PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(shardrun_engine
   PUBLIC $<BUILD_INTERFACE:shardrun_options> $<BUILD_INTERFACE:shardrun::torch> $<INSTALL_INTERFACE:torch> fmt::fmt
-  PRIVATE shardrun::config shardrun::control shardrun::rank shardrun::update shardrun::zero_checkpointing)
+  PRIVATE shardrun::rank shardrun::zero shardrun::comm shardrun::ops shardrun::kernels shardrun::update
+          shardrun::offload shardrun::memory shardrun::zero_checkpointing shardrun::checkpoint shardrun::control
+          # Last, as in worker/CMakeLists.txt.
+          shardrun::config)
 target_link_options(shardrun_engine PRIVATE LINKER:--no-undefined)
 
 # Users build it against the installed package; this is for the linter.
