@@ -58,6 +58,8 @@ def test_signals_to_all_give_one_checkpoint_from_which_the_job_continues(tmp_pat
 
 def test_a_straggler_is_found_and_a_killed_coordinator_leaves_nothing(tmp_path):
     job = Job(tmp_path, max_steps=ENDLESS, zero_stage=3, collectives="shm")
+    # Killed Python processes leave entries behind, and their ids are used again.
+    earlier = set(os.listdir("/dev/shm"))
     with running(job, env={"SHARDRUN_INJECT": "slow:rank=1,phase=forward,seconds=0.5"}) as run:
         assert (
             run.until(lambda status: status["straggler"], "a straggler was found")["straggler"]["rank"] == 1
@@ -69,4 +71,5 @@ def test_a_straggler_is_found_and_a_killed_coordinator_leaves_nothing(tmp_path):
     wait_for(lambda: not any(map(is_alive, workers)), "the workers to go")
     assert [word for word in maps.split() if word.startswith("/dev/shm/") and os.path.exists(word)] == []
     # OpenMP's runtime names its entry for the process, and does not keep it mapped.
-    assert [name for pid in workers for name in os.listdir("/dev/shm") if f"_{pid}_" in name] == []
+    entries = set(os.listdir("/dev/shm")) - earlier
+    assert [name for pid in workers for name in entries if f"_{pid}_" in name] == []
