@@ -109,6 +109,9 @@ fs::path AutomaticSaves::save(const fs::path& folder, const SaveOptions& options
 }
 
 std::optional<LoadedCheckpoint> AutomaticSaves::load(const fs::path& path, const LoadOptions& options) {
+  // A save by the clock may still be publishing or pruning, and all ranks must see the same checkpoints.
+  process().writer->wait();
+  process().rounds->barrier(zero::Barrier::kLoad);
   // A load after training has begun is of what the program saved, such as its best model.
   const std::vector<checkpoint::Entry> there = checkpoints_in(path);
   const auto own = process().saves.has_trained ? std::ranges::find_if_not(there, is_automatic) : there.end();

@@ -75,7 +75,8 @@ class Engine::State {
   /// Makes this the engine whose steps are the job's.
   void begin_training() const {
     library::Process& all = library::process();
-    if (std::exchange(all.reporter, model.shards.get()) != all.reporter) all.training.clear();
+    if (all.reporter != model.shards.get()) all.training.clear();
+    all.reporter = model.shards.get();
     const config::DeepSpeedConfig& resolved = config.resolved();
     protocol::RunSummary summary{.global_batch = resolved.batch.global,
                                  .zero_stage = resolved.engine.zero.stage,

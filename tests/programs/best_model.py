@@ -31,5 +31,10 @@ for tag in (None, "best"):
     assert len(list(Path(f"out-{tag}").rglob("checkpoint-*"))) > 1, "the clock has saved too"
     assert engine.load_checkpoint(f"out-{tag}")[0] == str(best)
 
+# The clock's only checkpoint is still being written.
+best = engine.save_checkpoint("out-at-once")
+train(engine.global_steps + 1)
+assert engine.load_checkpoint("out-at-once")[0] == str(best)
+
 engine.register_client_state(unsavable)
 train(8)
