@@ -72,6 +72,11 @@ SaveOptions collect(const std::function<SaveOptions()>& source) {
   return options;
 }
 
+bool wants_anything(const worker::Wanted& wanted) { return wanted.save() || wanted.stop; }
+
+/// A stop needs a checkpoint of its own step, even if the program has saved since it was requested.
+bool is_awaited(const worker::Wanted& wanted) { return wanted.requested || wanted.stop; }
+
 void refuse_request(const std::string& reason) {
   ProgramSaves& saves = process().saves;
   saves.refusal = reason;
@@ -191,7 +196,7 @@ void AutomaticSaves::agree(std::chrono::duration<double> step_time) {
   ProgramSaves& saves = all.saves;
   all.training.insert(model_.shards.get());
   saves.has_trained = true;
-  const bool was_wanted = all.policy->wanted().save() || all.policy->wanted().stop;
+  const bool was_wanted = wants_anything(all.policy->wanted());
   const worker::Wanted& wanted = all.policy->agree(saves.seconds);
   if (!was_wanted) {
     saves.steps_unserved = 0;
@@ -212,7 +217,7 @@ bool AutomaticSaves::serve(const std::function<SaveOptions()>& source) {
   Process& all = process();
   ProgramSaves& saves = all.saves;
   const worker::Wanted wanted = all.policy->wanted();
-  if (saves.stopped || (!wanted.save() && !wanted.stop)) return false;
+  if (saves.stopped || !wants_anything(wanted)) return false;
 
   // A program may do any of these on rank 0 alone.
   all.rounds->barrier(zero::Barrier::kSave);
@@ -223,7 +228,7 @@ bool AutomaticSaves::serve(const std::function<SaveOptions()>& source) {
   if (asks != 0 && knows == 0 && ++saves.steps_unserved <= kStepsOfGrace) return false;
 
   const bool complete = has_state == 0 || registered != 0;
-  const bool awaited = wanted.requested || wanted.stop;
+  const bool awaited = is_awaited(wanted);
   if (const std::string reason = obstacle(); !reason.empty()) {
     if (awaited) refuse_request(reason);
   } else if (awaited || registered != 0 || (complete && knows_position != 0)) {
@@ -243,7 +248,7 @@ bool AutomaticSaves::serve(const std::function<SaveOptions()>& source) {
 void AutomaticSaves::save_unasked(const std::function<SaveOptions()>& source, bool complete) {
   Process& all = process();
   const worker::Wanted wanted = all.policy->wanted();
-  const bool awaited = wanted.requested || wanted.stop;
+  const bool awaited = is_awaited(wanted);
   const fs::path log_dir = variable(protocol::kLogDirVariable);
   const fs::path folder = log_dir.empty() || (!folder_.empty() && is_writable(folder_)) ? folder_ : log_dir;
   try {
@@ -258,8 +263,7 @@ void AutomaticSaves::save_unasked(const std::function<SaveOptions()>& source, bo
     const fs::path saved = write(folder / kIncompleteFolder, options, SaveKind::kIncomplete);
     refuse_request(fmt::format(
         "the program has state of its own, and will continue from the last checkpoint that it saved itself. "
-        "Its "
-        "weights are in {}. To lose no steps, have it call register_client_state() or ask should_save()",
+        "Its weights are in {}. To lose no steps, have it call register_client_state() or ask should_save()",
         saved.string()));
   } catch (const std::exception& error) {
     if (wanted.stop) throw;
@@ -271,7 +275,7 @@ const worker::Wanted& AutomaticSaves::tell_program() const {
   Process& all = process();
   const worker::Wanted& wanted = all.policy->wanted();
   all.saves.program_asks = true;
-  all.saves.program_knows |= wanted.save() || wanted.stop;
+  all.saves.program_knows |= wants_anything(wanted);
   report_obstacle();
   return wanted;
 }

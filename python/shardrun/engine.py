@@ -113,11 +113,17 @@ class Engine(nn.Module):
         finally:
             self._in_step = False
         self._just_stepped = True
-        # That scheduler needs a metric, so its owner moves it.
-        on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        if self.lr_scheduler is not None and self.was_step_applied() and (lr_kwargs or not on_plateau):
+        if (
+            self.lr_scheduler is not None
+            and self.was_step_applied()
+            and (lr_kwargs or not self._on_plateau())
+        ):
             self.lr_scheduler.step(**lr_kwargs or {})
         self._saving.end_step()
+
+    def _on_plateau(self) -> bool:
+        """That scheduler needs a metric, so its owner moves it."""
+        return isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 
     def should_save(self) -> bool:
         """Whether a checkpoint is wanted. After a step, all ranks get the same answer.
@@ -189,8 +195,9 @@ class Engine(nn.Module):
         # update shows from the second on.
         moves, steps = getattr(self.lr_scheduler, "last_epoch", None), self._native.steps()
         if moves is None or steps > 1:
-            on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-            self._saving.end_step(not on_plateau and moves in (steps - 1, steps - 1 - self.skipped_steps))
+            self._saving.end_step(
+                not self._on_plateau() and moves in (steps - 1, steps - 1 - self.skipped_steps)
+            )
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next step() updates."""
