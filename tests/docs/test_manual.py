@@ -159,7 +159,8 @@ def test_commands_run(page: Path, checkout: Path, tmp_path: Path) -> None:
             run(block, folder)
 
 
-def run_on_a_cluster(launcher: str, tmp_path: Path) -> None:
+@pytest.mark.parametrize("launcher", CLUSTERS)
+def test_commands_run_on_a_cluster(launcher: str, tmp_path: Path) -> None:
     commands = [block for page in PAGES for block in blocks(page) if block.value_of("needs") == launcher]
     assert commands
     folder = tmp_path / "checkout"
@@ -171,18 +172,6 @@ def run_on_a_cluster(launcher: str, tmp_path: Path) -> None:
             net.login.environment["PDSH_SSH_ARGS_APPEND"] = f"-F {start_sshd(net)}"
         for block in commands:
             run(block, folder, net.login)
-
-
-@pytest.mark.parametrize("launcher", CLUSTERS)
-def test_commands_run_on_a_cluster(launcher: str, tmp_path: Path) -> None:
-    try:
-        run_on_a_cluster(launcher, tmp_path)
-    except subprocess.TimeoutExpired:
-        # On a busy host Slurm now and then fails to start a job's script, and then holds the job for good.
-        if not any("slurmstepd failed" in log.read_text() for log in tmp_path.glob("slurm/node*.log")):
-            raise
-        (tmp_path / "again").mkdir()
-        run_on_a_cluster(launcher, tmp_path / "again")
 
 
 def test_output_that_differs_is_noticed() -> None:

@@ -6,13 +6,14 @@ import time
 from support.hosts import require
 from support.jobs import DEADLINE, wait_for
 
+# The spool holds each step's socket, whose path may have at most 107 bytes. Each host has its own /run.
 SETTINGS = """
 ClusterName=test
 SlurmctldHost=login
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir=/run/slurmd
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
