@@ -1,6 +1,17 @@
 add_library(shardrun_engine SHARED
-  adoption.cpp automatic_saves.cpp buffer_terms.cpp checkpoints.cpp config.cpp engine.cpp gathered.cpp module.cpp process.cpp
-  cpu_matmuls.cpp random_state.cpp torch_store.cpp)
+  adoption.cpp
+  automatic_saves.cpp
+  buffer_terms.cpp
+  checkpoints.cpp
+  config.cpp
+  cpu_matmuls.cpp
+  engine.cpp
+  first_values.cpp
+  gathered.cpp
+  module.cpp
+  process.cpp
+  random_state.cpp
+  torch_store.cpp)
 add_library(shardrun::engine ALIAS shardrun_engine)
 set_target_properties(shardrun_engine PROPERTIES
   OUTPUT_NAME shardrun EXPORT_NAME engine LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

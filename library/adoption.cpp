@@ -6,8 +6,8 @@
 #include <map>
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
+#include "library/first_values.h"
 #include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/dispatch/pointer_guard.h"
 #include "runtime/zero/rounds/plain_mode.h"
@@ -17,8 +17,6 @@ namespace shardrun::library {
 namespace {
 
 using Parameters = std::vector<zero::Parameter>;
-
-bool has_values(const at::Tensor& tensor) { return tensor.storage().nbytes() > 0; }
 
 void check_kind(const NamedTensor& parameter) {
   const at::Tensor& tensor = parameter.tensor;
@@ -135,20 +133,6 @@ std::vector<at::Tensor> clear_the_way(const Parameters& parameters) {
     if (!values[i].defined()) values[i] = parameters[i].tensor.variable_data();
   }
   return values;
-}
-
-/// One at a time, so that each of the old tensors is freed as its shard fills.
-void fill(zero::Engine& engine, std::vector<at::Tensor> values) {
-  Process& all = process();
-  std::vector<std::int64_t> known(values.size());
-  for (std::size_t i = 0; all.world.rank == 0 && i < values.size(); ++i)
-    known[i] = has_values(values[i]) ? 1 : 0;
-  all.collectives->all_reduce(std::span(known), comm::Reduction::kSum);
-  for (int i = 0; i < std::ssize(values); ++i) {
-    const at::Tensor own = std::move(values[i]);
-    if (known[i] == 0) continue;
-    engine.write_whole(i, kMasterSlot, has_values(own) ? own : at::zeros(own.sizes(), at::kFloat));
-  }
 }
 
 }  // namespace

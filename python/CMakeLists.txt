@@ -29,11 +29,9 @@ foreach(headers ${SHARDRUN_PYTHON_HEADERS})
     INSTALL_RPATH "$ORIGIN/${to_libraries};$ORIGIN/../../lib")
 endforeach()
 
-set(sources
-  __init__.py _native.pyi casting.py checkpoints.py deferred.py engine.py filling.py initialization.py
-  lightning.py loader.py module_methods.py optimizers.py pretrained.py py.typed raw_access.py saving.py
-  shards.py utils.py world.py zero.py)
-list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/shardrun/)
+# A new file changes the folder, and so has the build configured again.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/shardrun)
+file(GLOB sources shardrun/*.py shardrun/*.pyi shardrun/py.typed)
 foreach(source ${sources})
   cmake_path(GET source FILENAME name)
   add_custom_command(OUTPUT ${package}/${name} DEPENDS ${source}

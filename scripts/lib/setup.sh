@@ -67,6 +67,13 @@ ensure_environment() {
   ensure_packages "$(IFS=- && echo "$*")" "${specs[@]}"
 }
 
+# pip_install REQUIREMENTS FOLDER: installs into the environment at `prefix`. The folder only records that.
+pip_install() {
+  "$prefix/bin/python" -m pip install --quiet --no-deps --root-user-action ignore --requirement "$1" ||
+    die "pip could not install $1; its message is above"
+  mkdir "$2"
+}
+
 # Sets `tools` to the environment with the compilers, and `options` to what CMake needs to use them.
 activate_tools() {
   ensure_environment build
@@ -100,6 +107,9 @@ activate_build() {
 activate() {
   activate_build
   ensure_environment "$flavor" test
+  local requirements=$root/configs/environments/test.txt record
+  record=$prefix/pip-$(sha256sum <"$requirements" | cut -c1-10)
+  once "$record" "installing the tests' packages from pip" pip_install "$requirements" "$record"
   export PATH=$build/bin:$prefix/bin:$PATH CONDA_PREFIX=$prefix
   export PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
 }
