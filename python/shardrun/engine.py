@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from . import _native, checkpoints
 from ._native import Error, InputError
-from .casting import cast
 from .loader import Loader
 from .optimizers import AdoptedOptimizer, used
 from .saving import Loaded, Saving
@@ -79,9 +78,8 @@ class Engine(nn.Module):
         raise Error("an engine cannot be pickled or copied; use save_checkpoint, or its module")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls the model, with floating-point inputs in the compute type."""
+        """Calls the model. Its inputs keep their types until they meet a weight."""
         self._saving.has_run = True
-        args, kwargs = cast((args, kwargs), self._config.dtype)
         outputs = self.module(*args, **kwargs)
         if not torch.is_grad_enabled():
             self._native.end_forward()

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from . import _native, deferred, raw_access
 from ._native import InputError
-from .casting import place_buffers
+from .buffers import place_buffers
 from .engine import Engine
 from .filling import Filling
 from .loader import Loader

@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 
 from . import _native, zero
 from ._native import InputError
-from .casting import cast
 from .engine import Engine
 from .initialization import initialize
 from .world import init_distributed, note
@@ -59,7 +58,7 @@ def _offload(device: str, nvme_path: str) -> dict[str, str]:
 
 
 class _Precision:
-    """Lightning's hooks for casting, backward and clipping, all of which are the engine's business."""
+    """Lightning's hooks for backward and clipping, which are the engine's business."""
 
     def __init__(self, precision: str) -> None:
         if (dtype := _TYPES.get(precision.partition("-")[0])) is None:
@@ -67,9 +66,6 @@ class _Precision:
         self.precision = precision
         self.dtype = dtype
         self.max_norm: float | None = None
-
-    def convert_input(self, data: Any) -> Any:
-        return cast(data, self.dtype)
 
     def backward(self, tensor: torch.Tensor, model: Any, _optimizer: Any, retain_graph: bool = False) -> None:
         trainer = model.trainer

@@ -54,9 +54,9 @@ def _flatten_parameters(original: Method, rnn: nn.RNNBase) -> None:
 def _check_input(
     original: Method, rnn: nn.RNNBase, input: torch.Tensor, batch_sizes: torch.Tensor | None
 ) -> None:
-    """It would refuse an fp32 input that the engine is about to cast."""
+    """It would refuse an input of another type, which the engine is about to convert."""
     weight = next(rnn.parameters(), None)
-    if weight is not None and input.dtype == torch.float32 != weight.dtype and shards.find_engine(weight):
+    if weight is not None and input.is_floating_point() and shards.find_engine(weight):
         input = torch.empty_like(input, dtype=weight.dtype, device="meta")
     original(rnn, input, batch_sizes)
 

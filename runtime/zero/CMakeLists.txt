@@ -4,6 +4,7 @@ shardrun_library(zero_access SOURCES dispatch/embedding.cpp dispatch/managed_sto
 
 shardrun_library(zero
   SOURCES engine.cpp engine_parts.cpp footprint.cpp
+          dispatch/derived_weights.cpp
           dispatch/interceptor.cpp dispatch/mixed_types.cpp dispatch/pointer_guard.cpp
           gradients/gradient_hook.cpp gradients/gradients.cpp
           gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp

@@ -221,7 +221,7 @@ def test_all_ranks_start_from_rank_0s_weights(world, stage):
     assert_same(start(mlp(), stage, "bf16").full_state_dict(), expected)
 
 
-def test_buffers_take_the_compute_type_unless_rounding_would_ruin_them(world):
+def test_buffers_keep_their_values(world):
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))
     model.register_buffer("positions", torch.tensor([257.0]))
     model.register_buffer("inv_freq", torch.tensor([0.1]), persistent=False)

@@ -62,7 +62,7 @@ def make_module(package=pl, optimizer=sgd, scheduler=None, accumulation=1, late=
             return torch.utils.data.DataLoader([forecast_batch(Pass(99, 0))] * self.trainer.world_size, None)
 
         def validation_step(self, batch, _index):
-            assert batch[0].dtype == self.dtype == next(self.parameters()).dtype
+            assert batch[0].dtype == torch.float32 and self.dtype == next(self.parameters()).dtype
             self.log("loss", self.loss(batch), sync_dist=True, batch_size=4)
 
         def loss(self, batch):

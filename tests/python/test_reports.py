@@ -118,13 +118,13 @@ def test_a_batch_carries_arbitrary_objects(world, stage):
         def forward(self, batch):
             assert batch["extras"] is extras
             values = [batch["rows"][0], batch["named"].values, batch["record"].values]
-            assert {value.dtype for value in values} == {torch.bfloat16}
+            assert {value.dtype for value in values} == {batch["dtype"]}
             return self.layers(sum(values))
 
     def loss(model, at):
         rows = [at.randn(4, 16)]
         batch = {"rows": rows, "named": Named(rows[0], ""), "record": Record(rows[0], ""), "extras": extras}
-        outputs = model(batch)
+        outputs = model(batch | {"dtype": at.dtype})
         assert rows[0].dtype == at.dtype, "the caller's batch was changed"
         return square(outputs)
 

@@ -67,7 +67,7 @@ class Pass:
         torch.manual_seed(10_000 * self.step + 100 * self.rank + self.index)
 
     def randn(self, *shape):
-        """In fp32 for the engine, which has to cast it."""
+        """In fp32 for the engine, which converts it where it meets a weight."""
         return torch.randn(shape).to(self.dtype)
 
 
@@ -112,7 +112,8 @@ class Unsharded:
         dtype, world = TYPES[self.precision], dist.get_world_size()
         model = self.masters if dtype == torch.float32 else copy.deepcopy(self.masters).to(dtype)
         for name, buffer in model.named_buffers():
-            if "inv_freq" in name:
+            # Buffers keep their values, but PyTorch refuses fp32 running statistics beside 16-bit weights.
+            if not hasattr(model.get_submodule(name.rpartition(".")[0]), "track_running_stats"):
                 buffer.data = self.masters.get_buffer(name)
         scale = LOSS_SCALE if dtype == torch.float16 else 1
         for rank in range(world):

@@ -94,7 +94,7 @@ class Engine {
   /// configuration's optimizer trains all the others; with neither, the model can only be evaluated.
   /// An earlier engine of any of the parameters is closed.
   Engine(ModelTensors model, const Config& config, std::vector<ParameterGroup> groups = {});
-  /// The same, and moves the buffers to the device and the compute type too. The module must outlive it.
+  /// The same, and moves the buffers to the device too, with their values. The module must outlive it.
   Engine(torch::nn::Module& module, const Config& config, std::vector<ParameterGroup> groups = {});
   Engine(Engine&&) noexcept;
   /// Waits for nobody. The shards stay, for the other ranks' sake, until the next engine is made.

@@ -43,7 +43,6 @@ class Pins {
   }
 
   bool empty() const { return pinned_.empty(); }
-  std::optional<c10::ScalarType> dtype() const { return dtype_; }
 
   template <typename FindUse>
   void add(const c10::IValue& value, const FindUse& find_use) {
@@ -57,7 +56,6 @@ class Pins {
     managed->pin(use);
     pinned_.push_back(managed);
     if (use == ManagedStorage::Use::kWrite) to_write_.push_back(managed);
-    dtype_ = value.toTensor().scalar_type();
   }
 
   /// Call this after the last round before the operator, since a round may gather a pinned unit again.
@@ -78,7 +76,6 @@ class Pins {
   c10::SmallVector<ManagedStorage*, 8> pinned_;
   c10::SmallVector<ManagedStorage*, 2> to_write_;
   c10::SmallVector<ManagedStorage*, 2> writing_;
-  std::optional<c10::ScalarType> dtype_;
 };
 
 ManagedStorage::Use use_of(const c10::OperatorHandle& op, const c10::Argument& argument) {
@@ -158,21 +155,20 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     pins.add(arguments[i], [&] { return use_of(op, schema.arguments()[i]); });
   }
-  const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
-  if (!autocast) match_types(schema, arguments, pins.dtype());
-  if (pins.empty()) return op.redispatchBoxed(keys, stack);
+  if (pins.empty()) return redispatch_with_matching_types(op, keys, stack);
 
   if (std::optional<at::Tensor> result = substitute(schema.name(), arguments))
     return answer(std::move(*result));
   // Autocast would keep a cast copy of every weight, and use it after the weight has changed.
-  const bool cached = autocast && at::autocast::is_autocast_cache_enabled();
+  const bool cached =
+      keys.has_any(c10::autocast_dispatch_keyset) && at::autocast::is_autocast_cache_enabled();
   if (cached) at::autocast::set_autocast_cache_enabled(false);
   const auto restore = c10::make_scope_exit([cached] {
     if (cached) at::autocast::set_autocast_cache_enabled(true);
   });
 
   pins.begin_writes();
-  op.redispatchBoxed(keys, stack);
+  redispatch_with_matching_types(op, keys, stack);
   pins.publish_writes();
 }
 

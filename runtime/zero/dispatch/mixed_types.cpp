@@ -1,110 +1,257 @@
 #include "runtime/zero/dispatch/mixed_types.h"
 
 #include <algorithm>
+#include <bit>
 #include <iterator>
+#include <optional>
+#include <span>
 #include <string_view>
-#include <vector>
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/function_schema.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "runtime/zero/dispatch/arguments.h"
+#include "runtime/zero/dispatch/derived_weights.h"
 
 namespace shardrun::zero {
 namespace {
 
 using Arguments = std::span<c10::IValue>;
 
-constexpr std::string_view kMatmuls[] = {"addmm",
-                                         "addmv",
-                                         "baddbmm",
-                                         "bilinear",
-                                         "bmm",
-                                         "conv1d",
-                                         "conv2d",
-                                         "conv3d",
-                                         "conv_transpose1d",
-                                         "conv_transpose2d",
-                                         "conv_transpose3d",
-                                         "dot",
-                                         "einsum",
-                                         "gru",
-                                         "gru_cell",
-                                         "linear",
-                                         "lstm",
-                                         "lstm_cell",
-                                         "matmul",
-                                         "mm",
-                                         "mv",
-                                         "rnn_relu",
-                                         "rnn_relu_cell",
-                                         "rnn_tanh",
-                                         "rnn_tanh_cell",
-                                         "tensordot"};
-/// Some of these accept mixed types, but their backward operators do not.
-constexpr std::string_view kLosses[] = {"binary_cross_entropy", "cross_entropy_loss", "huber_loss",
-                                        "mse_loss", "nll_loss_nd"};
-/// Only the input has to follow the weights; running statistics are written in place.
-constexpr std::string_view kNorms[] = {"batch_norm", "group_norm", "instance_norm",
-                                       "layer_norm", "prelu",      "rms_norm"};
-/// The values take the type of the tensor that they go into.
-constexpr std::string_view kScatters[] = {"index_add",      "index_copy", "index_put",
-                                          "masked_scatter", "scatter",    "scatter_add"};
+// clang-format off
+constexpr std::string_view kMatmuls[] = {
+    "addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "einsum", "inner", "linalg_matmul", "linalg_multi_dot",
+    "matmul", "mm", "mv", "tensordot", "_grouped_mm",
+    "bilinear", "linear", "embedding_bag", "_native_multi_head_attention", "_transformer_encoder_layer_fwd",
+    "conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "convolution",
+    "gru", "gru_cell", "lstm", "lstm_cell", "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell"};
+constexpr std::string_view kNorms[] = {
+    "batch_norm", "group_norm", "instance_norm", "layer_norm", "native_layer_norm", "prelu", "rms_norm"};
+constexpr std::string_view kScatters[] = {
+    "index_add", "index_copy", "index_put", "index_reduce", "masked_scatter", "put", "scatter", "scatter_add",
+    "scatter_reduce"};
+// clang-format on
 
-bool is_floating(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined() && value.toTensor().is_floating_point();
-}
-
-/// A bit for each floating-point type among the values.
-unsigned types_among(std::span<const c10::IValue> values) {
-  unsigned types = 0;
-  for (const c10::IValue& value : values) {
-    if (value.isTensorList()) types |= types_among(value.toListRef());
-    if (!is_floating(value)) continue;
-    const c10::ScalarType type = value.toTensor().scalar_type();
-    types |= type == at::kFloat ? 1 : type == at::kHalf ? 2 : type == at::kBFloat16 ? 4 : 8;
+/// The floating-point types among some values. Python's numbers and 8-bit types do not count.
+class TypeSet {
+ public:
+  explicit TypeSet(std::span<const c10::IValue> values) {
+    for_each_tensor(values, [this](const at::Tensor& tensor) { bits_ |= bit_of(tensor); });
   }
-  return types;
-}
 
-bool mixes_fp32_and_16_bits(Arguments arguments) {
-  const unsigned types = types_among(arguments);
-  return types == (1 | 2) || types == (1 | 4);
-}
+  static bool counts(const at::Tensor& tensor) { return tensor.defined() && bit_of(tensor) != 0; }
+  bool mixed() const { return std::popcount(bits_) > 1; }
+  bool only_16_bits() const { return bits_ == kHalf || bits_ == kBFloat16; }
+  c10::ScalarType narrow() const { return bits_ == kHalf ? at::kHalf : at::kBFloat16; }
+  c10::ScalarType wide() const { return (bits_ & kDouble) != 0 ? at::kDouble : at::kFloat; }
 
-void convert(Arguments arguments, c10::ScalarType dtype) {
-  for (c10::IValue& argument : arguments) {
-    if (is_floating(argument) && argument.toTensor().scalar_type() != dtype) {
-      argument = argument.toTensor().to(dtype);
-    } else if (argument.isTensorList()) {
-      std::vector<at::Tensor> tensors = argument.toTensorVector();
-      for (at::Tensor& tensor : tensors) {
-        if (tensor.scalar_type() != dtype) tensor = tensor.to(dtype);
-      }
-      argument = std::move(tensors);
+ private:
+  enum : unsigned { kHalf = 1, kBFloat16 = 2, kFloat = 4, kDouble = 8 };
+
+  static unsigned bit_of(const at::Tensor& tensor) {
+    switch (tensor.scalar_type()) {
+      case at::kHalf:
+        return kHalf;
+      case at::kBFloat16:
+        return kBFloat16;
+      case at::kFloat:
+        return kFloat;
+      case at::kDouble:
+        return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 0U : kDouble;
+      default:
+        return 0;
     }
+  }
+
+  unsigned bits_ = 0;
+};
+
+/// One call of an operator, whose arguments lie on the dispatcher's stack.
+class TypedCall {
+ public:
+  TypedCall(const c10::OperatorHandle& op, Arguments arguments)
+      : op_(op), schema_(op.schema()), arguments_(arguments), types_(arguments) {}
+
+  /// Applies the first four rules of Note [Mixed types]. Returns the type that the result must be given.
+  std::optional<c10::ScalarType> convert_ahead() const {
+    if (!types_.mixed()) {
+      if (!types_.only_16_bits()) narrow_promoted_weight();
+      return std::nullopt;
+    }
+    std::string_view name = schema_.name();
+    constexpr std::string_view kAten = "aten::";
+    if (!name.starts_with(kAten)) return std::nullopt;
+    name.remove_prefix(kAten.size());
+    if (name.ends_with('_')) name.remove_suffix(1);
+    // Nearly all element-wise operators promote by themselves.
+    if (op_.hasTag(at::Tag::pointwise) && name != "lerp") return std::nullopt;
+    const auto is_among = [&](const auto& names) {
+      return std::ranges::find(names, name) != std::end(names);
+    };
+
+    if (is_among(kNorms)) return convert_norm();
+    if (name == "scaled_dot_product_attention" && !TypeSet(arguments_.first(3)).mixed()) {
+      // The CPU's kernels take an fp32 mask with any queries, but a GPU's fused ones do not.
+      const at::Tensor& query = arguments_.front().toTensor();
+      if (!query.is_cpu() || arguments_[3].toTensor().scalar_type() != at::kFloat)
+        convert(query.scalar_type());
+    } else if (is_among(kMatmuls)) {
+      convert(written_type().value_or(weights_type().value_or(types_.wide())));
+    } else if (is_among(kScatters)) {
+      convert(written_type().value_or(arguments_.front().toTensor().scalar_type()));
+    } else if (name == "lerp" || op_.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) ||
+               op_.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA)) {
+      convert_after_refusal();
+    }
+    return std::nullopt;
+  }
+
+  /// Whether a second call with other types could succeed, and would do what the first was meant to.
+  bool may_retry() const {
+    // Autocast has rules for the operators that lack 16-bit kernels, such as cdist and the FFTs.
+    const bool suspect = types_.only_16_bits() ? op_.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU)
+                                               : types_.mixed() && TypeSet(arguments_).mixed();
+    if (!suspect || op_.hasTag(at::Tag::inplace_view)) return false;
+    // A view must be of the tensor itself. Of a list that is written, a part may be done already.
+    for (std::size_t i = 0; i < arguments_.size(); ++i) {
+      const c10::AliasInfo* alias = schema_.arguments()[i].alias_info();
+      if (alias != nullptr && (!alias->isWrite() || arguments_[i].isList())) return false;
+    }
+    return true;
+  }
+
+  void convert_after_refusal() const { convert(written_type().value_or(types_.wide())); }
+
+ private:
+  /// The schemas of the batch norms do not declare that they update their running statistics.
+  bool is_written(std::size_t index) const {
+    const c10::Argument& argument = schema_.arguments()[index];
+    return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
+           argument.name() == "running_mean" || argument.name() == "running_var";
+  }
+
+  const at::Tensor* floating(std::size_t index) const {
+    const c10::IValue& value = arguments_[index];
+    return value.isTensor() && TypeSet::counts(value.toTensor()) ? &value.toTensor() : nullptr;
+  }
+
+  std::optional<c10::ScalarType> written_type() const {
+    for (std::size_t i = 0; i < arguments_.size(); ++i) {
+      if (floating(i) != nullptr && is_written(i)) return floating(i)->scalar_type();
+    }
+    return std::nullopt;
+  }
+
+  /// What a layer such as linear or conv2d was given as its weight, or null.
+  const at::Tensor* weight_argument() const {
+    for (std::size_t i = 0; i < arguments_.size(); ++i) {
+      if (floating(i) != nullptr && schema_.arguments()[i].name() == "weight") return floating(i);
+    }
+    return nullptr;
+  }
+
+  std::optional<c10::ScalarType> weights_type() const {
+    std::optional<c10::ScalarType> type;
+    for_each_tensor(arguments_, [&](const at::Tensor& tensor) {
+      if (!type) type = weight_type(tensor);
+    });
+    const at::Tensor* weight = weight_argument();
+    return !type && weight != nullptr && weight->element_size() == 2 ? weight->scalar_type() : type;
+  }
+
+  /// A weight times an fp32 mask is fp32. With fp32 inputs too, the whole model would run in that type.
+  void narrow_promoted_weight() const {
+    const std::string_view name = schema_.name();
+    // A compiled graph calls aten::convolution, and relies on the types that it was traced with.
+    if (name != "aten::linear" && !(name.starts_with("aten::conv") && name.ends_with('d'))) return;
+    const at::Tensor* weight = weight_argument();
+    const std::optional<c10::ScalarType> type = weight == nullptr ? std::nullopt : weight_type(*weight);
+    if (type && *type != weight->scalar_type() && !schema_.is_mutable()) convert(*type);
+  }
+
+  std::optional<c10::ScalarType> convert_norm() const {
+    const at::Tensor* weight = weight_argument();
+    const std::optional<c10::ScalarType> result =
+        weight != nullptr && (weight->element_size() == 2 || weight_type(*weight))
+            ? std::optional(weight->scalar_type())
+            : std::nullopt;
+    const c10::ScalarType type = written_type().value_or(types_.wide());
+    // The kernels take a 16-bit input beside fp32 weights, which spares a copy of it.
+    const at::Tensor& input = arguments_.front().toTensor();
+    const bool input_stays =
+        type == at::kFloat && result.value_or(input.scalar_type()) == input.scalar_type();
+    convert(type, input_stays ? 1 : 0);
+    return result;
+  }
+
+  /// An argument that is written stays, or the result would go to the copy.
+  void convert(c10::ScalarType type, std::size_t first = 0) const {
+    const auto converted = [&](const at::Tensor& tensor) {
+      return TypeSet::counts(tensor) && tensor.scalar_type() != type ? tensor.to(type) : tensor;
+    };
+    for (std::size_t i = first; i < arguments_.size(); ++i) {
+      c10::IValue& argument = arguments_[i];
+      if (is_written(i)) continue;
+      if (argument.isTensor()) {
+        argument = converted(argument.toTensor());
+      } else if (argument.isTensorList()) {
+        std::vector<at::Tensor> tensors = argument.toTensorVector();
+        std::ranges::transform(tensors, tensors.begin(), converted);
+        argument = std::move(tensors);
+      }
+    }
+  }
+
+  const c10::OperatorHandle& op_;
+  const c10::FunctionSchema& schema_;
+  Arguments arguments_;
+  /// As the caller gave them.
+  TypeSet types_;
+};
+
+/// An operator checks its types before it writes, so a refused call has changed nothing. If the failure had
+/// another cause, the second call reports that.
+void redispatch_or_retry(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+                         Arguments arguments) {
+  const c10::SmallVector<c10::IValue, 8> kept(arguments.begin(), arguments.end());
+  const std::size_t below = stack->size() - kept.size();
+  try {
+    return op.redispatchBoxed(keys, stack);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    stack->resize(below);
+    stack->insert(stack->end(), kept.begin(), kept.end());
+  }
+  TypedCall(op, std::span(*stack).last(kept.size())).convert_after_refusal();
+  op.redispatchBoxed(keys, stack);
+  // Only a kernel was missing. A compiled graph expects the type that the kernel would have given.
+  const TypeSet given(kept);
+  if (!given.only_16_bits()) return;
+  for (c10::IValue& result : std::span(*stack).subspan(below)) {
+    if (result.isTensor() && TypeSet::counts(result.toTensor()))
+      result = result.toTensor().to(given.narrow());
   }
 }
 
 }  // namespace
 
-void match_types(const c10::FunctionSchema& schema, Arguments arguments,
-                 std::optional<c10::ScalarType> weights) {
-  constexpr std::string_view kAten = "aten::";
-  std::string_view name = schema.name();
-  if (!mixes_fp32_and_16_bits(arguments) || !name.starts_with(kAten)) return;
-  // An out= argument must not be converted, or the result would go to the copy.
-  if (schema.arguments().back().is_out()) return;
-  name.remove_prefix(kAten.size());
-  const auto is_among = [&](const auto& names) { return std::ranges::find(names, name) != std::end(names); };
-
-  if (is_among(kMatmuls)) return convert(arguments, weights.value_or(at::kFloat));
-  if (is_among(kLosses)) return convert(arguments, at::kFloat);
-  if (weights && is_among(kNorms)) return convert(arguments.first(1), *weights);
-  // Only the queries, keys and values count, since an fp32 mask is accepted with any of them.
-  if (name == "scaled_dot_product_attention" && mixes_fp32_and_16_bits(arguments.first(3))) {
-    return convert(arguments, at::kFloat);
+void redispatch_with_matching_types(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                    torch::jit::Stack* stack) {
+  const Arguments arguments = std::span(*stack).last(op.schema().arguments().size());
+  const Derivation derivation(op, arguments);
+  const TypedCall call(op, arguments);
+  // The key is there only if autocast is on and has a rule for this operator.
+  const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
+  const std::optional<c10::ScalarType> result_type = autocast ? std::nullopt : call.convert_ahead();
+  if (!autocast && call.may_retry()) {
+    redispatch_or_retry(op, keys, stack, arguments);
+  } else {
+    op.redispatchBoxed(keys, stack);
   }
-  if (name.ends_with('_')) name.remove_suffix(1);
-  if (is_among(kScatters)) convert(arguments.subspan(1), arguments.front().toTensor().scalar_type());
+  const Arguments results = std::span(*stack).last(op.schema().returns().size());
+  if (result_type) results.front() = results.front().toTensor().to(*result_type);
+  derivation.remember(results);
 }
 
 }  // namespace shardrun::zero
