@@ -2,12 +2,15 @@ add_library(shardrun_engine SHARED
   adoption.cpp
   automatic_saves.cpp
   buffer_terms.cpp
+  byte_shard.cpp
   checkpoints.cpp
   config.cpp
   cpu_matmuls.cpp
   engine.cpp
   first_values.cpp
   gathered.cpp
+  init_shards.cpp
+  init_storage.cpp
   module.cpp
   process.cpp
   random_state.cpp

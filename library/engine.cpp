@@ -19,6 +19,7 @@
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/pointer_guard.h"
 #include "shardrun/binding.h"
+#include "shardrun/init_shards.h"
 
 namespace shardrun {
 namespace {
@@ -381,7 +382,7 @@ void guard_this_thread() { zero::check_this_thread(); }
 
 bool is_paged(const at::Tensor& tensor) {
   const zero::ManagedStorage* managed = zero::ManagedStorage::of(tensor);
-  return managed != nullptr && managed->evictable();
+  return managed != nullptr && managed->evictable() && !init_shards::contains(tensor);
 }
 
 }  // namespace shardrun

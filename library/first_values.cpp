@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "library/init_shards.h"
+#include "library/init_storage.h"
 #include "library/process.h"
 
 namespace shardrun::library {
@@ -18,8 +20,11 @@ void fill(zero::Engine& engine, std::vector<at::Tensor> values) {
     known[i] = has_values(values[i]) ? 1 : 0;
   all.collectives->all_reduce(std::span(known), comm::Reduction::kSum);
   for (int i = 0; i < std::ssize(values); ++i) {
-    const at::Tensor own = std::move(values[i]);
+    at::Tensor own = std::move(values[i]);
     if (known[i] == 0) continue;
+    if (InitStorage* storage = InitStorage::of(own)) own = storage->values_of(own);
+    // The old shard goes before the engine's is written, so that the two never take memory together.
+    free_unused_init_shards();
     engine.write_whole(i, kMasterSlot, has_values(own) ? own : at::zeros(own.sizes(), at::kFloat));
   }
 }

@@ -1,7 +1,9 @@
 #include <exception>
+#include <map>
 #include <set>
 #include <utility>
 
+#include "library/init_storage.h"
 #include "library/process.h"
 #include "shardrun/engine.h"
 
@@ -9,11 +11,18 @@ namespace shardrun {
 
 struct GatheredParameters::Scope {
   void release(bool keep_changes) const {
+    const int rank = join().rank;
     for (const auto& [shards, parameters] : held) {
-      if (shards->engine) shards->engine->release(parameters, keep_changes);
+      if (shards->engine)
+        shards->engine->release(parameters, keep_changes && modifier_rank.value_or(rank) == rank);
+    }
+    for (const at::Tensor& tensor : unadopted) {
+      if (auto* storage = library::InitStorage::of(tensor)) storage->release(keep_changes, modifier_rank);
     }
   }
 
+  /// Views of the parameters that zero.Init has sharded and no engine has yet.
+  std::vector<at::Tensor> unadopted;
   std::vector<std::pair<std::shared_ptr<library::Shards>, std::vector<int>>> held;
   std::optional<int> modifier_rank;
   int exceptions = std::uncaught_exceptions();
@@ -42,6 +51,15 @@ GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& parameters
         held.push_back(index);
       }
     }
+    std::map<int, at::Tensor> unadopted;
+    for (const at::Tensor& tensor : parameters) {
+      if (const auto* storage = library::InitStorage::of(tensor))
+        unadopted.try_emplace(storage->index(), tensor.variable_data());
+    }
+    for (const auto& [index, tensor] : unadopted) {
+      library::InitStorage::of(tensor)->hold();
+      scope_->unadopted.push_back(tensor);
+    }
   } catch (const std::exception&) {
     abandon();
     throw;
@@ -56,8 +74,7 @@ GatheredParameters::~GatheredParameters() noexcept(false) {
 void GatheredParameters::end() {
   const std::unique_ptr<Scope> scope = std::move(scope_);
   if (!scope) return;
-  const int rank = join().rank;
-  scope->release(/*keep_changes=*/scope->modifier_rank.value_or(rank) == rank);
+  scope->release(/*keep_changes=*/true);
   // The others must not go on with the old values.
   if (scope->modifier_rank) barrier();
 }

@@ -9,6 +9,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <torch/csrc/utils/pybind.h>
 
+#include "shardrun/init_shards.h"
+
 namespace shardrun {
 namespace {
 
@@ -57,6 +59,16 @@ void bind_world(py::module_& module) {
   module.def("barrier", &barrier, Blocks());
   module.def("job_store", &Binding::job_store, Blocks());
   module.attr("STOPPED_EXIT_CODE") = kStoppedExitCode;
+}
+
+void bind_init_shards(py::module_& module) {
+  module.def("begin_init", &init_shards::begin, Blocks());
+  module.def("end_init", &init_shards::end);
+  module.def("init_is_active", &init_shards::active);
+  module.def("offer_to_init", &init_shards::offer, Blocks());
+  module.def("is_init_sharded", &init_shards::contains);
+  module.def("is_init_held", &init_shards::is_held);
+  module.def("keep_whole", &init_shards::keep_whole, Blocks());
 }
 
 void bind_config(py::module_& module) {
@@ -159,6 +171,7 @@ PYBIND11_MODULE(_native, module) {
   pybind11::module_::import("torch");
   shardrun::bind_errors(module);
   shardrun::bind_world(module);
+  shardrun::bind_init_shards(module);
   shardrun::bind_config(module);
   shardrun::bind_tensors(module);
   shardrun::bind_engine(module);

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
-from . import _native, deferred, raw_access
+from . import _native, raw_access
 from ._native import InputError
 from .buffers import place_buffers
 from .engine import Engine
@@ -20,7 +20,7 @@ from .filling import Filling
 from .loader import Loader
 from .module_methods import guard_modules
 from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
-from .pretrained import find_folder
+from .pretrained import Pretrained
 from .shards import Shards
 from .world import init_distributed, note
 
@@ -121,17 +121,19 @@ def initialize(
     config_params: ConfigSource | None = None,
     pretrained: str | Path | None = None,
     ignore_mismatched_sizes: bool = False,
+    allow_missing: str | Iterable[str] = (),
 ) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
     """Shards `model` in place. Every rank calls it. Returns (engine, optimizer, loader, scheduler).
 
     `config` is a DeepSpeed configuration: a path or a dict. `optimizer` wins over its optimizer block;
     with neither, the model can only be evaluated. `pretrained` is a Hugging Face folder or a hub id to
-    take the weights from. `dist_init_required` is not needed.
+    take the weights from, and `allow_missing` has patterns for those that it may lack.
+    `dist_init_required` is not needed.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model is {type(model).__name__}, but must be a torch.nn.Module")
-    if deferred.is_recording() or torch.get_default_device().type == "meta":
-        raise InputError("initialize is inside zero.Init or on the meta device; call it after that block")
+    if torch.get_default_device().type == "meta":
+        raise InputError("initialize is on the meta device; call it after that block")
     world = init_distributed()
     settings = _read_config([config, config_params, getattr(args, "deepspeed_config", None)], model)
     _check_model(model, settings.stage)
@@ -139,15 +141,17 @@ def initialize(
     scheduler = _choose_scheduler(chosen, lr_scheduler, settings)
     adopted = AdoptedOptimizer(chosen, settings.optimizer, settings.has_scheduler) if chosen else None
     loader = None if training_data is None else Loader(training_data, collate_fn, settings)
-    folder = None if pretrained is None else find_folder(pretrained)
+    saved = (
+        None if pretrained is None else Pretrained(model, pretrained, ignore_mismatched_sizes, allow_missing)
+    )
     _check_groups(model, chosen)
 
     guard_modules()
     raw_access.guard_new_threads()
     if settings.stage == 3:
         raw_access.guard_paged_tensors()
-    filling = Filling(model, world.device)
+    filling = Filling(model, world.device, saved)
     place_buffers(model, world.device, settings.dtype)
     shards = Shards(model, settings, adopted.groups() if adopted else [])
-    filling.finish(shards.native, folder, ignore_mismatched_sizes)
+    filling.finish(shards.native)
     return Engine(model, shards, settings, adopted, scheduler, loader), chosen, loader, scheduler

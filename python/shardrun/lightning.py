@@ -162,7 +162,9 @@ class _Strategy:
         return super()
 
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
-        return zero.Init(enabled=self.config.get("zero_optimization", {}).get("stage") == 3)
+        # Trainer.init_module() comes here before the other ranks have been started.
+        sharded = self.config.get("zero_optimization", {}).get("stage") == 3
+        return zero.Init(enabled=sharded and torch.distributed.is_initialized())
 
     def model_to_device(self) -> None:
         """The engine moves it."""

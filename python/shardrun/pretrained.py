@@ -1,15 +1,18 @@
-"""Reads a Hugging Face folder one tensor at a time."""
+"""Matches the tensors of a Hugging Face folder with a model's, for initialize(pretrained=)."""
 
 import copy
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from . import adapters, missing_weights
 from ._native import InputError
+from .weight_files import stored_tensors
 
 Loader = Callable[[], torch.Tensor]
 
@@ -39,33 +42,9 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has neither model.safetensors nor pytorch_model.bin, nor an index of either")
 
 
-def _read_safetensor(file: Path, key: str) -> torch.Tensor:
-    from safetensors import safe_open
-
-    # Opening the file for each tensor lets its mapped pages go.
-    with safe_open(file, "pt") as tensors:
-        return tensors.get_tensor(key)
-
-
-def _loaders(folder: Path) -> dict[str, Loader]:
-    loaders: dict[str, Loader] = {}
-    for file in _weight_files(folder):
-        if file.suffix == ".safetensors":
-            from safetensors import safe_open
-
-            with safe_open(file, "pt") as tensors:
-                keys = tensors.keys()
-            loaders |= {key: partial(_read_safetensor, file, key) for key in keys}
-        else:
-            # Files from before PyTorch 1.6 cannot be mapped.
-            with file.open("rb") as start:
-                zipped = start.read(2) == b"PK"
-            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
-            loaders |= {key: tensor.detach for key, tensor in tensors.items()}
-    return loaders
-
-
-def _converted(model: Any, loaders: dict[str, Loader]) -> Iterator[tuple[str, torch.Tensor]]:
+def _converted(
+    model: Any, wanted: Mapping[str, Any], loaders: dict[str, Loader]
+) -> Iterator[tuple[str, Loader]]:
     """Applies transformers' own table of old names and of tensors that a model keeps fused."""
     from transformers import conversion_mapping, core_model_loading
 
@@ -73,7 +52,6 @@ def _converted(model: Any, loaders: dict[str, Loader]) -> Iterator[tuple[str, to
     renamings = [entry for entry in transforms if isinstance(entry, core_model_loading.WeightRenaming)]
     converters = [entry for entry in transforms if isinstance(entry, core_model_loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    wanted = model.state_dict(keep_vars=True)
     rename = partial(
         core_model_loading.rename_source_key,
         base_model_prefix=model.base_model_prefix,
@@ -87,18 +65,79 @@ def _converted(model: Any, loaders: dict[str, Loader]) -> Iterator[tuple[str, to
         if name not in wanted:
             continue
         if pattern is None:
-            yield name, loaders[key]()
+            yield name, loaders[key]
         else:
             conversion = conversions.setdefault(name, copy.deepcopy(by_pattern[pattern]))
             conversion.add_tensor(name, key, pattern, loaders[key])
     for first, conversion in conversions.items():
         for name, tensor in conversion.convert(first, model=model, config=model.config).items():
-            yield name, tensor[0] if isinstance(tensor, list) else tensor
+            yield name, (tensor[0] if isinstance(tensor, list) else tensor).detach
 
 
-def read_weights(model: torch.nn.Module, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """The folder's tensors, under the names that `model` has for them."""
-    loaders = _loaders(folder)
-    if hasattr(model, "base_model_prefix"):
-        return _converted(model, loaders)
-    return ((key, load()) for key, load in loaders.items())
+class Pretrained:
+    """Making it checks the folder against the model, but reads no values and changes nothing."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        name: str | Path,
+        ignore_mismatched_sizes: bool,
+        allow_missing: str | Iterable[str],
+    ) -> None:
+        allowed = missing_weights.patterns_of(allow_missing)
+        self.folder = find_folder(name)
+        self._stored = stored_tensors(_weight_files(self.folder))
+        self._base = adapters.base_model(model)
+        plain = adapters.tensors_by_plain_name(model)
+        # A folder that was saved from the adapted model has the longer names, and the adapters too.
+        own = {name: [tensor] for name, tensor in model.state_dict(keep_vars=True).items()}
+        self._wanted = own | plain
+        if not self._stored.keys() & (own.keys() - plain.keys()):
+            adapters.check_independent_of_weights(model)
+
+        self.targets: set[torch.Tensor] = set()
+        self._plan: dict[str, list[torch.Tensor]] = {}
+        resized: set[torch.Tensor] = set()
+        for key, load in self._loaders(on_meta=True):
+            shape, targets = load().shape, self._wanted[key]
+            if targets[0].shape == shape:
+                self._plan[key] = [target for target in targets if target not in self.targets]
+                self.targets.update(targets)
+            elif ignore_mismatched_sizes:
+                resized.update(targets)
+            else:
+                raise InputError(
+                    f"{key} is {list(shape)} in {self.folder}, but {list(targets[0].shape)} in the model; "
+                    "pass ignore_mismatched_sizes=True to initialise it afresh"
+                )
+        if not self.targets:
+            raise InputError(f"{self.folder} has none of the model's tensors, such as {next(iter(plain))}")
+        weights = {key: same[0] for key, same in plain.items() if same[0].is_floating_point()}
+        self.new = [key for key, tensor in weights.items() if tensor not in self.targets]
+        missing = {key for key in self.new if weights[key] not in resized}
+        missing_weights.refuse_missing(missing - self._new_among(weights, missing), self.folder, allowed)
+
+    def read(self) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+        """Each tensor of the folder that the model needs, after the model's tensors that take it."""
+        for key, load in self._loaders(on_meta=False):
+            if targets := self._plan.get(key):
+                yield targets, load()
+
+    def _loaders(self, on_meta: bool) -> Iterator[tuple[str, Loader]]:
+        """Under the names that the model has for the tensors."""
+        loaders: dict[str, Loader] = {
+            key: stored.on_meta if on_meta else stored.to for key, stored in self._stored.items()
+        }
+        if missing_weights.is_from_transformers(self._base):
+            return _converted(self._base, self._wanted, loaders)
+        return ((key, load) for key, load in loaders.items() if key in self._wanted)
+
+    def _new_among(self, weights: dict[str, torch.Tensor], missing: set[str]) -> set[str]:
+        if missing_weights.is_from_transformers(self._base):
+            config = self.folder / "config.json"
+            saved = json.loads(config.read_text()).get("architectures") if config.exists() else None
+            return missing_weights.new_in_transformers(self._base, missing, saved or ())
+        # A tensor of the same shape that the model has no use for may be the missing one, misnamed.
+        spare = {stored.shape for key, stored in self._stored.items() if key not in self._wanted}
+        new = missing_weights.new_in_any_model(list(weights), missing)
+        return {key for key in new if tuple(weights[key].shape) not in spare}

@@ -1,13 +1,14 @@
 """The counterparts of deepspeed.zero."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from . import _native, deferred
+from . import _native, from_pretrained, init_hooks
 from ._native import InputError
+from .missing_weights import patterns_of
 
 _PLACEMENT_ARGUMENTS = {
     *("module", "data_parallel_group", "mem_efficient_linear", "remote_device", "pin_memory", "dtype"),
@@ -24,18 +25,22 @@ open_gathers: list[_native.GatheredParameters] = []
 
 
 @contextmanager
-def Init(*, enabled: bool = True, **others: Any) -> Iterator[None]:
-    """A model built in here takes no memory until `initialize` computes its tensors, one at a time.
+def Init(*, enabled: bool = True, allow_missing: str | Iterable[str] = (), **others: Any) -> Iterator[None]:
+    """Shards each parameter as it is made or loaded. Every rank enters, and rank 0's values count.
 
-    DeepSpeed's other arguments say where the shards go and in what type, which here follows from the
-    engine's configuration.
+    `allow_missing` has patterns for the weights that `from_pretrained` need not find. DeepSpeed's other
+    arguments say where the shards go and in what type, which here follows from the engine's configuration.
     """
     if unknown := others.keys() - _PLACEMENT_ARGUMENTS - _REFUSED_ARGUMENTS.keys():
         raise InputError(f"zero.Init has no argument {', '.join(sorted(unknown))}")
     for name, reason in _REFUSED_ARGUMENTS.items():
         if enabled and others.get(name):
             raise InputError(f"zero.Init has {name}={others[name]}, but {reason}; leave it out")
-    with deferred.recording() if enabled else nullcontext():
+    allowed = patterns_of(allow_missing)
+    if not enabled:
+        yield
+        return
+    with init_hooks.sharding(), from_pretrained.watched(allowed):
         yield
 
 

@@ -303,7 +303,7 @@ def test_other_mistakes_are_named(world):
         shardrun.initialize(model=mlp(), config={"zero_optimisation": {}})
     with pytest.raises(shardrun.InputError, match="no optimizer"):
         shardrun.initialize(model=mlp(), config=config(1))[0].step()
-    with pytest.raises(shardrun.InputError, match="inside zero.Init"), shardrun.zero.Init():
+    with pytest.raises(shardrun.InputError, match="on the meta device"), torch.device("meta"):
         start(mlp(), 3)
     engine = start(mlp(), 1)
     with pytest.raises(shardrun.Error, match="use save_checkpoint"):

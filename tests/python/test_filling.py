@@ -11,6 +11,7 @@ import torch
 from python.architectures import ARCHITECTURES, build
 from python.training import Unsharded, assert_same, config, every_stage, mlp, mlp_loss, start, train
 from shardrun import zero
+from shardrun._native import is_init_sharded
 from torch import nn
 
 two_ranks = pytest.mark.parametrize("world", [2])
@@ -39,7 +40,6 @@ def assert_like(weights, model):
     "name", ["gpt2", "llama", "llava", "mixtral", "modernbert", "resnet", "t5", "vit", "whisper"]
 )
 def test_a_transformers_model_gets_its_own_initial_values_and_trains(world, name, context):
-    # Large enough for zero.Init to defer.
     changes = {"vocab_size": 301} if "vocab_size" in ARCHITECTURES[name][1] else {}
     with context():
         model, loss = build(name, **changes)
@@ -71,7 +71,7 @@ class Handmade(nn.Module):
 
 
 @pytest.mark.parametrize("late", [False, True])
-def test_zero_init_runs_the_initializers_that_skip_meta_tensors(world, late):
+def test_zero_init_runs_initializers_in_and_after_the_block(world, late):
     def initialize(model):
         nn.init.trunc_normal_(model[0].weight, std=3, a=-4, b=4)
         nn.init.orthogonal_(model[1].weight)
@@ -88,7 +88,7 @@ def test_zero_init_runs_the_initializers_that_skip_meta_tensors(world, late):
         model = layers() if late else initialize(layers())
     if late:
         initialize(model)
-    assert all(parameter.is_meta for parameter in model.parameters())
+    assert all(map(is_init_sharded, model.parameters()))
     weights, whole = start(model, 3).full_state_dict(), initialize(layers())
     assert_like(weights, whole)
     assert weights["0.weight"].abs().max() <= 4
@@ -101,7 +101,8 @@ def test_zero_init_runs_the_initializers_that_skip_meta_tensors(world, late):
 def test_zero_init_keeps_what_a_constructor_and_later_code_do(world, stage):
     with zero.Init():
         model = Handmade()
-    assert model.table.is_meta and model.head.weight.is_meta and isinstance(model.table, nn.Parameter)
+    assert is_init_sharded(model.table) and is_init_sharded(model.head.weight)
+    assert isinstance(model.table, nn.Parameter)
     whole = Handmade()
     for late in (model, whole):
         nn.init.constant_(late.rnn.weight_hh_l0, 0.25)

@@ -181,7 +181,7 @@ def test_a_checkpoint_of_the_weights_alone_is_an_ordinary_file(world, tmp_path):
 @two_ranks
 def test_configure_model_builds_without_memory(world, tmp_path):
     def optimizer(module):
-        assert module.model[1].weight.is_meta
+        assert shardrun._native.is_init_sharded(module.model[1].weight)
         return adam(module)
 
     module = make_module(optimizer=optimizer, late=True)
