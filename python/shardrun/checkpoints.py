@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import random
+import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from . import safe_pickle
 from ._native import InputError
 
 _LATEST = "latest"
@@ -66,6 +68,10 @@ class MissingClientState(dict[str, Any]):
     def __bool__(self) -> bool:
         return True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What the program has put in is saved as an ordinary dict."""
+        return dict, (list(self.items()),)
+
     def _refuse(self, key: object, *_default: Any) -> NoReturn:
         aside = self._folder / "without-client-state"
         aside.mkdir(exist_ok=True)
@@ -83,10 +89,32 @@ class MissingClientState(dict[str, Any]):
     __getitem__ = __contains__ = get = pop = setdefault = _refuse
 
 
+def _load_safely(content: bytes) -> dict[str, Any]:
+    try:
+        return dict(safe_pickle.load(content))
+    except safe_pickle.UnsafeObject as error:
+        raise InputError(
+            f"the checkpoint's Python state holds {error}. Loading that could run code, so it takes "
+            "load_checkpoint(..., weights_only=False), for a checkpoint that you trust. Automatic recovery "
+            "never passes that: keep plain data in client_state, or first allow the class or function with "
+            "torch.serialization.add_safe_globals"
+        ) from None
+    except Exception as error:
+        raise InputError(
+            f"the checkpoint's Python state cannot be read as plain data ({error!r}). If you trust the "
+            "checkpoint, try load_checkpoint(..., weights_only=False)"
+        ) from error
+
+
 def pack(model: nn.Module, state: dict[str, Any]) -> dict[str, bytes]:
     file = io.BytesIO()
     torch.save(state, file)
-    attachments = {_STATE: file.getvalue()}
+    content = file.getvalue()
+    try:
+        _load_safely(content)
+    except InputError as error:
+        warnings.warn(f"shardrun is saving a checkpoint that will not load by default: {error}", stacklevel=2)
+    attachments = {_STATE: content}
     # What `shardrun export` needs to make a Hugging Face folder.
     if describe := getattr(getattr(model, "config", None), "to_json_string", None):
         attachments["config.json"] = describe().encode()
@@ -97,7 +125,9 @@ def unpack(attachments: dict[str, bytes], weights_only: bool) -> dict[str, Any]:
     """Empty for a checkpoint of `shardrun train` or of a C++ program."""
     if _STATE not in attachments:
         return {}
-    return dict(torch.load(io.BytesIO(attachments[_STATE]), map_location="cpu", weights_only=weights_only))
+    if weights_only is False:
+        return dict(torch.load(io.BytesIO(attachments[_STATE]), map_location="cpu", weights_only=False))
+    return _load_safely(attachments[_STATE])
 
 
 def set_latest(folder: Path, tag: object) -> None:

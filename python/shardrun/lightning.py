@@ -275,6 +275,8 @@ class _Strategy:
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         module = self.lightning_module
         fitting = module.trainer.state.fn == "fit"
+        # Left to itself, Lightning would run the code in a file that comes from a URL.
+        weights_only = weights_only is not False
         if not Path(checkpoint_path).is_dir():
             if fitting and not self.load_full_weights:
                 raise InputError(
@@ -286,7 +288,7 @@ class _Strategy:
             checkpoint_path,
             load_module_strict=module.strict_loading,
             load_module_only=not fitting,
-            weights_only=bool(weights_only),
+            weights_only=weights_only,
         )
         if not checkpoint:
             raise InputError(f"{checkpoint_path} holds no checkpoint of Lightning's")
