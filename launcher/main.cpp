@@ -131,6 +131,9 @@ void add_worker_options(CLI::App& app) {
   plan->add_flag("--json", "Print one JSON object");
   CLI::App* exporter = app.get_subcommand("export");
   exporter->add_option("--dtype", "fp32 (the default), bf16 or fp16")->option_text("TYPE");
+  exporter->add_flag("--merge", "Fold a PEFT adapter into its base model");
+  exporter->add_option("--base_model_name_or_path", "For --merge, the source of weights that were not saved")
+      ->option_text("MODEL");
   exporter->add_flag("--overwrite_output_dir", "Replace another run's model in OUT");
   app.get_subcommand("doctor")->add_flag("--json", "Print one JSON object");
 }

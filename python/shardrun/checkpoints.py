@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from . import safe_pickle
+from . import export_plan, safe_pickle
 from ._native import InputError
 
 _LATEST = "latest"
@@ -114,11 +114,7 @@ def pack(model: nn.Module, state: dict[str, Any]) -> dict[str, bytes]:
         _load_safely(content)
     except InputError as error:
         warnings.warn(f"shardrun is saving a checkpoint that will not load by default: {error}", stacklevel=2)
-    attachments = {_STATE: content}
-    # What `shardrun export` needs to make a Hugging Face folder.
-    if describe := getattr(getattr(model, "config", None), "to_json_string", None):
-        attachments["config.json"] = describe().encode()
-    return attachments
+    return {_STATE: content} | export_plan.attachments(model)
 
 
 def unpack(attachments: dict[str, bytes], weights_only: bool) -> dict[str, Any]:

@@ -27,12 +27,13 @@ std::string with_dtype(const std::string& config_json, FloatType type) {
 
 class Safetensors : public WeightFiles {
  public:
-  explicit Safetensors(const ModelExport& model) : layout_(model.parameters, model.type) {}
+  explicit Safetensors(const ModelExport& model)
+      : name_(model.weights_file), layout_(model.parameters, model.type, model.in_fp32) {}
 
-  std::vector<std::string> names() const override { return {kWeightsFile}; }
+  std::vector<std::string> names() const override { return {name_}; }
   std::int64_t bytes() const override { return layout_.file_bytes(); }
   void begin(const Disk& disk, const fs::path& folder) const override {
-    disk.write_file(folder / kWeightsFile, layout_.header());
+    disk.write_file(folder / name_, layout_.header());
   }
   void write(const File& file, const std::string& parameter, std::int64_t begin,
              std::span<const float> values) const override {
@@ -40,6 +41,7 @@ class Safetensors : public WeightFiles {
   }
 
  private:
+  std::string name_;
   SafetensorsLayout layout_;
 };
 
@@ -87,7 +89,7 @@ std::vector<std::string> names_of(const ModelExport& model) {
   names.reserve(model.attachments.size());
   for (const auto& [name, content] : model.attachments) names.push_back(name);
   const std::vector<std::string> weights =
-      model.files ? model.files->names() : std::vector<std::string>{kWeightsFile};
+      model.files ? model.files->names() : std::vector<std::string>{model.weights_file};
   names.insert(names.end(), weights.begin(), weights.end());
   return names;
 }
@@ -96,7 +98,8 @@ std::vector<std::string> names_of(const ModelExport& model) {
 std::set<std::string> displaced_files(const fs::path& folder, const ModelExport& model) {
   std::set<std::string> names;
   // Bare weights leave it to the user to put a configuration and a tokenizer beside them.
-  const bool is_whole = model.attachments.contains(kConfigFile);
+  const bool is_whole =
+      model.attachments.contains(kConfigFile) || model.attachments.contains(kAdapterConfigFile);
   for (const std::string& name : model_files_in(folder)) {
     if (is_whole || is_weights_name(name)) names.insert(name);
   }
@@ -194,18 +197,6 @@ ModelExport model_of(const Reader& checkpoint, FloatType type) {
   for (const TensorRecord& tensor : checkpoint.manifest().tensors)
     model.parameters.push_back(tensor.parameter);
   return model;
-}
-
-void export_checkpoint(const Reader& checkpoint, const ModelExport& model, const fs::path& folder,
-                       FileClaims& claims, const Notify& notify) {
-  // Shard by shard, so that each is read once, from start to end.
-  std::vector<StateRange> ranges;
-  for (const FileRecord& file : checkpoint.manifest().files) {
-    ranges.insert(ranges.end(), file.ranges.begin(), file.ranges.end());
-  }
-  Group alone;
-  export_model(OutputFolder(folder), model, ranges, std::bind_front(&Reader::read, &checkpoint), alone,
-               claims, ignore_progress, notify);
 }
 
 }  // namespace shardrun::checkpoint

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,6 +17,8 @@
 #include "runtime/checkpoint/reader.h"
 
 namespace shardrun::checkpoint {
+
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 
 /// A format of weights in which several processes can each fill in a part.
 class WeightFiles {
@@ -36,7 +39,10 @@ struct ModelExport {
   FloatType type = FloatType::kF32;
   /// Needed on rank 0 alone. config.json is given the dtype.
   Attachments attachments;
-  /// Null: model.safetensors. Another format has its own types, and leaves config.json as it is.
+  /// The tensors that keep fp32 whatever `type` is, because they hold integers.
+  std::set<std::string> in_fp32;
+  std::string weights_file = kWeightsFile;
+  /// Null: safetensors in `weights_file`. Another format has its own types, and leaves config.json as it is.
   std::shared_ptr<const WeightFiles> files;
 };
 
@@ -54,9 +60,5 @@ void export_model(const OutputFolder& folder, const ModelExport& model, const st
 
 /// Describes the export of the model that a checkpoint holds.
 ModelExport model_of(const Reader& checkpoint, FloatType type);
-
-/// As export_model, from a verified checkpoint and in one process.
-void export_checkpoint(const Reader& checkpoint, const ModelExport& model,
-                       const std::filesystem::path& folder, FileClaims& claims, const Notify& notify);
 
 }  // namespace shardrun::checkpoint

@@ -236,17 +236,21 @@ void ModelWeights::read(const std::string& name, std::int64_t begin, std::span<f
   file->second->read(name, begin, out);
 }
 
-SafetensorsLayout::SafetensorsLayout(const std::vector<ParameterShape>& tensors, FloatType type)
-    : type_(type) {
+SafetensorsLayout::SafetensorsLayout(std::vector<ParameterShape> tensors, FloatType type,
+                                     const std::set<std::string>& in_fp32) {
+  std::ranges::stable_partition(tensors, [&](const auto& tensor) { return in_fp32.contains(tensor.name); });
   json header = {{"__metadata__", {{"format", "pt"}}}};
   std::int64_t data_bytes = 0;
   for (const ParameterShape& tensor : tensors) {
-    const TensorInfo info{.shape = tensor.shape, .numel = tensor.numel(), .offset = data_bytes};
+    const FloatType own_type = in_fp32.contains(tensor.name) ? FloatType::kF32 : type;
+    const TensorInfo info{.dtype = std::string(safetensors_name(own_type)),
+                          .shape = tensor.shape,
+                          .numel = tensor.numel(),
+                          .offset = data_bytes};
     if (!tensors_.emplace(tensor.name, info).second) throw Error("two tensors are named {}", tensor.name);
-    data_bytes += info.numel * element_bytes(type);
-    header[tensor.name] = {{"dtype", safetensors_name(type)},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {info.offset, data_bytes}}};
+    data_bytes += info.numel * element_bytes(own_type);
+    header[tensor.name] = {
+        {"dtype", info.dtype}, {"shape", tensor.shape}, {"data_offsets", {info.offset, data_bytes}}};
   }
   std::string text = header.dump();
   // Readers that map the file want the data aligned.
@@ -261,15 +265,16 @@ void SafetensorsLayout::write(const File& file, const std::string& name, std::in
                               std::span<const float> values) const {
   const TensorInfo& info = tensors_.at(name);
   check_range(name, info, begin, values.size());
-  const std::int64_t width = element_bytes(type_);
-  if (type_ == FloatType::kF32) return file.write_at(info.offset + begin * width, std::as_bytes(values));
+  const FloatType type = find_float_type(info.dtype).value_or(FloatType::kF32);
+  const std::int64_t width = element_bytes(type);
+  if (type == FloatType::kF32) return file.write_at(info.offset + begin * width, std::as_bytes(values));
 
-  check_fit(type_, values, name);
+  check_fit(type, values, name);
   std::vector<std::byte> bytes;
   for (std::size_t done = 0; done < values.size(); done += kConversionNumel) {
     const std::span part = values.subspan(done, std::min(kConversionNumel, values.size() - done));
     bytes.resize(part.size() * width);
-    encode(type_, part, bytes);
+    encode(type, part, bytes);
     file.write_at(info.offset + (begin + done) * width, bytes);
   }
 }

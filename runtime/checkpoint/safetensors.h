@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -71,18 +72,19 @@ class ModelWeights {
 /// The tensors follow the header in the order given, with no gaps.
 class SafetensorsLayout {
  public:
-  SafetensorsLayout(const std::vector<ParameterShape>& tensors, FloatType type);
+  /// The tensors named in `in_fp32` have that type, and come first so that they are aligned.
+  SafetensorsLayout(std::vector<ParameterShape> tensors, FloatType type,
+                    const std::set<std::string>& in_fp32 = {});
 
   /// The file's first bytes.
   const std::string& header() const { return header_; }
   std::int64_t file_bytes() const { return file_bytes_; }
 
-  /// Rounds `values` to the file's type, and writes them from element `begin` of the tensor.
+  /// Rounds `values` to the tensor's type, and writes them from element `begin` of the tensor.
   void write(const File& file, const std::string& name, std::int64_t begin,
              std::span<const float> values) const;
 
  private:
-  FloatType type_;
   std::string header_;
   std::int64_t file_bytes_ = 0;
   std::map<std::string, TensorInfo> tensors_;

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "runtime/checkpoint/model_export.h"
+#include "runtime/checkpoint/export_plan.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "tests/checkpoint/fake_run.h"
 #include "tests/support/temp_folder.h"
@@ -55,8 +55,10 @@ TEST_F(Export, RanksAndACheckpointGiveTheSameFolder) {
   save(root_.path(), 2, {10});
   const Reader checkpoint(root_.path() / "checkpoint-10");
   FileClaims none;
-  export_checkpoint(checkpoint, model_of(checkpoint, FloatType::kF32), root_.path() / "alone", none,
-                    say_nothing);
+  Group alone;
+  const ExportPart part = plan_export(checkpoint, {}, say_nothing).at(0);
+  export_model(OutputFolder(root_.path() / "alone"), part.model, part.ranges, part.read, alone, none,
+               ignore_progress, say_nothing);
   for (const std::string& name : names_in(out_)) {
     EXPECT_EQ(read_file(root_.path() / "alone" / name), read_file(out_ / name));
   }

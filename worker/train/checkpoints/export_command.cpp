@@ -3,8 +3,9 @@
 #include <string_view>
 
 #include "runtime/base/text.h"
-#include "runtime/checkpoint/model_export.h"
+#include "runtime/checkpoint/export_plan.h"
 #include "runtime/checkpoint/start.h"
+#include "runtime/hub/hub.h"
 #include "runtime/onnx/file/graph_export.h"
 #include "worker/train/checkpoints/folder_model.h"
 #include "worker/train/commands.h"
@@ -16,11 +17,12 @@ namespace fs = std::filesystem;
 using checkpoint::FloatType;
 
 constexpr std::string_view kUsage =
-    "usage: shardrun export CHECKPOINT OUT [--dtype fp32|bf16|fp16] [--overwrite_output_dir]";
+    "usage: shardrun export CHECKPOINT OUT [--dtype fp32|bf16|fp16] [--merge] "
+    "[--base_model_name_or_path MODEL] [--overwrite_output_dir]";
 
 struct ExportArguments {
   std::vector<fs::path> folders;
-  FloatType type = FloatType::kF32;
+  checkpoint::ExportRequest request;
   bool overwrite = false;
 };
 
@@ -35,10 +37,18 @@ FloatType parse_type(const std::string& text) {
 ExportArguments parse_export(const std::vector<std::string>& words) {
   ExportArguments arguments;
   for (auto word = words.begin(); word != words.end(); ++word) {
-    if (*word == "--dtype") {
-      arguments.type = parse_type(++word == words.end() ? "" : *word);
-    } else if (word->starts_with("--dtype=")) {
-      arguments.type = parse_type(word->substr(word->find('=') + 1));
+    const std::string option = word->substr(0, word->find('='));
+    const auto value = [&] {
+      if (option != *word) return word->substr(option.size() + 1);
+      return word + 1 == words.end() ? std::string() : *++word;
+    };
+    if (option == "--dtype") {
+      arguments.request.type = parse_type(value());
+    } else if (option == "--base_model_name_or_path" || option == "--base-model-name-or-path") {
+      arguments.request.base_model = value();
+      if (arguments.request.base_model.empty()) throw InputError("{} needs a folder or a hub id", option);
+    } else if (*word == "--merge") {
+      arguments.request.merge = true;
     } else if (*word == "--overwrite_output_dir" || *word == "--overwrite-output-dir") {
       arguments.overwrite = true;
     } else if (word->empty() || word->starts_with('-')) {
@@ -49,6 +59,9 @@ ExportArguments parse_export(const std::vector<std::string>& words) {
   }
   if (arguments.folders.size() != 2) {
     throw InputError("export takes two folders, not {}; {}", arguments.folders.size(), kUsage);
+  }
+  if (!arguments.request.base_model.empty() && !arguments.request.merge) {
+    throw InputError("--base_model_name_or_path applies only to a merge; add --merge, or remove it");
   }
   return arguments;
 }
@@ -91,36 +104,58 @@ void claim_destination(const fs::path& to, const checkpoint::ModelExport& model,
   }
 }
 
-void export_newest(const ExportArguments& arguments) {
-  const fs::path& to = arguments.folders[1];
-  checkpoint::Group alone;
-  const auto source = checkpoint::open_newest(arguments.folders[0], alone, ignore_progress, tell);
-  checkpoint::ModelExport model = checkpoint::model_of(*source, arguments.type);
-  const bool is_graph = model.attachments.contains(onnx::kSkeletonFile);
-  if (is_graph && arguments.type != FloatType::kF32) {
-    throw InputError("--dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
-  }
-  if (is_graph) onnx::export_as_graph(model, model.attachments.at(onnx::kSkeletonFile));
-  if (checkpoint::is_checkpoint(to)) {
-    throw InputError("{} is a checkpoint, and exporting into it would damage it; name another folder",
-                     to.string());
-  }
-  checkpoint::FileClaims claims = claims_of(*source);
-  claim_destination(to, model, arguments.overwrite, claims);
+fs::path fetch_model(const std::string& name, const std::string& revision) {
+  const hub::Request request{
+      .name_or_path = name, .revision = revision, .files = {checkpoint::kConfigFile}, .weights = true};
+  return hub::fetch(request, ignore_progress, tell);
+}
+
+void write_part(const checkpoint::Reader& source, const checkpoint::ExportPart& part, const fs::path& to,
+                checkpoint::FileClaims& claims) {
+  const checkpoint::ModelExport& model = part.model;
+  const bool is_graph = model.files != nullptr;
   try {
     checkpoint::Disk().create_folder(to);
   } catch (const Error& error) {
     throw InputError("{}", error.what());
   }
   try {
-    checkpoint::export_checkpoint(*source, model, to, claims, tell);
+    checkpoint::Group alone;
+    checkpoint::export_model(checkpoint::OutputFolder(to), model, part.ranges, part.read, alone, claims,
+                             ignore_progress, tell);
   } catch (const checkpoint::RangeError& error) {
     throw InputError("{}{}", error.what(), is_graph ? "" : "; give a wider --dtype");
   }
-  fmt::print(
-      "exported {} to {} ({}, {})\n", source->folder().string(), to.string(),
-      is_graph ? "ONNX" : checkpoint::torch_name(arguments.type),
-      format_bytes(fs::file_size(to / (is_graph ? model.files->names()[0] : checkpoint::kWeightsFile))));
+  fmt::print("exported {} to {} ({}{}, {})\n", source.folder().string(), to.string(),
+             part.description.empty() ? "" : part.description + ", ",
+             is_graph ? "ONNX" : checkpoint::torch_name(model.type),
+             format_bytes(fs::file_size(to / (is_graph ? model.files->names()[0] : model.weights_file))));
+}
+
+void export_newest(const ExportArguments& arguments) {
+  checkpoint::Group alone;
+  const auto source = checkpoint::open_newest(arguments.folders[0], alone, ignore_progress, tell);
+  checkpoint::ExportRequest request = arguments.request;
+  request.find_model = fetch_model;
+  std::vector<checkpoint::ExportPart> parts = checkpoint::plan_export(*source, request, tell);
+  if (checkpoint::ModelExport& model = parts[0].model; model.attachments.contains(onnx::kSkeletonFile)) {
+    if (request.type != FloatType::kF32) {
+      throw InputError("--dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
+    }
+    onnx::export_as_graph(model, model.attachments.at(onnx::kSkeletonFile));
+  }
+  const auto folder_of = [&](const checkpoint::ExportPart& part) {
+    return part.subfolder.empty() ? arguments.folders[1] : arguments.folders[1] / part.subfolder;
+  };
+  checkpoint::FileClaims claims = claims_of(*source);
+  for (const checkpoint::ExportPart& part : parts) {
+    if (checkpoint::is_checkpoint(folder_of(part))) {
+      throw InputError("{} is a checkpoint, and exporting into it would damage it; name another folder",
+                       folder_of(part).string());
+    }
+    claim_destination(folder_of(part), part.model, arguments.overwrite, claims);
+  }
+  for (const checkpoint::ExportPart& part : parts) write_part(*source, part, folder_of(part), claims);
 }
 
 /// `source` itself, and the checkpoints in it.
