@@ -33,7 +33,7 @@ def in_block() -> bool:
 def offer(tensor: torch.Tensor, label: str | None = None) -> None:
     """Shards the tensor, if every rank offers one with this label and size."""
     if _is_builder():
-        _native.offer_to_init(tensor, label or f"of shape {list(tensor.shape)}")
+        _native.offer_to_init(tensor, label or f"of shape {list(tensor.size())}")
 
 
 def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -45,15 +45,23 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | Non
 
 
 def _set_data(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """Module.to() and its kin come this way too."""
-    if not is_init_sharded(parameter):
-        _DATA.__set__(parameter, values)
-    elif _native.is_init_held(parameter) and _kind(parameter) == _kind(values):
+    """Module.to() and its kin come this way too, and so does a lazy module's first call."""
+    if _native.is_init_held(parameter) and _kind(parameter) == _kind(values):
         # GatheredParameters sends the other ranks what is in the storage that it gathered.
         parameter.detach().copy_(values.detach())
-    else:
-        _DATA.__set__(parameter, values)
-        offer(parameter)
+        return
+    wanted = is_init_sharded(parameter) or (in_block() and isinstance(parameter, nn.UninitializedParameter))
+    _DATA.__set__(parameter, values)
+    if wanted:
+        offer(values)
+
+
+def _set(parameter: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own set_() looks at the former storage's pointer. Parametrizations call it."""
+    if not is_init_sharded(parameter) or (parameter.requires_grad and torch.is_grad_enabled()):
+        return torch.Tensor.set_(parameter, *args, **kwargs)
+    _set_data(parameter, parameter.new_empty(0).set_(*args, **kwargs))
+    return parameter
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -104,7 +112,7 @@ def _hook_pytorch() -> None:
     wrap(nn.Parameter, "__deepcopy__", _copy_parameter)
     wrap(torch.Tensor, "__deepcopy__", _copy_tensor)
     wrap(torch.Tensor, "__reduce_ex__", _pickle)
-    for name in ("data_ptr", "untyped_storage", "numpy", "__dlpack__"):
+    for name in ("data_ptr", "untyped_storage", "numpy", "__dlpack__", "apply_"):
         wrap(torch.Tensor, name, _on_the_whole)
 
 
@@ -118,7 +126,8 @@ def sharding() -> Iterator[None]:
     _open_blocks += 1
     try:
         _hook_pytorch()
-        nn.Parameter.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
+        nn.Parameter.data = property(_DATA.__get__, _set_data)
+        nn.Parameter.set_ = _set
         yield
     finally:
         _open_blocks -= 1
@@ -128,4 +137,4 @@ def sharding() -> Iterator[None]:
 def unhook_if_done() -> None:
     """Once engines have all the shards, training need not pay for a property in Python."""
     if "data" in vars(nn.Parameter) and not _native.init_is_active():
-        del nn.Parameter.data
+        del nn.Parameter.data, nn.Parameter.set_

@@ -61,7 +61,7 @@ def _showing_only(model: nn.Module, wanted: set[torch.Tensor]) -> Iterator[None]
     unseen = set(wanted)
     hidden = []
     for module in model.modules():
-        places: list[dict[str, torch.Tensor | None]] = [module._parameters, module._buffers]  # type: ignore[list-item]
+        places: list[dict[str, torch.Tensor | None]] = [module._parameters, module._buffers]
         for place in places:
             for name, tensor in place.items():
                 if tensor is None or tensor in unseen:
@@ -90,7 +90,7 @@ def _blank(like: torch.Tensor) -> torch.Tensor:
 def _is_unset(tensor: torch.Tensor, version: int | None) -> bool:
     if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
         return tensor.is_meta or bool(tensor.isnan().any())
-    return tensor.numel() > 0 and tensor._version == version and tensor.equal(_blank(tensor))
+    return bool(tensor.numel() > 0 and tensor._version == version and tensor.equal(_blank(tensor)))
 
 
 def initialise(model: nn.Module, named: dict[str, torch.Tensor]) -> None:

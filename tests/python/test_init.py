@@ -75,6 +75,11 @@ def step(model):
     return model
 
 
+def parametrize(model):
+    nn.utils.parametrizations.orthogonal(model[0])
+    return model
+
+
 EDITS = {
     "nothing": lambda model: model,
     "tie": tie,
@@ -87,6 +92,7 @@ EDITS = {
     "copy": lambda model: initialise(copy.deepcopy(tie(model))),
     "convert": lambda model: initialise(model.double()).bfloat16(),
     "step": step,
+    "parametrize": parametrize,
 }
 
 
@@ -186,7 +192,8 @@ def test_a_rank_keeps_its_shard_of_a_model_that_only_another_still_has(world):
 @two_ranks
 def test_nothing_is_left_once_an_engine_has_the_model(world):
     with zero.Init():
-        model = mlp().to("meta").to_empty(device="cpu")
+        model = mlp().to("meta").to_empty(device="cpu").append(nn.LazyLinear(2))
+        model(torch.ones(16))
     assert all(map(is_init_sharded, model.parameters()))
     assert not any(map(is_init_sharded, mlp().parameters()))
     start(model, 3)
