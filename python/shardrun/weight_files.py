@@ -47,10 +47,13 @@ class _Mapping:
         if not file.is_file():
             raise InputError(f"{file} is missing, and with it some of the model's weights")
         if file.suffix == ".safetensors":
-            from safetensors import safe_open
+            from safetensors import SafetensorError, safe_open
 
             self._mapped = True
-            self._contents = safe_open(file, "pt")
+            try:
+                self._contents = safe_open(file, "pt")
+            except SafetensorError as error:
+                raise InputError(f"{file} is damaged or incomplete: {error}") from error
         else:
             # Files from before PyTorch 1.6 cannot be mapped.
             with file.open("rb") as start:

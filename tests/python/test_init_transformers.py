@@ -177,13 +177,16 @@ def test_a_misnamed_weight_is_an_error(world, way, name, tmp_path):
 
 
 @both_ways
-def test_a_missing_file_is_an_error(world, way, tmp_path):
+def test_a_missing_or_damaged_file_is_an_error(world, way, tmp_path):
     save("llama", tmp_path)
     on_rank_zero((tmp_path / "model.safetensors").rename, tmp_path / "a.safetensors")
     files = dict.fromkeys(load_file(tmp_path / "a.safetensors"), "a.safetensors") | {"x": "b.safetensors"}
     index = json.dumps({"metadata": {}, "weight_map": files})
     on_rank_zero((tmp_path / "model.safetensors.index.json").write_text, index)
     with pytest.raises(shardrun.InputError, match="b.safetensors is missing"):
+        globals()[way](transformers.AutoModelForCausalLM, tmp_path)
+    on_rank_zero((tmp_path / "b.safetensors").write_bytes, (tmp_path / "a.safetensors").read_bytes()[:-9])
+    with pytest.raises(shardrun.InputError, match="b.safetensors is damaged"):
         globals()[way](transformers.AutoModelForCausalLM, tmp_path)
 
 
