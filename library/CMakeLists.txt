@@ -14,6 +14,7 @@ add_library(shardrun_engine SHARED
   module.cpp
   process.cpp
   random_state.cpp
+  threads.cpp
   torch_store.cpp)
 add_library(shardrun::engine ALIAS shardrun_engine)
 set_target_properties(shardrun_engine PROPERTIES

@@ -1,4 +1,4 @@
-// On the engine's thread, LibTorch's CPU matmuls go to our kernel wherever that is faster. The key
+// On a thread that uses an engine, LibTorch's CPU matmuls go to our kernel wherever that is faster. The key
 // lies below autograd, autocast and every mode, so that nothing but the arithmetic is replaced.
 
 #include <optional>

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstdlib>
 #include <numeric>
-#include <thread>
 #include <utility>
 
 #include <ATen/ops/zeros.h>
@@ -15,6 +14,7 @@
 #include "runtime/ops/matmul.h"
 #include "runtime/optim/schedule.h"
 #include "runtime/optim/update.h"
+#include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/pointer_guard.h"
@@ -145,7 +145,6 @@ class Engine::State {
   }
 
   const Config config;
-  const std::thread::id thread = std::this_thread::get_id();
   std::vector<OptimizerConfig> groups;
   const std::size_t group_count;
   /// Shared with the gradient hooks, which may outlive this.
@@ -186,8 +185,10 @@ class Engine::State {
   }
 };
 
-Engine::Engine(ModelTensors model, const Config& config, std::vector<ParameterGroup> groups)
-    : state_(std::make_shared<State>(std::move(model), config, std::exchange(groups, {}))) {}
+Engine::Engine(ModelTensors model, const Config& config, std::vector<ParameterGroup> groups) {
+  const zero::EngineCall call;
+  state_ = std::make_shared<State>(std::move(model), config, std::exchange(groups, {}));
+}
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine::~Engine() = default;
@@ -196,8 +197,8 @@ Engine::State& Engine::state() const {
   if (!state_ || !state_->model.shards->engine) {
     throw Error("this engine is closed, or a later one has taken its parameters");
   }
-  // A guard of the user's around an earlier call may have put back the thread's former keys.
-  if (std::this_thread::get_id() == state_->thread) zero::intercept_this_thread();
+  // The thread may be new, or a guard of the user's around an earlier call may have put back its former keys.
+  zero::intercept_this_thread();
   return *state_;
 }
 
@@ -209,6 +210,7 @@ at::Tensor Engine::cast(const at::Tensor& input) const {
 }
 
 void Engine::backward(const at::Tensor& loss, bool divide, bool retain_graph) {
+  const zero::EngineCall call;
   State& self = state();
   self.check_ready("backward()");
   if (loss.defined() && loss.numel() != 1) {
@@ -230,11 +232,13 @@ void Engine::backward(const at::Tensor& loss, bool divide, bool retain_graph) {
 }
 
 void Engine::end_forward() {
+  const zero::EngineCall call;
   // Below stage 3 there is nothing to gather, and so no reason to wait for the other ranks.
   if (config().stage() == 3) state().core().end_forward();
 }
 
 std::optional<StepResult> Engine::step() {
+  const zero::EngineCall call;
   const std::optional<StepResult> result = Binding::update(*this);
   if (result && Binding::end_step(*this, state().state_source)) std::exit(kStoppedExitCode);
   return result;
@@ -272,6 +276,7 @@ bool Engine::should_save() const { return state().saves.tell_program().save(); }
 bool Engine::should_stop() const { return state().saves.tell_program().stop; }
 
 void Engine::zero_grad() {
+  const zero::EngineCall call;
   if (state().micro_steps == 0) state().core().discard_gradient();
 }
 
@@ -304,8 +309,10 @@ std::vector<OptimizerConfig> Engine::scheduled_groups() const {
 }
 
 std::int64_t Engine::steps() const {
-  if (const auto folder = Binding::recovery_point(*this, true))
+  if (const auto folder = Binding::recovery_point(*this, true)) {
+    const zero::EngineCall call;
     state().load(*folder, {.automatic_folder = ""});
+  }
   return state().model.steps();
 }
 
@@ -320,16 +327,19 @@ double Engine::loss_scale() const { return state().core().counters().loss_scaler
 
 std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folder,
                                               const SaveOptions& options) {
+  const zero::EngineCall call;
   state().check_filled();
   return state().saves.save(folder, options);
 }
 
 std::optional<LoadedCheckpoint> Engine::load_checkpoint(const std::filesystem::path& path,
                                                         const LoadOptions& options) {
+  const zero::EngineCall call;
   return state().load(path, options);
 }
 
 std::vector<NamedTensor> Engine::full_state_dict(std::optional<int> only_on) {
+  const zero::EngineCall call;
   const State& self = state();
   const bool wanted = only_on.value_or(join().rank) == join().rank;
   const std::vector<NamedTensor> buffers = self.model.buffers();
@@ -350,6 +360,7 @@ std::vector<NamedTensor> Engine::full_state_dict(std::optional<int> only_on) {
 }
 
 at::Tensor Engine::read(const at::Tensor& parameter, const std::string& slot) {
+  const zero::EngineCall call;
   zero::Engine& core = state().core();
   const int index = state().index_of(parameter);
   const std::vector<std::string> slots = core.slots(index);
@@ -359,6 +370,7 @@ at::Tensor Engine::read(const at::Tensor& parameter, const std::string& slot) {
 }
 
 void Engine::write(const at::Tensor& parameter, const at::Tensor& values, const std::string& slot) {
+  const zero::EngineCall call;
   if (slot == kGradientSlot)
     throw InputError("a gradient cannot be set; change it in a hook on the parameter");
   state().saves.note_write();
@@ -366,6 +378,7 @@ void Engine::write(const at::Tensor& parameter, const at::Tensor& values, const 
 }
 
 void Engine::close(bool keep_weights) {
+  const zero::EngineCall call;
   if (!state_ || !state_->model.shards->engine) return;
   state_->core().barrier(zero::Barrier::kClose);
   // Ranks may differ in what they keep, so all must serve the gathers.
@@ -378,9 +391,11 @@ at::Tensor placeholder(at::IntArrayRef sizes, c10::ScalarType dtype, c10::Device
   return zero::placeholder(sizes, dtype, device);
 }
 
-void guard_this_thread() { zero::check_this_thread(); }
+void guard_this_thread() { zero::intercept_this_thread(); }
 
 bool is_paged(const at::Tensor& tensor) {
+  std::optional<zero::EngineLock> lock;
+  if (zero::is_intercepted_everywhere(tensor)) lock.emplace();
   const zero::ManagedStorage* managed = zero::ManagedStorage::of(tensor);
   return managed != nullptr && managed->evictable() && !init_shards::contains(tensor);
 }

@@ -5,6 +5,7 @@
 
 #include "library/init_storage.h"
 #include "library/process.h"
+#include "runtime/zero/dispatch/engine_lock.h"
 #include "shardrun/engine.h"
 
 namespace shardrun {
@@ -12,6 +13,7 @@ namespace shardrun {
 struct GatheredParameters::Scope {
   void release(bool keep_changes) const {
     const int rank = join().rank;
+    const zero::EngineCall call;
     for (const auto& [shards, parameters] : held) {
       if (shards->engine)
         shards->engine->release(parameters, keep_changes && modifier_rank.value_or(rank) == rank);
@@ -31,6 +33,7 @@ struct GatheredParameters::Scope {
 GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& parameters,
                                        std::optional<int> modifier_rank)
     : scope_(std::make_unique<Scope>()) {
+  const zero::EngineCall call;
   const library::Process& all = library::process();
   if (modifier_rank && (*modifier_rank < 0 || *modifier_rank >= all.world.size)) {
     throw InputError("modifier_rank is {}, but the world has {} ranks", *modifier_rank, all.world.size);

@@ -130,6 +130,7 @@ void offer(const at::Tensor& tensor, const std::string& label) {
   // A guard of the user's around an earlier call may have put back the thread's former keys.
   zero::intercept_this_thread();
   InitStore::instance->offer(tensor.storage(), label);
+  if (contains(tensor)) zero::intercept_everywhere(tensor);
   // The allocator would keep the tensor's former memory beside the next one's mapped file or gather.
   constexpr std::size_t kLargeBytes = 16 << 20;
   if (tensor.storage().nbytes() >= kLargeBytes) memory::release_cached_memory();

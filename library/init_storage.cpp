@@ -41,10 +41,6 @@ void InitStorage::unpin() noexcept {
   evict_if_idle();
 }
 
-void InitStorage::check_from_other_thread(Use use) const {
-  if (evictable() || (holds_ == 0 && use == Use::kWrite)) throw Error("{}", access_message());
-}
-
 bool InitStorage::begin_write() { return holds_ == 0 && !std::exchange(writing_, true); }
 
 void InitStorage::end_write(bool /*succeeded*/) { writing_ = false; }
@@ -123,8 +119,8 @@ void InitStorage::point_storage() noexcept {
 
 std::string InitStorage::access_message() const {
   return fmt::format(
-      "zero.Init has sharded the parameter {}, so it has values only inside PyTorch's operators on the "
-      "thread that built it. Use a clone() of it, or GatheredParameters",
+      "zero.Init has sharded the parameter {}, so it has values only inside PyTorch's operators. "
+      "Use a clone() of it, or GatheredParameters",
       label_);
 }
 

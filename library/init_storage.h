@@ -33,7 +33,6 @@ class InitStorage final : public zero::ManagedStorage {
 
   void pin(Use use) override;
   void unpin() noexcept override;
-  void check_from_other_thread(Use use) const override;
   bool begin_write() override;
   void end_write(bool succeeded) override;
   void publish() override;

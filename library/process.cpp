@@ -14,6 +14,8 @@
 #include "runtime/comm/c10d_store.h"
 #include "runtime/comm/memory_store.h"
 #include "runtime/config/job.h"
+#include "runtime/zero/dispatch/engine_lock.h"
+#include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/rounds/user_collectives.h"
 #include "shardrun/binding.h"
@@ -88,6 +90,7 @@ void serve_others(int status) {
 /// A rank that has finished may still hold shards that another needs. One that has failed leaves at once.
 void serve_until_all_exit(int status, void* /*argument*/) {
   if ((status != 0 && status != kStoppedExitCode) || ::getpid() != joined_process) return;
+  zero::EngineLock::keep_forever();
   if (!joined->policy->wanted().stop) worker::restore_stop_signals();
   if (joined->device.is_cpu()) return serve_others(status);
   // exit() has destroyed this thread's thread-local objects, and with them PyTorch's current streams.
@@ -172,6 +175,7 @@ const World& join(const c10::intrusive_ptr<c10d::Store>& store, const JoinOption
   if (joined == nullptr) {
     joined = library::connect(store, options).release();
     library::joined_process = ::getpid();
+    zero::EngineLock::set_device(joined->device);
     zero::route_collectives_through(*joined->rounds);
     ::on_exit(library::serve_until_all_exit, nullptr);
   }
@@ -186,6 +190,10 @@ c10::intrusive_ptr<c10d::Store> Binding::job_store() {
   return c10::make_intrusive<comm::C10dStore>(control->store(), prefix, /*keeps_deadlines=*/true);
 }
 
-void barrier() { library::process().rounds->barrier(zero::Barrier::kExplicit); }
+void barrier() {
+  const zero::EngineCall call;
+  if (library::process().rounds->has_engines()) zero::intercept_this_thread();
+  library::process().rounds->barrier(zero::Barrier::kExplicit);
+}
 
 }  // namespace shardrun

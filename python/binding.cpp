@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "shardrun/init_shards.h"
+#include "shardrun/threads.h"
 
 namespace shardrun {
 namespace {
@@ -17,7 +18,7 @@ namespace {
 namespace py = pybind11;
 
 /// For a call that may wait for other ranks, or run autograd.
-using Blocks = py::call_guard<py::gil_scoped_release>;
+using Blocks = py::call_guard<py::gil_scoped_release, threads::Turn>;
 
 /// Python refreshes this before the engine looks. A callback would need the interpreter, which an
 /// engine may outlive.
@@ -104,7 +105,22 @@ void bind_tensors(py::module_& module) {
       .def("abandon", &GatheredParameters::abandon, Blocks());
   module.def("placeholder", &placeholder);
   module.def("is_paged", &is_paged);
+}
+
+/// Some of PyTorch's calls, such as slicing, keep the interpreter lock while their operators run.
+void wait_without_interpreter(c10::function_ref<void()> wait) {
+  if (Py_IsInitialized() == 0 || PyGILState_Check() == 0) return wait();
+  // No guard's destructor may take the lock back, since that ends a daemon thread by unwinding it.
+  PyThreadState* state = PyEval_SaveThread();
+  wait();
+  PyEval_RestoreThread(state);
+}
+
+void bind_threads(py::module_& module) {
+  threads::set_waiting(&wait_without_interpreter);
   module.def("guard_this_thread", &guard_this_thread);
+  module.def("is_intercepted_everywhere", &threads::is_intercepted_everywhere);
+  module.def("stop_other_threads", &threads::stop_others);
 }
 
 std::unique_ptr<Engine> make_engine(std::vector<NamedTensor> parameters,
@@ -174,5 +190,6 @@ PYBIND11_MODULE(_native, module) {
   shardrun::bind_init_shards(module);
   shardrun::bind_config(module);
   shardrun::bind_tensors(module);
+  shardrun::bind_threads(module);
   shardrun::bind_engine(module);
 }

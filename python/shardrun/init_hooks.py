@@ -105,8 +105,11 @@ def _on_the_whole(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs:
 
 @functools.cache
 def _hook_pytorch() -> None:
-    from .module_methods import wrap  # It imports zero, which imports this module.
+    # These import zero, which imports this module.
+    from .module_methods import wrap
+    from .threads import guard_threads
 
+    guard_threads()
     nn.modules.module.register_module_parameter_registration_hook(_on_registration)
     wrap(nn.Module, "_apply", _apply)
     wrap(nn.Parameter, "__deepcopy__", _copy_parameter)

@@ -22,6 +22,7 @@ from .module_methods import guard_modules
 from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
 from .pretrained import Pretrained
 from .shards import Shards
+from .threads import guard_threads
 from .world import init_distributed, note
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -147,7 +148,7 @@ def initialize(
     _check_groups(model, chosen)
 
     guard_modules()
-    raw_access.guard_new_threads()
+    guard_threads()
     if settings.stage == 3:
         raw_access.guard_paged_tensors()
     filling = Filling(model, world.device, saved)

@@ -4,8 +4,6 @@ Each wraps a method of PyTorch's, and changes nothing for a tensor that no engin
 """
 
 import functools
-import sys
-import threading
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -13,7 +11,7 @@ import torch
 from torch import nn
 
 from . import shards
-from ._native import Error, guard_this_thread, is_paged
+from ._native import Error, is_paged
 from .module_methods import Method, wrap
 
 
@@ -79,18 +77,6 @@ def _state_dict(original: Method, module: nn.Module, *args: Any, **kwargs: Any) 
                 copies[key] = _copy(value, "cpu")
             state[name] = copies[key].detach()
     return state
-
-
-@functools.cache
-def guard_new_threads() -> None:
-    """A profile function is the one thing that Python runs in every new thread. This one then steps aside."""
-    profiler = threading.getprofile()
-
-    def begin(*_event: Any) -> None:
-        sys.setprofile(profiler)
-        guard_this_thread()
-
-    threading.setprofile(begin)
 
 
 @functools.cache

@@ -1,5 +1,5 @@
 # All that a model needs to know of an engine.
-shardrun_library(zero_access SOURCES dispatch/embedding.cpp dispatch/managed_storage.cpp
+shardrun_library(zero_access SOURCES dispatch/embedding.cpp dispatch/engine_lock.cpp dispatch/managed_storage.cpp
   PUBLIC shardrun::torch PRIVATE shardrun::ops)
 
 shardrun_library(zero

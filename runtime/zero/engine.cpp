@@ -11,6 +11,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/engine_parts.h"
 #include "runtime/zero/rounds/plain_mode.h"
@@ -53,6 +54,7 @@ Engine::Engine(std::vector<Parameter> parameters, const config::EngineConfig& co
                c10::Device device, EngineOptions options) {
   {
     const PlainMode plain;
+    for (const Parameter& parameter : parameters) intercept_everywhere(parameter.tensor);
     parts_ = std::make_unique<Parts>(std::move(parameters), config, rounds, device, std::move(options));
   }
   intercept_this_thread();
@@ -74,6 +76,7 @@ void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step, 
     parts_->in_backward = true;
     const auto done = c10::make_scope_exit([this] { parts_->in_backward = false; });
     const at::Tensor wide = loss.to(at::kFloat);
+    const LentEngineLock lent;
     wide.backward(at::full(wide.sizes(), weight * parts_->scaler.scale(), wide.options()), retain_graph);
   }
   parts_->gradients->end_backward();

@@ -71,7 +71,7 @@ struct EngineOptions {
 };
 
 /// Trains any set of parameters at any ZeRO stage; see Note [One step]. It sees the model's tensors, never
-/// the model. Use it on the thread that created it.
+/// the model. Where other threads may use it, call it under an EngineCall; see Note [Threads].
 ///
 /// A pass is whatever a rank computes, which may be nothing, followed by backward() or end_forward(). The
 /// caller may use the Collectives itself after a barrier, or after a pass if all ranks have made equally

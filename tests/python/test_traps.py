@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import shardrun
@@ -156,34 +155,6 @@ def test_a_pointer_is_refused_by_name(world, access):
     start(model, 3)
     with pytest.raises(shardrun.Error, match="parameter 2.weight is sharded.*GatheredParameters"):
         eval(access, {"w": model[2].weight, "torch": torch})
-
-
-def on_another_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
-
-
-def test_another_thread_gets_an_error_even_for_a_resident_parameter(world):
-    model = mlp()
-    expected = model[6].weight.sum().item()
-    engine = start(model, 3)
-    model(torch.ones(16))
-    assert resident_numel(model[6]) > 0
-    for index in (0, 6):
-        with pytest.raises(RuntimeError, match=f"{index}.weight is sharded.*GatheredParameters"):
-            on_another_thread(model[index].weight.sum)
-    with GatheredParameters(model[6].weight):
-        assert on_another_thread(model[6].weight.sum).item() == expected
-    train(engine)
-
-
-def test_below_stage_3_another_thread_reads_but_may_not_write(world):
-    model = mlp()
-    expected = model(torch.ones(16))
-    start(model, 2)
-    assert_same(on_another_thread(lambda: model(torch.ones(16))), expected)
-    with pytest.raises(RuntimeError, match="write to the parameter 0.bias would be lost"):
-        on_another_thread(model[0].bias.data.zero_)
 
 
 @pytest.mark.parametrize("world", [2])

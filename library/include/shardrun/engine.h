@@ -83,7 +83,7 @@ struct LoadOptions {
 /// Of a process that has saved because it was asked to stop.
 inline constexpr int kStoppedExitCode = 75;
 
-/// Trains any model at any ZeRO stage. The model is called as before, on the thread that made the engine.
+/// Trains any model at any ZeRO stage. The model is called as before, on any thread.
 ///
 /// Ranks may take different paths through it, make different numbers of passes, and use c10d's collectives
 /// anywhere. Calls marked "together" block until every rank has made them; ranks that make different ones
@@ -175,8 +175,8 @@ at::Tensor placeholder(at::IntArrayRef sizes, c10::ScalarType dtype, c10::Device
 /// memory is there only while an operator runs; clone() gives its values.
 bool is_paged(const at::Tensor& tensor);
 
-/// For a thread other than an engine's, whose operators cannot gather. From now on they throw when they
-/// read a paged tensor or write to a parameter; without this, only if the tensor is released just then.
+/// Has the mixed types in this thread's operators converted from now on. Otherwise that begins with its first
+/// use of a parameter or an engine.
 void guard_this_thread();
 
 /// While it lives, the parameters are whole on this rank, for access through pointers. Changes are kept.

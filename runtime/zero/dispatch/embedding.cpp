@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "runtime/ops/upload.h"
+#include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 
 namespace shardrun::zero {
@@ -50,6 +51,7 @@ struct UsedRows : torch::CustomClassHolder {
                                 .to(embedding.scalar_type());
     at::Tensor dense = tied_gradient ? std::exchange(*tied_gradient, {}) : at::Tensor();
     if (!dense.defined()) {
+      const EngineLock lock;
       DirectAccess* access = DirectAccess::to(embedding);
       if (access != nullptr && access->add_gradient_rows(rows, sums)) return {};
       dense = sums.new_zeros(embedding.sizes());

@@ -9,9 +9,12 @@
 #include <c10/util/SmallVector.h>
 #include <torch/library.h>
 
+#include "runtime/zero/dispatch/arguments.h"
 #include "runtime/zero/dispatch/embedding.h"
+#include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/mixed_types.h"
+#include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/rounds/user_collectives.h"
 
 // These are declared here because their header includes every operator's.
@@ -25,11 +28,19 @@ namespace {
 
 using Arguments = std::span<c10::IValue>;
 
-/// The interceptor's dispatch key. It comes before autograd's, and PyTorch itself does not use it.
-constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+/// LibTorch has no call that adds a key to a tensor, but a derived class may name the member.
+struct TensorKeys : c10::TensorImpl {
+  static constexpr auto kMember = &TensorKeys::key_set_;
+};
 
-/// Set by check_this_thread().
-thread_local bool only_checking = false;
+bool has_parameters(Arguments arguments) {
+  bool found = false;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    // The key comes first, because another thread may be changing the storage until the lock is taken.
+    found = found || is_intercepted_everywhere(tensor) || ManagedStorage::of(tensor) != nullptr;
+  });
+  return found;
+}
 
 /// Pins the parameters among one operator's arguments, for as long as it lives.
 class Pins {
@@ -52,7 +63,6 @@ class Pins {
     ManagedStorage* managed = value.isTensor() ? ManagedStorage::of(value.toTensor()) : nullptr;
     if (managed == nullptr) return;
     const ManagedStorage::Use use = find_use();
-    if (only_checking) return managed->check_from_other_thread(use);
     managed->pin(use);
     pinned_.push_back(managed);
     if (use == ManagedStorage::Use::kWrite) to_write_.push_back(managed);
@@ -119,6 +129,9 @@ std::optional<at::Tensor> embed_by_rows(c10::DispatchKeySet keys, Arguments argu
 
 void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
                           Arguments arguments) {
+  // A rank launches a collective between two rounds, so that all launch theirs in one order.
+  std::optional<EngineLock> lock;
+  if (collectives_are_routed() || has_parameters(arguments)) lock.emplace();
   // The schemas of c10d's operators do not say what they write, so any argument may be written.
   Pins pins;
   for (const c10::IValue& argument : arguments)
@@ -126,8 +139,8 @@ void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet key
   wait_for_group(op.schema(), arguments);
   pins.begin_writes();
   {
-    // The backend's threads inherit this thread's keys.
-    const c10::impl::ExcludeDispatchKeyGuard once(kKey);
+    // The backend's threads inherit this thread's keys, and must not ask for the lock.
+    const c10::impl::ExcludeDispatchKeyGuard once(kInterceptorKey);
     op.redispatchBoxed(keys, stack);
   }
   if (pins.empty()) return;
@@ -139,15 +152,18 @@ void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet key
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = std::span(*stack).last(schema.arguments().size());
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
-  if (!only_checking && schema.name().starts_with("c10d::"))
-    return intercept_collective(op, keys, stack, arguments);
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kInterceptorKey);
+  if (schema.name().starts_with("c10d::")) return intercept_collective(op, keys, stack, arguments);
+  if (!has_parameters(arguments)) return redispatch_with_matching_types(op, keys, stack);
+  if (EngineLock::works_for_holder()) return op.redispatchBoxed(keys, stack);
+  const EngineLock lock;
+  intercept_this_thread();
 
   const auto answer = [&](at::Tensor result) {
     stack->resize(stack->size() - arguments.size());
     stack->emplace_back(std::move(result));
   };
-  if (!only_checking && schema.name() == "aten::embedding" && schema.overload_name().empty()) {
+  if (schema.name() == "aten::embedding" && schema.overload_name().empty()) {
     if (std::optional<at::Tensor> found = embed_by_rows(keys, arguments)) return answer(std::move(*found));
   }
 
@@ -170,21 +186,24 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   pins.begin_writes();
   redispatch_with_matching_types(op, keys, stack);
   pins.publish_writes();
+  // This gives another tensor the parameter's storage, but not its keys.
+  if (schema.name() == "aten::set_" && ManagedStorage::of(stack->back().toTensor()) != nullptr) {
+    intercept_everywhere(stack->back().toTensor());
+  }
 }
 
 }  // namespace
 
-void intercept_this_thread() {
-  only_checking = false;
-  c10::impl::tls_set_dispatch_key_included(kKey, true);
+void intercept_this_thread() { c10::impl::tls_set_dispatch_key_included(kInterceptorKey, true); }
+
+void intercept_everywhere(const at::Tensor& tensor) {
+  c10::DispatchKeySet& keys = tensor.unsafeGetTensorImpl()->*TensorKeys::kMember;
+  keys = keys.add(kInterceptorKey);
 }
 
-void check_this_thread() {
-  only_checking = true;
-  c10::impl::tls_set_dispatch_key_included(kKey, true);
-}
+bool is_intercepted_everywhere(const at::Tensor& tensor) { return tensor.key_set().has(kInterceptorKey); }
 
-bool intercepting() { return !only_checking && c10::impl::tls_is_dispatch_key_included(kKey); }
+bool intercepting() { return c10::impl::tls_is_dispatch_key_included(kInterceptorKey); }
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());

@@ -18,9 +18,9 @@ namespace shardrun::zero {
 // until the operator returns. Backward operators and recomputation are intercepted too, so the engine needs
 // no hooks on modules. Outside an operator, an evicted parameter's pointer throws (pointer_guard.h).
 
-/// Lets a layer exchange data with the engine more cheaply than through operators and autograd. Call it on
-/// the engine's thread or in its backward passes. The engine may decline any call, and the caller then falls
-/// back on ordinary operators.
+/// Lets a layer exchange data with the engine more cheaply than through operators and autograd. Where
+/// other threads may use the engine, call it under an EngineLock. The engine may decline any call, and the
+/// caller then falls back on ordinary operators.
 class DirectAccess {
  public:
   /// Returns null for a tensor that is not an engine's parameter.
@@ -53,10 +53,6 @@ class ManagedStorage {
   /// Called before an operator. The storage then has its values until the matching unpin().
   virtual void pin(Use use) = 0;
   virtual void unpin() noexcept = 0;
-
-  /// Replaces pin() on a thread other than the engine's, which cannot gather. Throws if the use is not safe
-  /// there.
-  virtual void check_from_other_thread(Use use) const = 0;
 
   /// Called around an operator that writes, while it is pinned; see Note [Writes to parameters]. If
   /// begin_write() returns false, the write is tracked already and end_write() must not follow.

@@ -7,6 +7,8 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include "runtime/zero/dispatch/engine_lock.h"
+
 namespace shardrun::zero {
 
 GradientHook::GradientHook(at::Tensor parameter, std::function<void(const at::Tensor& gradient)> take)
@@ -24,6 +26,7 @@ void GradientHook::renew() {
   accumulator_ = std::move(current);
   key_ = accumulator_->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
       [this](const variable_list& outputs, const variable_list& /*inputs*/) {
+        const EngineLock lock;
         const at::Tensor gradient = std::exchange(parameter_.mutable_grad(), {});
         if (gradient.defined()) take_(gradient);
         return outputs;

@@ -5,11 +5,13 @@
 #include <utility>
 #include <vector>
 
+#include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
 #include "runtime/base/error.h"
 #include "runtime/comm/collectives.h"
 #include "runtime/zero/rounds/plain_mode.h"
+#include "runtime/zero/rounds/user_collectives.h"
 
 namespace shardrun::zero {
 namespace {
@@ -43,8 +45,11 @@ Rounds::Participant::Participant(Rounds& rounds, Services services) : rounds_(ro
 Rounds::Participant::~Participant() { rounds_.services_.erase(number_); }
 
 void Rounds::Participant::gather(int unit, std::string_view name) {
-  rounds_.serve_until(rounds_.backward() ? Need{Kind::kBackward, number_, backward_index(unit, false)}
-                                         : Need{Kind::kForward, number_, forward_index(unit, false)},
+  // Another thread's gather must not come late, or this rank would serve reductions before it has its part of
+  // them, and the gradient's rounding would depend on timing.
+  const bool backward = rounds_.backward() && torch::autograd::get_current_graph_task_id() >= 0;
+  rounds_.serve_until(backward ? Need{Kind::kBackward, number_, backward_index(unit, false)}
+                               : Need{Kind::kForward, number_, forward_index(unit, false)},
                       name);
 }
 
@@ -115,6 +120,7 @@ void Rounds::serve_until(const Need& need, std::string_view name, const UserColl
   if (::getpid() != process_) {
     throw Error("a forked process, such as a data loader's, cannot use a sharded model; give it copies");
   }
+  if (need.kind == Kind::kEndOfPass || need.kind == Kind::kBarrier) route_this_thread();
   const PlainMode plain;
   while (true) {
     const Round round = exchange(need, name);

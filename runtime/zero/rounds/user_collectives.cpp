@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <string>
-#include <thread>
 
 #include <fmt/format.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -15,7 +14,7 @@ namespace shardrun::zero {
 namespace {
 
 Rounds* routed_rounds = nullptr;
-std::thread::id routed_thread;
+thread_local bool thread_is_routed = false;
 
 template <typename T>
 c10::intrusive_ptr<T> find_object(std::span<const c10::IValue> values) {
@@ -47,14 +46,18 @@ UserCollective describe(const c10d::ProcessGroup& group, const c10::FunctionSche
 
 void route_collectives_through(Rounds& rounds) {
   routed_rounds = &rounds;
-  routed_thread = std::this_thread::get_id();
+  route_this_thread();
+}
+
+void route_this_thread() { thread_is_routed = true; }
+
+bool collectives_are_routed() {
+  return (thread_is_routed || torch::autograd::get_current_graph_task_id() >= 0) &&
+         routed_rounds != nullptr && routed_rounds->collectives().world_size() > 1;
 }
 
 void wait_for_group(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
-  if (routed_rounds == nullptr || routed_rounds->collectives().world_size() == 1) return;
-  const bool ours =
-      std::this_thread::get_id() == routed_thread || torch::autograd::get_current_graph_task_id() >= 0;
-  if (!ours || !routed_rounds->has_engines()) return;
+  if (!collectives_are_routed() || !routed_rounds->has_engines()) return;
   const auto group = find_object<c10d::ProcessGroup>(arguments);
   if (!group || group->getSize() == 1) return;
   routed_rounds->wait_for_group(describe(*group, schema, arguments));

@@ -36,13 +36,6 @@ void ParameterStorage::unpin() noexcept {
   if (holds_ == 0) weights_->unpin(index_);
 }
 
-void ParameterStorage::check_from_other_thread(Use use) const {
-  if (evictable()) throw Error("{}", access_message());
-  if (holds_ > 0 || use != Use::kWrite) return;
-  throw Error("a write to the parameter {} would be lost; make it on the thread that made the engine",
-              parameter_.name);
-}
-
 bool ParameterStorage::begin_write() {
   if (holds_ > 0 || before_.defined()) return false;
   const PlainMode plain;
@@ -143,8 +136,8 @@ void ParameterStorage::reclaim(bool always) {
 
 std::string ParameterStorage::access_message() const {
   return fmt::format(
-      "the parameter {} is sharded, and has values only inside PyTorch's operators on the thread that made "
-      "the engine. Use a clone() of it, or GatheredParameters",
+      "the parameter {} is sharded, and has values only inside PyTorch's operators. "
+      "Use a clone() of it, or GatheredParameters",
       parameter_.name);
 }
 

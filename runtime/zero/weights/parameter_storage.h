@@ -30,7 +30,6 @@ class ParameterStorage final : public ManagedStorage {
 
   void pin(Use use) override;
   void unpin() noexcept override;
-  void check_from_other_thread(Use use) const override;
   bool begin_write() override;
   void end_write(bool succeeded) override;
   void publish() override;
