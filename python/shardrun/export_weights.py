@@ -105,7 +105,7 @@ def _lora_edits(layer: Any, adapter: str) -> Edits:
     variant = type(getattr(layer, "lora_variant", {}).get(adapter)).__name__
     if variant != "NoneType" and not variant.startswith("Dora"):
         raise _cannot_merge(f"LoRA's variant {variant}")
-    target = "in_proj_weight" if kind == "MultiheadAttention" else "weight"
+    target = "weight"
     settings = {"scale": layer.scaling[adapter], "transposed": bool(getattr(layer, "fan_in_fan_out", False))}
     if kind == "Embedding":
         factors = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
@@ -142,18 +142,11 @@ def _token_edits(layer: Any, adapter: str) -> Edits:
 
 
 # By exact class, since a subclass, such as one for quantized weights, computes something else.
+# MultiheadAttention is absent because PEFT's forward pass changes and replaces its base weights.
 _MERGES: dict[str, Callable[[Any, str], Edits]] = {
     **{
         f"peft.tuners.lora.layer.{kind}": _lora_edits
-        for kind in (
-            "Linear",
-            "Embedding",
-            "Conv1d",
-            "Conv2d",
-            "Conv3d",
-            "MultiheadAttention",
-            "ParamWrapper",
-        )
+        for kind in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
     },
     "peft.tuners.ia3.layer.Linear": _ia3_edits,
     "peft.tuners.trainable_tokens.layer.TrainableTokensLayer": _token_edits,

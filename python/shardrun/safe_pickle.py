@@ -15,6 +15,7 @@ import enum
 import importlib
 import inspect
 import io
+import math
 import pickle
 import sys
 import types
@@ -38,7 +39,7 @@ _LIBRARY = {
     "types": "SimpleNamespace",
     "uuid": "UUID",
     "zoneinfo": "ZoneInfo",
-    "numpy": "dtype ndarray " + " ".join(kind.__name__ for kind in numpy.sctypeDict.values()),
+    "numpy": "dtype " + " ".join(kind.__name__ for kind in numpy.sctypeDict.values()),
     "numpy.random._mt19937": "MT19937",
     "numpy.random._pcg64": "PCG64 PCG64DXSM",
     "numpy.random._philox": "Philox",
@@ -50,11 +51,12 @@ _LIBRARY = {
     "lightning.fabric.utilities.data": "AttributeDict",
     "lightning_fabric.utilities.data": "AttributeDict",
 }
+_BLANK_ARRAY = numpy.empty(0).__reduce__()[0]
 # NumPy 2 moved these two, and a file may come from either side of the move.
 _NUMPY_BUILDERS = {
     f"numpy.{core}.multiarray.{builder.__name__}": builder
     for core in ("core", "_core")
-    for builder in (numpy.empty(0).__reduce__()[0], numpy.float64(0).__reduce__()[0])
+    for builder in (_BLANK_ARRAY, numpy.float64(0).__reduce__()[0])
 }
 _RANDOM_GENERATORS = (numpy.random.RandomState, numpy.random.Generator)
 # A load calls none of these special methods, except that the key of a dict is hashed and compared.
@@ -117,6 +119,14 @@ def _finished_dtype(blank: Any, state: tuple[Any, ...]) -> Any:
         unit, count = state[8][1][:2]
         blank = numpy.dtype(f"{blank.kind}8[{count}{unit.decode()}]")
     return blank.newbyteorder(order)
+
+
+def _fill_array(array: Any, state: tuple[Any, ...]) -> None:
+    """NumPy would free values that a view still uses, and some versions read past the end of a short list."""
+    _, shape, _, _, values = state
+    if array.size or (isinstance(values, list) and len(values) != math.prod(shape)):
+        raise UnsafeObject("a malformed numpy.ndarray")
+    array.__setstate__(state)
 
 
 def _set_fields(instance: Any, state: Any) -> None:
@@ -205,7 +215,14 @@ class _Unpickler(pickle._Unpickler):
     def _call(self) -> None:
         arguments, callee = self.stack.pop(), self.stack.pop()
         target = callee.target if isinstance(callee, _Named) else None
-        if id(callee) in self._trusted:
+        if (
+            callee is _BLANK_ARRAY
+            and isinstance(arguments[0], _Named)
+            and arguments[0].target is numpy.ndarray
+        ):
+            # The class stays out of the file's reach, since its constructor can take bytes for pointers.
+            self.stack.append(numpy.empty(0))
+        elif id(callee) in self._trusted:
             self._refuse_classes(arguments)
             self.stack.append(callee(*arguments))
         elif target is getattr:
@@ -235,6 +252,8 @@ class _Unpickler(pickle._Unpickler):
         if isinstance(instance, numpy.dtype):
             self.stack[-1] = finished = _finished_dtype(instance, state)
             self.memo.update({key: finished for key, value in self.memo.items() if value is instance})
+        elif kind is numpy.ndarray:
+            _fill_array(instance, state)
         elif is_trusted and hasattr(kind, "__setstate__"):
             kind.__setstate__(instance, state)
         elif is_trusted or _is_record(kind):
@@ -244,8 +263,7 @@ class _Unpickler(pickle._Unpickler):
 
     def _fill(self, items: list[Any], in_pairs: bool) -> None:
         container = self.stack[-1]
-        kinds = dict if in_pairs else (list, collections.deque)
-        if id(type(container)) not in self._trusted and not isinstance(container, kinds):
+        if not isinstance(container, dict if in_pairs else (list, collections.deque)):
             raise self._refuse(container)
         if in_pairs:
             for key, value in zip(items[::2], items[1::2], strict=True):

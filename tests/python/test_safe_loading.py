@@ -197,6 +197,8 @@ def test_indirect_calls_are_refused(tmp_path):
         "Progress": Reduces(Progress, (None, [])),
         "Progress itself": Reduces(rebuild, (Progress, torch.Tensor, (None, []), {})),
         "Slotted itself": collections.defaultdict(Slotted),
+        "numpy.ndarray": Reduces(numpy.ndarray, ((1,), "O", bytes(8))),
+        "malformed": Reduces(*numpy.empty(0).__reduce__()[:2], (1, (9,), numpy.dtype("O"), False, [])),
         "Meter itself": [Meter],
         "Phase": Reduces(Phase, ("warm",), {"_value_": "changed"}),
         "builtins.type": Reduces(type, (1,)),
