@@ -263,13 +263,13 @@ class _Unpickler(pickle._Unpickler):
 
     def _fill(self, items: list[Any], in_pairs: bool) -> None:
         container = self.stack[-1]
-        if not isinstance(container, dict if in_pairs else (list, collections.deque)):
-            raise self._refuse(container)
-        if in_pairs:
+        if in_pairs and isinstance(container, dict):
             for key, value in zip(items[::2], items[1::2], strict=True):
                 container[key] = value
+        elif not in_pairs and isinstance(container, list | collections.deque):
+            container.extend(items)
         else:
-            type(container).extend(container, items)
+            raise self._refuse(container)
 
     def _take(self, count: int | None) -> list[Any]:
         """The last `count` items of the stack, or all since the mark."""
