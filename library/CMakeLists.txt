@@ -12,6 +12,7 @@ add_library(shardrun_engine SHARED
   init_shards.cpp
   init_storage.cpp
   module.cpp
+  pointers.cpp
   process.cpp
   random_state.cpp
   threads.cpp

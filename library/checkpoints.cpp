@@ -66,12 +66,21 @@ void check_optimizer(const zero::Engine& engine, int parameter, const TensorReco
                    fmt::join(record.slots, ", "), record.parameter.name, fmt::join(slots, ", "));
 }
 
+/// Older checkpoints name the wrappers that torch.compile puts round modules.
+std::string plain_name(std::string name) {
+  constexpr std::string_view kWrapper = "_orig_mod.";
+  for (std::size_t at = name.find(kWrapper); at != std::string::npos; at = name.find(kWrapper, at)) {
+    name.erase(at, kWrapper.size());
+  }
+  return name;
+}
+
 Match match(const Adopted& model, const std::vector<NamedTensor>& buffers, const Manifest& manifest,
             const LoadOptions& options) {
   std::map<std::string, const TensorRecord*> unclaimed;
-  for (const TensorRecord& record : manifest.tensors) unclaimed[record.parameter.name] = &record;
+  for (const TensorRecord& record : manifest.tensors) unclaimed[plain_name(record.parameter.name)] = &record;
   const auto claim = [&](const ParameterShape& own) -> const TensorRecord* {
-    const auto node = unclaimed.extract(own.name);
+    const auto node = unclaimed.extract(plain_name(own.name));
     if (node.empty()) return nullptr;
     if (node.mapped()->parameter.shape == own.shape) return node.mapped();
     throw InputError("its {} has the shape [{}], and the model's [{}]", own.name,

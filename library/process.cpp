@@ -16,6 +16,7 @@
 #include "runtime/config/job.h"
 #include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/interceptor.h"
+#include "runtime/zero/dispatch/raw_pointers.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/rounds/user_collectives.h"
 #include "shardrun/binding.h"
@@ -193,6 +194,7 @@ c10::intrusive_ptr<c10d::Store> Binding::job_store() {
 void barrier() {
   const zero::EngineCall call;
   if (library::process().rounds->has_engines()) zero::intercept_this_thread();
+  zero::publish_pointer_writes();
   library::process().rounds->barrier(zero::Barrier::kExplicit);
 }
 

@@ -105,6 +105,14 @@ void bind_tensors(py::module_& module) {
       .def("abandon", &GatheredParameters::abandon, Blocks());
   module.def("placeholder", &placeholder);
   module.def("is_paged", &is_paged);
+  // These take the engines' lock themselves, as operators do.
+  using WithoutInterpreter = py::call_guard<py::gil_scoped_release>;
+  module.def("is_managed", &Pointers::is_managed);
+  module.def("use_pointer", &Pointers::use, WithoutInterpreter());
+  module.def("end_pointer_scope", &Pointers::end_scope, WithoutInterpreter());
+  module.def("pinned_bytes", &Pointers::pinned_bytes);
+  module.def("begin_kernel_turn", &Pointers::begin_turn);
+  module.def("end_kernel_turn", &Pointers::end_turn);
 }
 
 /// Some of PyTorch's calls, such as slicing, keep the interpreter lock while their operators run.

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import export_plan, safe_pickle
 from ._native import InputError
+from .shards import plain_name
 
 _LATEST = "latest"
 _STATE = "python_state.pt"
@@ -30,8 +31,10 @@ def model_extra_state(model: nn.Module) -> dict[str, Any]:
 
 
 def restore_extra_state(model: nn.Module, extra_state: dict[str, Any]) -> None:
-    for name in model_extra_state(model).keys() & extra_state.keys():
-        model.get_submodule(name.rpartition(".")[0]).set_extra_state(extra_state[name])
+    saved = {plain_name(name): state for name, state in extra_state.items()}
+    for name in model_extra_state(model):
+        if plain_name(name) in saved:
+            model.get_submodule(name.rpartition(".")[0]).set_extra_state(saved[plain_name(name)])
 
 
 def random_state() -> bytes:

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _native, checkpoints
+from . import _native, checkpoints, pointer_scopes
 from ._native import Error, InputError
 from .loader import Loader
 from .optimizers import AdoptedOptimizer, used
 from .saving import Loaded, Saving
-from .shards import Shards
+from .shards import Shards, names_with_wrappers, plain_name
 from .world import barrier, init_distributed
 
 
@@ -80,10 +80,21 @@ class Engine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model. Its inputs keep their types until they meet a weight."""
         self._saving.has_run = True
+        # What follows cannot be traced, and only saves memory and time.
+        if torch.compiler.is_compiling():
+            return self.module(*args, **kwargs)
+        pointer_scopes.end_at_engine_call()
         outputs = self.module(*args, **kwargs)
+        pointer_scopes.end_at_engine_call()
         if not torch.is_grad_enabled():
             self._native.end_forward()
         return outputs
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None, **options: Any
+    ) -> None:
+        """Compiles the model in place. Options are torch.compile's, by name or in DeepSpeed's dict."""
+        self.module.compile(**{"backend": backend} | (compile_kwargs or {}) | options)
 
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> None:
         """Adds the gradient of `loss`, divided by the accumulation steps unless `scale_wrt_gas` is false."""
@@ -301,7 +312,8 @@ class Engine(nn.Module):
         With `only_on`, the other ranks get an empty one.
         """
         tensors = self._shards.with_buffers(self.module).full_state_dict(only_on)
-        state = {named.name: named.tensor for named in tensors}
+        own_names = names_with_wrappers(self.module)
+        state = {own_names.get(named.name, named.name): named.tensor for named in tensors}
         return state | checkpoints.model_extra_state(self.module) if state else {}
 
     def save_16bit_model(self, save_dir: str | Path, save_filename: str = "pytorch_model.bin") -> bool:
@@ -314,6 +326,7 @@ class Engine(nn.Module):
             for name, tensor in self.module.state_dict(keep_vars=True).items():
                 if isinstance(tensor, torch.Tensor) and name in state:
                     state[name] = state[name].to(tensor.dtype, copy=True)
+            state = {plain_name(name): value for name, value in state.items()}
             if path.suffix == ".safetensors":
                 from safetensors.torch import save_file
 

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from . import _native, raw_access
 from ._native import InputError
 from .buffers import place_buffers
+from .compiling import support_compiling
 from .engine import Engine
 from .filling import Filling
 from .loader import Loader
@@ -57,7 +58,7 @@ def _read_config(sources: list[ConfigSource | None], model: nn.Module) -> _nativ
     return _native.Config(text, _hidden_size(model))
 
 
-def _check_model(model: nn.Module, stage: int) -> None:
+def _check_model(model: nn.Module) -> None:
     for name, module in model.named_modules():
         kind = type(module).__name__
         where = f"the module {name}" if name else "the model"
@@ -65,11 +66,6 @@ def _check_model(model: nn.Module, stage: int) -> None:
             raise InputError(f"{where} is wrapped in {kind} already; pass its .module")
         if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
             raise InputError(f"{where} is a {kind} of unknown size; call the model once before initialize")
-        if stage == 3 and (kind == "OptimizedModule" or module._compiled_call_impl is not None):
-            raise InputError(
-                f"{where} is compiled, and torch.compile's kernels cannot fetch sharded parameters; "
-                "leave torch.compile out, or use stage 2"
-            )
 
 
 def _choose_optimizer(
@@ -137,7 +133,7 @@ def initialize(
         raise InputError("initialize is on the meta device; call it after that block")
     world = init_distributed()
     settings = _read_config([config, config_params, getattr(args, "deepspeed_config", None)], model)
-    _check_model(model, settings.stage)
+    _check_model(model)
     chosen = _choose_optimizer(model, optimizer, model_parameters, settings)
     scheduler = _choose_scheduler(chosen, lr_scheduler, settings)
     adopted = AdoptedOptimizer(chosen, settings.optimizer, settings.has_scheduler) if chosen else None
@@ -149,6 +145,8 @@ def initialize(
 
     guard_modules()
     guard_threads()
+    support_compiling()
+    raw_access.guard_pointers()
     if settings.stage == 3:
         raw_access.guard_paged_tensors()
     filling = Filling(model, world.device, saved)

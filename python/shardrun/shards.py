@@ -14,9 +14,20 @@ def _storage_id(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_address(tensor))
 
 
+def plain_name(name: str) -> str:
+    """Without the wrappers that torch.compile puts round modules, so that files do not depend on them."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def names_with_wrappers(model: nn.Module) -> dict[str, str]:
+    """Undoes plain_name() for the model's parameters and buffers."""
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {plain_name(name): name for name, _ in named}
+
+
 def _persistent_buffers(model: nn.Module) -> list[_native.NamedTensor]:
     return [
-        _native.NamedTensor(f"{prefix}.{name}" if prefix else name, buffer)
+        _native.NamedTensor(plain_name(f"{prefix}.{name}" if prefix else name), buffer)
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         if name not in module._non_persistent_buffers_set
@@ -31,7 +42,10 @@ class Shards:
     ) -> None:
         self._buffers = _native.Buffers()
         self._buffers.tensors = _persistent_buffers(model)
-        parameters = [_native.NamedTensor(*named) for named in model.named_parameters(remove_duplicate=False)]
+        parameters = [
+            _native.NamedTensor(plain_name(name), parameter)
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+        ]
         self.native = _native.Engine(parameters, self._buffers, config, groups)
         self.names = {tensor: name for name, tensor in model.named_parameters() if tensor.is_floating_point()}
         for other, shards in list(live.items()):

@@ -6,6 +6,7 @@ shardrun_library(zero
   SOURCES engine.cpp engine_parts.cpp footprint.cpp
           dispatch/derived_weights.cpp
           dispatch/interceptor.cpp dispatch/mixed_types.cpp dispatch/pointer_guard.cpp
+          dispatch/raw_pointers.cpp
           gradients/gradient_hook.cpp gradients/gradients.cpp
           gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp
           rounds/rounds.cpp rounds/user_collectives.cpp

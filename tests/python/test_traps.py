@@ -146,25 +146,11 @@ def test_save_pretrained_writes_the_whole_model(world, tmp_path):
     assert_same(dict(type(model).from_pretrained(tmp_path).state_dict()), engine.full_state_dict())
 
 
-@pytest.mark.parametrize(
-    "access",
-    ["w.untyped_storage()", "int(w.data_ptr())", "w.share_memory_()", "torch.from_dlpack(w.detach()[1])"],
-)
-def test_a_pointer_is_refused_by_name(world, access):
+def test_shared_memory_is_refused_by_name(world):
     model = mlp()
     start(model, 3)
     with pytest.raises(shardrun.Error, match="parameter 2.weight is sharded.*GatheredParameters"):
-        eval(access, {"w": model[2].weight, "torch": torch})
-
-
-@pytest.mark.parametrize("world", [2])
-def test_stage_3_refuses_a_compiled_module_by_name(world):
-    model = nn.Sequential(mlp(1), torch.compile(mlp(1), backend="eager"))
-    with pytest.raises(shardrun.InputError, match="the module 1 is compiled"):
-        start(model, 3)
-    engine = start(mlp(), 3)
-    with pytest.raises(RuntimeError, match="0.weight is sharded.*torch.compile"):
-        torch.compile(engine.module, backend="eager")(torch.ones(16))
+        model[2].weight.share_memory_()
 
 
 @pytest.mark.parametrize("world", [2])

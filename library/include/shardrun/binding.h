@@ -23,4 +23,19 @@ struct Binding {
   static c10::intrusive_ptr<c10d::Store> job_store();
 };
 
+/// For a binding whose programs give the addresses of parameters to kernels. It numbers the scopes itself.
+struct Pointers {
+  /// Whether the tensor is an engine's parameter, or a view of one.
+  static bool is_managed(const at::Tensor& tensor);
+  /// Keeps such a tensor's address valid until `scope` ends or the weights change. With `may_write`, what is
+  /// written there meanwhile is kept.
+  static void use(const at::Tensor& tensor, std::int64_t scope, bool may_write);
+  static void end_scope(std::int64_t scope);
+  /// The size of the parameters that are gathered for the scope.
+  static std::int64_t pinned_bytes(std::int64_t scope);
+  /// Between these calls, which nest, other threads wait as they do for an operator on a parameter.
+  static void begin_turn();
+  static void end_turn();
+};
+
 }  // namespace shardrun

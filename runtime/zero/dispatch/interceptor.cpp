@@ -14,6 +14,7 @@
 #include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/mixed_types.h"
+#include "runtime/zero/dispatch/raw_pointers.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/rounds/user_collectives.h"
 
@@ -101,11 +102,7 @@ std::optional<at::Tensor> substitute(const std::string& name, Arguments argument
   if (name == "aten::_cudnn_rnn_flatten_weight") return arguments[0].toTensorVector().front().new_empty({0});
   // numpy() and tolist() take their pointer from this operator's result.
   if (name != "aten::resolve_neg") return std::nullopt;
-  const at::Tensor& tensor = arguments[0].toTensor();
-  ManagedStorage* managed = ManagedStorage::of(tensor);
-  if (managed->evictable()) return tensor.clone();
-  managed->expose();
-  return std::nullopt;
+  return tensor_for_array(arguments[0].toTensor());
 }
 
 /// Runs aten::embedding on only the rows in use, if it can; see Note [Embeddings by row]. It declines indices

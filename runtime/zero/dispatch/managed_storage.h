@@ -16,7 +16,8 @@ namespace shardrun::zero {
 // which its views and autograd's saved tensors share, so all of them work again once it is gathered. The
 // interceptor pins each parameter among an operator's arguments: pinning gathers it if need be, and keeps it
 // until the operator returns. Backward operators and recomputation are intercepted too, so the engine needs
-// no hooks on modules. Outside an operator, an evicted parameter's pointer throws (pointer_guard.h).
+// no hooks on modules. Outside an operator, an evicted parameter's pointer throws (pointer_guard.h), unless
+// it is pinned as Note [Raw pointers] says.
 
 /// Lets a layer exchange data with the engine more cheaply than through operators and autograd. Where
 /// other threads may use the engine, call it under an EngineLock. The engine may decline any call, and the
@@ -60,6 +61,10 @@ class ManagedStorage {
   virtual void end_write(bool succeeded) = 0;
   /// Sends the changed elements to their owners, and blocks until a round has served that.
   virtual void publish() = 0;
+  /// Whether it follows Note [Raw pointers]. If so, publish_whole() publishes every element, after a write
+  /// that nothing tracked.
+  virtual bool tracks_pointers() const { return false; }
+  virtual void publish_whole() {}
 
   /// Whether the values may be evicted once no operator has them pinned.
   virtual bool evictable() const = 0;

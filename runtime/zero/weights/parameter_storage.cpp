@@ -4,6 +4,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/zero/dispatch/pointer_guard.h"
+#include "runtime/zero/dispatch/raw_pointers.h"
 #include "runtime/zero/rounds/plain_mode.h"
 
 namespace shardrun::zero {
@@ -22,6 +23,7 @@ ParameterStorage::ParameterStorage(Context& context, int index, const std::uniqu
 }
 
 ParameterStorage::~ParameterStorage() {
+  forget_pointer_uses(*this);
   if (handed_over_) return;
   set_access_message(anchor_.storage(),
                      fmt::format("the parameter {} lost its values when its engine ended", parameter_.name));
@@ -29,6 +31,7 @@ ParameterStorage::~ParameterStorage() {
 }
 
 void ParameterStorage::pin(Use use) {
+  use == Use::kWrite ? publish_pointer_writes(*this) : write_back_arrays(*this);
   if (holds_ == 0) weights_->pin(index_, use);
 }
 
@@ -54,6 +57,14 @@ void ParameterStorage::end_write(bool succeeded) {
 
 void ParameterStorage::publish() {
   if (change_.values.defined()) context_.rounds.write(index_, parameter_.name);
+}
+
+void ParameterStorage::publish_whole() {
+  if (holds_ > 0) return;
+  const PlainMode plain;
+  const at::Tensor values = copy();
+  change_ = difference(values.view(at::kByte).bitwise_not().view(values.scalar_type()), values);
+  publish();
 }
 
 DirectAccess* ParameterStorage::direct_access(const at::Tensor& tensor) {
@@ -83,6 +94,7 @@ at::Tensor ParameterStorage::copy() {
 
 void ParameterStorage::hold() {
   if (holds_ == 0) {
+    end_pointer_uses(*this);
     const PlainMode plain;
     held_ = exposed_ ? held_.copy_(copy()) : copy();
     held_digest_ = digest(held_);
@@ -93,6 +105,7 @@ void ParameterStorage::hold() {
 
 void ParameterStorage::release(bool keep_changes) {
   if (--holds_ > 0) return;
+  forget_pointer_uses(*this);
   const PlainMode plain;
   // An array that points into the copy may outlive the hold, so an exposed one stays.
   const at::Tensor held = exposed_ ? held_ : std::exchange(held_, {});
@@ -106,6 +119,7 @@ void ParameterStorage::check_not_held() const {
 }
 
 void ParameterStorage::reclaim(bool always) {
+  always ? end_pointer_uses(*this) : publish_pointer_writes(*this);
   const at::Tensor& tensor = parameter_.tensor;
   if (tensor.sizes() != anchor_.sizes() || tensor.dtype() != anchor_.dtype() ||
       tensor.device() != anchor_.device()) {
@@ -136,8 +150,8 @@ void ParameterStorage::reclaim(bool always) {
 
 std::string ParameterStorage::access_message() const {
   return fmt::format(
-      "the parameter {} is sharded, and has values only inside PyTorch's operators. "
-      "Use a clone() of it, or GatheredParameters",
+      "the parameter {} is sharded, and has values only inside PyTorch's operators. Use a clone() of it, or "
+      "GatheredParameters, or for an extension's function call the parameter's data_ptr() in Python first",
       parameter_.name);
 }
 

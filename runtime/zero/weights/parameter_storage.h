@@ -33,6 +33,8 @@ class ParameterStorage final : public ManagedStorage {
   bool begin_write() override;
   void end_write(bool succeeded) override;
   void publish() override;
+  bool tracks_pointers() const override { return true; }
+  void publish_whole() override;
   bool evictable() const override { return holds_ == 0 && weights_->on_demand(); }
   void expose() override { exposed_ = exposed_ || holds_ > 0; }
   DirectAccess* direct_access(const at::Tensor& tensor) override;

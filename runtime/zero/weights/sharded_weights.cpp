@@ -101,6 +101,8 @@ class ShardedWeights final : public Weights {
   /// late and an oversized one may be evicted early.
   struct UnitState {
     at::Tensor buffer;
+    /// Receives a gather in place of a pinned buffer, in which a kernel may have made a write.
+    at::Tensor spare;
     /// The buffer's latest gather, and the streams that have waited for it.
     std::unique_ptr<comm::Work> gather;
     comm::StreamEvent staged;
@@ -138,10 +140,11 @@ class ShardedWeights final : public Weights {
     if (!state.buffer.defined()) {
       state.buffer = at::empty({context_.unit(unit).numel}, context_.options(context_.dtype));
     }
+    if (state.pins > 0 && !state.spare.defined()) state.spare = state.buffer.new_empty(state.buffer.sizes());
     state.staged = context_.staging.on_copy_stream([&] {
       const at::Tensor shard =
           context_.staging.fetch(source(unit), context_.shard_range(unit), context_.device);
-      state.gather = context_.collectives.all_gather(shard, state.buffer);
+      state.gather = context_.collectives.all_gather(shard, state.pins > 0 ? state.spare : state.buffer);
     });
     state.readers.clear();
   }

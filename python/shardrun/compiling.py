@@ -1,0 +1,81 @@
+"""Lets torch.compile work on an engine's parameters.
+
+A backend that runs PyTorch's operators needs nothing, since those gather by themselves. Inductor's kernels take
+pointers, so the parameters of its graphs are pinned for each run.
+"""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import addresses, custom_functions, init_hooks, pointer_scopes, raw_access
+from ._native import begin_kernel_turn, end_kernel_turn, is_managed, is_paged
+from .engine import Engine
+from .module_methods import Method, wrap
+from .pointer_scopes import Scope
+
+
+def _run_inductor_graph(original: Method, graph: Any, inputs: Sequence[Any]) -> Any:
+    # The graph empties its list to free the inputs early, so nothing here may keep the others.
+    parameters = {
+        index: value
+        for index, value in enumerate(inputs)
+        if isinstance(value, torch.Tensor) and is_managed(value)
+    }
+    if not parameters:
+        return original(graph, inputs)
+    # Other threads wait as for one operator, so that none updates the weights meanwhile.
+    begin_kernel_turn()
+    try:
+        with Scope(may_write=False) as scope:
+            for index, parameter in parameters.items():
+                scope.pin(parameter, may_write=index in graph.mutated_input_idxs)
+            return original(graph, inputs)
+    finally:
+        end_kernel_turn()
+
+
+def _compile_graph(
+    original: Method, backend: Any, module: fx.GraphModule, inputs: list[Any], **options: Any
+) -> Any:
+    # The other backends either run operator by operator, or are the user's own and expect the whole graph.
+    if backend.compiler_name not in ("inductor", "aot_eager", "aot_eager_decomp_partition"):
+        return original(backend, module, inputs, **options)
+    compiler = functools.partial(original, backend, **options)
+    if not any(isinstance(value, torch.Tensor) and is_paged(value) for value in inputs):
+        return compiler(module, inputs)
+    try:
+        from .graph_pieces import compile_in_pieces
+
+        return compile_in_pieces(compiler, module, inputs)
+    except torch._dynamo.exc.TorchDynamoException:
+        # These steer Dynamo, for example to trace again.
+        raise
+    except Exception as error:
+        whole = compiler(module, inputs)
+        logging.getLogger("shardrun").warning(
+            "shardrun: a compiled graph could not be cut into pieces (%r), so it needs memory for all its "
+            "weights and gradients at once; compile the model's blocks one by one",
+            error,
+        )
+        return whole
+
+
+@functools.cache
+def support_compiling() -> None:
+    # These take seconds to import, which a program that makes no engine need not spend.
+    from torch._dynamo import trace_rules
+    from torch._inductor.output_code import CompiledFxGraph
+
+    wrap(CompiledFxGraph, "__call__", _run_inductor_graph)
+    wrap(torch._TorchCompileInductorWrapper, "__call__", _compile_graph)
+    wrap(torch._TorchCompileWrapper, "__call__", _compile_graph)
+    # After a graph break Dynamo compiles every function that runs, unless it is told not to.
+    for module in (addresses, custom_functions, init_hooks, pointer_scopes, raw_access):
+        trace_rules.add(module.__name__)
+    for name in ("backward", "step", "zero_grad"):
+        setattr(Engine, name, torch.compiler.disable(getattr(Engine, name)))

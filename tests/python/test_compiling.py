@@ -1,0 +1,271 @@
+"""torch.compile on an engine's parameters, against plain PyTorch that compiles nothing."""
+
+import pytest
+import torch
+from python.architectures import build
+from python.test_pointers import KernelLinear, resident_numel, two_ranks
+from python.training import Unsharded, assert_same, mlp, mlp_loss, square, start, train
+from safetensors.torch import load_file
+from shardrun.compiling import support_compiling
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+# Without vector instructions, its kernels include few headers and compile in seconds.
+QUICK_INDUCTOR = {"compile_threads": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+
+
+def blocks(count=3):
+    torch.compiler.reset()
+    return nn.Sequential(*(mlp(2) for _ in range(count)))
+
+
+def plain_names(weights):
+    return {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
+
+
+def by_block(model, **options):
+    for block in model:
+        block.compile(**options)
+    return model
+
+
+def wrapped_blocks(model, **options):
+    return nn.Sequential(*(torch.compile(block, **options) for block in model))
+
+
+def compile_engine(engine, **options):
+    engine.compile(**options)
+    return engine
+
+
+def unchanged(target, **_options):
+    return target
+
+
+# What is done to the model before initialize, and to the engine after it.
+WAYS = {
+    "block.compile": (by_block, unchanged),
+    "blocks afterwards": (unchanged, lambda engine, **options: by_block(engine.module, **options)),
+    "wrapped blocks": (wrapped_blocks, unchanged),
+    "model before": (torch.compile, unchanged),
+    "model afterwards": (unchanged, lambda engine, **options: torch.compile(engine.module, **options)),
+    "engine": (unchanged, torch.compile),
+    "engine.compile": (unchanged, compile_engine),
+}
+
+
+def check_compiled(model, way, stage=3, precision="fp32", loss=mlp_loss, **options):
+    """Returns the engine and what to call. After the first step, nothing may be compiled."""
+    reference = Unsharded(model, precision).train(loss)
+    before, after = WAYS[way]
+    options = {"backend": "aot_eager", "fullgraph": True} | options
+    engine = start(before(model, **options), stage, precision)
+    compiled = after(engine, **options)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    train(engine, lambda _, at: loss(compiled, at), [0])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    with torch.compiler.set_stance("fail_on_recompile"):
+        train(engine, lambda _, at: loss(compiled, at), [1, 2])
+    reference.assert_matches(plain_names(engine.full_state_dict()))
+    return engine, compiled
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(16), nn.Linear(16, 16)
+
+    def forward(self, inputs):
+        return inputs + self.linear(self.norm(inputs)).tanh_()
+
+
+def residual(count=3):
+    torch.compiler.reset()
+    return nn.Sequential(*(Block() for _ in range(count)))
+
+
+@two_ranks
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("stage", "backend"), [(2, "eager"), (3, "eager"), (3, "aot_eager")])
+def test_every_way_to_compile_trains_and_evaluates(world, way, stage, backend):
+    model = residual()
+    engine, compiled = check_compiled(model, way, stage, backend=backend)
+    plain, inputs = nn.Sequential(Block(), Block(), Block()), torch.randn(4, 16)
+    plain.load_state_dict(plain_names(engine.full_state_dict()))
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(inputs), plain(inputs))
+
+
+class Recomputed(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, inputs):
+        for block in self.body:
+            inputs = checkpoint(block, inputs, use_reentrant=False)
+        return inputs
+
+
+@two_ranks
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("recompute", ["never", "inside the graph", "around the graphs"])
+def test_tied_frozen_and_recomputed_weights(world, precision, recompute):
+    model = blocks()
+    model[2][2].weight = model[0][0].weight
+    model[1].requires_grad_(False)
+    if recompute == "around the graphs":
+        reference = Unsharded(Recomputed(model), precision).train()
+        engine = start(Recomputed(wrapped_blocks(model, backend="aot_eager", fullgraph=True)), 3, precision)
+        reference.assert_matches(plain_names(train(engine).full_state_dict()))
+    else:
+        check_compiled(model if recompute == "never" else Recomputed(model), "engine", 3, precision)
+
+
+def test_ranks_take_different_branches_with_different_shapes(world):
+    def loss(model, at):
+        values = at.randn(3 + at.rank + at.step, 16)
+        for block in list(model)[at.rank :: at.step + 1]:
+            values = block(values)
+        return square(values)
+
+    model = residual()
+    reference = Unsharded(model).train(loss)
+    engine = start(by_block(model, backend="aot_eager", fullgraph=True), 3)
+    reference.assert_matches(train(engine, lambda _, at: loss(model, at)))
+
+
+@two_ranks
+def test_a_function_takes_and_closes_over_parameters(world):
+    def head(model):
+        def apply(values, weight):
+            return square(nn.functional.linear(values, weight[:8].tanh(), model[1][0].bias[:8]))
+
+        return apply
+
+    def loss(model, at):
+        return (compiled if at.sharded else head(model))(model(at.randn(4, 16)), model[0][0].weight)
+
+    model = blocks(2)
+    compiled = torch.compile(head(model), backend="aot_eager", fullgraph=True)
+    reference = Unsharded(model).train(loss)
+    reference.assert_matches(train(start(model, 3), lambda _, at: loss(model, at)))
+
+
+@two_ranks
+@pytest.mark.filterwarnings("ignore")
+def test_graph_breaks_at_kernels_with_raw_pointers(world):
+    class Opaque(KernelLinear):
+        forward = torch.compiler.disable(KernelLinear.forward)
+
+    model = residual(2).extend([Opaque(), Block()])
+    check_compiled(model, "engine", fullgraph=False)
+
+
+@two_ranks
+def test_a_whole_step_is_compiled(world):
+    @torch.compile(backend="aot_eager")
+    def step(inputs):
+        engine.backward(square(engine(inputs)))
+        engine.step()
+
+    model = blocks(1)
+    reference = Unsharded(model).train(lambda model, at: square(model(torch.ones(4, 16) * at.rank)))
+    engine = start(model, 3)
+    for _ in range(3):
+        step(torch.ones(4, 16) * engine.global_rank)
+    reference.assert_matches(engine)
+
+
+class Regions(nn.Module):
+    """Modes, lists, writes and dynamic sizes reach across the places where the graph is cut."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
+        self.register_buffer("scale", torch.ones(16), persistent=False)
+
+    def forward(self, inputs):
+        rows = inputs.shape[0]
+        with torch.no_grad():
+            target = self.layers[1](self.layers[0](inputs))
+        halves = self.layers[2](inputs).chunk(2, 1)
+        values = self.layers[3](inputs)
+        view = values[:, :8]
+        with torch.autocast("cpu", torch.bfloat16):
+            extra = self.layers[5](self.layers[4](inputs))
+        assert extra.dtype == torch.bfloat16
+        values.add_(extra)
+        return (view * halves[1] + halves[0]).repeat(1, 2).view(rows, 16) * self.scale - target
+
+
+@two_ranks
+def test_a_graph_is_cut_through_modes_and_aliases(world):
+    torch.compiler.reset()
+    check_compiled(Regions(), "engine", dynamic=True)
+
+
+@two_ranks
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_transformer_is_compiled_whole(world, name):
+    torch.compiler.reset()
+    dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0} if name == "gpt2" else {}
+    model, loss = build(name, num_hidden_layers=1, **dropout)
+    check_compiled(model, "model before", loss=loss, fullgraph=False)
+
+
+@two_ranks
+def test_inductor_keeps_to_the_budget(world):
+    from torch._inductor.output_code import CompiledFxGraph
+
+    # Otherwise the engine's own wrapper could be put on in the block below, and be removed at its end.
+    support_compiling()
+    model, seen, run = residual(5), [], CompiledFxGraph.__call__
+
+    def observed(graph, inputs):
+        kernels = graph.current_callable
+        graph.current_callable = lambda inputs: (seen.append(resident_numel(model)), kernels(inputs))[1]
+        try:
+            return run(graph, inputs)
+        finally:
+            graph.current_callable = kernels
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CompiledFxGraph, "__call__", observed)
+        check_compiled(model, "engine", 3, "bf16", backend="inductor", options=QUICK_INDUCTOR)
+    assert 0 < max(seen) <= 800 + 304 < sum(parameter.numel() for parameter in model.parameters())
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", [2, 3])
+def test_inductors_write_to_a_weight_is_kept(world, stage):
+    torch.compiler.reset()
+    model = mlp().bfloat16().float()
+    expected = model[2].weight.detach().clamp(-0.125, 0.125)
+    engine = start(model, stage, "bf16")
+    with torch.no_grad():
+        clamp = torch.compile(lambda weight: weight.clamp_(-0.125, 0.125), options=QUICK_INDUCTOR)
+        clamp(model[2].weight)
+    assert_same(engine.full_state_dict()["2.weight"], expected)
+
+
+@two_ranks
+@pytest.mark.parametrize("way", ["wrapped blocks", "model before"])
+def test_checkpoints_pass_between_compiled_and_plain_models(world, way, tmp_path):
+    def build_model():
+        return blocks(2).append(nn.BatchNorm1d(16).eval())
+
+    compiled = train(start(WAYS[way][0](build_model(), backend="eager"), 3))
+    expected = compiled.full_state_dict()
+    assert expected.keys() == compiled.module.state_dict().keys()
+    saved = compiled.save_checkpoint(tmp_path / "compiled")
+    assert "_orig_mod" not in (saved / "manifest.json").read_text()
+    compiled.save_16bit_model(tmp_path, "model.safetensors")
+    assert_same(load_file(tmp_path / "model.safetensors"), plain_names(expected))
+
+    plain = start(build_model(), 2)
+    plain.load_checkpoint(tmp_path / "compiled")
+    assert_same(plain.full_state_dict(), plain_names(expected))
+    train(plain).save_checkpoint(tmp_path / "plain")
+    compiled.load_checkpoint(tmp_path / "plain")
+    assert_same(plain_names(compiled.full_state_dict()), plain.full_state_dict())
