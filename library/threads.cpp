@@ -1,7 +1,7 @@
 #include "shardrun/threads.h"
 
 #include "runtime/zero/dispatch/engine_lock.h"
-#include "runtime/zero/dispatch/interceptor.h"
+#include "runtime/zero/rounds/plain_mode.h"
 
 namespace shardrun::threads {
 
@@ -11,6 +11,6 @@ Turn::~Turn() = default;
 void set_waiting(void (*wait)(c10::function_ref<void()>)) { zero::EngineLock::set_waiting(wait); }
 void stop_others() { zero::EngineLock::keep_forever(); }
 
-bool is_intercepted_everywhere(const at::Tensor& tensor) { return zero::is_intercepted_everywhere(tensor); }
+c10::DispatchKey interceptor_key() { return zero::kInterceptorKey; }
 
 }  // namespace shardrun::threads

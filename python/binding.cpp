@@ -127,7 +127,7 @@ void wait_without_interpreter(c10::function_ref<void()> wait) {
 void bind_threads(py::module_& module) {
   threads::set_waiting(&wait_without_interpreter);
   module.def("guard_this_thread", &guard_this_thread);
-  module.def("is_intercepted_everywhere", &threads::is_intercepted_everywhere);
+  module.attr("INTERCEPTOR_KEY") = static_cast<int>(threads::interceptor_key());
   module.def("stop_other_threads", &threads::stop_others);
 }
 

@@ -106,10 +106,10 @@ def _on_the_whole(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs:
 @functools.cache
 def _hook_pytorch() -> None:
     # These import zero, which imports this module.
+    from .dispatch_key import hide_dispatch_key
     from .module_methods import wrap
-    from .threads import guard_threads
 
-    guard_threads()
+    hide_dispatch_key()
     nn.modules.module.register_module_parameter_registration_hook(_on_registration)
     wrap(nn.Module, "_apply", _apply)
     wrap(nn.Parameter, "__deepcopy__", _copy_parameter)

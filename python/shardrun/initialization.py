@@ -16,6 +16,7 @@ from . import _native, raw_access
 from ._native import InputError
 from .buffers import place_buffers
 from .compiling import support_compiling
+from .dispatch_key import hide_dispatch_key
 from .engine import Engine
 from .filling import Filling
 from .loader import Loader
@@ -23,7 +24,7 @@ from .module_methods import guard_modules
 from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
 from .pretrained import Pretrained
 from .shards import Shards
-from .threads import guard_threads
+from .threads import intercept_new_threads
 from .world import init_distributed, note
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -144,9 +145,10 @@ def initialize(
     _check_groups(model, chosen)
 
     guard_modules()
-    guard_threads()
     support_compiling()
     raw_access.guard_pointers()
+    hide_dispatch_key()
+    intercept_new_threads()
     if settings.stage == 3:
         raw_access.guard_paged_tensors()
     filling = Filling(model, world.device, saved)

@@ -7,10 +7,7 @@ import threading
 import time
 from typing import Any
 
-import torch
-
 from . import _native
-from .module_methods import Method, wrap
 
 
 @atexit.register
@@ -25,7 +22,8 @@ def _stop_daemons() -> None:
         time.sleep(0.02)
 
 
-def _intercept_new_threads() -> None:
+@functools.cache
+def intercept_new_threads() -> None:
     """Without this, a thread's mixed types would be converted only from its first use of a parameter on.
 
     A profile function is the one thing that Python runs in every new thread. This one then steps aside.
@@ -37,17 +35,3 @@ def _intercept_new_threads() -> None:
         _native.guard_this_thread()
 
     threading.setprofile(begin)
-
-
-def _construct_like(original: Method, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """These constructors take the device from the tensor's first dispatch key, which may be the engine's."""
-    if _native.is_intercepted_everywhere(tensor):
-        tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return original(tensor, *args, **kwargs)
-
-
-@functools.cache
-def guard_threads() -> None:
-    _intercept_new_threads()
-    wrap(torch.Tensor, "new", _construct_like)
-    wrap(torch.Tensor, "new_tensor", _construct_like)

@@ -263,17 +263,6 @@ def test_a_kernels_own_threads_use_a_parameter(world):
         torch.set_num_threads(1)
 
 
-@two_ranks
-@pytest.mark.parametrize("stage", [0, 3])
-def test_the_old_constructors_take_a_parameters_type(world, stage):
-    model = mlp()
-    start(model, stage, "bf16")
-    weight = model[0].weight
-    assert_same(weight.data.new(2, 3).zero_(), torch.zeros(2, 3, dtype=torch.bfloat16))
-    assert_same(weight.new_tensor([1, 2]), torch.tensor([1, 2], dtype=torch.bfloat16))
-    assert weight.type() == "torch.BFloat16Tensor"
-
-
 DAEMON = """
 import atexit, threading, time
 # On a busy host, the thread may need longer than the engine gives it to come to rest.

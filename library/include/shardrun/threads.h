@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include <ATen/core/Tensor.h>
+#include <c10/core/DispatchKey.h>
 #include <c10/util/FunctionRef.h>
 
 namespace shardrun::zero {
@@ -28,7 +28,7 @@ void set_waiting(void (*wait)(c10::function_ref<void()>));
 /// For a process that exits. From now on, other threads stop at their next use of a parameter or an engine.
 void stop_others();
 
-/// Whether the tensor carries the engine's dispatch key, as a parameter and its views do.
-bool is_intercepted_everywhere(const at::Tensor& tensor);
+/// The dispatch key that parameters, their views and the threads that use them carry.
+c10::DispatchKey interceptor_key();
 
 }  // namespace shardrun::threads
