@@ -34,6 +34,14 @@ struct TensorKeys : c10::TensorImpl {
   static constexpr auto kMember = &TensorKeys::key_set_;
 };
 
+/// Tensors, autograd and autocast as PyTorch has them, without a mode, a subclass or a transform.
+constexpr c10::DispatchKeySet kOrdinaryKeys =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+    c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::BackendSelect});
+
+/// Whether this thread is inside an operator for which pass_on() has taken the key from the thread.
+thread_local bool inside_operator = false;
+
 bool has_parameters(Arguments arguments) {
   bool found = false;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
@@ -145,16 +153,35 @@ void intercept_collective(const c10::OperatorHandle& op, c10::DispatchKeySet key
   pins.publish_writes();
 }
 
+/// Most calls come from inside other operators. If one of PyTorch's own has its parameters pinned and its
+/// types agree, its inner calls need nothing. A hook that uses another parameter is still seen, by that
+/// tensor's key.
+void pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+             Arguments arguments) {
+  const TypeSet types(arguments);
+  if (inside_operator || types.mixed() || !kOrdinaryKeys.isSupersetOf(keys) ||
+      !op.schema().name().starts_with("aten::")) {
+    return redispatch_with_matching_types(op, keys, stack, types);
+  }
+  inside_operator = true;
+  c10::impl::tls_set_dispatch_key_included(kInterceptorKey, false);
+  const auto restore = c10::make_scope_exit([] {
+    inside_operator = false;
+    intercept_this_thread();
+  });
+  redispatch_with_matching_types(op, keys, stack, types);
+}
+
 /// Runs in place of every operator, and then passes the call on to the next dispatch key.
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = std::span(*stack).last(schema.arguments().size());
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kInterceptorKey);
   if (schema.name().starts_with("c10d::")) return intercept_collective(op, keys, stack, arguments);
-  if (!has_parameters(arguments)) return redispatch_with_matching_types(op, keys, stack);
+  if (!has_parameters(arguments)) return pass_on(op, keys, stack, arguments);
   if (EngineLock::works_for_holder()) return op.redispatchBoxed(keys, stack);
   const EngineLock lock;
-  intercept_this_thread();
+  if (!inside_operator) intercept_this_thread();
 
   const auto answer = [&](at::Tensor result) {
     stack->resize(stack->size() - arguments.size());
@@ -168,7 +195,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     pins.add(arguments[i], [&] { return use_of(op, schema.arguments()[i]); });
   }
-  if (pins.empty()) return redispatch_with_matching_types(op, keys, stack);
+  if (pins.empty()) return pass_on(op, keys, stack, arguments);
 
   if (std::optional<at::Tensor> result = substitute(schema.name(), arguments))
     return answer(std::move(*result));
@@ -181,7 +208,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   });
 
   pins.begin_writes();
-  redispatch_with_matching_types(op, keys, stack);
+  pass_on(op, keys, stack, arguments);
   pins.publish_writes();
   // This gives another tensor the parameter's storage, but not its keys.
   if (schema.name() == "aten::set_" && ManagedStorage::of(stack->back().toTensor()) != nullptr) {
@@ -200,7 +227,7 @@ void intercept_everywhere(const at::Tensor& tensor) {
 
 bool is_intercepted_everywhere(const at::Tensor& tensor) { return tensor.key_set().has(kInterceptorKey); }
 
-bool intercepting() { return c10::impl::tls_is_dispatch_key_included(kInterceptorKey); }
+bool intercepting() { return inside_operator || c10::impl::tls_is_dispatch_key_included(kInterceptorKey); }
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());

@@ -1,7 +1,6 @@
 #include "runtime/zero/dispatch/mixed_types.h"
 
 #include <algorithm>
-#include <bit>
 #include <iterator>
 #include <optional>
 #include <span>
@@ -32,45 +31,11 @@ constexpr std::string_view kScatters[] = {
     "scatter_reduce"};
 // clang-format on
 
-/// The floating-point types among some values. Python's numbers and 8-bit types do not count.
-class TypeSet {
- public:
-  explicit TypeSet(std::span<const c10::IValue> values) {
-    for_each_tensor(values, [this](const at::Tensor& tensor) { bits_ |= bit_of(tensor); });
-  }
-
-  static bool counts(const at::Tensor& tensor) { return tensor.defined() && bit_of(tensor) != 0; }
-  bool mixed() const { return std::popcount(bits_) > 1; }
-  bool only_16_bits() const { return bits_ == kHalf || bits_ == kBFloat16; }
-  c10::ScalarType narrow() const { return bits_ == kHalf ? at::kHalf : at::kBFloat16; }
-  c10::ScalarType wide() const { return (bits_ & kDouble) != 0 ? at::kDouble : at::kFloat; }
-
- private:
-  enum : unsigned { kHalf = 1, kBFloat16 = 2, kFloat = 4, kDouble = 8 };
-
-  static unsigned bit_of(const at::Tensor& tensor) {
-    switch (tensor.scalar_type()) {
-      case at::kHalf:
-        return kHalf;
-      case at::kBFloat16:
-        return kBFloat16;
-      case at::kFloat:
-        return kFloat;
-      case at::kDouble:
-        return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 0U : kDouble;
-      default:
-        return 0;
-    }
-  }
-
-  unsigned bits_ = 0;
-};
-
 /// One call of an operator, whose arguments lie on the dispatcher's stack.
 class TypedCall {
  public:
-  TypedCall(const c10::OperatorHandle& op, Arguments arguments)
-      : op_(op), schema_(op.schema()), arguments_(arguments), types_(arguments) {}
+  TypedCall(const c10::OperatorHandle& op, Arguments arguments, TypeSet types)
+      : op_(op), schema_(op.schema()), arguments_(arguments), types_(types) {}
 
   /// Applies the first four rules of Note [Mixed types]. Returns the type that the result must be given.
   std::optional<c10::ScalarType> convert_ahead() const {
@@ -223,10 +188,10 @@ void redispatch_or_retry(const c10::OperatorHandle& op, c10::DispatchKeySet keys
     stack->resize(below);
     stack->insert(stack->end(), kept.begin(), kept.end());
   }
-  TypedCall(op, std::span(*stack).last(kept.size())).convert_after_refusal();
+  const TypeSet given(kept);
+  TypedCall(op, std::span(*stack).last(kept.size()), given).convert_after_refusal();
   op.redispatchBoxed(keys, stack);
   // Only a kernel was missing. A compiled graph expects the type that the kernel would have given.
-  const TypeSet given(kept);
   if (!given.only_16_bits()) return;
   for (c10::IValue& result : std::span(*stack).subspan(below)) {
     if (result.isTensor() && TypeSet::counts(result.toTensor()))
@@ -237,10 +202,10 @@ void redispatch_or_retry(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 }  // namespace
 
 void redispatch_with_matching_types(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                                    torch::jit::Stack* stack) {
+                                    torch::jit::Stack* stack, TypeSet types) {
   const Arguments arguments = std::span(*stack).last(op.schema().arguments().size());
   const Derivation derivation(op, arguments);
-  const TypedCall call(op, arguments);
+  const TypedCall call(op, arguments, types);
   // The key is there only if autocast is on and has a rule for this operator.
   const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
   const std::optional<c10::ScalarType> result_type = autocast ? std::nullopt : call.convert_ahead();

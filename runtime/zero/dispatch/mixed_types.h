@@ -4,9 +4,10 @@
 
 #include <c10/core/DispatchKeySet.h>
 
+#include "runtime/zero/dispatch/arguments.h"
+
 namespace c10 {
 class OperatorHandle;
-struct IValue;
 }  // namespace c10
 
 namespace shardrun::zero {
@@ -24,8 +25,8 @@ namespace shardrun::zero {
 // The first four do not wait for a refusal, since under torch.compile only the real kernel might refuse, long
 // after the types were traced.
 
-/// Passes the call on to `keys`, with its arguments converted where PyTorch would refuse their types.
+/// Passes the call on to `keys`, with its arguments converted where PyTorch would refuse their `types`.
 void redispatch_with_matching_types(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                                    std::vector<c10::IValue>* stack);
+                                    std::vector<c10::IValue>* stack, TypeSet types);
 
 }  // namespace shardrun::zero
