@@ -1,12 +1,14 @@
 add_library(shardrun_engine SHARED
   adoption.cpp
   automatic_saves.cpp
+  binding.cpp
   buffer_terms.cpp
   byte_shard.cpp
   checkpoints.cpp
   config.cpp
   cpu_matmuls.cpp
   engine.cpp
+  engine_state.cpp
   first_values.cpp
   gathered.cpp
   init_shards.cpp

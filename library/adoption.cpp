@@ -11,6 +11,7 @@
 #include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/dispatch/pointer_guard.h"
 #include "runtime/zero/rounds/plain_mode.h"
+#include "runtime/zero/shard_access.h"
 #include "runtime/zero/state/changes.h"
 
 namespace shardrun::library {
@@ -24,11 +25,10 @@ void check_kind(const NamedTensor& parameter) {
     throw InputError("the parameter {} is on the meta device; put a placeholder() in its place",
                      parameter.name);
   }
-  if (tensor.is_complex() || tensor.layout() != c10::kStrided || !tensor.is_leaf() || tensor.is_inference() ||
-      tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+  if (tensor.scalar_type() == at::kComplexDouble || tensor.layout() != c10::kStrided || !tensor.is_leaf() ||
+      tensor.is_inference() || tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
     throw InputError(
-        "the parameter {} is not a plain, dense, real leaf tensor; complex and sparse ones, tensor "
-        "subclasses "
+        "the parameter {} is not a plain, dense leaf tensor; sparse and complex128 ones, tensor subclasses "
         "and those made in inference mode are not supported",
         parameter.name);
   }
@@ -74,10 +74,15 @@ Parameters sort_out(const std::vector<NamedTensor>& given, bool trains_all, Adop
   return parameters;
 }
 
-void assign_groups(const std::vector<ParameterGroup>& groups, const Shards& shards, Parameters& parameters) {
+void assign_groups(const std::vector<ParameterGroup>& groups, const std::vector<at::Tensor>& with_gradients,
+                   const Shards& shards, Parameters& parameters) {
+  for (const at::Tensor& tensor : with_gradients) {
+    const auto found = shards.by_tensor.find(tensor.unsafeGetTensorImpl());
+    if (found != shards.by_tensor.end()) parameters[found->second].has_state = true;
+  }
   for (int group = 0; group < std::ssize(groups); ++group) {
     for (const at::Tensor& tensor : groups[group].parameters) {
-      if (!tensor.is_floating_point()) continue;
+      if (!tensor.is_floating_point() && !tensor.is_complex()) continue;
       const auto found = shards.by_tensor.find(tensor.unsafeGetTensorImpl());
       if (found == shards.by_tensor.end()) {
         throw InputError(
@@ -99,8 +104,8 @@ std::string describe(const Parameters& parameters, const config::EngineConfig& c
   std::string text =
       fmt::format("{} {} {} {} {} {}", zero.stage, static_cast<int>(config.precision), zero.max_unit_numel,
                   zero.max_live_numel, zero.prefetch_numel, zero.persistence_threshold);
-  for (const auto& [name, tensor, group] : parameters) {
-    text += c10::str(name, tensor.sizes(), tensor.requires_grad(), group);
+  for (const auto& [name, tensor, group, has_state] : parameters) {
+    text += c10::str(name, tensor.sizes(), tensor.requires_grad(), group, has_state);
   }
   return text;
 }
@@ -135,6 +140,34 @@ std::vector<at::Tensor> clear_the_way(const Parameters& parameters) {
   return values;
 }
 
+void empty_out(const at::Tensor& parameter, const config::EngineConfig& config) {
+  const c10::ScalarType dtype =
+      parameter.is_complex() ? at::kComplexFloat : zero::compute_type(config.precision);
+  parameter.mutable_grad().reset();
+  parameter.set_data(zero::placeholder(parameter.sizes(), dtype, process().world.device));
+}
+
+void index_storages(const Parameters& parameters, Shards& shards) {
+  shards.by_storage.clear();
+  for (const zero::Parameter& parameter : parameters)
+    shards.by_storage.emplace(parameter.tensor.storage().unsafeGetStorageImpl(), shards.by_storage.size());
+}
+
+/// Returns the parameter's index in the engine, or nothing for one that is new to it.
+std::optional<int> find_present(const zero::Parameter& parameter, const Shards& shards) {
+  const c10::StorageImpl* storage = parameter.tensor.storage().unsafeGetStorageImpl();
+  for (const std::shared_ptr<Shards>& other : process().shards) {
+    const auto found = other->by_storage.find(storage);
+    if (found == other->by_storage.end()) continue;
+    const zero::Parameter& holder = other->engine->parameters()[found->second];
+    if (other.get() == &shards && holder.tensor.is_same(parameter.tensor)) return found->second;
+    if (holder.tensor.is_same(parameter.tensor))
+      throw InputError("the new parameter {} belongs to another engine; give this one a copy",
+                       parameter.name);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::vector<NamedTensor> Adopted::buffers() const {
@@ -159,7 +192,7 @@ Adopted adopt(ModelTensors model, const config::EngineConfig& config,
   Adopted adopted{.shards = std::make_shared<Shards>(), .find_buffers = std::move(model.buffers)};
   Shards& shards = *adopted.shards;
   Parameters parameters = sort_out(model.parameters, trains_all, adopted);
-  assign_groups(groups, shards, parameters);
+  assign_groups(groups, model.with_gradients, shards, parameters);
   const std::vector<NamedTensor> buffers = adopted.buffers();
 
   all.rounds->barrier(zero::Barrier::kCreate);
@@ -168,12 +201,8 @@ Adopted adopt(ModelTensors model, const config::EngineConfig& config,
   {
     const zero::PlainMode plain;
     std::vector<at::Tensor> values = clear_the_way(parameters);
-    const c10::ScalarType dtype = zero::compute_type(config.precision);
-    for (const zero::Parameter& parameter : parameters) {
-      parameter.tensor.mutable_grad().reset();
-      parameter.tensor.set_data(zero::placeholder(parameter.tensor.sizes(), dtype, all.world.device));
-      shards.by_storage.emplace(parameter.tensor.storage().unsafeGetStorageImpl(), shards.by_storage.size());
-    }
+    for (const zero::Parameter& parameter : parameters) empty_out(parameter.tensor, config);
+    index_storages(parameters, shards);
     try {
       shards.engine = std::make_unique<zero::Engine>(parameters, config, *all.rounds, all.world.device,
                                                      std::move(options));
@@ -190,6 +219,51 @@ Adopted adopt(ModelTensors model, const config::EngineConfig& config,
   }
   zero::intercept_this_thread();
   return adopted;
+}
+
+void readopt(Adopted& adopted, ModelTensors model, const std::vector<ParameterGroup>& groups,
+             const config::OptimizerConfig& optimizer) {
+  Shards& shards = *adopted.shards;
+  zero::Engine& engine = *shards.engine;
+  engine.barrier(zero::Barrier::kRebuild);
+  process().writer->wait();
+  Adopted next{.shards = std::make_shared<Shards>(), .find_buffers = std::move(model.buffers)};
+  Parameters parameters = sort_out(model.parameters, /*trains_all=*/false, next);
+  assign_groups(groups, model.with_gradients, *next.shards, parameters);
+  check_same_everywhere(describe(parameters, engine.config()), "parameters or optimizer groups");
+
+  std::vector<at::Tensor> values(parameters.size());
+  std::vector<at::Tensor> gradients(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const zero::Parameter& parameter = parameters[i];
+    const std::optional<int> present = find_present(parameter, shards);
+    if (present && !parameter.frozen() && engine.shards().discarded(*present)) {
+      throw InputError(
+          "the parameter {} joins an optimizer with a gradient that was not kept; add it before backward(), "
+          "or "
+          "after the model's zero_grad()",
+          parameter.name);
+    }
+    // One that is made of another's storage, as by Parameter(old.data), takes a copy.
+    const bool borrows =
+        !present && shards.by_storage.contains(parameter.tensor.storage().unsafeGetStorageImpl());
+    if (!present) values[i] = borrows ? parameter.tensor.detach().clone() : parameter.tensor.variable_data();
+    gradients[i] = parameter.tensor.grad();
+  }
+  engine.barrier(zero::Barrier::kRebuild);
+
+  const zero::PlainMode plain;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].tensor.mutable_grad().reset();
+    if (values[i].defined()) empty_out(parameters[i].tensor, engine.config());
+  }
+  engine.rebuild(parameters, optimizer);
+  shards.by_tensor = std::move(next.shards->by_tensor);
+  index_storages(parameters, shards);
+  next.shards = adopted.shards;
+  adopted = std::move(next);
+  fill(engine, std::move(values));
+  engine.add_gradients(gradients);
 }
 
 at::Tensor copy_of_rank_zero(const at::Tensor& tensor) {

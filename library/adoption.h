@@ -12,7 +12,7 @@ namespace shardrun::library {
 
 /// A model whose parameters an engine has taken over.
 struct Adopted {
-  /// The buffers, and the parameters that are not floating-point.
+  /// The buffers, and the parameters of integers.
   std::vector<NamedTensor> buffers() const;
   /// Updates so far, with the skipped ones.
   std::int64_t steps() const;
@@ -29,6 +29,10 @@ struct Adopted {
 /// Every rank calls it. The model is unchanged if it throws InputError.
 Adopted adopt(ModelTensors model, const config::EngineConfig& config,
               const std::vector<ParameterGroup>& groups, bool trains_all, zero::EngineOptions options);
+
+/// The same for a model or groups that have changed since. The engine keeps the state of those that stay.
+void readopt(Adopted& adopted, ModelTensors model, const std::vector<ParameterGroup>& groups,
+             const config::OptimizerConfig& optimizer);
 
 /// Rank 0's values of a tensor of any type, on the host. Every rank calls it, after a barrier.
 at::Tensor copy_of_rank_zero(const at::Tensor& tensor);

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
-#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 
 #include "library/buffer_terms.h"
 #include "library/random_state.h"
 #include "runtime/checkpoint/start.h"
+#include "runtime/optim/update.h"
 #include "runtime/zero/checkpointing.h"
 #include "runtime/zero/rounds/plain_mode.h"
 
@@ -59,9 +60,17 @@ struct Match {
   std::vector<const TensorRecord*> buffers;
 };
 
+bool has_slot(const TensorRecord& record, const std::string& slot) {
+  return std::ranges::find(record.slots, slot) != record.slots.end();
+}
+
 void check_optimizer(const zero::Engine& engine, int parameter, const TensorRecord& record) {
-  const std::vector<std::string> slots = engine.slots(parameter);
-  if (record.updates == 0 || slots.size() == 1 || record.slots == slots) return;
+  const zero::Parameter& own = engine.parameters()[parameter];
+  const std::vector<std::string> moments = optim::moment_names(engine.config().optimizer);
+  if (record.updates == 0 || own.group == zero::Parameter::kFrozen || moments.empty()) return;
+  std::vector<std::string> slots{kMasterSlot};
+  slots.insert(slots.end(), moments.begin(), moments.end());
+  if (std::ranges::is_permutation(record.slots, slots)) return;
   throw InputError("it has [{}] for {}, and this optimizer needs [{}]; load it without the optimizer's state",
                    fmt::join(record.slots, ", "), record.parameter.name, fmt::join(slots, ", "));
 }
@@ -73,6 +82,21 @@ std::string plain_name(std::string name) {
     name.erase(at, kWrapper.size());
   }
   return name;
+}
+
+/// Whether its values can only be those that the model came with.
+bool never_trained(const zero::Engine& engine, int parameter, const TensorRecord& record) {
+  const zero::Parameter& own = engine.parameters()[parameter];
+  return record.updates == 0 &&
+         (engine.frozen(parameter) || (own.tensor.is_complex() && !own.tensor.requires_grad()));
+}
+
+void leave_out_frozen(const zero::Engine& engine, Manifest& manifest) {
+  std::vector<TensorRecord> all = std::exchange(manifest.tensors, {});
+  for (int i = 0; i < std::ssize(all); ++i) {
+    if (!never_trained(engine, i, all[i])) manifest.tensors.push_back(std::move(all[i]));
+  }
+  if (manifest.tensors.size() < all.size()) manifest.values[kWithoutFrozen] = 1;
 }
 
 Match match(const Adopted& model, const std::vector<NamedTensor>& buffers, const Manifest& manifest,
@@ -90,16 +114,17 @@ Match match(const Adopted& model, const std::vector<NamedTensor>& buffers, const
   const zero::Engine& engine = *model.shards->engine;
   Match found{.parameters = std::vector<const TensorRecord*>(engine.parameters().size())};
   for (const auto& [name, index] : model.names) {
-    const TensorRecord* record = claim({name, engine.parameters()[index].tensor.sizes().vec()});
+    const TensorRecord* record = claim({name, engine.parameters()[index].shape()});
     if (record == nullptr || found.parameters[index] != nullptr) continue;
     found.parameters[index] = record;
-    if (options.training_state) check_optimizer(engine, index, *record);
+    if (options.training_state && options.optimizer_state) check_optimizer(engine, index, *record);
   }
   for (const NamedTensor& buffer : buffers) found.buffers.push_back(claim(shape_of(buffer)));
   if (!options.strict) return found;
 
-  for (std::size_t i = 0; i < found.parameters.size(); ++i) {
-    if (found.parameters[i] == nullptr)
+  for (int i = 0; i < std::ssize(found.parameters); ++i) {
+    if (found.parameters[i] == nullptr &&
+        !(manifest.values.contains(kWithoutFrozen) && never_trained(engine, i, {})))
       throw InputError("it lacks the parameter {}", engine.parameters()[i].name);
   }
   for (std::size_t i = 0; i < buffers.size(); ++i) {
@@ -109,47 +134,71 @@ Match match(const Adopted& model, const std::vector<NamedTensor>& buffers, const
   return found;
 }
 
-void load_parameters(zero::Engine& engine, const checkpoint::Reader& reader, const Match& found,
-                     bool training_state) {
+/// A frozen parameter gets its moments too, for when it is unfrozen again.
+std::vector<std::string> slots_to_load(const Shards& shards, int parameter, const TensorRecord* record,
+                                       const LoadOptions& options) {
+  const zero::Engine& engine = *shards.engine;
+  std::vector<std::string> slots;
+  if (record != nullptr) slots.emplace_back(kMasterSlot);
+  if (!options.training_state || !options.optimizer_state || !shards.trains) return slots;
+  std::set<std::string> wanted;
+  for (const std::string& slot : engine.slots(parameter)) wanted.insert(slot);
+  const std::vector<std::string> moments = optim::moment_names(engine.config().optimizer);
+  for (const std::string& slot : record != nullptr ? record->slots : std::vector<std::string>()) {
+    const bool is_moment = record->updates > 0 && std::ranges::find(moments, slot) != moments.end();
+    if (is_moment || options.other_optimizers) wanted.insert(slot);
+  }
+  wanted.erase(kMasterSlot);
+  slots.insert(slots.end(), wanted.begin(), wanted.end());
+  return slots;
+}
+
+void load_counters(Shards& shards, const Manifest& manifest, const LoadOptions& options) {
+  zero::Engine& engine = *shards.engine;
+  const zero::Counters before = engine.counters();
+  zero::restore_counters(engine, manifest);
+  if (!options.optimizer_state) {
+    zero::Counters counters = engine.counters();
+    counters.updates = before.updates;
+    counters.loss_scaler = before.loss_scaler;
+    engine.restore(counters);
+  }
+  const auto saved = manifest.values.find(kScheduleStart);
+  if (options.schedule) {
+    shards.schedule_start = saved != manifest.values.end() ? static_cast<std::int64_t>(saved->second) : 0;
+  } else {
+    shards.schedule_start += manifest.applied_steps - before.applied_steps;
+  }
+}
+
+void load_parameters(Shards& shards, const checkpoint::Reader& reader, const Match& found,
+                     const LoadOptions& options) {
+  zero::Engine& engine = *shards.engine;
   std::map<std::string, const TensorRecord*> records;
+  std::vector<std::vector<std::string>> slots;
   Manifest renamed = reader.manifest();
   renamed.tensors.clear();
-  for (std::size_t i = 0; i < found.parameters.size(); ++i) {
-    if (found.parameters[i] == nullptr) continue;
-    records[engine.parameters()[i].name] = found.parameters[i];
-    renamed.tensors.emplace_back(*found.parameters[i]).parameter.name = engine.parameters()[i].name;
+  for (int i = 0; i < std::ssize(found.parameters); ++i) {
+    const TensorRecord* record = found.parameters[i];
+    records[engine.parameters()[i].name] = record;
+    slots.push_back(slots_to_load(shards, i, record, options));
+    if (record != nullptr) renamed.tensors.emplace_back(*record).parameter.name = engine.parameters()[i].name;
   }
   const StateReader read = [&](const StateRange& range, std::span<float> out) {
-    const TensorRecord& record = *records.at(range.parameter);
-    if (std::ranges::find(record.slots, range.slot) == record.slots.end()) {
-      std::ranges::fill(out, 0.0F);
+    const TensorRecord* record = records.at(range.parameter);
+    if (record != nullptr && has_slot(*record, range.slot)) {
+      reader.read({record->parameter.name, range.slot, range.begin, range.numel}, out);
     } else {
-      reader.read({record.parameter.name, range.slot, range.begin, range.numel}, out);
+      std::ranges::fill(out, 0.0F);
     }
   };
-
-  if (records.size() == found.parameters.size()) {
-    engine.load_state(read, training_state, process().progress);
-  } else {
-    for (int i = 0; i < std::ssize(found.parameters); ++i) {
-      const zero::Parameter& parameter = engine.parameters()[i];
-      for (const std::string& slot : engine.slots(i)) {
-        const bool held = found.parameters[i] != nullptr;
-        if (slot == kMasterSlot ? !held : !training_state) continue;
-        const at::Tensor values = at::empty(parameter.tensor.sizes(), at::kFloat).zero_();
-        if (held)
-          read({parameter.name, slot, 0, values.numel()},
-               std::span(values.data_ptr<float>(), values.numel()));
-        engine.write_whole(i, slot, values);
-      }
-    }
-  }
-  if (training_state) zero::restore_counters(engine, renamed);
+  engine.load_slots(read, slots, process().progress);
+  if (options.training_state) load_counters(shards, renamed, options);
 }
 
 void load_buffer(const checkpoint::Reader& reader, const TensorRecord& record, const at::Tensor& buffer) {
   Terms terms;
-  while (std::ranges::find(record.slots, term_name(terms.size())) != record.slots.end()) {
+  while (has_slot(record, term_name(terms.size()))) {
     const StateRange range{record.parameter.name, term_name(terms.size()), 0, record.parameter.numel()};
     reader.read(range, terms.emplace_back(range.numel));
   }
@@ -185,6 +234,9 @@ fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& o
   manifest.step = step;
   manifest.temporary = kind == SaveKind::kByTheClock;
   manifest.global_batch = global_batch;
+  if (options.without_frozen) leave_out_frozen(engine, manifest);
+  if (const std::int64_t start = model.shards->schedule_start; start != 0)
+    manifest.values[kScheduleStart] = static_cast<double>(start);
   if (kind != SaveKind::kOwn) manifest.values[kAutomatic] = 1;
   if (group.sum(recoverable_engine ? 0 : 1) == 0) manifest.values[kRecoverable] = *recoverable_engine;
   std::string& run_id = model.shards->run_id;
@@ -240,7 +292,8 @@ std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path,
       throw InputError("{} does not fit the model: {}", reader->folder().string(), error.what());
     }
   });
-  load_parameters(engine, *reader, found, options.training_state);
+  if (options.inspect) options.inspect(reader->attachments());
+  load_parameters(*model.shards, *reader, found, options);
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     if (found.buffers[i] != nullptr) load_buffer(*reader, *found.buffers[i], buffers[i].tensor);
   }

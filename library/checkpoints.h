@@ -13,6 +13,9 @@ enum class SaveKind { kOwn, kRequested, kIncomplete, kByTheClock };
 inline constexpr const char* kAutomatic = "automatic";
 /// There too: the number of the engine that may be recovered from it unasked.
 inline constexpr const char* kRecoverable = "recoverable_engine";
+/// There too, if SaveOptions::without_frozen left parameters out, and if Shards::schedule_start is not 0.
+inline constexpr const char* kWithoutFrozen = "without_frozen";
+inline constexpr const char* kScheduleStart = "schedule_start";
 
 /// Returns the checkpoint's path once it is whole, or for the clock as soon as the writing has begun. It is
 /// marked as recoverable only if every rank gives `recoverable_engine`.

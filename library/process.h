@@ -21,6 +21,10 @@ struct Shards {
   std::unordered_map<const c10::TensorImpl*, int> by_tensor;
   std::unordered_map<const c10::StorageImpl*, int> by_storage;
   std::atomic<bool> abandoned = false;
+  /// Whether it has an optimizer.
+  bool trains = false;
+  /// The count of updates at which the configuration's schedule began.
+  std::int64_t schedule_start = 0;
   /// Made by the first save, or taken from a checkpoint that was loaded.
   std::string run_id;
 };

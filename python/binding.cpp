@@ -75,6 +75,8 @@ void bind_init_shards(py::module_& module) {
 void bind_config(py::module_& module) {
   py::class_<OptimizerConfig>(module, "OptimizerConfig")
       .def(py::init<const OptimizerConfig&>())
+      .def_readwrite("beta1", &OptimizerConfig::beta1)
+      .def_readwrite("beta2", &OptimizerConfig::beta2)
       .def("set", &OptimizerConfig::set)
       .def("hyperparameters", &OptimizerConfig::hyperparameters);
   module.def("torch_optimizers", &config::torch_optimizers);
@@ -131,26 +133,62 @@ void bind_threads(py::module_& module) {
   module.def("stop_other_threads", &threads::stop_others);
 }
 
-std::unique_ptr<Engine> make_engine(std::vector<NamedTensor> parameters,
-                                    const std::shared_ptr<Buffers>& buffers, const Config& config,
+ModelTensors model_of(std::vector<NamedTensor> parameters, const std::shared_ptr<Buffers>& buffers,
+                      std::vector<at::Tensor> with_gradients) {
+  return {.parameters = std::move(parameters),
+          .buffers = [buffers] { return buffers->tensors; },
+          .with_gradients = std::move(with_gradients)};
+}
+
+std::unique_ptr<Engine> make_engine(ModelTensors model, const Config& config,
                                     std::vector<ParameterGroup> groups) {
   const py::gil_scoped_release released;
-  ModelTensors model{.parameters = std::move(parameters), .buffers = [buffers] { return buffers->tensors; }};
   return std::make_unique<Engine>(std::move(model), config, std::move(groups));
 }
 
-py::object load(Engine& engine, const std::filesystem::path& path, bool training_state, bool strict,
-                const std::string& automatic_folder) {
+py::dict as_bytes(const Attachments& attachments) {
+  py::dict files;
+  for (const auto& [name, bytes] : attachments) files[name.c_str()] = py::bytes(bytes);
+  return files;
+}
+
+py::object load(Engine& engine, const std::filesystem::path& path, LoadOptions options,
+                const std::string& automatic_folder, const py::function& inspect) {
+  options.automatic_folder = automatic_folder;
+  options.inspect = [&](const Attachments& attachments) {
+    const py::gil_scoped_acquire acquired;
+    inspect(as_bytes(attachments));
+  };
   std::optional<LoadedCheckpoint> loaded;
   {
     const py::gil_scoped_release released;
-    loaded = engine.load_checkpoint(
-        path, {.training_state = training_state, .strict = strict, .automatic_folder = automatic_folder});
+    loaded = engine.load_checkpoint(path, options);
   }
   if (!loaded) return py::none();
-  py::dict attachments;
-  for (const auto& [name, bytes] : loaded->attachments) attachments[name.c_str()] = py::bytes(bytes);
-  return py::make_tuple(loaded->path, attachments, py::bytes(loaded->rank_state));
+  return py::make_tuple(loaded->path, py::bytes(loaded->rank_state));
+}
+
+void bind_shards(py::module_& module) {
+  py::class_<ParameterShards>(module, "ParameterShards")
+      .def(py::init<Engine&>(), py::keep_alive<1, 2>())
+      .def("frozen", &ParameterShards::frozen)
+      .def("slots", &ParameterShards::slots)
+      .def("updates", &ParameterShards::updates)
+      .def("set_updates", &ParameterShards::set_updates)
+      .def("has_gradient", &ParameterShards::has_gradient, Blocks())
+      .def("gradient_norm", &ParameterShards::gradient_norm, Blocks())
+      .def("gather", &ParameterShards::gather, Blocks())
+      .def("wait_for_passes", &ParameterShards::wait_for_passes)
+      .def("begin_edit", &ParameterShards::begin_edit, Blocks())
+      .def("place", &ParameterShards::place)
+      .def("piece", &ParameterShards::piece, Blocks())
+      .def("store", &ParameterShards::store, Blocks())
+      .def("remove", &ParameterShards::remove, Blocks())
+      .def("assign", &ParameterShards::assign, Blocks())
+      .def("drop_gradients", &ParameterShards::drop_gradients, Blocks())
+      .def("gather_pieces", &ParameterShards::gather_pieces, Blocks())
+      .def("prepare_update", &ParameterShards::prepare_update, Blocks())
+      .def("publish_update", &ParameterShards::publish_update, Blocks());
 }
 
 void bind_engine(py::module_& module) {
@@ -158,9 +196,25 @@ void bind_engine(py::module_& module) {
       .def_readonly("grad_norm", &StepResult::grad_norm)
       .def_readonly("skipped", &StepResult::skipped);
   py::class_<SaveOptions>(module, "SaveOptions")
-      .def(py::init<Attachments, std::int64_t, std::string, std::optional<std::filesystem::path>>());
+      .def(py::init<Attachments, std::int64_t, std::string, std::optional<std::filesystem::path>, bool>());
+  py::class_<LoadOptions>(module, "LoadOptions")
+      .def(py::init<>())
+      .def_readwrite("training_state", &LoadOptions::training_state)
+      .def_readwrite("strict", &LoadOptions::strict)
+      .def_readwrite("optimizer_state", &LoadOptions::optimizer_state)
+      .def_readwrite("schedule", &LoadOptions::schedule)
+      .def_readwrite("other_optimizers", &LoadOptions::other_optimizers);
+  py::class_<UpdateOptions>(module, "UpdateOptions")
+      .def(py::init<std::function<double()>, std::vector<at::Tensor>>());
+  py::class_<ModelTensors>(module, "ModelTensors").def(py::init(&model_of));
+  module.def("plain_backward", &Binding::plain_backward, Blocks());
   py::class_<Engine>(module, "Engine")
       .def(py::init(&make_engine))
+      .def("rebuild", &Binding::rebuild, Blocks())
+      .def("count_plain_backward",
+           [](Engine& engine, const std::optional<at::Tensor>& loss) {
+             return Binding::count_plain_backward(engine, loss.value_or(at::Tensor()));
+           })
       .def("backward", &Engine::backward, Blocks())
       .def("end_forward", &Engine::end_forward, Blocks())
       .def("update", &Binding::update, Blocks())
@@ -200,4 +254,5 @@ PYBIND11_MODULE(_native, module) {
   shardrun::bind_tensors(module);
   shardrun::bind_threads(module);
   shardrun::bind_engine(module);
+  shardrun::bind_shards(module);
 }

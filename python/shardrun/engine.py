@@ -9,19 +9,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from . import _native, checkpoints, pointer_scopes
 from ._native import Error, InputError
 from .loader import Loader
-from .optimizers import AdoptedOptimizer, used
 from .saving import Loaded, Saving
-from .shards import Shards, names_with_wrappers, plain_name
+from .shards import names_with_wrappers, plain_name
+from .stepping import Stepping
 from .world import barrier, init_distributed
-
-
-def _refuse_optimizer_state(*_args: Any) -> NoReturn:
-    raise Error("the optimizer's state is sharded in the engine; use save_checkpoint and load_checkpoint")
 
 
 class Engine(nn.Module):
@@ -30,43 +25,31 @@ class Engine(nn.Module):
     Every rank calls a method that says "together"; ranks may differ in all else.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        shards: Shards,
-        config: _native.Config,
-        adopted: AdoptedOptimizer | None,
-        lr_scheduler: Any,
-        loader: Loader | None,
-    ) -> None:
+    def __init__(self, stepping: Stepping, lr_scheduler: Any, loader: Loader | None) -> None:
         super().__init__()
-        self.module = module
-        self.training = module.training
-        self.optimizer = adopted.optimizer if adopted else None
+        self.module = stepping.model
+        self.training = self.module.training
+        self.optimizer = stepping.main.optimizer if stepping.main else None
         world = init_distributed()
         self.device = world.device
         self.global_rank = world.rank
         self.local_rank = world.local_rank
         self.world_size = world.size
 
-        self._shards = shards
-        self._native = shards.native
-        self._config = config
-        self._adopted = adopted
-        self._accumulation_steps = config.accumulation_steps
+        self._stepping = stepping
+        self._shards = stepping.shards
+        self._native = stepping.shards.native
+        self._config = stepping.config
+        self._accumulation_steps = self._config.accumulation_steps
         self._boundary: bool | None = None
-        self._just_stepped = False
         self._in_step = False
         self._applied = False
         self._loader = loader
-        self._saving = Saving(module, shards, adopted, lr_scheduler, loader)
+        self._saving = Saving(stepping, lr_scheduler, loader)
         self._last_step: _native.StepResult | None = None
-        groups = self.optimizer.param_groups if self.optimizer else []
-        self._optimized = [p for group in groups for p in group["params"] if p.is_floating_point()]
-        self._frozen = [parameter for parameter in self._optimized if not parameter.requires_grad]
-        if adopted:
-            adopted.show(self._native.scheduled_groups())
-            self._take_over(adopted.optimizer)
+        stepping.take_over(self._update)
+        if stepping.main:
+            stepping.main.show(self._native.scheduled_groups())
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -80,10 +63,12 @@ class Engine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model. Its inputs keep their types until they meet a weight."""
         self._saving.has_run = True
-        # What follows cannot be traced, and only saves memory and time.
+        # What follows cannot be traced. It saves memory and time, or happens at the backward pass too.
         if torch.compiler.is_compiling():
             return self.module(*args, **kwargs)
         pointer_scopes.end_at_engine_call()
+        if torch.is_grad_enabled():
+            self._stepping.follow_changes()
         outputs = self.module(*args, **kwargs)
         pointer_scopes.end_at_engine_call()
         if not torch.is_grad_enabled():
@@ -98,8 +83,10 @@ class Engine(nn.Module):
 
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> None:
         """Adds the gradient of `loss`, divided by the accumulation steps unless `scale_wrt_gas` is false."""
+        self._stepping.before_backward()
         self._native.backward(loss, scale_wrt_gas, retain_graph)
-        self._just_stepped = False
+        self._stepping.note_pass(plain=False)
+        self._stepping.follow_changes()
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-step. At an accumulation boundary, together: updates, and moves the scheduler.
@@ -108,20 +95,26 @@ class Engine(nn.Module):
         """
         if self.optimizer is None:
             raise InputError("there is no optimizer; pass one to initialize, or add one to the configuration")
+        if self._stepping.had_plain_pass and self._accumulation_steps > 1:
+            raise InputError(
+                "the gradient comes from a plain backward(), which does not divide by the accumulation steps; "
+                "call engine.backward(loss), or else optimizer.step() in place of engine.step()"
+            )
         self._saving.micro_steps += 1
-        self._applied = self._just_stepped = False
+        self._applied = self._stepping.just_stepped = False
         if self._loader is not None:
             self._loader.note_step()
         if not self._native.at_boundary():
-            self._native.update()
-            self._just_stepped = True
+            self._native.update(_native.UpdateOptions(None, []))
+            self._shards.accumulating = True
+            self._stepping.just_stepped = True
             return
         self._in_step = True
         try:
             self.optimizer.step()
         finally:
             self._in_step = False
-        self._just_stepped = True
+        self._stepping.just_stepped = True
         if (
             self.lr_scheduler is not None
             and self.was_step_applied()
@@ -152,50 +145,23 @@ class Engine(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradient, unless step() has counted part of it towards an update."""
-        self._native.zero_grad()
+        self.module.zero_grad(set_to_none)
 
-    def _take_over(self, optimizer: Optimizer) -> None:
-        """PyTorch's own step finds no gradients and does nothing; the engine's update follows it."""
-        used.add(optimizer)
-        optimizer.state.clear()
-        self._hooks = [
-            optimizer.register_step_pre_hook(lambda *_: self._check_parameters()),
-            optimizer.register_step_post_hook(lambda *_: self._update()),
-            optimizer.register_state_dict_pre_hook(_refuse_optimizer_state),
-            optimizer.register_load_state_dict_pre_hook(_refuse_optimizer_state),
-        ]
-        optimizer.zero_grad = self.zero_grad
-
-    def _check_parameters(self) -> None:
-        """Finds parameters that would silently not train."""
-        names = self._shards.names
-        late = [names[parameter] for parameter in self._frozen if parameter.requires_grad]
-        late += [name for name, p in self.module.named_parameters() if p.requires_grad and p not in names]
-        if late:
-            raise InputError(
-                f"the parameter {late[0]} was added, replaced or unfrozen after initialize, and would not "
-                "train; call initialize again, with a new optimizer"
-            )
-        # PyTorch's own step would apply it, on this rank alone.
-        if stray := next((names[p] for p in self._optimized if p.grad is not None), None):
-            raise InputError(
-                f"the parameter {stray} has a .grad that did not come from the engine's backward(); to "
-                "change a gradient, use a hook on the parameter"
-            )
-
-    def _update(self) -> None:
+    def _update(self, update: Callable[[bool], _native.StepResult | None]) -> None:
+        """The optimizer's step() comes here."""
+        stepping = self._stepping
         # Some loops call both the engine's step and the optimizer's.
-        if self._just_stepped or self._adopted is None:
-            self._just_stepped = False
+        if stepping.just_stepped or stepping.main is None:
+            stepping.just_stepped = False
             return
-        self._native.set_groups(self._adopted.settings())
         self._native.set_boundary(True)
         try:
-            self._last_step = self._native.update()
+            # A loop with no call of the engine's keeps its gradient until zero_grad(), as in PyTorch.
+            self._last_step = update(self._in_step or stepping.had_engine_pass)
         finally:
             self._native.set_boundary(self._boundary)
         self._applied = self._last_step is not None and not self._last_step.skipped
-        self._adopted.show(self._native.scheduled_groups())
+        stepping.main.show(self._native.scheduled_groups())
         if self._in_step:
             return
         if self._loader is not None:
@@ -311,6 +277,7 @@ class Engine(nn.Module):
 
         With `only_on`, the other ranks get an empty one.
         """
+        self._stepping.follow_changes(thorough=True)
         tensors = self._shards.with_buffers(self.module).full_state_dict(only_on)
         own_names = names_with_wrappers(self.module)
         state = {own_names.get(named.name, named.name): named.tensor for named in tensors}
@@ -343,8 +310,13 @@ class Engine(nn.Module):
         tag: object = None,
         client_state: dict[str, Any] | None = None,
         save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
     ) -> Path:
-        """Together. Writes save_dir/checkpoint-STEP, or with a tag the one checkpoint of save_dir/TAG."""
+        """Together. Writes save_dir/checkpoint-STEP, or with a tag the one checkpoint of save_dir/TAG.
+
+        `exclude_frozen_parameters` leaves out those that have never trained, here and in automatic saves.
+        """
+        self._saving.without_frozen = exclude_frozen_parameters
         self._saving.note_client_state(client_state or {})
         folder, keep = (Path(save_dir), 0) if tag is None else (Path(save_dir, str(tag)), 1)
         saved = self._native.save_checkpoint(folder, self._saving.options(keep, Path(save_dir)))
@@ -361,18 +333,19 @@ class Engine(nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
-        weights_only: bool = False,
+        weights_only: bool = True,
     ) -> Loaded:
         """Together. Returns the checkpoint's path and its client state, or two Nones if there is none.
 
-        `weights_only` is torch.load's, and applies to the client state.
+        With `weights_only=False`, the client state is unpickled, which can run any code.
         """
         return self._saving.load(
             checkpoints.locate(Path(load_dir), tag, Saving.has_trained),
-            automatic_folder=load_dir,
+            automatic_folder=load_dir if load_optimizer_states else "",
+            training=not load_module_only,
             strict=load_module_strict,
-            optimizer=load_optimizer_states and not load_module_only,
-            scheduler=load_lr_scheduler_states and not load_module_only,
+            optimizer=load_optimizer_states,
+            scheduler=load_lr_scheduler_states,
             weights_only=weights_only,
             accumulation_steps=self._accumulation_steps,
         )
@@ -380,7 +353,4 @@ class Engine(nn.Module):
     def destroy(self, keep_weights: bool = True) -> None:
         """Together. Frees the shards. At stage 3 the model stays usable only with `keep_weights`."""
         self._shards.close(keep_weights)
-        if self.optimizer:
-            for hook in self._hooks:
-                hook.remove()
-            vars(self.optimizer).pop("zero_grad", None)
+        self._stepping.give_back()

@@ -19,11 +19,13 @@ from .compiling import support_compiling
 from .dispatch_key import hide_dispatch_key
 from .engine import Engine
 from .filling import Filling
+from .gradients import expose_gradients
 from .loader import Loader
 from .module_methods import guard_modules
 from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
+from .plain_backward import follow_backward
 from .pretrained import Pretrained
-from .shards import Shards
+from .stepping import Stepping
 from .threads import intercept_new_threads
 from .world import init_distributed, note
 
@@ -95,16 +97,6 @@ def _choose_scheduler(optimizer: Optimizer | None, scheduler: Any, config: _nati
     return scheduler
 
 
-def _check_groups(model: nn.Module, optimizer: Optimizer | None) -> None:
-    known = set(model.parameters())
-    for index, group in enumerate(optimizer.param_groups if optimizer else ()):
-        if strangers := [parameter for parameter in group["params"] if parameter not in known]:
-            raise InputError(
-                f"the optimizer's group {index} has a tensor of shape {list(strangers[0].shape)} that is no "
-                "parameter of the model; make it one, or build the optimizer after the model's last change"
-            )
-
-
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -137,14 +129,18 @@ def initialize(
     _check_model(model)
     chosen = _choose_optimizer(model, optimizer, model_parameters, settings)
     scheduler = _choose_scheduler(chosen, lr_scheduler, settings)
-    adopted = AdoptedOptimizer(chosen, settings.optimizer, settings.has_scheduler) if chosen else None
+    takes_all = model_parameters is None and chosen is not optimizer
+    adopted = AdoptedOptimizer(chosen, settings, takes_all) if chosen else None
+    stepping = Stepping(model, adopted, settings)
     loader = None if training_data is None else Loader(training_data, collate_fn, settings)
     saved = (
         None if pretrained is None else Pretrained(model, pretrained, ignore_mismatched_sizes, allow_missing)
     )
-    _check_groups(model, chosen)
+    stepping.check_groups()
 
     guard_modules()
+    expose_gradients()
+    follow_backward()
     support_compiling()
     raw_access.guard_pointers()
     hide_dispatch_key()
@@ -153,6 +149,5 @@ def initialize(
         raw_access.guard_paged_tensors()
     filling = Filling(model, world.device, saved)
     place_buffers(model, world.device, settings.dtype)
-    shards = Shards(model, settings, adopted.groups() if adopted else [])
-    filling.finish(shards.native)
-    return Engine(model, shards, settings, adopted, scheduler, loader), chosen, loader, scheduler
+    filling.finish(stepping.start(world.device).native)
+    return Engine(stepping, scheduler, loader), chosen, loader, scheduler

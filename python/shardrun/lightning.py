@@ -77,9 +77,6 @@ class _Precision:
     def clip_grad_by_norm(self, _optimizer: Optimizer, clip_val: float) -> None:
         self.max_norm = clip_val
 
-    def clip_grad_by_value(self, _optimizer: Optimizer, _clip_val: float) -> None:
-        raise InputError("gradient_clip_algorithm is value, but the engine clips by norm only")
-
 
 class _Strategy:
     """Goes in front of either package's DDPStrategy, and takes the arguments of its DeepSpeedStrategy.
@@ -118,6 +115,7 @@ class _Strategy:
         nvme_path: str = "/local_nvme",
         config: str | Path | Mapping[str, Any] | None = None,
         load_full_weights: bool = False,
+        exclude_frozen_parameters: bool = False,
         **others: Any,
     ) -> None:
         if unknown := others.keys() - _ZERO_ARGUMENTS - _FP16_ARGUMENTS - _IGNORED_ARGUMENTS - _DDP_ARGUMENTS:
@@ -135,6 +133,7 @@ class _Strategy:
             config = {"zero_optimization": block}
         self.config = dict(config) if isinstance(config, Mapping) else json.loads(Path(config).read_bytes())
         self.load_full_weights = load_full_weights
+        self.exclude_frozen_parameters = exclude_frozen_parameters
         self.engine: Engine | None = None
         self._fp16 = {key: others[key] for key in others.keys() & _FP16_ARGUMENTS}
         self._ignored = sorted(others.keys() & _IGNORED_ARGUMENTS)
@@ -267,7 +266,7 @@ class _Strategy:
                 f"{filepath} must be on a file system that the ranks share, with no storage_options"
             )
         if "optimizer_states" in checkpoint:
-            self._engine.save_checkpoint(path.parent, path.name, checkpoint, save_latest=False)
+            self._engine.save_checkpoint(path.parent, path.name, checkpoint, save_latest=False, exclude_frozen_parameters=self.exclude_frozen_parameters)
         else:
             checkpoint["state_dict"] = self._engine.full_state_dict(only_on=0)
             self._ddp.save_checkpoint(checkpoint, path)

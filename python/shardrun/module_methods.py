@@ -1,17 +1,16 @@
-"""Makes torch.nn's methods right for a module whose weights and gradients are in an engine.
+"""Makes torch.nn's methods right for a module whose weights are in an engine.
 
 Each wraps one of PyTorch's, and changes nothing for any other module.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import shards, zero
+from . import shards
 from ._native import Error
 
 Method = Callable[..., Any]
@@ -30,19 +29,10 @@ def _load_state_dict(
     strict: bool = True,
     assign: bool = False,
 ) -> Any:
-    named = module.named_parameters(remove_duplicate=False)
-    owned = [(name, p, engine) for name, p in named if (engine := shards.find_engine(p))]
-    if owned and assign:
-        raise Error(
-            f"load_state_dict(assign=True) would take {owned[0][0]} from its engine; leave assign out"
-        )
-    result = original(module, state_dict, strict, assign)
-    # That went through the compute type. Inside a gather, one rank may be here alone.
-    for name, parameter, engine in owned if not zero.open_gathers else ():
-        values = state_dict.get(name)
-        if values is not None and values.shape == parameter.shape and parameter.dtype != torch.float32:
-            engine.write(parameter, values.detach().float(), "master")
-    return result
+    owned = (name for name, parameter in module.named_parameters() if shards.find_engine(parameter))
+    if assign and (name := next(owned, None)):
+        raise Error(f"load_state_dict(assign=True) would take {name} from its engine; leave assign out")
+    return original(module, state_dict, strict, assign)
 
 
 def _flatten_parameters(original: Method, rnn: nn.RNNBase) -> None:
@@ -61,31 +51,8 @@ def _check_input(
     original(rnn, input, batch_sizes)
 
 
-def _clip(original: Method, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    if any(shards.find_engine(parameter) for parameter in parameters):
-        warnings.warn(
-            "clip_grad_norm_ does nothing here, since the gradients are in the engine; set "
-            "gradient_clipping in the configuration",
-            stacklevel=5,
-        )
-    return original(parameters, *args, **kwargs)
-
-
-def _zero_grad(original: Method, module: nn.Module, set_to_none: bool = True) -> None:
-    original(module, set_to_none)
-    parameters = set(module.parameters())
-    for held in list(shards.live.values()):
-        trained = {parameter for parameter in held.names if parameter.requires_grad}
-        if trained and trained <= parameters:
-            held.native.zero_grad()
-
-
 @functools.cache
 def guard_modules() -> None:
-    wrap(nn.Module, "zero_grad", _zero_grad)
-    # clip_grad_norm_ looks this up in each call, however it was imported itself.
-    wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", _clip)
     wrap(nn.Module, "load_state_dict", _load_state_dict)
     wrap(nn.RNNBase, "flatten_parameters", _flatten_parameters)
     wrap(nn.RNNBase, "check_input", _check_input)

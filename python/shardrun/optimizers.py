@@ -1,23 +1,26 @@
 """Reads a torch.optim optimizer, which stays the user's handle on the settings while the engine updates."""
 
 import inspect
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ._native import InputError, OptimizerConfig, ParameterGroup, torch_optimizers
+from ._native import Config, OptimizerConfig, ParameterGroup, torch_optimizers
 
 Group = dict[str, Any]
 
-# Each changes the mathematics, unless it is false or zero. So does any argument of a torch.optim class that
-# is not one of the engine's hyperparameters, apart from those that choose among PyTorch's implementations.
-_REFUSED = {"amsgrad", "maximize", "differentiable", "lr_decay", "initial_accumulator_value"}
+# The engine's fused update lacks each of these, unless it is false or zero. So it does any argument of a
+# torch.optim class that is none of its hyperparameters, apart from those that choose among implementations.
+_NOT_FUSED = {"amsgrad", "maximize", "differentiable", "lr_decay", "initial_accumulator_value"}
 _HARMLESS = {"params", "foreach", "fused", "capturable"}
-# Their moments were in an engine, so their own state does not show that they have stepped.
-used: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# The settings that a scheduler moves, or keeps in a group.
+_SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _as_group(settings: OptimizerConfig) -> Group:
@@ -58,91 +61,89 @@ class ConfiguredScheduler:
         """The engine's checkpoint has the position."""
 
 
-def _recognize(optimizer: Optimizer, configured: OptimizerConfig | None) -> tuple[OptimizerConfig, set[str]]:
+def _recognize(optimizer: Optimizer, configured: OptimizerConfig | None) -> tuple[OptimizerConfig, set[str]] | None:
     """The engine's optimizer with the same formula, and the arguments of the torch.optim class."""
     if isinstance(optimizer, ConfiguredOptimizer) and configured:
         return configured, set()
-    classes = torch_optimizers()
-    for name, settings in classes.items():
+    # A scheduler's wrapper around the step changes nothing, but any other may.
+    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        return None
+    for name, settings in torch_optimizers().items():
         known = getattr(torch.optim, name)
         same_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(known.step)
         if isinstance(optimizer, known) and same_step:
             return settings, set(inspect.signature(known).parameters)
-    raise InputError(
-        f"the optimizer is {type(optimizer).__name__}, whose update the engine does not have; use one of "
-        f"torch.optim's {', '.join(classes)}, or the configuration's optimizer block, which has more"
-    )
+    return None
 
 
 class AdoptedOptimizer:
-    def __init__(self, optimizer: Optimizer, configured: OptimizerConfig | None, scheduled: bool) -> None:
+    """With `takes_all`, any parameter of the model joins the first group once it needs a gradient."""
+
+    def __init__(self, optimizer: Optimizer, config: Config, takes_all: bool) -> None:
         self.optimizer = optimizer
-        self._base, arguments = _recognize(optimizer, configured)
+        self._takes_all, self._scheduled = takes_all, config.has_scheduler
+        recognized = _recognize(optimizer, config.optimizer)
+        self.is_known = self._fused = recognized is not None
+        # For any other optimizer the engine keeps no moments, and needs only the rate.
+        self._base, arguments = recognized or (torch_optimizers()["SGD"], set())
         self._types = {
-            key: type(value) for key, value in _as_group(self._base).items() if key in optimizer.defaults
+            key: type(value) for key, value in _as_group(self._base).items() if recognized and key in optimizer.defaults
         }
-        self._refused = sorted((arguments | _REFUSED) - self._types.keys() - _HARMLESS)
-        self._sizes = [len(group["params"]) for group in optimizer.param_groups]
-        # The configuration's schedule starts from these, and leaves its results in the groups.
-        self._unscheduled = [
-            {key: group[key] for key in ("lr", "betas") if key in group and scheduled}
-            for group in optimizer.param_groups
-        ]
+        self._not_fused = sorted((arguments | _NOT_FUSED) - self._types.keys() - _HARMLESS)
+        # By group: what the configuration's schedule starts from, since it leaves its results in the groups.
+        self._unscheduled: list[Group] = []
         self.settings()
-        if optimizer in used:
-            raise InputError("the optimizer belongs to an earlier engine; give this one a new optimizer")
-        if any(state.get("step", 1) != 0 for state in optimizer.state.values() if state):
-            raise InputError(
-                "the optimizer has state from earlier steps, which the engine would not take over; "
-                "give it a new one, and continue a run with load_checkpoint"
-            )
+
+    def is_fused(self) -> bool:
+        """Whether the engine makes the update. Once a group has needed the optimizer's own, that stays."""
+        groups = self.optimizer.param_groups
+        self._fused = self._fused and not any(group.get(key) for group in groups for key in self._not_fused)
+        return self._fused
+
+    def has_momentum(self) -> bool:
+        return self.is_known and any(group.get("momentum") for group in self.optimizer.param_groups)
+
+    def follow_model(self, parameters: list[torch.nn.Parameter]) -> None:
+        if self._takes_all:
+            present = set(parameters_of(self.optimizer))
+            self.optimizer.param_groups[0]["params"] += [p for p in parameters if p.requires_grad and p not in present]
 
     def settings(self) -> list[OptimizerConfig]:
         """Each group's, as they are now."""
         groups = self.optimizer.param_groups
-        if [len(group["params"]) for group in groups] != self._sizes:
-            raise InputError(
-                "the optimizer's groups have changed since initialize; give it all its parameters before"
-            )
+        del self._unscheduled[len(groups) :]
+        for group in groups[len(self._unscheduled) :]:
+            self._unscheduled.append({key: group[key] for key in ("lr", "betas") if key in group and self._scheduled})
         return [self._read(group | fixed) for group, fixed in zip(groups, self._unscheduled, strict=True)]
 
-    def groups(self) -> list[ParameterGroup]:
+    def groups(self, known: set[torch.nn.Parameter]) -> list[ParameterGroup]:
         pairs = zip(self.optimizer.param_groups, self.settings(), strict=True)
-        return [ParameterGroup(group["params"], settings) for group, settings in pairs]
+        return [ParameterGroup([p for p in group["params"] if p in known], settings) for group, settings in pairs]
 
     def show(self, scheduled: list[OptimizerConfig]) -> None:
-        for group, fixed, settings in zip(
-            self.optimizer.param_groups, self._unscheduled, scheduled, strict=True
-        ):
-            group.update({key: _as_group(settings)[key] for key in fixed})
-
-    def saved_groups(self) -> list[Group]:
-        groups = self.optimizer.param_groups
-        return [
-            {key: group[key] for key in group if key not in ("params", "param_names")} for group in groups
-        ]
-
-    def restore_groups(self, saved: list[Group]) -> None:
-        groups = self.optimizer.param_groups
-        if len(saved) != len(groups):
-            raise InputError(
-                f"the checkpoint's optimizer has {len(saved)} groups, and this one {len(groups)}; "
-                "pass load_lr_scheduler_states=False to keep this one's settings"
-            )
-        for group, settings in zip(groups, saved, strict=True):
-            group.update(settings)
+        for group, fixed, settings in zip(self.optimizer.param_groups, self._unscheduled, scheduled, strict=False):
+            if "lr" in fixed:
+                group["lr"] = settings.hyperparameters()["lr"]
+            if "betas" in fixed:
+                group["betas"] = (settings.beta1, settings.beta2, *fixed["betas"][2:])
 
     def _read(self, group: Group) -> OptimizerConfig:
-        for key in self._refused:
-            if group.get(key):
-                raise InputError(
-                    f"the optimizer has {key}={group[key]}, which the engine lacks; leave it out"
-                )
         settings = OptimizerConfig(self._base)
+        if "betas" in group:
+            settings.beta1, settings.beta2 = (float(beta) for beta in group["betas"][:2])
+        settings.set("lr", float(group.get("lr") or 0))
         for key, convert in self._types.items():
-            if key == "betas":
-                for name, beta in zip(("beta1", "beta2"), group[key], strict=True):
-                    settings.set(name, float(beta))
-            else:
+            if key != "betas":
                 settings.set(key, convert(group[key]))
         return settings
+
+
+def saved_groups(optimizer: Optimizer) -> list[Group]:
+    groups = optimizer.param_groups
+    return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in groups]
+
+
+def restore_groups(optimizer: Optimizer, saved: list[Group], schedule: bool, others: bool) -> None:
+    """Restores the settings that a scheduler moves, the others, or both."""
+    for group, settings in zip(optimizer.param_groups, saved, strict=True):
+        group.update({key: value for key, value in settings.items() if (schedule if key in _SCHEDULED else others)})

@@ -7,12 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from . import _native, checkpoints
+from . import _native, checkpoints, gradients, saved_optimizers
 from .loader import Loader
-from .optimizers import AdoptedOptimizer
-from .shards import Shards
+from .stepping import Stepping
 from .world import init_distributed
 
 Loaded = tuple[str, dict[str, Any]] | tuple[None, None]
@@ -24,16 +21,10 @@ class Saving:
     # Of any engine in the process.
     has_trained = False
 
-    def __init__(
-        self,
-        module: nn.Module,
-        shards: Shards,
-        adopted: AdoptedOptimizer | None,
-        scheduler: Any,
-        loader: Loader | None,
-    ) -> None:
-        self.module, self.shards, self.adopted = module, shards, adopted
+    def __init__(self, stepping: Stepping, scheduler: Any, loader: Loader | None) -> None:
+        self.stepping, self.module, self.shards = stepping, stepping.model, stepping.shards
         self.scheduler, self.loader = scheduler, loader
+        self.without_frozen = False
         self.micro_steps = 0
         self.has_run = False
         # The last that the program saved or loaded, unless it has registered a source.
@@ -42,7 +33,7 @@ class Saving:
         if loader is not None:
             loader.recover = weakref.WeakMethod(self.recover)
             # The loader keeps the program's position, so checkpoints by the clock are of use to it.
-            shards.native.recovery_point(False)
+            self.shards.native.recovery_point(False)
 
     def note_client_state(self, client_state: dict[str, Any]) -> None:
         self.client_state = client_state
@@ -53,6 +44,8 @@ class Saving:
         self, keep: int = 0, automatic_folder: Path | None = None, scheduler_lags: bool = False
     ) -> _native.SaveOptions:
         """`scheduler_lags` says that the program has yet to move its scheduler past the last update."""
+        self.stepping.follow_changes(thorough=True)
+        self.stepping.absorb_state()
         self.shards.with_buffers(self.module)
         attachments = {}
         if init_distributed().rank == 0:
@@ -60,13 +53,13 @@ class Saving:
                 "client_state": self.client_state,
                 "micro_steps": self.micro_steps,
                 "extra_state": checkpoints.model_extra_state(self.module),
-                "groups": self.adopted.saved_groups() if self.adopted else None,
+                **saved_optimizers.describe(self.stepping),
                 "lr_scheduler": self.scheduler.state_dict() if self.scheduler is not None else None,
                 "scheduler_lags": scheduler_lags,
                 "loader": self.loader.state_dict() if self.loader is not None else None,
             }
             attachments = checkpoints.pack(self.module, state)
-        return _native.SaveOptions(attachments, keep, checkpoints.random_state(), automatic_folder)
+        return _native.SaveOptions(attachments, keep, checkpoints.random_state(), automatic_folder, self.without_frozen)
 
     def end_step(self, scheduler_lags: bool = False) -> None:
         """Together, after an update. Makes the save that is wanted, if any, and for a stop exits."""
@@ -92,18 +85,35 @@ class Saving:
         *,
         automatic_folder: str | Path,
         strict: bool = True,
+        training: bool = True,
         optimizer: bool = True,
         scheduler: bool = True,
-        weights_only: bool = False,
+        weights_only: bool = True,
         accumulation_steps: int = 1,
     ) -> Loaded:
-        training = optimizer and self.adopted is not None
+        stepping, state = self.stepping, dict[str, Any]()
+        training = training and stepping.main is not None
+        optimizer, scheduler = optimizer and training, scheduler and training
+        # Without a scheduler or the optimizer's state, a group's rate stays the program's.
+        rates = scheduler and (optimizer or self.scheduler is not None)
+
+        def inspect(attachments: dict[str, bytes]) -> None:
+            state.update(checkpoints.unpack(attachments, weights_only))
+            saved_optimizers.check(stepping, state, optimizer, rates)
+
+        stepping.follow_changes(thorough=True)
+        stepping.absorb_state()
+        if training:
+            gradients.release(self.shards, self.shards.names)
+        options = _native.LoadOptions()
+        options.training_state, options.strict = training, strict
+        options.optimizer_state, options.schedule = optimizer, scheduler
+        options.other_optimizers = saved_optimizers.has_own_updates(stepping)
         native = self.shards.with_buffers(self.module)
-        loaded = native.load_checkpoint(path, training, strict, os.fsencode(automatic_folder))
+        loaded = native.load_checkpoint(path, options, os.fsencode(automatic_folder), inspect)
         if loaded is None:
             return None, None
-        checkpoint, attachments, random_state = loaded
-        state = checkpoints.unpack(attachments, weights_only)
+        checkpoint, random_state = loaded
         client_state = state.get("client_state", {})
         checkpoints.restore_extra_state(self.module, state.get("extra_state", {}))
         if random_state:
@@ -114,17 +124,17 @@ class Saving:
                 self.note_client_state(client_state)
             if self.loader is not None and state.get("loader"):
                 self.loader.load_state_dict(state["loader"])
-        if self.adopted and scheduler:
-            self._restore_schedule(self.adopted, state)
-        if self.adopted and (optimizer or scheduler):
-            self.adopted.show(native.scheduled_groups())
+            self.shards.accumulating = False
+            saved_optimizers.restore(stepping, state, optimizer, rates)
+        if scheduler:
+            self._restore_schedule(state)
+        if stepping.main and training:
+            stepping.main.show(native.scheduled_groups())
         if client_state is None:
             client_state = checkpoints.MissingClientState(checkpoint) if training else {}
         return str(checkpoint), client_state
 
-    def _restore_schedule(self, adopted: AdoptedOptimizer, state: dict[str, Any]) -> None:
-        if state.get("groups"):
-            adopted.restore_groups(state["groups"])
+    def _restore_schedule(self, state: dict[str, Any]) -> None:
         if state.get("lr_scheduler") and self.scheduler is not None:
             self.scheduler.load_state_dict(state["lr_scheduler"])
             if state.get("scheduler_lags"):

@@ -3,14 +3,15 @@ shardrun_library(zero_access SOURCES dispatch/embedding.cpp dispatch/engine_lock
   PUBLIC shardrun::torch PRIVATE shardrun::ops)
 
 shardrun_library(zero
-  SOURCES engine.cpp engine_parts.cpp footprint.cpp
-          dispatch/derived_weights.cpp
+  SOURCES engine.cpp engine_parts.cpp engine_passes.cpp engine_rebuild.cpp engine_step.cpp footprint.cpp
+          shard_access.cpp
+          dispatch/derived_weights.cpp dispatch/exact_writes.cpp
           dispatch/interceptor.cpp dispatch/mixed_types.cpp dispatch/pointer_guard.cpp
           dispatch/raw_pointers.cpp
           gradients/gradient_hook.cpp gradients/gradients.cpp
           gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp
           rounds/rounds.cpp rounds/user_collectives.cpp
-          state/changes.cpp state/layout.cpp state/row_selection.cpp
+          state/changes.cpp state/displaced_masters.cpp state/layout.cpp state/piece_gather.cpp state/row_selection.cpp
           state/sharded_optimizer.cpp state/staging.cpp state/state_arrays.cpp
           weights/parameter_storage.cpp weights/replicated_weights.cpp weights/residency.cpp
           weights/sharded_weights.cpp

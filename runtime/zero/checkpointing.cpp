@@ -17,7 +17,7 @@ checkpoint::Manifest manifest_of(const Engine& engine) {
   }
   for (int i = 0; i < std::ssize(engine.parameters()); ++i) {
     const Parameter& parameter = engine.parameters()[i];
-    manifest.tensors.push_back({.parameter = {parameter.name, parameter.tensor.sizes().vec()},
+    manifest.tensors.push_back({.parameter = {parameter.name, parameter.shape()},
                                 .slots = engine.slots(i),
                                 .updates = counters.updates[i]});
   }

@@ -1,17 +1,12 @@
 #include "runtime/zero/engine.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <map>
 #include <utility>
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
-#include <c10/util/ScopeExit.h>
 
-#include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/engine_parts.h"
 #include "runtime/zero/rounds/plain_mode.h"
@@ -66,118 +61,20 @@ const std::vector<Parameter>& Engine::parameters() const { return parts_->contex
 const config::EngineConfig& Engine::config() const { return parts_->config; }
 void Engine::set_max_grad_norm(double norm) { parts_->config.max_grad_norm = norm; }
 
-void Engine::backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph) {
-  Rounds& rounds = parts_->context.rounds.all();
-  rounds.set_loss_scale(parts_->scaler.scale());
-  const auto over = c10::make_scope_exit([&] { rounds.set_loss_scale(0); });
-  for (auto& [parameter, hook] : parts_->hooks) hook.renew();
-  parts_->gradients->begin_backward(last_of_step);
-  if (loss.defined() && loss.requires_grad()) {
-    parts_->in_backward = true;
-    const auto done = c10::make_scope_exit([this] { parts_->in_backward = false; });
-    const at::Tensor wide = loss.to(at::kFloat);
-    const LentEngineLock lent;
-    wide.backward(at::full(wide.sizes(), weight * parts_->scaler.scale(), wide.options()), retain_graph);
-  }
-  parts_->gradients->end_backward();
-  parts_->context.rounds.end_pass();
-}
-
-void Engine::end_forward() { parts_->context.rounds.end_pass(); }
-
 void Engine::barrier(Barrier reason) {
   const PlainMode plain;
   // A parameter that was given another storage must be back before the state is read or changed.
   const bool only_reads = reason == Barrier::kRead || reason == Barrier::kSave;
   if (reason != Barrier::kDiscard) {
-    for (ParameterStorage& storage : parts_->storages) storage.reclaim(/*always=*/!only_reads);
+    for (ParameterStorage& storage : parts_->storages) {
+      if (reason != Barrier::kRebuild || !storage.reshaped()) storage.reclaim(/*always=*/!only_reads);
+    }
   }
   for (auto& [parameter, hook] : parts_->hooks) hook.renew();
   parts_->context.rounds.barrier(reason);
 }
 
-void Engine::give_up(const std::string& symptom, std::span<const std::int64_t> counts) {
-  const std::vector<double> squares = parts_->optimizer->gradient_squares(counts);
-  // Where every part is finite and only their sum is not, the largest is to blame.
-  const auto culprit = std::ranges::max_element(
-      squares, {}, [](double x) { return std::isfinite(x) ? x : std::numeric_limits<double>::infinity(); });
-  const bool fp16 = config().precision == config::Precision::kFp16;
-  throw DivergenceError("{}; the first parameter with a non-finite gradient is {}. Lower the learning rate{}",
-                        symptom, parameters()[culprit - squares.begin()].name,
-                        fp16 ? ", or train in bf16" : ", and check the weights and the data");
-}
-
-void Engine::check_before_step() const {
-  for (int i = 0; i < std::ssize(parameters()); ++i) {
-    parts_->storages[i].check_not_held();
-    if (!parameters()[i].tensor.grad().defined()) continue;
-    if (!frozen(i)) {
-      throw Error(
-          "the parameter {} has a gradient that did not come from the engine's backward(); to change one, "
-          "use a hook on the parameter",
-          parameters()[i].name);
-    }
-    throw Error(
-        "the parameter {} has a gradient, but was frozen when the engine was made and so has no optimizer "
-        "state. Make a new engine, or freeze it only after making one",
-        parameters()[i].name);
-  }
-}
-
-StepResult Engine::step(std::span<const config::OptimizerConfig> groups) {
-  const PlainMode plain;
-  Parts& parts = *parts_;
-  Counters& counters = parts.counters;
-  check_before_step();
-  parts.context.release_state();
-  parts.gradients->flush();
-  barrier(Barrier::kStep);
-  parts.weights->before_update();
-
-  // One all-reduce tells how many ranks used each parameter, and in its last element the gradient's sum of
-  // squares. `counts` numbers each parameter's coming update, or has 0 for one that no rank used.
-  std::vector<double> sums(counters.updates.size() + 1);
-  for (int i = 0; i < std::ssize(counters.updates); ++i) sums[i] = parts.gradients->used(i) ? 1 : 0;
-  sums.back() = parts.gradients->finish();
-  parts.context.collectives.all_reduce(std::span(sums), comm::Reduction::kSum);
-  std::vector<std::int64_t> counts(counters.updates.size());
-  for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = sums[i] > 0 ? counters.updates[i] + 1 : 0;
-
-  // Every rank now has the same norm, and so makes the same choice between skipping and updating.
-  const double loss_scale = parts.scaler.scale();
-  const double scale = parts.gradient_scale();
-  const double norm = std::sqrt(sums.back()) / scale;
-  const bool skipped = !std::isfinite(norm);
-  if (!parts.scaler.update(skipped)) {
-    give_up(fmt::format("gradients overflow even at the smallest loss scale, {}", loss_scale), counts);
-  }
-  if (skipped) {
-    ++counters.skipped_steps;
-    if (++counters.skipped_in_a_row >= parts.config.max_skipped_steps) {
-      give_up(fmt::format("{} steps in a row were skipped", counters.skipped_in_a_row), counts);
-    }
-  } else {
-    const double limit = parts.config.max_grad_norm;
-    const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1.0;
-    parts.optimizer->update(groups, counts, static_cast<float>(clip / scale));
-    parts.weights->after_update(/*frozen_too=*/false);
-    for (std::size_t i = 0; i < counts.size(); ++i) counters.updates[i] += counts[i] > 0 ? 1 : 0;
-    ++counters.applied_steps;
-    counters.skipped_in_a_row = 0;
-  }
-  parts.gradients->reset();
-  return {.grad_norm = norm, .loss_scale = loss_scale, .skipped = skipped};
-}
-
-void Engine::discard_gradient() {
-  Gradients& gradients = *parts_->gradients;
-  if (gradients.empty()) return;
-  const PlainMode plain;
-  gradients.flush();
-  barrier(Barrier::kDiscard);
-  gradients.finish();
-  gradients.reset();
-}
+ShardAccess& Engine::shards() { return *parts_->shards; }
 
 bool Engine::frozen(int parameter) const { return parts_->context.layout.frozen(parameter); }
 
@@ -185,16 +82,17 @@ std::vector<std::string> Engine::slots(int parameter) const { return parts_->arr
 
 std::vector<StateRange> Engine::owned_state() const {
   const Context& context = parts_->context;
-  std::vector<std::string> all_slots = parts_->arrays.moment_names;
-  all_slots.insert(all_slots.begin(), kMasterSlot);
   std::vector<StateRange> ranges;
-  for (const std::string& slot : all_slots) {
-    for (int i = 0; i < std::ssize(context.parameters); ++i) {
-      const Piece piece = context.layout.piece(i, context.shard);
-      if (piece.numel == 0 || (slot != kMasterSlot && context.layout.frozen(i))) continue;
-      ranges.push_back({context.parameters[i].name, slot, piece.begin, piece.numel});
-    }
+  for (int i = 0; i < std::ssize(context.parameters); ++i) {
+    const Piece piece = context.layout.piece(i, context.shard);
+    if (piece.numel == 0) continue;
+    for (std::string& slot : slots(i))
+      ranges.push_back({context.parameters[i].name, std::move(slot), piece.begin, piece.numel});
   }
+  // Slot by slot, so that each array is read from its start to its end.
+  std::ranges::stable_sort(ranges, {}, [](const StateRange& range) {
+    return std::pair<bool, std::string_view>(range.slot != kMasterSlot, range.slot);
+  });
   return ranges;
 }
 
@@ -214,7 +112,7 @@ void Engine::read_gradient(const StateRange& range, std::span<float> out) {
     return;
   }
   read_state({range.parameter, kGradientSlot, range.begin, range.numel}, out);
-  const auto scale = static_cast<float>(parts_->gradient_scale());
+  const auto scale = static_cast<float>(parts_->gradients->scale());
   for (float& value : out) value /= scale;
 }
 
@@ -226,6 +124,28 @@ void Engine::load_state(const StateReader& read, bool with_moments, const Progre
   parts_->arrays.load(read, with_moments, progress);
   parts_->weights->after_update(/*frozen_too=*/true);
   parts_->filled.assign(parts_->filled.size(), true);
+}
+
+void Engine::load_slots(const StateReader& read, std::span<const std::vector<std::string>> slots,
+                        const Progress& progress) {
+  const PlainMode plain;
+  for (const ParameterStorage& storage : parts_->storages) storage.check_not_held();
+  parts_->weights->before_update();
+  for (int i = 0; i < std::ssize(slots); ++i) {
+    const Piece piece = shards().place(i);
+    for (const std::string& slot : slots[i]) {
+      const at::Tensor values = at::empty({piece.numel}, at::kFloat);
+      if (piece.numel > 0) {
+        read({parameters()[i].name, slot, piece.begin, piece.numel},
+             std::span(values.mutable_data_ptr<float>(), piece.numel));
+      }
+      shards().store(i, slot, values);
+      if (slot == kMasterSlot) parts_->filled[i] = true;
+    }
+    progress("loading weights", i + 1, std::ssize(slots));
+  }
+  parts_->arrays.displaced.clear();
+  parts_->weights->after_update(/*frozen_too=*/true);
 }
 
 std::vector<at::Tensor> Engine::read_whole(std::span<const int> parameters, const std::string& slot,
@@ -246,8 +166,9 @@ std::vector<at::Tensor> Engine::read_whole(std::span<const int> parameters, cons
     const at::Tensor full = gather_unit(context, unit, members, read);
     for (const int parameter : wanted ? members : std::vector<int>()) {
       const Placement& placement = context.layout.placements()[parameter];
-      copies[parameter] = at::empty(context.parameters[parameter].tensor.sizes(), at::kFloat);
-      copies[parameter].view(-1).copy_(full.narrow(0, placement.offset, placement.numel));
+      const at::Tensor& like = context.parameters[parameter].tensor;
+      copies[parameter] = at::empty(like.sizes(), like.is_complex() ? at::kComplexFloat : at::kFloat);
+      flat_parts(copies[parameter]).copy_(full.narrow(0, placement.offset, placement.numel));
     }
   }
   std::vector<at::Tensor> result(parameters.size());
@@ -267,7 +188,7 @@ void Engine::write_whole(int parameter, const std::string& slot, const at::Tenso
   parts_->storages[parameter].check_not_held();
   parts_->storages[parameter].reclaim(/*always=*/true);
   parts_->context.rounds.barrier(Barrier::kWrite);
-  const at::Tensor flat = real.detach().contiguous().view(-1);
+  const at::Tensor flat = flat_parts(target.tensor.is_complex() ? real.to(at::kComplexFloat) : real);
   parts_->apply(parameter, slot,
                 {.values = values_of_rank_zero(flat, parts_->context.collectives, parts_->context.device)});
 }
@@ -302,6 +223,7 @@ void Engine::restore(const Counters& counters) {
               "the counters are of another model");
   parts_->counters = counters;
   parts_->scaler.restore(counters.loss_scaler);
+  parts_->announce_scale();
 }
 
 }  // namespace shardrun::zero

@@ -20,6 +20,8 @@
 
 namespace shardrun::zero {
 
+class ShardAccess;
+
 // Note [One step]
 // This is a step at stage 3. The parameters are grouped into units, and between steps a rank has only its
 // shard of each (state/layout.h). Ranks agree on each gather and reduction in a round (rounds/rounds.h).
@@ -52,6 +54,14 @@ struct StepResult {
   bool skipped = false;
 };
 
+struct StepOptions {
+  /// Updates the masters in place of the engine's optimizer, by way of prepare_update() and shards(). It
+  /// returns the gradient's norm, and must change nothing if that is not finite.
+  std::function<double()> update;
+  /// The parameters whose gradients the step does not clear.
+  std::vector<int> keep_gradients;
+};
+
 /// Gradients that stay non-finite. All ranks throw it in the same step.
 class DivergenceError : public Error {
  public:
@@ -63,7 +73,9 @@ c10::ScalarType compute_type(config::Precision precision);
 struct EngineOptions {
   /// The step's gradient is the sum over ranks and passes, divided by this.
   double divisor = 1;
-  /// Called for a gradient that comes from no engine's backward(). It may throw.
+  /// Whether a rank may read the gradient alone between two passes. Below stage 2 that takes a round in each.
+  bool has_readers = false;
+  /// Called for a gradient that comes in no pass of this engine. It may throw.
   std::function<void(const std::string& parameter)> on_plain_backward;
   /// These report on slow or degraded allocation of the state.
   Progress progress = ignore_progress;
@@ -92,14 +104,25 @@ class Engine {
   void set_max_grad_norm(double norm);
 
   /// Adds the gradient of `weight` x `loss` to the step's, which is the sum over ranks and passes. A
-  /// rank without data gives an undefined loss.
-  void backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph = false);
+  /// rank without data gives an undefined loss. The loss may depend on the `others`' parameters too.
+  void backward(const at::Tensor& loss, double weight, bool last_of_step, bool retain_graph = false,
+                std::span<Engine* const> others = {});
+  /// Makes a pass of the program's own call of autograd, for whichever of the engines it reaches. `run` must
+  /// multiply the loss by the scale that it is given, which is 1 unless `scaled`.
+  static void plain_backward(std::span<Engine* const> engines, bool scaled,
+                             const std::function<void(double scale)>& run);
+  /// Whether the latest backward pass gave any of the parameters a gradient on this rank.
+  bool reached() const;
   /// Ends a pass that has no backward.
   void end_forward();
   /// Clips the gradient and updates the parameters, each with the settings of its group. It is a barrier. A
   /// parameter that no rank used is left alone. All ranks skip a step whose gradient is not finite, and throw
   /// DivergenceError when a smaller loss scale cannot help or too many are skipped in a row.
-  StepResult step(std::span<const config::OptimizerConfig> groups);
+  StepResult step(std::span<const config::OptimizerConfig> groups, const StepOptions& options = {});
+  /// These two go around an update that the program makes through shards(), and every rank calls them. The
+  /// first is a barrier, and returns the norm of the parameters' gradient. Within step() it clips that too.
+  double prepare_update(std::span<const int> parameters);
+  void publish_update();
   /// Drops the step's gradient. It is a barrier if there is any.
   void discard_gradient();
 
@@ -107,8 +130,17 @@ class Engine {
   /// meanwhile. The masters then hold every write that any rank has made to a parameter.
   void barrier(Barrier reason);
 
+  /// Goes on with other parameters or groups, and with the moments that `optimizer` needs. Every rank calls
+  /// it, after barrier(kRebuild). A parameter that stays keeps all its state, one that goes is left whole,
+  /// and a new one is unfilled. If the shards have to be cut anew, the state passes through the host's
+  /// memory.
+  void rebuild(std::vector<Parameter> parameters, const config::OptimizerConfig& optimizer);
+  /// Takes the gradients, by parameter, that the latest pass left outside the engine. Every rank calls it.
+  void add_gradients(std::span<const at::Tensor> gradients);
+
+  ShardAccess& shards();
   bool frozen(int parameter) const;
-  /// Names the parameter's kinds of state: the master, and then the moments unless it is frozen.
+  /// Names the parameter's kinds of state: the master, and then the optimizer's.
   std::vector<std::string> slots(int parameter) const;
   /// Lists the masters and moments that this rank saves. Over all ranks, they cover each element once.
   std::vector<StateRange> owned_state() const;
@@ -121,6 +153,10 @@ class Engine {
   void read_gradient(const StateRange& range, std::span<float> out);
   /// Fills this rank's masters from `read`, and its moments too if `with_moments`. Every rank calls it.
   void load_state(const StateReader& read, bool with_moments, const Progress& progress);
+
+  /// Fills the given slots of each parameter from `read`. Every rank calls it.
+  void load_slots(const StateReader& read, std::span<const std::vector<std::string>> slots,
+                  const Progress& progress);
 
   /// Gathers one slot of each parameter into a whole fp32 tensor on the host. It is a barrier. A rank that
   /// passes false for `wanted` only contributes its shards, and gets undefined tensors.
@@ -144,8 +180,12 @@ class Engine {
  private:
   struct Parts;
 
+  static void run_backward(std::span<Engine* const> engines, const Engine* owner, bool last_of_step,
+                           double scale, const std::function<void()>& run);
   void check_before_step() const;
-  [[noreturn]] void give_up(const std::string& symptom, std::span<const std::int64_t> counts);
+  double measure_gradient(const std::vector<bool>& chosen);
+  void count_step(bool skipped);
+  [[noreturn]] void give_up(const std::string& symptom);
 
   std::unique_ptr<Rounds> own_rounds_;
   std::unique_ptr<Parts> parts_;

@@ -17,8 +17,9 @@ void check(const std::vector<Parameter>& parameters, c10::ScalarType dtype, c10:
   if (parameters.empty()) throw InputError("the model has no parameters to train");
   std::unordered_set<const c10::StorageImpl*> storages;
   std::unordered_set<std::string> names;
-  for (const auto& [name, tensor, group] : parameters) {
-    if (tensor.scalar_type() != dtype || tensor.device() != device) {
+  for (const auto& [name, tensor, group, has_state] : parameters) {
+    if (tensor.scalar_type() != (tensor.is_complex() ? at::kComplexFloat : dtype) ||
+        tensor.device() != device) {
       throw InputError("the parameter {} is {} on {}, but the engine computes in {} on {}", name,
                        c10::toString(tensor.scalar_type()), tensor.device().str(), c10::toString(dtype),
                        device.str());
@@ -58,7 +59,9 @@ class Engine::Parts::ParameterAccess final : public DirectAccess {
 
  private:
   bool takes_gradient() const {
-    return parts_.in_backward && !parts_.context.layout.frozen(parameter_) &&
+    return parts_.in_backward && parts_.pass_scale == parts_.scaler.scale() &&
+           !parts_.context.layout.frozen(parameter_) &&
+           !parts_.context.parameters[parameter_].tensor.is_complex() &&
            parts_.hooks.at(parameter_).is_only_reader();
   }
 
@@ -73,21 +76,32 @@ Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig eng
       context(make_context(std::move(parameters), rounds, device)),
       scaler(config.loss_scale, config.precision),
       filled(context.parameters.size()),
-      arrays{.context = context, .moment_names = optim::moment_names(config.optimizer)} {
+      arrays{.context = context,
+             .moment_names = optim::moment_names(config.optimizer),
+             .optimizer_device =
+                 config.zero.offload_optimizer == Offload::kNone ? device : c10::Device(c10::kCPU)} {
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
-    storages.emplace_back(context, i, weights, access_.emplace_back(*this, i));
+    storages.emplace_back(context, i, weights, access_.emplace_back(*this, i),
+                          [this, i] { return shards->gather(i, std::string(kMasterSlot)); });
   }
   make_state();
   optimizer.emplace(context, config, arrays);
+  shards.emplace(context, arrays, *gradients);
+  announce_scale();
+  index_parameters();
 
   counters.updates.resize(context.parameters.size());
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
     const Parameter& parameter = context.parameters[i];
-    index_of[parameter.name] = i;
-    if (!parameter.tensor.requires_grad()) continue;
+    if (!parameter.tensor.requires_grad() && context.layout.frozen(i)) continue;
     hooks.try_emplace(i, parameter.tensor,
                       [this, i](const at::Tensor& gradient) { take_gradient(i, gradient); });
   }
+}
+
+void Engine::Parts::index_parameters() {
+  index_of.clear();
+  for (const Parameter& parameter : context.parameters) index_of.emplace(parameter.name, index_of.size());
 }
 
 Engine::Parts::~Parts() {
@@ -102,9 +116,11 @@ Context Engine::Parts::make_context(std::vector<Parameter> parameters, Rounds& r
   check(parameters, dtype, device);
   std::vector<std::int64_t> numels;
   std::vector<bool> frozen;
+  std::vector<bool> fp32;
   for (const Parameter& parameter : parameters) {
-    numels.push_back(parameter.tensor.numel());
-    frozen.push_back(parameter.group == Parameter::kFrozen || !parameter.tensor.requires_grad());
+    numels.push_back(parameter.numel());
+    frozen.push_back(parameter.frozen());
+    fp32.push_back(parameter.tensor.is_complex());
   }
   comm::Collectives& collectives = rounds.collectives();
   const Share shard{.index = collectives.rank(), .count = collectives.world_size()};
@@ -112,7 +128,7 @@ Context Engine::Parts::make_context(std::vector<Parameter> parameters, Rounds& r
           .collectives = collectives,
           .device = device,
           .dtype = dtype,
-          .layout = Layout(numels, config.zero, shard.count, !device.is_cpu(), frozen),
+          .layout = Layout(numels, config.zero, shard.count, !device.is_cpu(), frozen, fp32),
           .shard = shard,
           .owned = config.zero.stage == 0 ? Share{} : shard,
           .rounds =
@@ -121,7 +137,8 @@ Context Engine::Parts::make_context(std::vector<Parameter> parameters, Rounds& r
                                            .reduce = [this](int unit) { gradients->reduce(unit); },
                                            .reduce_rows = [this](int unit) { gradients->reduce_rows(unit); },
                                            .end_pass = [this] { weights->end_pass(); },
-                                           .write = [this](int parameter) { serve_write(parameter); }}),
+                                           .write = [this](int parameter) { serve_write(parameter); },
+                                           .read = [this](int request) { shards->serve(request); }}),
           .staging = Staging(device)};
 }
 
@@ -159,7 +176,7 @@ void Engine::Parts::make_state() {
     FullArray* frozen = keep(std::make_unique<FullArray>(context, context.dtype, /*frozen=*/true));
     (tiers.master ? arrays.compute : arrays.master) = training;
     arrays.frozen = frozen;
-    weights = make_replicated_weights(context, storages, *training, *frozen);
+    weights = make_replicated_weights(context, storages, arrays, *training, *frozen);
   }
   gradients = tiers.gradient ? make_sharded_gradients(context, make(*tiers.gradient, path, at::kFloat))
                              : make_replicated_gradients(context);
@@ -167,11 +184,14 @@ void Engine::Parts::make_state() {
 }
 
 void Engine::Parts::take_gradient(int parameter, const at::Tensor& gradient) {
-  if (context.layout.frozen(parameter)) return;
+  if (context.layout.frozen(parameter)) return shards->note_discarded(parameter);
+  const std::string& name = context.parameters[parameter].name;
+  if (storages[parameter].reshaped())
+    throw Error(
+        "the parameter {} changed its shape after the engine was made; put a new parameter in its place",
+        name);
   const Rounds& rounds = context.rounds.all();
-  if (!rounds.backward() && options.on_plain_backward) {
-    options.on_plain_backward(context.parameters[parameter].name);
-  }
+  if (!in_backward && options.on_plain_backward) options.on_plain_backward(name);
   // The backward pass may be another engine's, whose loss scale must be exchanged for this one's.
   const double factor = scaler.scale() / (rounds.backward() ? rounds.loss_scale() : 1);
   // A gradient that is a view of a parameter is copied, since the parameter may be evicted.

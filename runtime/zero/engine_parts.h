@@ -4,11 +4,13 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "runtime/zero/engine.h"
 #include "runtime/zero/gradients/gradient_hook.h"
 #include "runtime/zero/gradients/gradients.h"
+#include "runtime/zero/shard_access.h"
 #include "runtime/zero/state/sharded_optimizer.h"
 #include "runtime/zero/weights/parameter_storage.h"
 
@@ -22,8 +24,9 @@ struct Engine::Parts {
         c10::Device device, EngineOptions engine_options);
   ~Parts();
 
-  /// What the gradient sums must be divided by.
-  double gradient_scale() const { return scaler.scale() * options.divisor; }
+  /// Tells the Gradients of the loss scale.
+  void announce_scale() const { gradients->set_scale(scaler.scale() * options.divisor); }
+  void index_parameters();
   /// Changes a parameter wherever this rank has any of it. Every rank makes the same changes.
   void apply(int parameter, const std::string& slot, const Change& change);
 
@@ -41,10 +44,18 @@ struct Engine::Parts {
   std::unique_ptr<Weights> weights;
   std::unique_ptr<Gradients> gradients;
   std::optional<ShardedOptimizer> optimizer;
-  /// By parameter, for those that need a gradient.
+  std::optional<ShardAccess> shards;
+  /// By parameter, for those that need a gradient or have room for one.
   std::map<int, GradientHook> hooks;
-  /// Whether backward() is running.
+  /// Whether a backward pass of this engine is running, and the loss scale of that pass or else the last.
   bool in_backward = false;
+  double pass_scale = 1;
+  /// The engines that this one's backward() has reached. Before its first pass, any may be.
+  std::optional<std::set<const Engine*>> others_reached;
+  /// Whether StepOptions::update is running.
+  bool in_step = false;
+  /// By parameter: whether any rank had a gradient when the norm was last measured.
+  std::vector<bool> with_gradient;
 
  private:
   class ParameterAccess;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 #include <memory>
+#include <set>
+#include <string_view>
 
 #include "runtime/base/host_memory.h"
 #include "runtime/comm/collectives.h"
@@ -55,6 +57,9 @@ void CheckpointWriter::save(Save save) {
   step_ = save.manifest.step;
   may_fail_ = save.may_fail;
   std::vector<StateRange> owned = engine_->owned_state();
+  std::set<std::string_view> listed;
+  for (const checkpoint::TensorRecord& tensor : save.manifest.tensors) listed.insert(tensor.parameter.name);
+  std::erase_if(owned, [&](const StateRange& range) { return !listed.contains(range.parameter); });
   for (const auto& [name, values] : save.arrays)
     owned.push_back({name.first, name.second, 0, std::ssize(values)});
   auto read = [engine = engine_, arrays = std::make_shared<ExtraArrays>(std::move(save.arrays))](

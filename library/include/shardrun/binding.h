@@ -3,17 +3,34 @@
 #include "shardrun/engine.h"
 
 namespace shardrun {
+namespace zero {
+class Engine;
+}
 
-/// For a binding to another language, which has state of its own to save and restore. These are the parts of
+struct UpdateOptions {
+  /// Takes the place of the engine's optimizer; see StepOptions in runtime/zero/engine.h.
+  std::function<double()> update;
+  std::vector<at::Tensor> keep_gradients;
+};
+
+/// For a binding to another language, which has state and optimizers of its own. These are the parts of
 /// Engine::step() and Engine::steps(), so that it can act between them. A C++ program needs none of them.
 struct Binding {
   /// step() up to and with the update. If it gives a result, end_step() must follow.
-  static std::optional<StepResult> update(Engine& engine);
+  static std::optional<StepResult> update(Engine& engine, const UpdateOptions& options = {});
   /// Together. Makes the save that is wanted, if any, with what `source` gives. Returns whether the process
   /// should now exit with kStoppedExitCode.
   static bool end_step(Engine& engine, const std::function<SaveOptions()>& source);
   /// The program has state of its own. If that is `registered`, end_step()'s source has it.
   static void declare_state(Engine& engine, bool registered);
+
+  /// Together. Goes on with the model and the groups as they now are, and loses no state.
+  static void rebuild(Engine& engine, ModelTensors model, const std::vector<ParameterGroup>& groups);
+  /// Makes a pass of the program's own call of autograd. `run` must multiply the loss by the scale that it is
+  /// given, which is 1 unless `scaled`.
+  static void plain_backward(bool scaled, const std::function<void(double scale)>& run);
+  /// Afterwards: whether that pass reached this engine. If so, the loss, which may be undefined, is reported.
+  static bool count_plain_backward(Engine& engine, const at::Tensor& loss);
 
   /// What steps() would load before it answers. It is given only once, and only `before_first_batch`.
   static std::optional<std::filesystem::path> recovery_point(const Engine& engine, bool before_first_batch);
@@ -36,6 +53,43 @@ struct Pointers {
   /// Between these calls, which nest, other threads wait as they do for an operator on a parameter.
   static void begin_turn();
   static void end_turn();
+};
+
+/// Also for a binding: an engine's gradients and optimizer's state, by parameter and slot, as flat fp32
+/// tensors. runtime/zero/shard_access.h and engine.h say what each call does, and which ranks must make it.
+class ParameterShards {
+ public:
+  explicit ParameterShards(Engine& engine) : engine_(engine) {}
+
+  bool frozen(const at::Tensor& parameter) const;
+  std::vector<std::string> slots(const at::Tensor& parameter) const;
+  /// How many times each has been updated.
+  std::vector<std::int64_t> updates(const std::vector<at::Tensor>& parameters) const;
+  void set_updates(const at::Tensor& parameter, std::int64_t count) const;
+
+  bool has_gradient(const at::Tensor& parameter) const;
+  double gradient_norm(const at::Tensor& parameter, double order) const;
+  at::Tensor gather(const at::Tensor& parameter, const std::string& slot) const;
+  void wait_for_passes() const;
+
+  bool begin_edit(std::int64_t subject, std::int64_t values) const;
+  /// The first element of this rank's piece, and the one after its last.
+  std::pair<std::int64_t, std::int64_t> place(const at::Tensor& parameter) const;
+  at::Tensor piece(const at::Tensor& parameter, const std::string& slot) const;
+  void store(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values) const;
+  void remove(const at::Tensor& parameter, const std::string& slot) const;
+  void assign(const at::Tensor& parameter, const std::string& slot, const at::Tensor& values) const;
+  void drop_gradients(const std::vector<at::Tensor>& parameters) const;
+  at::Tensor gather_pieces(const at::Tensor& parameter, const at::Tensor& piece) const;
+
+  double prepare_update(const std::vector<at::Tensor>& parameters) const;
+  void publish_update() const;
+
+ private:
+  zero::Engine& core() const;
+  int index_of(const at::Tensor& parameter) const;
+
+  Engine& engine_;
 };
 
 }  // namespace shardrun

@@ -28,12 +28,14 @@ struct NamedTensor {
 /// All that the engine sees of a model.
 struct ModelTensors {
   /// Best in the order of their first use. A tied parameter comes once under each of its names. Each
-  /// keeps its identity, moves to the job's device and compute type, and takes rank 0's values. Those that
-  /// are not floating-point are left as they are, and saved like buffers.
+  /// keeps its identity, moves to the job's device and compute type, and takes rank 0's values. A complex
+  /// one stays complex64. Integer ones are left as they are, and saved like buffers.
   std::vector<NamedTensor> parameters;
   /// Optional: the buffers that a checkpoint should hold, as they are now. Rank 0's are saved, and are
   /// copied to the other ranks at the start.
   std::function<std::vector<NamedTensor>()> buffers;
+  /// Optional: parameters that are in no group, but whose gradients are to be kept all the same.
+  std::vector<at::Tensor> with_gradients;
 };
 
 struct ParameterGroup {
@@ -69,6 +71,8 @@ struct SaveOptions {
   std::string rank_state;
   /// Where the engine's own saves go from now on, if not in this folder. Empty leaves that as it is.
   std::optional<std::filesystem::path> automatic_folder;
+  /// Leaves out the parameters that have never trained. The model that loads it must have them already.
+  bool without_frozen = false;
 };
 
 struct LoadOptions {
@@ -78,6 +82,14 @@ struct LoadOptions {
   bool strict = true;
   /// As in SaveOptions. Loading one named checkpoint, or the weights alone, changes nothing.
   std::optional<std::filesystem::path> automatic_folder;
+  /// Parts of the training state. False leaves the moments and the loss scale, or the position of the
+  /// configuration's schedule, as they are.
+  bool optimizer_state = true;
+  bool schedule = true;
+  /// Also loads the state that an optimizer of the program's own has saved.
+  bool other_optimizers = false;
+  /// Sees the attachments before anything is loaded, and may throw.
+  std::function<void(const Attachments&)> inspect;
 };
 
 /// Of a process that has saved because it was asked to stop.
@@ -161,6 +173,7 @@ class Engine {
 
  private:
   friend struct Binding;
+  friend class ParameterShards;
   class State;
   State& state() const;
 

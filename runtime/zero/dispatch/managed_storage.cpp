@@ -18,6 +18,8 @@ ManagedStorage* ManagedStorage::of(const at::Tensor& tensor) {
   return data.get_deleter() == &managed_marker ? static_cast<ManagedStorage*>(data.get_context()) : nullptr;
 }
 
+at::Tensor ManagedStorage::read_master() { return {}; }
+
 c10::DataPtr ManagedStorage::data_ptr(void* data, c10::Device device) {
   return {data, this, &managed_marker, device};
 }

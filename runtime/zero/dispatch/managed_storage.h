@@ -66,6 +66,13 @@ class ManagedStorage {
   virtual bool tracks_pointers() const { return false; }
   virtual void publish_whole() {}
 
+  /// Whether there is a master that is more precise than the values. If so, an operator may write to a flat
+  /// copy from read_master() instead, and hand that to write_master(); see Note [Masters under writes].
+  virtual bool has_master() const { return false; }
+  virtual at::Tensor read_master();
+  /// `before` is what read_master() gave. `copied` says that the new values owe nothing to the old.
+  virtual void write_master(const at::Tensor& /*before*/, const at::Tensor& /*after*/, bool /*copied*/) {}
+
   /// Whether the values may be evicted once no operator has them pinned.
   virtual bool evictable() const = 0;
   /// Says that the user is about to keep a raw pointer to the values, as numpy() does.

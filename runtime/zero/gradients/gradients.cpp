@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include <ATen/ops/zeros.h>
 
 #include "runtime/base/profile.h"
+#include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/state/row_selection.h"
 
 namespace shardrun::zero {
@@ -25,15 +27,32 @@ Gradients::Gradients(Context& context)
       reduced_(context.layout.units().size()),
       arrived_(context.layout.units().size()) {}
 
-void Gradients::begin_backward(bool last_of_step) {
+void Gradients::begin_backward(bool last_of_step, bool wait_for_readers) {
   last_of_step_ = last_of_step;
+  wait_for_readers_ = wait_for_readers;
+  armed_ = true;
+  reached_ = false;
   std::ranges::fill(arrived_, 0);
+}
+
+void Gradients::prepare_to_add() {
+  if (std::exchange(armed_, false)) {
+    // Elsewhere a gradient reaches the sums only in a round, which comes after any read.
+    if (wait_for_readers_ && accumulates_locally() && !empty()) context_.rounds.begin_backward();
+    in_pass_ = reached_ = true;
+    used_before_pass_ = used_;
+    ++passes_;
+  }
+  rescale(scale_);
+  ++version_;
 }
 
 void Gradients::add(int parameter, const at::Tensor& gradient) {
   const profile::Span span(profile::Part::kReduction, "take gradient");
   const int unit = context_.layout.unit_of(parameter);
-  store(parameter, (gradient.is_sparse() ? gradient.to_dense() : gradient).contiguous().view(-1));
+  prepare_to_add();
+  store(parameter,
+        flat_parts(gradient.is_sparse() ? gradient.to_dense() : gradient).to(context_.dtype_of(unit)));
   used_[parameter] = true;
   std::erase(open_, unit);
   open_.push_back(unit);
@@ -45,6 +64,7 @@ void Gradients::add(int parameter, const at::Tensor& gradient) {
 
 bool Gradients::add_rows(int parameter, std::span<const std::int64_t> indices, const at::Tensor& values) {
   if (rows() == nullptr || !RowSelection::suits(context_, parameter, std::ssize(indices))) return false;
+  prepare_to_add();
   rows()->add(context_.layout.unit_of(parameter), {indices.begin(), indices.end()}, values);
   used_[parameter] = true;
   return true;
@@ -52,7 +72,7 @@ bool Gradients::add_rows(int parameter, std::span<const std::int64_t> indices, c
 
 void Gradients::end_backward() {
   if (reducing()) flush();
-  last_of_step_ = false;
+  abandon_backward();
 }
 
 void Gradients::flush() {
@@ -64,18 +84,33 @@ void Gradients::flush() {
 void Gradients::reduce(int unit) {
   const profile::Span span(profile::Part::kReduction, "reduce");
   const c10::StreamGuard guard = use_gradient_stream();
+  rescale(scale_);
   wait(unit);
   start_reduction(unit, squares_.narrow(0, unit, 1).zero_());
   reduced_[unit] = true;
+  edited_.erase(unit);
+  ++version_;
   std::erase(open_, unit);
 }
 
 void Gradients::reduce_rows(int unit) {
   const profile::Span span(profile::Part::kReduction, "reduce rows");
   const c10::StreamGuard guard = use_gradient_stream();
+  rescale(scale_);
   wait(unit);
   rows()->reduce(unit, reduced_[unit] ? ops::Onto::kContent : ops::Onto::kZeros, squares_.narrow(0, unit, 1));
   reduced_[unit] = true;
+  edited_.erase(unit);
+  ++version_;
+}
+
+void Gradients::wait_for_reductions() {
+  {
+    const c10::StreamGuard guard = use_gradient_stream();
+    wait_all();
+  }
+  if (comm::current_stream(context_.device) != gradient_stream_)
+    comm::StreamEvent(gradient_stream_).block_current_stream();
 }
 
 double Gradients::finish() {
@@ -83,6 +118,15 @@ double Gradients::finish() {
   TORCH_CHECK(open_.empty(), "the gradient was read before its last reduction");
   const c10::StreamGuard guard = use_gradient_stream();
   wait_all();
+  for (const int unit : std::exchange(edited_, {})) {
+    const Unit& extent = context_.unit(unit);
+    const std::int64_t begin = context_.shard.begin_in_unit(extent) - context_.owned.begin_in_unit(extent);
+    const at::Tensor shard =
+        sums().load(context_.owned_range(unit)).narrow(0, begin, context_.shard.numel(extent));
+    const at::Tensor total = at::zeros({1}, shard.options().dtype(at::kDouble));
+    ops::accumulate({}, shard, ops::Onto::kContent, total);
+    squares_.narrow(0, unit, 1).copy_(total);
+  }
   const at::Tensor squares = squares_.cpu();
   const auto* first = squares.const_data_ptr<double>();
   return std::accumulate(first, first + squares.numel(), 0.0);
@@ -96,6 +140,61 @@ void Gradients::reset() {
   squares_.zero_();
   used_.assign(used_.size(), false);
   reduced_.assign(reduced_.size(), false);
+  edited_.clear();
+  if (passes_ > 0) passes_before_ = std::exchange(passes_, 0);
+  held_scale_ = scale_;
+  ++version_;
+}
+
+std::vector<bool> Gradients::settle() {
+  const std::size_t count = used_.size();
+  const std::vector<bool>& finished = in_pass_ ? used_before_pass_ : used_;
+  std::vector<std::int64_t> flags(finished.begin(), finished.end());
+  for (int unit = 0; unit < context_.layout.unit_count(); ++unit)
+    flags.push_back(!in_pass_ && open(unit) ? 1 : 0);
+  context_.collectives.all_reduce(std::span(flags), comm::Reduction::kMax);
+  for (int unit = 0; unit < context_.layout.unit_count(); ++unit) {
+    if (flags[count + unit] != 0) reduce(unit);
+  }
+  wait_for_reductions();
+  return {flags.begin(), flags.begin() + static_cast<std::ptrdiff_t>(count)};
+}
+
+void Gradients::set_scale(double scale) {
+  scale_ = scale;
+  if (empty()) held_scale_ = scale;
+}
+
+void Gradients::rescale(double scale) {
+  if (scale == held_scale_) return;
+  const PlainMode plain;
+  const c10::StreamGuard guard = use_gradient_stream();
+  wait_all();
+  for (int unit = 0; unit < context_.layout.unit_count(); ++unit) {
+    if (!reduced_[unit]) continue;
+    const offload::Range range = context_.owned_range(unit);
+    at::Tensor values = sums().load(range);
+    sums().store(range,
+                 scale < held_scale_ ? values.div_(held_scale_ / scale) : values.mul_(scale / held_scale_));
+    edited_.insert(unit);
+  }
+  held_scale_ = scale;
+}
+
+void Gradients::prepare_edit(int parameter) {
+  const int unit = context_.layout.unit_of(parameter);
+  if (reduced_[unit]) return;
+  const offload::Range range = context_.owned_range(unit);
+  sums().store(range, sums().blank(range).zero_());
+  reduced_[unit] = true;
+}
+
+void Gradients::note_edit(int parameter, bool used) {
+  const int unit = context_.layout.unit_of(parameter);
+  if (rows() != nullptr) rows()->forget(unit);
+  edited_.insert(unit);
+  used_[parameter] = used;
+  ++version_;
 }
 
 c10::StreamGuard Gradients::use_gradient_stream() const {

@@ -53,7 +53,7 @@ class Buckets {
   at::Tensor close(int unit) {
     cancel_reservations(unit);
     const at::Tensor bucket = std::exchange(buckets_[unit], {});
-    if (!bucket.defined()) return at::empty({0}, context_.options(context_.dtype));
+    if (!bucket.defined()) return at::empty({0}, context_.options(context_.dtype_of(unit)));
     std::int64_t end = 0;
     for (const int parameter : context_.unit(unit).parameters) {
       if (std::exchange(states_[parameter], State::kEmpty) != State::kFilled) continue;
@@ -71,7 +71,8 @@ class Buckets {
     const Placement& placement = context_.layout.placements()[parameter];
     at::Tensor& bucket = buckets_[placement.unit];
     if (!bucket.defined()) {
-      bucket = at::empty({context_.unit(placement.unit).numel}, context_.options(context_.dtype));
+      bucket = at::empty({context_.unit(placement.unit).numel},
+                         context_.options(context_.dtype_of(placement.unit)));
     }
     return bucket.narrow(0, placement.offset, placement.numel);
   }

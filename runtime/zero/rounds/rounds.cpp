@@ -57,6 +57,8 @@ void Rounds::Participant::gather_rows(int unit, std::string_view name) {
   rounds_.serve_until({Kind::kForward, number_, forward_index(unit, true)}, name);
 }
 
+void Rounds::Participant::begin_backward() { rounds_.serve_until({Kind::kBeginBackward, number_}); }
+
 void Rounds::Participant::reduce(int unit) {
   rounds_.serve_until({Kind::kBackward, number_, backward_index(unit, true)});
 }
@@ -67,6 +69,10 @@ void Rounds::Participant::end_pass() { rounds_.serve_until({Kind::kEndOfPass, nu
 
 void Rounds::Participant::write(int parameter, std::string_view name) {
   rounds_.serve_until({Kind::kWrite, number_, parameter}, name);
+}
+
+void Rounds::Participant::read(int request, bool after_passes, std::string_view name) {
+  rounds_.serve_until({after_passes ? Kind::kLateRead : Kind::kRead, number_, request}, name);
 }
 
 void Rounds::Participant::barrier(Barrier reason) {
@@ -83,11 +89,18 @@ void Rounds::wait_for_group(const UserCollective& call) {
 }
 
 std::string Rounds::describe(const Post& post) {
-  constexpr std::array kDoings{"creating an engine",   "in step()",
-                               "in zero_grad()",       "reading whole parameters",
-                               "setting a parameter",  "saving a checkpoint",
-                               "loading a checkpoint", "at a barrier",
-                               "closing an engine",    "exiting"};
+  constexpr std::array kDoings{"creating an engine",
+                               "in step()",
+                               "in zero_grad()",
+                               "reading whole parameters",
+                               "setting a parameter",
+                               "changing a gradient or the optimizer's state",
+                               "adding, unfreezing or regrouping parameters",
+                               "saving a checkpoint",
+                               "loading a checkpoint",
+                               "at a barrier",
+                               "closing an engine",
+                               "exiting"};
   const Need& need = post.need;
   if (need.kind == Kind::kUserCollective)
     return fmt::format("rank {} is in a collective of its own", post.rank);
@@ -146,6 +159,7 @@ void Rounds::serve(const Need& need) {
   if (need.kind == Kind::kRows) services.reduce_rows(need.index);
   if (need.kind == Kind::kEndOfPass) services.end_pass();
   if (need.kind == Kind::kWrite) services.write(need.index);
+  if (need.kind == Kind::kRead || need.kind == Kind::kLateRead) services.read(need.index);
   if (need.kind == Kind::kBackward) {
     const int back = kLastIndex - need.index;
     (back % 2 == 0 ? services.reduce : services.gather)(back / 2);

@@ -13,7 +13,20 @@ class Collectives;
 namespace shardrun::zero {
 
 /// Why a rank is at a barrier. Ranks that give different reasons get an error that names both.
-enum class Barrier { kCreate, kStep, kDiscard, kRead, kWrite, kSave, kLoad, kExplicit, kClose, kExit };
+enum class Barrier {
+  kCreate,
+  kStep,
+  kDiscard,
+  kRead,
+  kWrite,
+  kEdit,
+  kRebuild,
+  kSave,
+  kLoad,
+  kExplicit,
+  kClose,
+  kExit
+};
 
 /// A torch.distributed call that the user's own code makes.
 struct UserCollective {
@@ -30,12 +43,14 @@ struct UserCollective {
 // unit 3. In a round, a small all-reduce on the host finds the earliest of the ranks' needs, and every rank
 // serves it, which means that it does its part of that collective. A rank whose own need was not served posts
 // it again. From the earliest to the latest, the needs are:
-//   1. gathers in a forward pass, then gathers and reductions in a backward pass, then reductions of
+//   1. a read of the state as it is now (see Note [Access to the shards]);
+//   2. gathers in a forward pass, then gathers and reductions in a backward pass, then reductions of
 //      embedding rows;
-//   2. the end of a pass, which only keeps the ranks abreast, since ranks that are further on serve it too;
-//   3. a write to a parameter, which is this late so that ranks making the same write are served together;
-//   4. a user collective, which may start once its whole process group is waiting for it;
-//   5. a barrier, which is reached only when no rank needs anything else.
+//   3. the end of a pass, which only keeps the ranks abreast, since ranks that are further on serve it too;
+//   4. a read of the gradient as it is once all ranks have made their passes;
+//   5. a write to a parameter, which is this late so that ranks making the same write are served together;
+//   6. a user collective, which may start once its whole process group is waiting for it;
+//   7. a barrier, which is reached only when no rank needs anything else.
 // Rounds follow program order, never timing, so runs repeat exactly. The engines of one process share them,
 // since one rank may be in one model while another rank is in a second.
 class Rounds {
@@ -48,6 +63,7 @@ class Rounds {
     std::function<void(int unit)> reduce_rows;
     std::function<void()> end_pass;
     std::function<void(int parameter)> write;
+    std::function<void(int request)> read;
   };
 
   /// Posts one engine's needs. All ranks create it, and destroy it, between the same two rounds.
@@ -63,10 +79,13 @@ class Rounds {
     void gather(int unit, std::string_view name);
     /// This one must not be called in a backward pass.
     void gather_rows(int unit, std::string_view name);
+    /// Blocks until no rank is still reading what the passes so far have left.
+    void begin_backward();
     void reduce(int unit);
     void reduce_rows(int unit);
     void end_pass();
     void write(int parameter, std::string_view name);
+    void read(int request, bool after_passes, std::string_view name);
     void barrier(Barrier reason);
 
     Rounds& all() const { return rounds_; }
@@ -90,7 +109,18 @@ class Rounds {
   void wait_for_group(const UserCollective& call);
 
  private:
-  enum class Kind { kForward, kBackward, kRows, kEndOfPass, kWrite, kUserCollective, kBarrier };
+  enum class Kind {
+    kRead,
+    kForward,
+    kBeginBackward,
+    kBackward,
+    kRows,
+    kEndOfPass,
+    kLateRead,
+    kWrite,
+    kUserCollective,
+    kBarrier
+  };
   struct Need {
     Kind kind;
     int engine = 0;

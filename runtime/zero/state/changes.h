@@ -12,9 +12,13 @@ namespace shardrun::zero {
 /// New values for some elements of one parameter; see Note [Writes to parameters]. The tensors are flat, and
 /// `values` is undefined if nothing changed.
 struct Change {
+  /// How the values came about; see Note [Masters under writes].
+  enum class Kind { kComputed, kCopied, kRounded };
+
   at::Tensor values;
   /// True for the elements that changed. If it is undefined, all did.
   at::Tensor mask;
+  Kind kind = Kind::kComputed;
 
   /// Applies the part that starts at element `begin` and is as long as `target`.
   void apply(std::int64_t begin, const at::Tensor& target) const;
@@ -22,6 +26,10 @@ struct Change {
 
 /// Selects the elements whose bits differ. The others keep their fp32 masters, which are more precise.
 Change difference(const at::Tensor& before, const at::Tensor& after);
+
+/// The sum of the ranks' flat `values`, in fp32. A rank may give an undefined tensor. Every rank calls it.
+at::Tensor sum_over_ranks(const at::Tensor& values, std::int64_t numel, comm::Collectives& collectives,
+                          c10::Device device);
 
 /// A hash of a contiguous tensor's bytes, never 0.
 std::int64_t digest(const at::Tensor& tensor);

@@ -34,11 +34,18 @@ struct Context {
   std::function<void()> release_state = [] {};
 
   const Unit& unit(int index) const { return layout.units()[index]; }
+  /// The type of a unit's weights and gradients.
+  c10::ScalarType dtype_of(int index) const { return unit(index).fp32 ? c10::kFloat : dtype; }
   c10::TensorOptions options(c10::ScalarType type) const { return c10::TensorOptions(type).device(device); }
 
   /// Where this rank's shard of a unit lies in a state array.
   offload::Range shard_range(int index) const {
     return {shard.begin_in_array(unit(index)), shard.numel(unit(index))};
+  }
+
+  /// The same for the part that this rank owns.
+  offload::Range owned_range(int index) const {
+    return {owned.begin_in_array(unit(index)), owned.numel(unit(index))};
   }
 };
 

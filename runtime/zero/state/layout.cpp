@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 namespace shardrun::zero {
@@ -31,21 +32,22 @@ bool has_room(const Unit& unit, std::int64_t numel, std::int64_t preferred, std:
 }  // namespace
 
 Layout::Layout(std::span<const std::int64_t> parameter_numels, const config::ZeroConfig& config,
-               int world_size, bool on_gpu, const std::vector<bool>& frozen) {
+               int world_size, bool on_gpu, const std::vector<bool>& frozen, const std::vector<bool>& fp32) {
   const std::int64_t total = std::reduce(parameter_numels.begin(), parameter_numels.end());
   const std::int64_t preferred = preferred_unit_numel(total, on_gpu);
   std::int64_t persistent_left = config.stage == 3 ? config.max_persistent_numel : -1;
   // The newest unit of each kind.
-  std::map<std::pair<bool, bool>, int> last;
+  std::map<std::tuple<bool, bool, bool>, int> last;
 
   for (const std::int64_t numel : parameter_numels) {
     const bool persistent = numel < config.persistence_threshold && numel <= persistent_left;
     if (persistent) persistent_left -= numel;
     const bool is_frozen = !frozen.empty() && frozen[placements_.size()];
-    int& current = last.try_emplace({persistent, is_frozen}, -1).first->second;
+    const bool is_fp32 = !fp32.empty() && fp32[placements_.size()];
+    int& current = last.try_emplace({persistent, is_frozen, is_fp32}, -1).first->second;
     if (current < 0 || !has_room(units_[current], numel, preferred, config.max_unit_numel)) {
       current = unit_count();
-      units_.push_back({.persistent = persistent, .frozen = is_frozen});
+      units_.push_back({.persistent = persistent, .frozen = is_frozen, .fp32 = is_fp32});
     }
     Unit& unit = units_[current];
     unit.parameters.push_back(static_cast<int>(placements_.size()));

@@ -25,6 +25,8 @@ struct Unit {
   bool persistent = false;
   /// Its parameters have weights, and no other state.
   bool frozen = false;
+  /// Its parameters are fp32 whatever the compute type.
+  bool fp32 = false;
 };
 
 /// Where a parameter lies: in which unit, and at which offset from the start of that unit.
@@ -65,9 +67,9 @@ class Layout {
   /// Parameters and shards start on multiples of this: at least 256 bytes in every type.
   static constexpr std::int64_t kAlignment = 128;
 
-  /// `frozen` has an element for each parameter, or is empty if none is frozen.
+  /// `frozen` and `fp32` have an element for each parameter, or are empty if none is so.
   Layout(std::span<const std::int64_t> parameter_numels, const config::ZeroConfig& config, int world_size,
-         bool on_gpu, const std::vector<bool>& frozen = {});
+         bool on_gpu, const std::vector<bool>& frozen = {}, const std::vector<bool>& fp32 = {});
 
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<Placement>& placements() const { return placements_; }

@@ -33,8 +33,9 @@ std::vector<std::int64_t> union_over_ranks(comm::Collectives& collectives, std::
 bool RowSelection::suits(const Context& context, int parameter, std::int64_t count) {
   const at::Tensor& embedding = context.parameters[parameter].tensor;
   const Unit& unit = context.unit(context.layout.unit_of(parameter));
-  return embedding.dim() == 2 && embedding.numel() > 0 && unit.parameters.size() == 1 && !unit.persistent &&
-         cell_numel(context, unit) >= kLeastCellNumel && 2 * count * context.shard.count <= embedding.size(0);
+  return embedding.dim() == 2 && !embedding.is_complex() && embedding.numel() > 0 &&
+         unit.parameters.size() == 1 && !unit.persistent && cell_numel(context, unit) >= kLeastCellNumel &&
+         2 * count * context.shard.count <= embedding.size(0);
 }
 
 RowSelection::RowSelection(const Context& context, int unit, std::span<const std::int64_t> rows)

@@ -36,12 +36,15 @@ ShardedOptimizer::ShardedOptimizer(Context& context, const config::EngineConfig&
                                    const StateArrays& arrays)
     : context_(context),
       arrays_(arrays),
-      device_(config.zero.offload_optimizer == Offload::kNone ? context.device : c10::Device(c10::kCPU)),
+      device_(arrays.optimizer_device),
       chunks_(context.layout.chunks(context.owned, chunk_numel(config.zero))) {}
 
 void ShardedOptimizer::update(std::span<const config::OptimizerConfig> groups,
                               std::span<const std::int64_t> counts, float gradient_scale) {
-  const auto group_of = [&](int parameter) -> auto& { return groups[context_.parameters[parameter].group]; };
+  // A parameter in no group has no count, so the settings that it gets here are never used.
+  const auto group_of = [&](int parameter) -> auto& {
+    return groups[std::max(context_.parameters[parameter].group, 0)];
+  };
   const auto step_of = [&](int parameter) { return optim::Step{counts[parameter], gradient_scale}; };
 
   const bool lamb = groups.front().kind == config::OptimizerKind::kLamb;
@@ -79,13 +82,6 @@ void ShardedOptimizer::update(std::span<const config::OptimizerConfig> groups,
       first = last + 1;
     }
   });
-}
-
-std::vector<double> ShardedOptimizer::gradient_squares(std::span<const std::int64_t> counts) {
-  return sum_by_parameter(counts, 1,
-                          [](int /*parameter*/, const optim::Segment& part, const at::Tensor& sums) {
-                            ops::accumulate({}, part.gradient, ops::Onto::kContent, sums);
-                          });
 }
 
 void ShardedOptimizer::walk(std::span<const std::int64_t> counts, Access access, const Visit& visit) {

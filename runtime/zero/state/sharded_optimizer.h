@@ -21,9 +21,6 @@ class ShardedOptimizer {
   void update(std::span<const config::OptimizerConfig> groups, std::span<const std::int64_t> counts,
               float gradient_scale);
 
-  /// By parameter: its gradient's sum of squares, for those with a count. Every rank calls it.
-  std::vector<double> gradient_squares(std::span<const std::int64_t> counts);
-
  private:
   enum class Access { kRead, kUpdate };
   using Visit = std::function<void(const Chunk&, const optim::Segment&)>;

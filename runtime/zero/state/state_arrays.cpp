@@ -10,16 +10,35 @@
 namespace shardrun::zero {
 namespace {
 
-offload::StateArray& array_of(const StateArrays& arrays, int parameter, const std::string& slot) {
+/// Null for a slot that is in no array.
+offload::StateArray* find_array(const StateArrays& arrays, int parameter, const std::string& slot) {
   const bool frozen = arrays.context.layout.frozen(parameter);
-  if (slot == kMasterSlot) return frozen ? *arrays.frozen : *arrays.master;
-  if (slot == kGradientSlot && !frozen) return *arrays.gradient;
+  if (slot == kMasterSlot) return frozen ? arrays.frozen : arrays.master;
+  if (frozen) return nullptr;
+  if (slot == kGradientSlot) return arrays.gradient;
   const auto found = std::ranges::find(arrays.moment_names, slot);
-  if (frozen || found == arrays.moment_names.end()) {
-    throw InputError("the parameter {} has no state named {}", arrays.context.parameters[parameter].name,
-                     slot);
-  }
-  return *arrays.moments[found - arrays.moment_names.begin()];
+  return found == arrays.moment_names.end() ? nullptr : arrays.moments[found - arrays.moment_names.begin()];
+}
+
+offload::StateArray& array_of(const StateArrays& arrays, int parameter, const std::string& slot) {
+  if (offload::StateArray* array = find_array(arrays, parameter, slot)) return *array;
+  throw InputError("the parameter {} has no state named {}", arrays.context.parameters[parameter].name, slot);
+}
+
+/// Part of an owned piece, in the type that it is kept in.
+at::Tensor load_part(const StateArrays& arrays, int parameter, const std::string& slot, std::int64_t offset,
+                     std::int64_t numel) {
+  const auto own = arrays.own_slots[parameter].find(slot);
+  if (own != arrays.own_slots[parameter].end()) return own->second.narrow(0, offset, numel);
+  offload::StateArray& array = array_of(arrays, parameter, slot);
+  if (numel == 0) return at::empty({0}, at::TensorOptions(at::kFloat).device(array.device()));
+  return array.load({arrays.context.layout.piece(parameter, arrays.context.owned).position + offset, numel});
+}
+
+void store_piece(offload::StateArray& array, const Piece& piece, const at::Tensor& values) {
+  const at::Tensor target = array.blank({piece.position, piece.numel});
+  if (target.const_data_ptr() != values.const_data_ptr()) target.copy_(values);
+  array.store({piece.position, piece.numel}, target);
 }
 
 /// Fills `values`, which is fp32 on the host.
@@ -58,7 +77,43 @@ Tiers tiers_for(const config::EngineConfig& config) {
 std::vector<std::string> StateArrays::slots(int parameter) const {
   std::vector<std::string> names{kMasterSlot};
   if (!context.layout.frozen(parameter)) names.insert(names.end(), moment_names.begin(), moment_names.end());
+  for (const auto& [name, values] : own_slots[parameter]) {
+    if (name != kMasterSlot) names.push_back(name);
+  }
   return names;
+}
+
+at::Tensor StateArrays::piece(int parameter, const std::string& slot) const {
+  const std::int64_t numel = context.layout.piece(parameter, context.owned).numel;
+  return load_part(*this, parameter, slot, 0, numel).to(at::kFloat);
+}
+
+void StateArrays::store(int parameter, const std::string& slot, const at::Tensor& values) {
+  const Piece piece = context.layout.piece(parameter, context.owned);
+  TORCH_CHECK(values.dim() == 1 && values.numel() == piece.numel, "that is not this rank's piece of ",
+              context.parameters[parameter].name);
+  offload::StateArray* array = find_array(*this, parameter, slot);
+  if (array == nullptr) {
+    own_slots[parameter][slot] = values.to(optimizer_device, at::kFloat).contiguous();
+    return;
+  }
+  if (piece.numel == 0) return;
+  store_piece(*array, piece, values);
+  if (array == master && compute != nullptr) store_piece(*compute, piece, values);
+  if (array != frozen) return;
+  if (values.to(context.dtype).to(values.scalar_type()).equal(values)) {
+    own_slots[parameter].erase(slot);
+  } else {
+    own_slots[parameter][slot] = values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  }
+}
+
+void StateArrays::remove(int parameter, const std::string& slot) {
+  if (find_array(*this, parameter, slot) == nullptr) {
+    own_slots[parameter].erase(slot);
+  } else {
+    store(parameter, slot, piece(parameter, slot).zero_());
+  }
 }
 
 void StateArrays::read(int parameter, const std::string& slot, std::int64_t begin,
@@ -66,10 +121,9 @@ void StateArrays::read(int parameter, const std::string& slot, std::int64_t begi
   const Piece piece = context.layout.piece(parameter, context.owned);
   TORCH_CHECK(begin >= piece.begin && begin + std::ssize(out) <= piece.begin + piece.numel,
               "this rank does not own that range of ", context.parameters[parameter].name);
-  offload::StateArray& array = array_of(*this, parameter, slot);
   for (std::int64_t done = 0; done < std::ssize(out); done += kChunkNumel) {
     const std::int64_t numel = std::min(kChunkNumel, std::ssize(out) - done);
-    const at::Tensor values = array.load({piece.position + begin - piece.begin + done, numel});
+    const at::Tensor values = load_part(*this, parameter, slot, begin - piece.begin + done, numel);
     if (values.is_cpu() && values.scalar_type() == at::kFloat) {
       // copy_ would start a second team of threads.
       std::copy_n(values.const_data_ptr<float>(), numel, out.data() + done);
@@ -81,31 +135,27 @@ void StateArrays::read(int parameter, const std::string& slot, std::int64_t begi
   }
 }
 
-void StateArrays::write(int parameter, const std::string& slot, const Change& change) const {
-  const Piece piece = context.layout.piece(parameter, context.owned);
-  std::vector targets{&array_of(*this, parameter, slot)};
-  if (targets.front() == master && compute != nullptr) targets.push_back(compute);
-  for (offload::StateArray* array : targets) {
-    for (std::int64_t done = 0; done < piece.numel; done += kChunkNumel) {
-      const offload::Range range{piece.position + done, std::min(kChunkNumel, piece.numel - done)};
-      const at::Tensor values = array->load(range);
-      change.apply(piece.begin + done, values);
-      array->store(range, values);
-    }
+void StateArrays::write(int parameter, const std::string& slot, const Change& change) {
+  const Piece owned = context.layout.piece(parameter, context.owned);
+  // This throws on every rank alike, whatever it owns.
+  if (!own_slots[parameter].contains(slot)) array_of(*this, parameter, slot);
+  if (!change.mask.defined()) {
+    const at::Tensor part = change.values.narrow(0, owned.begin, owned.numel);
+    return store(parameter, slot, find_array(*this, parameter, slot) != nullptr ? part : part.clone());
   }
+  const at::Tensor values = piece(parameter, slot);
+  if (context.dtype_of(context.layout.unit_of(parameter)) != at::kFloat)
+    return store(parameter, slot, displaced.apply(parameter, owned.begin, values, change));
+  change.apply(owned.begin, values);
+  store(parameter, slot, values);
 }
 
-void StateArrays::load(const StateReader& read, bool with_moments, const Progress& progress) const {
+void StateArrays::load(const StateReader& read, bool with_moments, const Progress& progress) {
+  displaced.clear();
   Staging& staging = context.staging;
   const auto load_slot = [&](offload::StateArray& array, const std::string& slot, const Chunk& chunk) {
     const offload::Range range{chunk.position, chunk.numel};
     return read_chunk(context, read, slot, chunk, staging.blank(array, range, at::kFloat, c10::kCPU));
-  };
-  const auto store_rounded = [&](offload::StateArray& array, const offload::Range& range,
-                                 const at::Tensor& values) {
-    const at::Tensor rounded = staging.blank(array, range, context.dtype, c10::kCPU);
-    ops::convert(values, rounded);
-    staging.put_back(array, range, rounded);
   };
 
   const Layout& layout = context.layout;
@@ -114,17 +164,25 @@ void StateArrays::load(const StateReader& read, bool with_moments, const Progres
   for (const Chunk& chunk : layout.chunks(context.owned, kChunkNumel)) {
     const offload::Range range{chunk.position, chunk.numel};
     const at::Tensor values = load_slot(*master, kMasterSlot, chunk);
-    if (compute != nullptr) store_rounded(*compute, range, values);
+    if (compute != nullptr) {
+      const at::Tensor rounded = staging.blank(*compute, range, context.dtype, c10::kCPU);
+      ops::convert(values, rounded);
+      staging.put_back(*compute, range, rounded);
+    }
     staging.put_back(*master, range, values);
     for (std::size_t i = 0; with_moments && i < moments.size(); ++i) {
       staging.put_back(*moments[i], range, load_slot(*moments[i], moment_names[i], chunk));
     }
     progress("loading weights", done += chunk.numel, total);
   }
-  for (const Chunk& chunk : layout.chunks(context.owned, kChunkNumel, /*frozen=*/true)) {
-    store_rounded(*frozen, {chunk.position, chunk.numel},
-                  read_chunk(context, read, kMasterSlot, chunk, at::empty({chunk.numel}, at::kFloat)));
-    progress("loading weights", done += chunk.numel, total);
+  for (int i = 0; i < std::ssize(context.parameters); ++i) {
+    const Piece owned = layout.piece(i, context.owned);
+    if (!layout.frozen(i) || owned.numel == 0) continue;
+    const at::Tensor values = at::empty({owned.numel}, at::kFloat);
+    read({context.parameters[i].name, kMasterSlot, owned.begin, owned.numel},
+         std::span(values.mutable_data_ptr<float>(), owned.numel));
+    store(i, kMasterSlot, values);
+    progress("loading weights", done += owned.numel, total);
   }
   staging.drain();
 }

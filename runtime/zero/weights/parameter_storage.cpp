@@ -1,5 +1,6 @@
 #include "runtime/zero/weights/parameter_storage.h"
 
+#include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/base/error.h"
@@ -10,12 +11,13 @@
 namespace shardrun::zero {
 
 ParameterStorage::ParameterStorage(Context& context, int index, const std::unique_ptr<Weights>& weights,
-                                   DirectAccess& access)
+                                   DirectAccess& access, std::function<at::Tensor()> gather_master)
     : context_(context),
       index_(index),
       parameter_(context.parameters[index]),
       weights_(weights),
       access_(access),
+      gather_master_(std::move(gather_master)),
       anchor_(parameter_.tensor.variable_data()) {
   anchor_.storage().unsafeGetStorageImpl()->set_resizable(false);
   set_access_message(anchor_.storage(), access_message());
@@ -67,6 +69,37 @@ void ParameterStorage::publish_whole() {
   publish();
 }
 
+at::Tensor ParameterStorage::read_master() {
+  const PlainMode plain;
+  at::Tensor master = held_master_.defined() ? held_master_.to(anchor_.device()) : gather_master_();
+  if (holds_ == 0) return master;
+  // A raw pointer may have changed the held copy.
+  return at::where(master.to(held_.dtype()).eq(held_), master, held_.to(at::kFloat));
+}
+
+void ParameterStorage::write_master(const at::Tensor& before, const at::Tensor& after, bool copied) {
+  {
+    const PlainMode plain;
+    if (holds_ > 0) {
+      held_.copy_(after);
+      held_master_ = after.cpu();
+      held_master_copied_ = copied;
+      return;
+    }
+    change_ = change_of_master(before, after, copied);
+  }
+  publish();
+}
+
+Change ParameterStorage::change_of_master(const at::Tensor& before, const at::Tensor& after,
+                                          bool copied) const {
+  Change change = difference(before, after);
+  if (!copied || anchor_.element_size() != 2) return change;
+  const bool precise = after.to(anchor_.dtype()).ne(after).logical_and(change.mask).any().item<bool>();
+  change.kind = precise ? Change::Kind::kCopied : Change::Kind::kRounded;
+  return change;
+}
+
 DirectAccess* ParameterStorage::direct_access(const at::Tensor& tensor) {
   const bool itself = tensor.is_same(parameter_.tensor) && tensor.sizes() == anchor_.sizes() &&
                       tensor.dtype() == anchor_.dtype() && tensor.is_contiguous();
@@ -79,6 +112,7 @@ void ParameterStorage::point_to(void* data) noexcept {
 }
 
 void ParameterStorage::hand_over(const at::Tensor& values) {
+  if (handed_over_) return;
   const at::Tensor& kept = holds_ > 0 ? held_ : values;
   handed_over_ = true;
   set_storage({kept.data_ptr(), new at::Tensor(kept),
@@ -104,13 +138,20 @@ void ParameterStorage::hold() {
 }
 
 void ParameterStorage::release(bool keep_changes) {
+  const PlainMode plain;
+  const at::Tensor master =
+      holds_ == 1 && keep_changes && held_master_.defined() ? read_master() : at::Tensor();
   if (--holds_ > 0) return;
   forget_pointer_uses(*this);
-  const PlainMode plain;
+  held_master_.reset();
   // An array that points into the copy may outlive the hold, so an exposed one stays.
   const at::Tensor held = exposed_ ? held_ : std::exchange(held_, {});
   point_to(data_);
-  if (keep_changes && digest(held) != held_digest_) change_ = difference(copy(), held);
+  if (master.defined()) {
+    change_ = change_of_master(gather_master_(), master, held_master_copied_);
+  } else if (keep_changes && digest(held) != held_digest_) {
+    change_ = difference(copy(), held);
+  }
 }
 
 void ParameterStorage::check_not_held() const {
@@ -121,15 +162,14 @@ void ParameterStorage::check_not_held() const {
 void ParameterStorage::reclaim(bool always) {
   always ? end_pointer_uses(*this) : publish_pointer_writes(*this);
   const at::Tensor& tensor = parameter_.tensor;
-  if (tensor.sizes() != anchor_.sizes() || tensor.dtype() != anchor_.dtype() ||
-      tensor.device() != anchor_.device()) {
+  if (reshaped() || tensor.is_complex() != anchor_.is_complex() || tensor.device() != anchor_.device()) {
     throw Error(
         "the parameter {} changed its shape, type or device after the engine was made; do that before",
         parameter_.name);
   }
   // is_alias_of() would look at the data, which may be released.
   const bool same = tensor.storage().unsafeGetStorageImpl() == anchor_.storage().unsafeGetStorageImpl();
-  if (same && tensor.is_contiguous()) return;
+  if (same && tensor.is_contiguous() && tensor.dtype() == anchor_.dtype()) return;
   if (ManagedStorage::of(tensor) != nullptr) {
     throw Error("the parameter {} became a view of a parameter after the engine was made; tie weights before",
                 parameter_.name);
@@ -142,7 +182,8 @@ void ParameterStorage::reclaim(bool always) {
   }
   {
     const PlainMode plain;
-    change_ = difference(copy(), tensor.variable_data().flatten().clone());
+    const at::Tensor values = flat_parts(tensor.variable_data()).to(at::kFloat, false, /*copy=*/true);
+    change_ = change_of_master(has_master() ? gather_master_() : copy(), values, /*copied=*/true);
     tensor.set_data(anchor_);
   }
   publish();

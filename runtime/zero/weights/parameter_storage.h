@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -21,8 +22,8 @@ namespace shardrun::zero {
 class ParameterStorage final : public ManagedStorage {
  public:
   /// `weights` is set later, since the Weights need the storages first.
-  ParameterStorage(Context& context, int index, const std::unique_ptr<Weights>& weights,
-                   DirectAccess& access);
+  ParameterStorage(Context& context, int index, const std::unique_ptr<Weights>& weights, DirectAccess& access,
+                   std::function<at::Tensor()> gather_master);
   ParameterStorage(const ParameterStorage&) = delete;
   ParameterStorage& operator=(const ParameterStorage&) = delete;
   /// Leaves the parameter without values, unless it was handed over.
@@ -35,6 +36,9 @@ class ParameterStorage final : public ManagedStorage {
   void publish() override;
   bool tracks_pointers() const override { return true; }
   void publish_whole() override;
+  bool has_master() const override { return anchor_.element_size() == 2 && !before_.defined(); }
+  at::Tensor read_master() override;
+  void write_master(const at::Tensor& before, const at::Tensor& after, bool copied) override;
   bool evictable() const override { return holds_ == 0 && weights_->on_demand(); }
   void expose() override { exposed_ = exposed_ || holds_ > 0; }
   DirectAccess* direct_access(const at::Tensor& tensor) override;
@@ -53,6 +57,8 @@ class ParameterStorage final : public ManagedStorage {
   /// Throws if the parameter is held, since its copy would miss a change of the weights.
   void check_not_held() const;
 
+  /// Whether the user has given the parameter another shape.
+  bool reshaped() const { return parameter_.tensor.sizes() != anchor_.sizes(); }
   /// If the user has given the parameter another storage, puts this one back and publishes the new values.
   /// Unless `always`, it throws if somebody still has this storage, and so may mean to swap it back in.
   void reclaim(bool always);
@@ -60,6 +66,7 @@ class ParameterStorage final : public ManagedStorage {
   Change take_change() { return std::exchange(change_, {}); }
 
  private:
+  Change change_of_master(const at::Tensor& before, const at::Tensor& after, bool copied) const;
   std::string access_message() const;
   void set_storage(c10::DataPtr data) noexcept;
 
@@ -68,6 +75,7 @@ class ParameterStorage final : public ManagedStorage {
   const Parameter& parameter_;
   const std::unique_ptr<Weights>& weights_;
   DirectAccess& access_;
+  const std::function<at::Tensor()> gather_master_;
   /// The parameter as it was given, whatever the user has since done to it.
   const at::Tensor anchor_;
   void* data_ = nullptr;
@@ -80,6 +88,9 @@ class ParameterStorage final : public ManagedStorage {
   int holds_ = 0;
   at::Tensor held_;
   std::int64_t held_digest_ = 0;
+  /// On the host: the master as operators have left it during the hold, and whether the last one copied.
+  at::Tensor held_master_;
+  bool held_master_copied_ = false;
   bool exposed_ = false;
 };
 

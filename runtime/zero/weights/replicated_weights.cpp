@@ -1,4 +1,7 @@
+#include <map>
 #include <vector>
+
+#include <ATen/ops/zeros.h>
 
 #include "runtime/base/profile.h"
 #include "runtime/zero/weights/parameter_storage.h"
@@ -8,9 +11,13 @@ namespace {
 
 class ReplicatedWeights final : public Weights {
  public:
-  ReplicatedWeights(Context& context, ParameterStorages& storages, const FullArray& training,
-                    const FullArray& frozen)
-      : context_(context), storages_(storages), training_(training), frozen_(frozen) {
+  ReplicatedWeights(Context& context, ParameterStorages& storages, const StateArrays& arrays,
+                    const FullArray& training, const FullArray& frozen)
+      : context_(context), storages_(storages), arrays_(arrays), training_(training), frozen_(frozen) {
+    for (const int unit : training.units()) {
+      if (context.dtype_of(unit) != context.dtype)
+        fp32_units_[unit] = at::zeros({context.unit(unit).numel}, context.options(at::kFloat));
+    }
     for (int i = 0; i < std::ssize(context.parameters); ++i) storages[i].point_to(local(i).data_ptr());
   }
 
@@ -22,10 +29,22 @@ class ReplicatedWeights final : public Weights {
   bool on_demand() const override { return false; }
 
   at::Tensor local(int parameter) override {
+    const Placement& placement = context_.layout.placements()[parameter];
+    if (const auto unit = fp32_units_.find(placement.unit); unit != fp32_units_.end())
+      return unit->second.narrow(0, placement.offset, placement.numel);
     return (context_.layout.frozen(parameter) ? frozen_ : training_).parameter(parameter);
   }
 
   void after_update(bool frozen_too) override {
+    for (const auto& [unit, values] : fp32_units_) {
+      const at::Tensor owned =
+          context_.staging.fetch(*arrays_.master, context_.owned_range(unit), context_.device);
+      if (context_.owned.count == 1) {
+        values.copy_(owned);
+      } else {
+        context_.collectives.all_gather(owned, values)->wait();
+      }
+    }
     if (context_.owned.count == 1) return;
     publish(training_);
     if (frozen_too) publish(frozen_);
@@ -43,15 +62,19 @@ class ReplicatedWeights final : public Weights {
 
   Context& context_;
   ParameterStorages& storages_;
+  const StateArrays& arrays_;
   const FullArray& training_;
   const FullArray& frozen_;
+  /// The units that the 16-bit arrays cannot hold.
+  std::map<int, at::Tensor> fp32_units_;
 };
 
 }  // namespace
 
 std::unique_ptr<Weights> make_replicated_weights(Context& context, ParameterStorages& storages,
-                                                 const FullArray& training, const FullArray& frozen) {
-  return std::make_unique<ReplicatedWeights>(context, storages, training, frozen);
+                                                 const StateArrays& arrays, const FullArray& training,
+                                                 const FullArray& frozen) {
+  return std::make_unique<ReplicatedWeights>(context, storages, arrays, training, frozen);
 }
 
 }  // namespace shardrun::zero

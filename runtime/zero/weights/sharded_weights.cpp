@@ -122,7 +122,7 @@ class ShardedWeights final : public Weights {
 
   offload::StateArray& source(int unit) const {
     if (context_.unit(unit).frozen) return *arrays_.frozen;
-    return arrays_.compute != nullptr ? *arrays_.compute : *arrays_.master;
+    return arrays_.compute != nullptr && !context_.unit(unit).fp32 ? *arrays_.compute : *arrays_.master;
   }
 
   void carry_out(const Residency::Moves& moves) {
@@ -138,7 +138,7 @@ class ShardedWeights final : public Weights {
     // If the buffer is still here, the gather writes the bytes that it already holds, so its readers are
     // safe.
     if (!state.buffer.defined()) {
-      state.buffer = at::empty({context_.unit(unit).numel}, context_.options(context_.dtype));
+      state.buffer = at::empty({context_.unit(unit).numel}, context_.options(context_.dtype_of(unit)));
     }
     if (state.pins > 0 && !state.spare.defined()) state.spare = state.buffer.new_empty(state.buffer.sizes());
     state.staged = context_.staging.on_copy_stream([&] {
@@ -183,7 +183,7 @@ class ShardedWeights final : public Weights {
   }
 
   void point_storages(int unit, std::byte* buffer) {
-    const std::size_t width = c10::elementSize(context_.dtype);
+    const std::size_t width = c10::elementSize(context_.dtype_of(unit));
     for (const int parameter : context_.unit(unit).parameters) {
       const std::int64_t offset = context_.layout.placements()[parameter].offset;
       storages_[parameter].point_to(buffer == nullptr ? nullptr : buffer + offset * width);

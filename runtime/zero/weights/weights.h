@@ -41,7 +41,8 @@ using ParameterStorages = std::deque<ParameterStorage>;
 /// The weights of stages 0 to 2, which every rank keeps whole in the two arrays. Where the optimizer is
 /// sharded, the ranks all-gather their shards after each update.
 std::unique_ptr<Weights> make_replicated_weights(Context& context, ParameterStorages& storages,
-                                                 const FullArray& training, const FullArray& frozen);
+                                                 const StateArrays& arrays, const FullArray& training,
+                                                 const FullArray& frozen);
 
 /// The weights of stage 3. When an operator needs a parameter that is evicted, its unit is gathered from the
 /// shards in every rank's `arrays`, in the compute type; see Note [Demand paging].

@@ -1,0 +1,298 @@
+"""Steps an engine's optimizers, and follows what the program changes in them and in the model."""
+
+import functools
+import gc
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _native, gradients
+from ._native import InputError
+from .module_methods import Method, wrap
+from .optimizer_state import OptimizerState
+from .optimizers import AdoptedOptimizer, parameters_of
+from .own_update import OnMasters, OwnUpdate, one_tensor_at_a_time
+from .shards import Shards, is_sharded_type
+
+# Parameters that need a gradient but are in no optimizer get one if they have no more elements than this.
+# A frozen backbone that was merely left out of the optimizer would otherwise take eight times its memory.
+_MOST_SPARE_NUMEL = 1 << 24
+
+# Every optimizer in the process, in the order of their creation.
+_optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+# Their state was in an engine, so it does not show that they have stepped.
+_used: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# It grows whenever any module or optimizer gains a part, which is a cheap sign that a model may have changed.
+_additions = 0
+
+
+def _note_addition(*_registered: Any) -> None:
+    global _additions
+    _additions += 1
+
+
+def _add_param_group(original: Method, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+    original(optimizer, param_group)
+    _optimizers[optimizer] = None
+    _note_addition()
+
+
+# A model's second optimizer is made before the engine, and nobody passes it in.
+wrap(Optimizer, "add_param_group", _add_param_group)
+
+
+@functools.cache
+def _watch_modules() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_note_addition)
+    nn.modules.module.register_module_module_registration_hook(_note_addition)
+
+
+class Stepping:
+    """The main optimizer is the one that `initialize` got. Any other of the model's parameters works too."""
+
+    def __init__(self, model: nn.Module, main: AdoptedOptimizer | None, config: _native.Config) -> None:
+        self.model, self.main, self.config = model, main, config
+        if main and main.optimizer in _used:
+            raise InputError("the optimizer belongs to an earlier engine; give this one a new optimizer")
+        self.states: dict[Optimizer, OptimizerState] = {}
+        # Since the last update, and since the engine's last step().
+        self.had_engine_pass = self.had_plain_pass = self.just_stepped = False
+        self._replaced: list[tuple[Optimizer, str, Any]] = []
+        self._asked_for: set[torch.Tensor] = set()
+        self._former: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._frozen: list[torch.Tensor] = []
+        self._signature: Any = None
+        self._hint: Any = None
+        self._busy = False
+        self.shards: Shards
+
+    def start(self, device: torch.device) -> Shards:
+        """Makes the engine."""
+        _watch_modules()
+        named = dict(self.model.named_parameters())
+        others = self._find_others(set(named.values()))
+        self.shards = Shards(self.model, self.config, device, *self._plan(named, others))
+        self.shards.stepping = weakref.ref(self)
+        self._note_model(named, others)
+        return self.shards
+
+    def take_over(self, step: Callable[[Callable[[bool], _native.StepResult | None]], None]) -> None:
+        """From now on the main optimizer's step() calls `step`, with a function that makes the update."""
+        if self.main is None:
+            return
+        _used.add(self.main.optimizer)
+        self._adopt(self.main.optimizer, functools.partial(self._step_main, step))
+        self.absorb_state()
+
+    def give_back(self) -> None:
+        for optimizer, name, before in reversed(self._replaced):
+            vars(optimizer).pop(name, None)
+            vars(optimizer).update({name: before} if before else {})
+            for parameter in self.shards.names:
+                optimizer.state.pop(parameter, None)
+        self._replaced.clear()
+
+    def _find_others(self, parameters: set[torch.Tensor]) -> list[Optimizer]:
+        def find() -> list[Optimizer]:
+            candidates = (o for o in list(_optimizers) if o not in _used and (not self.main or o is not self.main.optimizer))
+            return [o for o in candidates if not parameters.isdisjoint(parameters_of(o))] if self.main else []
+
+        # Ranks must not differ in which discarded optimizers they have yet to free.
+        if any(optimizer not in self.states for optimizer in find()):
+            gc.collect()
+        return find()
+
+    def check_groups(self) -> None:
+        """A checkpoint could not name any other tensor. One that has left the model stays without a gradient."""
+        known = set(self.model.parameters())
+        for index, group in enumerate(self.main.optimizer.param_groups if self.main else ()):
+            for tensor in group["params"]:
+                if tensor not in known and id(tensor) not in self._former:
+                    raise InputError(
+                        f"the optimizer's group {index} has a tensor of shape {list(tensor.shape)} that is no "
+                        "parameter of the model; make it one, or build the optimizer after the model's last change"
+                    )
+
+    def _plan(
+        self, named: dict[str, nn.Parameter], others: list[Optimizer]
+    ) -> tuple[list[_native.ParameterGroup], list[torch.Tensor]]:
+        """The groups, and the parameters outside them whose gradients are kept."""
+        if self.main is None:
+            return [], []
+        known = set(named.values())
+        self.main.follow_model(list(named.values()))
+        self.check_groups()
+        optimized = set(parameters_of(self.main.optimizer))
+        elsewhere = {parameter for optimizer in others for parameter in parameters_of(optimizer)}
+        outside = [p for p in named.values() if p.requires_grad and p not in optimized]
+        all_fit = sum(p.numel() for p in outside if p not in elsewhere) <= _MOST_SPARE_NUMEL
+        kept: list[torch.Tensor] = [p for p in outside if all_fit or p in elsewhere]
+        return self.main.groups(known), kept + [p for p in named.values() if p in self._asked_for]
+
+    def _describe(self, named: dict[str, nn.Parameter], others: list[Optimizer]) -> Any:
+        optimizers = ([self.main.optimizer] if self.main else []) + others
+        return (
+            [(name, id(p), p.shape) for name, p in named.items()],
+            [[id(p) for p in group["params"]] for o in optimizers for group in o.param_groups],
+            self.main and self.main.has_momentum(),
+            len(self._asked_for),
+        )
+
+    def _quick_hint(self) -> Any:
+        return _additions, self.main and [len(group["params"]) for group in self.main.optimizer.param_groups]
+
+    def _note_model(self, named: dict[str, nn.Parameter], others: list[Optimizer]) -> None:
+        shards = self.shards
+        self._signature, self._hint = self._describe(named, others), self._quick_hint()
+        self._former.update({id(parameter): parameter for parameter in named.values()})
+        self._frozen = [p for p in shards.names if p not in shards.with_state and not p.requires_grad]
+        shards.optimized = shards.names.keys() & set(parameters_of(self.main.optimizer) if self.main else ())
+        for optimizer in others:
+            if optimizer not in self.states:
+                self._adopt(optimizer, self._step_other)
+
+    def follow_changes(self, thorough: bool = False) -> None:
+        """Together if parameters have been added, unfrozen or regrouped. A thorough look misses nothing."""
+        unfrozen = any(parameter.requires_grad for parameter in self._frozen)
+        if self._busy or not (thorough or unfrozen or self._quick_hint() != self._hint):
+            return
+        named = dict(self.model.named_parameters())
+        others = self._find_others(set(named.values()))
+        if not unfrozen and self._describe(named, others) == self._signature:
+            self._hint = self._quick_hint()
+            return
+        groups, with_gradients = self._plan(named, others)
+        staying = {p for p in named.values() if self.shards.shapes.get(p) == p.shape}
+        for state in self.states.values():
+            state.let_go(self.shards.names.keys() - staying)
+        self.shards.rebuild(self.model, groups, with_gradients)
+        self._note_model(named, others)
+
+    def before_backward(self) -> None:
+        """A new parameter that has to change its type must wait, since the graph has it as it is."""
+        if self._quick_hint() != self._hint:
+            new = (p for p in self.model.parameters() if p not in self.shards.names and is_sharded_type(p))
+            if any(p.device != self.shards.device or p.dtype not in (self.config.dtype, torch.complex64) for p in new):
+                return
+        self.follow_changes()
+
+    def note_pass(self, plain: bool) -> None:
+        self.had_plain_pass |= plain
+        self.had_engine_pass |= not plain
+        self.just_stepped = False
+
+    def make_room_for_gradient(self, parameter: torch.Tensor) -> None:
+        """The program is about to set one, which PyTorch allows for any parameter."""
+        if self.main and parameter not in self.shards.with_state:
+            self._asked_for.add(parameter)
+            self.follow_changes(thorough=True)
+
+    def absorb_state(self) -> None:
+        for optimizer, state in self.states.items():
+            if self.main and optimizer is self.main.optimizer and self.main.is_fused():
+                state.before_fused_update()
+                state.show(self.sharded(optimizer))
+            else:
+                state.absorb()
+
+    def sharded(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        return [parameter for parameter in parameters_of(optimizer) if parameter in self.shards.names]
+
+    def _adopt(self, optimizer: Optimizer, step: Method) -> None:
+        is_main = self.main is not None and optimizer is self.main.optimizer
+        shares_state = self.main is not None and not is_main and optimizer.state is self.main.optimizer.state
+        if not shares_state:
+            self.states[optimizer] = OptimizerState(optimizer, self.shards, is_main)
+        elif any(optimizer is other for other, _, _ in self._replaced):
+            return
+        self._replace(optimizer, "step", torch.compiler.disable(step))
+        self._replace(optimizer, "zero_grad", self._zero_grad)
+        self._replace(optimizer, "load_state_dict", self._load_state_dict)
+
+    def _replace(self, optimizer: Optimizer, name: str, method: Method) -> None:
+        """The method gets the original and the optimizer first. A scheduler needs a bound one to wrap."""
+        original = getattr(optimizer, name)
+
+        @functools.wraps(getattr(original, "__func__", original))
+        def replacement(_optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if not self.shards.is_open:
+                return original(*args, **kwargs)
+            return method(original, optimizer, *args, **kwargs)
+
+        self._replaced.append((optimizer, name, vars(optimizer).get(name)))
+        setattr(optimizer, name, types.MethodType(replacement, optimizer))
+
+    def _zero_grad(self, original: Method, optimizer: Optimizer, set_to_none: bool = True) -> None:
+        gradients.zero_grad(original, parameters_of(optimizer), set_to_none)
+
+    def _load_state_dict(self, original: Method, _optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        self.follow_changes(thorough=True)
+        # PyTorch gives the state the type of its parameter.
+        with OnMasters(self.shards):
+            original(state_dict)
+        self.absorb_state()
+
+    def _own_update(self, step: Method, optimizer: Optimizer, update: OwnUpdate, args: Any, kwargs: Any) -> float:
+        self._busy = True
+        try:
+            with one_tensor_at_a_time(optimizer):
+                return update.run(step, args, kwargs, self.absorb_state)
+        finally:
+            self._busy = False
+
+    def _step_other(self, original: Method, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self.shards.updating:
+            # It is the inner one of an optimizer that wraps another.
+            with one_tensor_at_a_time(optimizer):
+                return original(*args, **kwargs)
+        self.follow_changes(thorough=True)
+        update = OwnUpdate(self.shards, self.sharded(optimizer))
+        self._own_update(original, optimizer, update, args, kwargs)
+        return update.result
+
+    def _step_main(self, step: Method, original: Method, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        assert self.main is not None
+        if not self.main.is_fused():
+            own = OwnUpdate(self.shards, [])
+
+            def run() -> float:
+                own.parameters = self.sharded(optimizer)
+                return self._own_update(original, optimizer, own, args, kwargs)
+
+            step(functools.partial(self._update, run))
+            return own.result
+
+        def fused(_optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            step(functools.partial(self._update, None))
+            return loss
+
+        # A scheduler looks at this, and the wrapper runs the optimizer's hooks.
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+        return Optimizer.profile_hook_step(fused)(optimizer, *args, **kwargs)
+
+    def _update(self, own: Callable[[], float] | None, clears: bool) -> _native.StepResult | None:
+        """With `clears`, as in DeepSpeed, the gradients go, except those that another optimizer waits for."""
+        assert self.main is not None
+        self.follow_changes(thorough=True)
+        shards, optimizer = self.shards, self.main.optimizer
+        kept = list(shards.names)
+        if clears:
+            waiting = {p for other in self.states if other is not optimizer for p in self.sharded(other)}
+            kept = list(waiting - shards.optimized)
+            gradients.release(shards, shards.names.keys() - set(kept))
+            shards.created_graph = False
+        if own is None:
+            self.states[optimizer].before_fused_update()
+        shards.native.set_groups(self.main.settings())
+        result = shards.native.update(_native.UpdateOptions(own, kept))
+        if own is None:
+            self.states[optimizer].show(self.sharded(optimizer))
+        self.had_engine_pass = self.had_plain_pass = shards.accumulating = False
+        return result
