@@ -50,6 +50,8 @@ std::optional<std::filesystem::path> Binding::recovery_point(const Engine& engin
 
 std::int64_t Binding::steps(const Engine& engine) { return engine.state().model.steps(); }
 
+bool ParameterShards::release_reshaped() const { return core().release_reshaped(); }
+
 bool ParameterShards::frozen(const at::Tensor& parameter) const { return core().frozen(index_of(parameter)); }
 
 std::vector<std::string> ParameterShards::slots(const at::Tensor& parameter) const {

@@ -64,13 +64,14 @@ bool has_slot(const TensorRecord& record, const std::string& slot) {
   return std::ranges::find(record.slots, slot) != record.slots.end();
 }
 
-void check_optimizer(const zero::Engine& engine, int parameter, const TensorRecord& record) {
+void check_optimizer(const zero::Engine& engine, int parameter, const TensorRecord& record, bool other_optimizers) {
   const zero::Parameter& own = engine.parameters()[parameter];
   const std::vector<std::string> moments = optim::moment_names(engine.config().optimizer);
   if (record.updates == 0 || own.group == zero::Parameter::kFrozen || moments.empty()) return;
   std::vector<std::string> slots{kMasterSlot};
   slots.insert(slots.end(), moments.begin(), moments.end());
-  if (std::ranges::is_permutation(record.slots, slots)) return;
+  const bool has_all = std::ranges::all_of(slots, std::bind_front(has_slot, record));
+  if (has_all && (other_optimizers || record.slots.size() == slots.size())) return;
   throw InputError("it has [{}] for {}, and this optimizer needs [{}]; load it without the optimizer's state",
                    fmt::join(record.slots, ", "), record.parameter.name, fmt::join(slots, ", "));
 }
@@ -117,7 +118,7 @@ Match match(const Adopted& model, const std::vector<NamedTensor>& buffers, const
     const TensorRecord* record = claim({name, engine.parameters()[index].shape()});
     if (record == nullptr || found.parameters[index] != nullptr) continue;
     found.parameters[index] = record;
-    if (options.training_state && options.optimizer_state) check_optimizer(engine, index, *record);
+    if (options.training_state && options.optimizer_state) check_optimizer(engine, index, *record, options.other_optimizers);
   }
   for (const NamedTensor& buffer : buffers) found.buffers.push_back(claim(shape_of(buffer)));
   if (!options.strict) return found;

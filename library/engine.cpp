@@ -20,6 +20,10 @@ namespace shardrun {
 
 using worker::Phase;
 
+Engine::Engine(ModelTensors model, const Config& config, std::vector<ParameterGroup> groups) {
+  const zero::EngineCall call;
+  state_ = std::make_shared<State>(std::move(model), config, std::exchange(groups, {}));
+}
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine::~Engine() = default;

@@ -171,6 +171,7 @@ py::object load(Engine& engine, const std::filesystem::path& path, LoadOptions o
 void bind_shards(py::module_& module) {
   py::class_<ParameterShards>(module, "ParameterShards")
       .def(py::init<Engine&>(), py::keep_alive<1, 2>())
+      .def("release_reshaped", &ParameterShards::release_reshaped, Blocks())
       .def("frozen", &ParameterShards::frozen)
       .def("slots", &ParameterShards::slots)
       .def("updates", &ParameterShards::updates)

@@ -17,7 +17,7 @@ from .module_methods import Method, wrap
 from .optimizer_state import OptimizerState
 from .optimizers import AdoptedOptimizer, parameters_of
 from .own_update import OnMasters, OwnUpdate, one_tensor_at_a_time
-from .shards import Shards, is_sharded_type
+from .shards import Shards, is_sharded_type, live
 
 # Parameters that need a gradient but are in no optimizer get one if they have no more elements than this.
 # A frozen backbone that was merely left out of the optimizer would otherwise take eight times its memory.
@@ -34,6 +34,9 @@ _additions = 0
 def _note_addition(*_registered: Any) -> None:
     global _additions
     _additions += 1
+    # resize_token_embeddings gives a weight another shape, and then registers its module again.
+    for shards in live.values():
+        shards.state.release_reshaped()
 
 
 def _add_param_group(original: Method, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
@@ -159,7 +162,8 @@ class Stepping:
     def follow_changes(self, thorough: bool = False) -> None:
         """Together if parameters have been added, unfrozen or regrouped. A thorough look misses nothing."""
         unfrozen = any(parameter.requires_grad for parameter in self._frozen)
-        if self._busy or not (thorough or unfrozen or self._quick_hint() != self._hint):
+        reshaped = self.shards.state.release_reshaped()
+        if self._busy or not (thorough or unfrozen or reshaped or self._quick_hint() != self._hint):
             return
         named = dict(self.model.named_parameters())
         others = self._find_others(set(named.values()))

@@ -135,6 +135,9 @@ class Engine {
   /// and a new one is unfilled. If the shards have to be cut anew, the state passes through the host's
   /// memory.
   void rebuild(std::vector<Parameter> parameters, const config::OptimizerConfig& optimizer);
+  /// Lets go of the gradient of each parameter that the program has given another shape, since autograd would
+  /// go on expecting the old one. Returns whether there is any.
+  bool release_reshaped();
   /// Takes the gradients, by parameter, that the latest pass left outside the engine. Every rank calls it.
   void add_gradients(std::span<const at::Tensor> gradients);
 

@@ -90,7 +90,11 @@ Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig eng
   announce_scale();
   index_parameters();
 
+  hook_parameters();
   counters.updates.resize(context.parameters.size());
+}
+
+void Engine::Parts::hook_parameters() {
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
     const Parameter& parameter = context.parameters[i];
     if (!parameter.tensor.requires_grad() && context.layout.frozen(i)) continue;

@@ -27,6 +27,7 @@ struct Engine::Parts {
   /// Tells the Gradients of the loss scale.
   void announce_scale() const { gradients->set_scale(scaler.scale() * options.divisor); }
   void index_parameters();
+  void hook_parameters();
   /// Changes a parameter wherever this rank has any of it. Every rank makes the same changes.
   void apply(int parameter, const std::string& slot, const Change& change);
 

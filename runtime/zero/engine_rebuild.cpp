@@ -32,6 +32,16 @@ using Pieces = std::map<std::string, at::Tensor>;
 
 }  // namespace
 
+bool Engine::release_reshaped() {
+  bool any = false;
+  for (int i = 0; i < std::ssize(parts_->storages); ++i) {
+    if (!parts_->storages[i].reshaped()) continue;
+    parts_->hooks.erase(i);
+    any = true;
+  }
+  return any;
+}
+
 void Engine::rebuild(std::vector<Parameter> parameters, const config::OptimizerConfig& optimizer) {
   const PlainMode plain;
   const std::vector<int> origins = find_origins(parameters, parts_->storages);
@@ -42,6 +52,7 @@ void Engine::rebuild(std::vector<Parameter> parameters, const config::OptimizerC
     same_shards = same_shards && origins[i] == i && parameters[i].frozen() == frozen(i);
   }
   if (same_shards) {
+    parts_->hook_parameters();
     // The storages refer to the elements, which must therefore stay where they are.
     std::ranges::move(parameters, parts_->context.parameters.begin());
     return parts_->index_parameters();

@@ -75,8 +75,8 @@ void ShardAccess::check_readable(int parameter) const {
   const std::string& name = context_.parameters[parameter].name;
   if (in_backward()) {
     throw Error(
-        "the gradient of {} is not whole before the backward pass ends; use it in the parameter's own hook, "
-        "or afterwards",
+        "the gradient of {} is not whole during a backward pass, and has no graph; use it in the parameter's "
+        "own hook, or afterwards",
         name);
   }
   if (!context_.layout.frozen(parameter)) return;

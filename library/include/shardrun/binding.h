@@ -61,6 +61,7 @@ class ParameterShards {
  public:
   explicit ParameterShards(Engine& engine) : engine_(engine) {}
 
+  bool release_reshaped() const;
   bool frozen(const at::Tensor& parameter) const;
   std::vector<std::string> slots(const at::Tensor& parameter) const;
   /// How many times each has been updated.

@@ -12,6 +12,7 @@
 #include "runtime/zero/dispatch/arguments.h"
 #include "runtime/zero/dispatch/embedding.h"
 #include "runtime/zero/dispatch/engine_lock.h"
+#include "runtime/zero/dispatch/exact_writes.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/mixed_types.h"
 #include "runtime/zero/dispatch/raw_pointers.h"
@@ -190,6 +191,8 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (schema.name() == "aten::embedding" && schema.overload_name().empty()) {
     if (std::optional<at::Tensor> found = embed_by_rows(keys, arguments)) return answer(std::move(*found));
   }
+
+  if (write_to_masters(op, *stack)) return;
 
   Pins pins;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
