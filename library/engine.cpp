@@ -14,6 +14,7 @@
 #include "runtime/zero/dispatch/interceptor.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/pointer_guard.h"
+#include "runtime/zero/shard_access.h"
 #include "shardrun/init_shards.h"
 
 namespace shardrun {
@@ -62,6 +63,7 @@ void Engine::backward(const at::Tensor& loss, bool divide, bool retain_graph) {
   std::vector<zero::Engine*> others = library::training_engines();
   std::erase(others, &self.core());
   self.core().backward(loss, weight, at_boundary(), retain_graph, others);
+  if (self.boundary.value_or(false)) self.core().shards().wait_for_passes();
 }
 
 void Engine::end_forward() {

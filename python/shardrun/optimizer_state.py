@@ -154,7 +154,7 @@ class OptimizerState:
         updated = [parameter for parameter in parameters if counts[parameter]]
         steps = torch.tensor([counts[parameter] for parameter in updated], dtype=torch.float32, device="cpu")
         self._known_steps = steps.clone()
-        if len(updated) == len(self._shown) and all(a is b for a, b in zip(updated, self._shown, strict=True)):
+        if len(updated) == len(self._shown) == len(self._steps) and all(a is b for a, b in zip(updated, self._shown, strict=True)):
             self._steps.copy_(steps)
             return
         self._steps, self._shown = steps, {}

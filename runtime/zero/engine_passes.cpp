@@ -61,7 +61,7 @@ void Engine::run_backward(std::span<Engine* const> engines, const Engine* owner,
   }
   if (ended != nullptr) ended->parts_->context.rounds.end_pass();
   for (const Engine* engine : engines) {
-    if (engine == owner || engine->reached()) engine->parts_->shards->end_backward(last_of_step);
+    if (engine == owner || engine->reached()) engine->parts_->shards->end_backward();
   }
 }
 

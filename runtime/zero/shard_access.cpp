@@ -160,6 +160,7 @@ bool ShardAccess::begin_edit(std::int64_t subject, std::int64_t values) {
   const PlainMode plain;
   gradients_.flush();
   context_.rounds.barrier(Barrier::kEdit);
+  after_last_pass_ = false;
   const std::int64_t passes = gradients_.passes();
   std::array<std::int64_t, 7> most{subject, -subject, values,
                                    -values, passes,   -passes_read_.value_or(INT64_MAX)};
@@ -256,15 +257,13 @@ at::Tensor ShardAccess::gather(int parameter, const at::Tensor& piece) {
   return gather_pieces(context_, context_.layout, parameter, piece);
 }
 
-void ShardAccess::end_backward(bool last_of_step) {
-  after_last_pass_ = last_of_step;
+void ShardAccess::end_backward() {
+  after_last_pass_ = false;
   passes_read_.reset();
   if (!std::exchange(read_ahead_, false)) return;
   throw Error(
-      "this rank alone read the gradient between two backward passes of one step, and got what the other "
-      "ranks "
-      "had after their last. Read it on all ranks, or set gradient_accumulation_steps to the number of "
-      "passes");
+      "this rank alone read the gradient after a pass that was marked as the step's last, and so got what the "
+      "other ranks had after their further ones. Read it on all ranks, or mark only the last pass");
 }
 
 void ShardAccess::end_step() {

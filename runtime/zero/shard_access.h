@@ -16,8 +16,8 @@ namespace shardrun::zero {
 // Note [Access to the shards]
 // A program may read and change its gradients and its optimizer's state, though no rank has them whole.
 //   - Any rank may read alone. It posts the read, and the others supply their pieces or their parts of a norm
-//     when a round serves it. Between two passes that comes before any rank's next pass. After what should
-//     be the step's last pass, it comes once all ranks have made theirs, since some may make more.
+//     when a round serves it. That comes before any rank's next pass, unless the reader is known to have
+//     made its last. It then comes once all ranks have made theirs, since some may make more.
 //   - All ranks change together, after a barrier, each in its own piece. The sums are unscaled first, so that
 //     the pieces are those of the true gradient.
 
@@ -31,7 +31,7 @@ class ShardAccess {
   /// `order` is 1, 2 or infinity. All parameters' norms are found at once, and nothing is gathered.
   double gradient_norm(int parameter, double order);
   at::Tensor gather(int parameter, const std::string& slot);
-  /// Waits until every rank has made its passes.
+  /// This rank has made its last pass, so its reads wait until every rank has.
   void wait_for_passes();
 
   /// A barrier, after which the calls below may follow on all ranks. It throws unless all give the same
@@ -57,7 +57,7 @@ class ShardAccess {
 
   /// The engine's calls. It serves a round, ends a pass and a step, and had nowhere to keep a gradient.
   void serve(int request);
-  void end_backward(bool last_of_step);
+  void end_backward();
   void end_step();
   void note_discarded(int parameter) { discarded_.insert(parameter); }
   /// Whether a frozen weight has been stored since the last call.

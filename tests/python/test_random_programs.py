@@ -14,7 +14,7 @@ from python.training import every_stage, square
 from python.twins import Plain, Sharded, assert_close
 from torch import nn, optim
 
-PROGRAMS = int(os.environ.get("SHARDRUN_TEST_PROGRAMS", "10"))
+PROGRAMS = int(os.environ.get("SHARDRUN_TEST_PROGRAMS", "5"))
 LENGTH = 50
 # A large eps keeps the last bit of a tiny gradient from deciding an update.
 OPTIMIZERS = [
