@@ -64,7 +64,8 @@ bool has_slot(const TensorRecord& record, const std::string& slot) {
   return std::ranges::find(record.slots, slot) != record.slots.end();
 }
 
-void check_optimizer(const zero::Engine& engine, int parameter, const TensorRecord& record, bool other_optimizers) {
+void check_optimizer(const zero::Engine& engine, int parameter, const TensorRecord& record,
+                     bool other_optimizers) {
   const zero::Parameter& own = engine.parameters()[parameter];
   const std::vector<std::string> moments = optim::moment_names(engine.config().optimizer);
   if (record.updates == 0 || own.group == zero::Parameter::kFrozen || moments.empty()) return;
@@ -118,7 +119,8 @@ Match match(const Adopted& model, const std::vector<NamedTensor>& buffers, const
     const TensorRecord* record = claim({name, engine.parameters()[index].shape()});
     if (record == nullptr || found.parameters[index] != nullptr) continue;
     found.parameters[index] = record;
-    if (options.training_state && options.optimizer_state) check_optimizer(engine, index, *record, options.other_optimizers);
+    if (options.training_state && options.optimizer_state)
+      check_optimizer(engine, index, *record, options.other_optimizers);
   }
   for (const NamedTensor& buffer : buffers) found.buffers.push_back(claim(shape_of(buffer)));
   if (!options.strict) return found;

@@ -84,7 +84,13 @@ class StepResult:
 
 class SaveOptions:
     def __init__(
-        self, attachments: dict[str, bytes], keep: int, rank_state: bytes, automatic_folder: Path | None, without_frozen: bool, /
+        self,
+        attachments: dict[str, bytes],
+        keep: int,
+        rank_state: bytes,
+        automatic_folder: Path | None,
+        without_frozen: bool,
+        /,
     ) -> None: ...
 
 class LoadOptions:
@@ -98,7 +104,9 @@ class UpdateOptions:
     def __init__(self, update: Callable[[], float] | None, keep_gradients: list[torch.Tensor], /) -> None: ...
 
 class ModelTensors:
-    def __init__(self, parameters: list[NamedTensor], buffers: Buffers, with_gradients: list[torch.Tensor], /) -> None: ...
+    def __init__(
+        self, parameters: list[NamedTensor], buffers: Buffers, with_gradients: list[torch.Tensor], /
+    ) -> None: ...
 
 def plain_backward(scaled: bool, run: Callable[[float], None], /) -> None: ...
 
@@ -148,7 +156,12 @@ class Engine:
     def loss_scale(self) -> float: ...
     def save_checkpoint(self, folder: Path, options: SaveOptions, /) -> Path: ...
     def load_checkpoint(
-        self, path: Path, options: LoadOptions, automatic_folder: bytes, inspect: Callable[[dict[str, bytes]], None], /
+        self,
+        path: Path,
+        options: LoadOptions,
+        automatic_folder: bytes,
+        inspect: Callable[[dict[str, bytes]], None],
+        /,
     ) -> tuple[Path, bytes] | None: ...
     def full_state_dict(self, only_on: int | None, /) -> list[NamedTensor]: ...
     def read(self, parameter: torch.Tensor, slot: str, /) -> torch.Tensor | None: ...

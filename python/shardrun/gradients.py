@@ -113,7 +113,9 @@ def clear(shards: Shards, parameters: Iterable[torch.Tensor], set_to_none: bool 
         shards.state.drop_gradients(in_order)
 
 
-def zero_grad(original: Callable[[bool], None], parameters: Iterable[torch.Tensor], set_to_none: bool) -> None:
+def zero_grad(
+    original: Callable[[bool], None], parameters: Iterable[torch.Tensor], set_to_none: bool
+) -> None:
     global _hidden
     parameters = list(parameters)
     for shards in list(live.values()):

@@ -266,7 +266,13 @@ class _Strategy:
                 f"{filepath} must be on a file system that the ranks share, with no storage_options"
             )
         if "optimizer_states" in checkpoint:
-            self._engine.save_checkpoint(path.parent, path.name, checkpoint, save_latest=False, exclude_frozen_parameters=self.exclude_frozen_parameters)
+            self._engine.save_checkpoint(
+                path.parent,
+                path.name,
+                checkpoint,
+                save_latest=False,
+                exclude_frozen_parameters=self.exclude_frozen_parameters,
+            )
         else:
             checkpoint["state_dict"] = self._engine.full_state_dict(only_on=0)
             self._ddp.save_checkpoint(checkpoint, path)

@@ -45,7 +45,9 @@ class OptimizerState:
 
     def _entries(self) -> dict[torch.Tensor, Entry]:
         names = self._shards.names
-        return {p: entry for p, entry in self._optimizer.state.items() if p in names and isinstance(entry, dict)}
+        return {
+            p: entry for p, entry in self._optimizer.state.items() if p in names and isinstance(entry, dict)
+        }
 
     def _name(self, parameter: torch.Tensor, path: tuple[Any, ...]) -> str:
         name = _slot_name(path)
@@ -72,7 +74,10 @@ class OptimizerState:
             name: value
             for path, value in tree_flatten_with_path(entry)[0]
             if (name := self._name(parameter, path)) != "step"
-            and (isinstance(value, ShardedTensor) or (_is_cut_like(value, parameter) and (parameter.dim() or name in self._moments(parameter))))
+            and (
+                isinstance(value, ShardedTensor)
+                or (_is_cut_like(value, parameter) and (parameter.dim() or name in self._moments(parameter)))
+            )
         }
 
     def _moments(self, parameter: torch.Tensor) -> list[str]:
@@ -103,12 +108,19 @@ class OptimizerState:
         self._slots[parameter] = staying
         for path, value in leaves:
             name = self._name(parameter, path)
-            values.append(self._take(parameter, name, value) if name in tensors and name not in staying else value)
+            values.append(
+                self._take(parameter, name, value) if name in tensors and name not in staying else value
+            )
         entry.update(tree_unflatten(values, structure))
 
     def _take(self, parameter: torch.Tensor, name: str, value: torch.Tensor) -> torch.Tensor:
         fits = _is_cut_like(value, parameter)
-        if isinstance(value, ShardedTensor) and fits and value.source.parameter is parameter and value.covers_source():
+        if (
+            isinstance(value, ShardedTensor)
+            and fits
+            and value.source.parameter is parameter
+            and value.covers_source()
+        ):
             if value.source.slot is None:
                 value.source.become_slot(name)
                 self._slots[parameter].add(name)
@@ -136,7 +148,12 @@ class OptimizerState:
             return
         for parameter, entry in self._entries().items():
             # Adagrad makes its state ahead of any update.
-            if "step" in entry and entry["step"] == 0 and parameter not in self._slots and not entry.get("sum", torch.ones(1)).any():
+            if (
+                "step" in entry
+                and entry["step"] == 0
+                and parameter not in self._slots
+                and not entry.get("sum", torch.ones(1)).any()
+            ):
                 del state[parameter]
         self.absorb()
         entries = self._entries()
@@ -154,7 +171,9 @@ class OptimizerState:
         updated = [parameter for parameter in parameters if counts[parameter]]
         steps = torch.tensor([counts[parameter] for parameter in updated], dtype=torch.float32, device="cpu")
         self._known_steps = steps.clone()
-        if len(updated) == len(self._shown) == len(self._steps) and all(a is b for a, b in zip(updated, self._shown, strict=True)):
+        if len(updated) == len(self._shown) == len(self._steps) and all(
+            a is b for a, b in zip(updated, self._shown, strict=True)
+        ):
             self._steps.copy_(steps)
             return
         self._steps, self._shown = steps, {}

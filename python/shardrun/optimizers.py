@@ -61,7 +61,9 @@ class ConfiguredScheduler:
         """The engine's checkpoint has the position."""
 
 
-def _recognize(optimizer: Optimizer, configured: OptimizerConfig | None) -> tuple[OptimizerConfig, set[str]] | None:
+def _recognize(
+    optimizer: Optimizer, configured: OptimizerConfig | None
+) -> tuple[OptimizerConfig, set[str]] | None:
     """The engine's optimizer with the same formula, and the arguments of the torch.optim class."""
     if isinstance(optimizer, ConfiguredOptimizer) and configured:
         return configured, set()
@@ -87,7 +89,9 @@ class AdoptedOptimizer:
         # For any other optimizer the engine keeps no moments, and needs only the rate.
         self._base, arguments = recognized or (torch_optimizers()["SGD"], set())
         self._types = {
-            key: type(value) for key, value in _as_group(self._base).items() if recognized and key in optimizer.defaults
+            key: type(value)
+            for key, value in _as_group(self._base).items()
+            if recognized and key in optimizer.defaults
         }
         self._not_fused = sorted((arguments | _NOT_FUSED) - self._types.keys() - _HARMLESS)
         # By group: what the configuration's schedule starts from, since it leaves its results in the groups.
@@ -106,22 +110,30 @@ class AdoptedOptimizer:
     def follow_model(self, parameters: list[torch.nn.Parameter]) -> None:
         if self._takes_all:
             present = set(parameters_of(self.optimizer))
-            self.optimizer.param_groups[0]["params"] += [p for p in parameters if p.requires_grad and p not in present]
+            self.optimizer.param_groups[0]["params"] += [
+                p for p in parameters if p.requires_grad and p not in present
+            ]
 
     def settings(self) -> list[OptimizerConfig]:
         """Each group's, as they are now."""
         groups = self.optimizer.param_groups
         del self._unscheduled[len(groups) :]
         for group in groups[len(self._unscheduled) :]:
-            self._unscheduled.append({key: group[key] for key in ("lr", "betas") if key in group and self._scheduled})
+            self._unscheduled.append(
+                {key: group[key] for key in ("lr", "betas") if key in group and self._scheduled}
+            )
         return [self._read(group | fixed) for group, fixed in zip(groups, self._unscheduled, strict=True)]
 
     def groups(self, known: set[torch.nn.Parameter]) -> list[ParameterGroup]:
         pairs = zip(self.optimizer.param_groups, self.settings(), strict=True)
-        return [ParameterGroup([p for p in group["params"] if p in known], settings) for group, settings in pairs]
+        return [
+            ParameterGroup([p for p in group["params"] if p in known], settings) for group, settings in pairs
+        ]
 
     def show(self, scheduled: list[OptimizerConfig]) -> None:
-        for group, fixed, settings in zip(self.optimizer.param_groups, self._unscheduled, scheduled, strict=False):
+        for group, fixed, settings in zip(
+            self.optimizer.param_groups, self._unscheduled, scheduled, strict=False
+        ):
             if "lr" in fixed:
                 group["lr"] = settings.hyperparameters()["lr"]
             if "betas" in fixed:
@@ -146,4 +158,6 @@ def saved_groups(optimizer: Optimizer) -> list[Group]:
 def restore_groups(optimizer: Optimizer, saved: list[Group], schedule: bool, others: bool) -> None:
     """Restores the settings that a scheduler moves, the others, or both."""
     for group, settings in zip(optimizer.param_groups, saved, strict=True):
-        group.update({key: value for key, value in settings.items() if (schedule if key in _SCHEDULED else others)})
+        group.update(
+            {key: value for key, value in settings.items() if (schedule if key in _SCHEDULED else others)}
+        )

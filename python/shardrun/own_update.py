@@ -78,7 +78,9 @@ class OwnUpdate(OnMasters):
             raise _SkippedError
         return super().master_of(tensor)
 
-    def run(self, step: Callable[..., Any], args: Any, kwargs: dict[str, Any], after: Callable[[], None]) -> float:
+    def run(
+        self, step: Callable[..., Any], args: Any, kwargs: dict[str, Any], after: Callable[[], None]
+    ) -> float:
         """Returns the gradient's norm. If that is not finite, nothing has changed."""
         kwargs = dict(kwargs)
         if callable(kwargs.get("closure")):
@@ -114,7 +116,9 @@ class OwnUpdate(OnMasters):
             if math.isfinite(self._norm):
                 return self.result
             if self._masters:
-                raise Error("the closure gave a gradient that is not finite, after the optimizer had begun its update")
+                raise Error(
+                    "the closure gave a gradient that is not finite, after the optimizer had begun its update"
+                )
             raise _SkippedError
 
         return evaluate

@@ -36,7 +36,8 @@ def _suits_scaling(nodes: set[Any]) -> bool:
         return False
     # Reentrant checkpointing hides parameters behind a custom function.
     return any(
-        isinstance(node, torch.autograd.function.BackwardCFunction) or id(getattr(node, "variable", 0)) in owners
+        isinstance(node, torch.autograd.function.BackwardCFunction)
+        or id(getattr(node, "variable", 0)) in owners
         for node in nodes
     )
 
@@ -45,7 +46,9 @@ def _suits_scaling(nodes: set[Any]) -> bool:
 def _unscaling(leaves: list[Any], scale: float) -> Iterator[None]:
     with ExitStack() as hooks:
         for node in leaves:
-            hooks.enter_context(node.register_prehook(lambda gs: tuple(g if g is None else g / scale for g in gs)))
+            hooks.enter_context(
+                node.register_prehook(lambda gs: tuple(g if g is None else g / scale for g in gs))
+            )
         yield
 
 

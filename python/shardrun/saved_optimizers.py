@@ -14,7 +14,9 @@ def _others(stepping: Stepping) -> dict[str, Optimizer]:
     return {
         f"{type(optimizer).__name__} of {stepping.shards.names[parameters[0]]}": optimizer
         for optimizer in stepping.states
-        if stepping.main and optimizer is not stepping.main.optimizer and (parameters := stepping.sharded(optimizer))
+        if stepping.main
+        and optimizer is not stepping.main.optimizer
+        and (parameters := stepping.sharded(optimizer))
     }
 
 

@@ -59,7 +59,9 @@ class Saving:
                 "loader": self.loader.state_dict() if self.loader is not None else None,
             }
             attachments = checkpoints.pack(self.module, state)
-        return _native.SaveOptions(attachments, keep, checkpoints.random_state(), automatic_folder, self.without_frozen)
+        return _native.SaveOptions(
+            attachments, keep, checkpoints.random_state(), automatic_folder, self.without_frozen
+        )
 
     def end_step(self, scheduler_lags: bool = False) -> None:
         """Together, after an update. Makes the save that is wanted, if any, and for a stop exits."""

@@ -96,7 +96,9 @@ class ShardedTensor(torch.Tensor):
 
     def _within(self, whole: torch.Tensor) -> torch.Tensor:
         geometry = self.geometry
-        return self._in_own_type(whole).as_strided(geometry.shape, geometry.stride(), geometry.storage_offset())
+        return self._in_own_type(whole).as_strided(
+            geometry.shape, geometry.stride(), geometry.storage_offset()
+        )
 
     def gathered(self) -> torch.Tensor:
         """An ordinary tensor with the same values."""
@@ -293,7 +295,9 @@ def _norm(call: _Call) -> Any:
     if not known or source.slot != GRADIENT or source.shards.updating or not tensor.covers_source():
         return NotImplemented
     value = source.shards.state.gradient_norm(source.parameter, order)
-    norm = torch.full((), value, dtype=torch.float64, device=tensor.device).to(named.get("dtype") or torch.float32)
+    norm = torch.full((), value, dtype=torch.float64, device=tensor.device).to(
+        named.get("dtype") or torch.float32
+    )
     return [norm] if call.name == "_foreach_norm" else norm
 
 

@@ -92,7 +92,9 @@ class Shards:
 
     def _take(self, model: nn.Module) -> None:
         self._disown()
-        self.names = {tensor: plain_name(name) for name, tensor in model.named_parameters() if is_sharded_type(tensor)}
+        self.names = {
+            tensor: plain_name(name) for name, tensor in model.named_parameters() if is_sharded_type(tensor)
+        }
         self.shapes = {parameter: parameter.shape for parameter in self.names}
         # Those that have a master and room for a gradient.
         self.with_state = {parameter for parameter in self.names if not self.state.frozen(parameter)}

@@ -102,7 +102,11 @@ class Stepping:
 
     def _find_others(self, parameters: set[torch.Tensor]) -> list[Optimizer]:
         def find() -> list[Optimizer]:
-            candidates = (o for o in list(_optimizers) if o not in _used and (not self.main or o is not self.main.optimizer))
+            candidates = (
+                o
+                for o in list(_optimizers)
+                if o not in _used and (not self.main or o is not self.main.optimizer)
+            )
             return [o for o in candidates if not parameters.isdisjoint(parameters_of(o))] if self.main else []
 
         # Ranks must not differ in which discarded optimizers they have yet to free.
@@ -181,7 +185,10 @@ class Stepping:
         """A new parameter that has to change its type must wait, since the graph has it as it is."""
         if self._quick_hint() != self._hint:
             new = (p for p in self.model.parameters() if p not in self.shards.names and is_sharded_type(p))
-            if any(p.device != self.shards.device or p.dtype not in (self.config.dtype, torch.complex64) for p in new):
+            if any(
+                p.device != self.shards.device or p.dtype not in (self.config.dtype, torch.complex64)
+                for p in new
+            ):
                 return
         self.follow_changes()
 
@@ -241,7 +248,9 @@ class Stepping:
             original(state_dict)
         self.absorb_state()
 
-    def _own_update(self, step: Method, optimizer: Optimizer, update: OwnUpdate, args: Any, kwargs: Any) -> float:
+    def _own_update(
+        self, step: Method, optimizer: Optimizer, update: OwnUpdate, args: Any, kwargs: Any
+    ) -> float:
         self._busy = True
         try:
             with one_tensor_at_a_time(optimizer):
@@ -259,7 +268,9 @@ class Stepping:
         self._own_update(original, optimizer, update, args, kwargs)
         return update.result
 
-    def _step_main(self, step: Method, original: Method, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def _step_main(
+        self, step: Method, original: Method, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
         assert self.main is not None
         if not self.main.is_fused():
             own = OwnUpdate(self.shards, [])

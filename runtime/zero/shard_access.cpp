@@ -262,7 +262,8 @@ void ShardAccess::end_backward() {
   passes_read_.reset();
   if (!std::exchange(read_ahead_, false)) return;
   throw Error(
-      "this rank alone read the gradient after a pass that was marked as the step's last, and so got what the "
+      "this rank alone read the gradient after a pass that was marked as the step's last, and so got what "
+      "the "
       "other ranks had after their further ones. Read it on all ranks, or mark only the last pass");
 }
 

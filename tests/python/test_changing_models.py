@@ -104,7 +104,10 @@ def test_a_new_fp32_layer_joins_a_16_bit_model(world, precision):
         return optim.SGD(model.parameters(), 0.1)
 
     model, head = mlp(1), nn.Linear(16, 4)
-    runs = [Plain(copy.deepcopy(model), optimizer), Sharded(model, optimizer, 3, "plain", precision=precision)]
+    runs = [
+        Plain(copy.deepcopy(model), optimizer),
+        Sharded(model, optimizer, 3, "plain", precision=precision),
+    ]
     for run in runs:
         run.model.append(copy.deepcopy(head))
         run.optimizer.add_param_group({"params": run.model[-1].parameters()})
@@ -133,7 +136,9 @@ def test_embeddings_are_resized(world, loop):
 def test_the_configured_optimizer_takes_what_is_unfrozen(world):
     model = partly_frozen()
     plain = Plain(copy.deepcopy(model), lambda model: optim.SGD(model.parameters(), 0.1))
-    engine = shardrun.initialize(model=model, config=config(3, optimizer={"type": "SGD", "params": {"lr": 0.1}}))[0]
+    engine = shardrun.initialize(
+        model=model, config=config(3, optimizer={"type": "SGD", "params": {"lr": 0.1}})
+    )[0]
     for step in range(2):
         engine.backward(square(engine(rows(step, engine.global_rank))))
         engine.step()
@@ -173,7 +178,9 @@ def test_a_checkpoint_leaves_out_what_never_trained(world, tmp_path):
     second.engine.load_checkpoint(tmp_path)
     assert_same(second.weights(), first.weights())
     with pytest.raises(shardrun.InputError, match=r"lacks the parameter 0\.weight"):
-        Sharded(mlp(), lambda model: OPTIMIZERS["fused"](model.parameters()), 3).engine.load_checkpoint(tmp_path)
+        Sharded(mlp(), lambda model: OPTIMIZERS["fused"](model.parameters()), 3).engine.load_checkpoint(
+            tmp_path
+        )
 
 
 @pytest.mark.parametrize("with_optimizer", [False, True])

@@ -146,9 +146,12 @@ def test_a_plain_backward_counts_unless_it_would_be_of_the_wrong_size(world, sta
     for step in range(3):
         mlp_loss(model, Pass(step, engine.global_rank)).backward()
         engine.optimizer.step()
+        engine.optimizer.zero_grad()
     reference.assert_matches(engine)
-    with pytest.raises(RuntimeError, match="plain backward.*scales the loss"):
-        mlp_loss(start(mlp(), stage, "fp16"), Pass(0, 0)).backward()
+    engine = start(mlp(), stage, gradient_accumulation_steps=2)
+    mlp_loss(engine, Pass(0, 0)).backward()
+    with pytest.raises(shardrun.InputError, match="plain backward.*accumulation steps"):
+        engine.step()
 
 
 @every_stage
@@ -256,43 +259,16 @@ def test_the_optimizer_keeps_its_engine_alive_and_serves_no_other(world):
     optimizer = start(model, 3).optimizer
     gc.collect()
     mlp_loss(model, Pass(0, dist.get_rank())).backward()
-    with pytest.warns(UserWarning, match="clip_grad_norm_ does nothing") as caught:
-        nn.utils.clip_grad_norm_(model.parameters(), 1e-6)
-    assert caught[0].filename == __file__
     optimizer.step()
     reference.assert_matches(model.state_dict())
     with pytest.raises(shardrun.InputError, match="belongs to an earlier engine"):
         start(model, 3, optimizer=lambda _model: optimizer)
 
 
-def stepped(model):
-    optimizer = optim.Adam(model.parameters())
-    square(model(torch.ones(16))).backward()
-    optimizer.step()
-    return optimizer
-
-
-class OwnStep(optim.SGD):
-    def step(self):
-        pass
-
-
-REFUSED = {
-    "amsgrad=True": lambda model: optim.Adam(model.parameters(), amsgrad=True),
-    "maximize=True": lambda model: optim.SGD(model.parameters(), maximize=True),
-    "lr_decay=0.1": lambda model: optim.Adagrad(model.parameters(), lr_decay=0.1),
-    "optimizer is RMSprop": lambda model: optim.RMSprop(model.parameters()),
-    "optimizer is OwnStep": lambda model: OwnStep(model.parameters()),
-    "no parameter of the model": lambda _model: sgd(mlp()),
-    "state from earlier steps": stepped,
-}
-
-
-@pytest.mark.parametrize("message", REFUSED)
-def test_an_optimizer_that_would_not_be_honoured_is_refused(world, message):
+def test_an_optimizer_of_another_model_is_refused(world):
     model = mlp()
-    with pytest.raises(shardrun.InputError, match=message):
-        start(model, 3, optimizer=REFUSED[message])
+    with pytest.raises(shardrun.InputError, match="no parameter of the model"):
+        start(model, 3, optimizer=lambda _model: sgd(mlp()))
     assert model[0].weight.untyped_storage().nbytes() > 0
 
 
@@ -305,12 +281,6 @@ def test_other_mistakes_are_named(world):
         shardrun.initialize(model=mlp(), config=config(1))[0].step()
     with pytest.raises(shardrun.InputError, match="on the meta device"), torch.device("meta"):
         start(mlp(), 3)
-    engine = start(mlp(), 1)
-    with pytest.raises(shardrun.Error, match="use save_checkpoint"):
-        engine.optimizer.state_dict()
-    engine.optimizer.param_groups[0]["maximize"] = True
-    with pytest.raises(shardrun.InputError, match="maximize"):
-        train(engine)
 
 
 def test_an_exception_in_the_backward_pass_keeps_its_type(world):

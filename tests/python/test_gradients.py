@@ -100,7 +100,9 @@ EDITS = {
     "zero_grad of a part": lambda model: model[0].zero_grad(),
     "zeros": lambda model: model.zero_grad(set_to_none=False),
     "mask": lambda model: model[0].weight.grad.mul_(torch.eye(16)).sum(),
-    "foreach": lambda model: torch._foreach_mul_([p.grad for p in model[0].parameters()], [2.0, 3.0]) and None,
+    "foreach": lambda model: (
+        torch._foreach_mul_([p.grad for p in model[0].parameters()], [2.0, 3.0]) and None
+    ),
 } | {f.__name__: f for f in (scale_in_place, set_all, set_data, set_rows, drop_one, add_decay, all_reduce)}
 
 
@@ -300,7 +302,9 @@ def test_engines_with_one_loss_share_a_scale_that_suits_both(world, stage):
     encoder, head = nn.Linear(16, 16), nn.Linear(16, 16)
     with torch.no_grad():
         encoder.weight /= 500
-    plain = Plain(copy.deepcopy(nn.Sequential(encoder, head)), lambda model: torch.optim.SGD(model.parameters(), 0))
+    plain = Plain(
+        copy.deepcopy(nn.Sequential(encoder, head)), lambda model: torch.optim.SGD(model.parameters(), 0)
+    )
     settings = config(stage, "fp16", fp16={"enabled": True, "hysteresis": 1})
     engines = [
         shardrun.initialize(model=part, optimizer=torch.optim.SGD(part.parameters(), 0), config=settings)[0]

@@ -218,7 +218,3 @@ def test_what_the_engine_cannot_do_is_named(world, tmp_path):
     with pytest.raises(shardrun.InputError, match="gradient_clipping is 2, but .* gradient_clip_val is 1"):
         strategy = ShardrunStrategy(config={"gradient_clipping": 2})
         make_trainer(world, tmp_path, strategy, gradient_clip_val=1).fit(make_module())
-    with pytest.raises(shardrun.InputError, match="clips by norm only"):
-        make_trainer(world, tmp_path, "shardrun", gradient_clip_val=1, gradient_clip_algorithm="value").fit(
-            make_module()
-        )

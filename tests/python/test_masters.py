@@ -64,7 +64,15 @@ def by_float(model):
 
 ROUND_TRIPS = {
     f.__name__: f
-    for f in (by_clones, by_fp32_copies_around_two_averages, by_state_dict, by_foreach, by_assignment, in_gathers, by_float)
+    for f in (
+        by_clones,
+        by_fp32_copies_around_two_averages,
+        by_state_dict,
+        by_foreach,
+        by_assignment,
+        in_gathers,
+        by_float,
+    )
 }
 
 

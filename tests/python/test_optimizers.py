@@ -166,7 +166,9 @@ def test_muon_beside_adamw(world, stage, loop, tmp_path):
     """Muon computes in bf16, so the last bit of a gradient may move an update by a part in 256."""
 
     def begin(kind, model, *settings):
-        run = kind(model, lambda model: optim.Muon([p for p in model.parameters() if p.dim() == 2]), *settings)
+        run = kind(
+            model, lambda model: optim.Muon([p for p in model.parameters() if p.dim() == 2]), *settings
+        )
         run.second = optim.AdamW([p for p in model.parameters() if p.dim() == 1], eps=1e-4)
         return run
 
@@ -225,11 +227,15 @@ def test_masters_and_clipping_in_16_bits(world, stage, precision, tier, tmp_path
     model, optimizer = mlp(), of_all(optim.RMSprop, lr=1e-5, eps=1e-2)
     reference = Unsharded(model, precision, optimizer, clip=0.1).train()
     offload = {"offload_optimizer": {"device": tier, "nvme_path": str(tmp_path)}}
-    reference.assert_matches(train(start(model, stage, precision, optimizer, zero=offload, gradient_clipping=0.1)))
+    reference.assert_matches(
+        train(start(model, stage, precision, optimizer, zero=offload, gradient_clipping=0.1))
+    )
 
 
 def test_an_overflow_changes_nothing(world):
-    run = Sharded(mlp(), OPTIMIZERS["RMSprop"], 2, precision="fp16", fp16={"enabled": True, "initial_scale_power": 30})
+    run = Sharded(
+        mlp(), OPTIMIZERS["RMSprop"], 2, precision="fp16", fp16={"enabled": True, "initial_scale_power": 30}
+    )
     before = run.weights()
     run.train([0])
     assert run.engine.skipped_steps == 1 and not run.optimizer.state

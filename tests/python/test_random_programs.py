@@ -82,7 +82,9 @@ class Program:
         return [self.backward(), self.step()]
 
     def zero_grad(self):
-        target = self.random.choice([self.model, self.run.optimizer, self.model.layers[1], self.model.embedding])
+        target = self.random.choice(
+            [self.model, self.run.optimizer, self.model.layers[1], self.model.embedding]
+        )
         target.zero_grad(set_to_none=self.random.random() < 0.7)
 
     def read_weight(self):
@@ -157,7 +159,10 @@ class Program:
 
     def save(self):
         state = self.run.optimizer.state
-        self.saved = self.run.weights(), {p: copy.deepcopy(state[p]) for p in self.model.parameters() if p in state}
+        self.saved = (
+            self.run.weights(),
+            {p: copy.deepcopy(state[p]) for p in self.model.parameters() if p in state},
+        )
         if isinstance(self.run, Sharded):
             self.folder /= "next"
             self.run.engine.save_checkpoint(self.folder)
@@ -201,7 +206,9 @@ def check(seed, stage, folder):
         try:
             assert_close(getattr(sharded, name)(), getattr(plain, name)())
         except Exception as error:
-            raise AssertionError(f"seed {seed}, with the {loop} loop, after {operations[: index + 1]}") from error
+            raise AssertionError(
+                f"seed {seed}, with the {loop} loop, after {operations[: index + 1]}"
+            ) from error
     assert_close({seed: sharded.run.weights()}, {seed: plain.run.weights()})
     sharded.run.engine.destroy(keep_weights=False)
 

@@ -189,14 +189,11 @@ def test_an_exception_inside_a_gather_leaves_the_engine_usable(world):
 
 
 @every_stage
-def test_a_parameter_that_would_not_train_is_named(world, stage):
+def test_a_load_that_would_replace_parameters_is_refused(world, stage):
     model = mlp()
-    engine = start(model, stage)
+    start(model, stage)
     with pytest.raises(shardrun.Error, match="assign=True.*0.weight"):
         model.load_state_dict(mlp().state_dict(), assign=True)
-    model[6] = nn.Linear(16, 16)
-    with pytest.raises(shardrun.InputError, match="6.weight was added, replaced"):
-        train(engine)
 
 
 @every_stage
@@ -225,13 +222,3 @@ def test_parameters_lie_at_multiples_of_256_bytes_in_their_unit(world):
     model(torch.ones(3))
     addresses = [torch._C.TensorBase.data_ptr(parameter) for parameter in model.parameters()]
     assert len(set(addresses)) == 6 and len({address % 256 for address in addresses}) == 1
-
-
-@every_stage
-def test_a_gradient_that_goes_round_the_engine_is_named(world, stage):
-    model = mlp()
-    engine = start(model, stage, "bf16")
-    engine.backward(square(engine(torch.ones(16))))
-    model[2].weight.grad = torch.ones(16, 16, dtype=torch.bfloat16)
-    with pytest.raises(shardrun.InputError, match="2.weight has a .grad that did not come from"):
-        engine.step()

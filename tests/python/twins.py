@@ -48,7 +48,9 @@ class Sharded(Plain):
     def __init__(self, model, optimizer, stage, loop="engine", **keys):
         super().__init__(model, optimizer)
         self.loop = loop
-        self.engine = shardrun.initialize(model=model, optimizer=self.optimizer, config=config(stage, **keys))[0]
+        self.engine = shardrun.initialize(
+            model=model, optimizer=self.optimizer, config=config(stage, **keys)
+        )[0]
 
     def backward(self, step, loss=mean_square):
         own = loss(self.engine if self.loop == "engine" else self.model, rows(step, dist.get_rank()))
