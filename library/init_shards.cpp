@@ -11,6 +11,7 @@
 #include "library/init_storage.h"
 #include "library/process.h"
 #include "runtime/memory/cpu_allocator.h"
+#include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/interceptor.h"
 #include "shardrun/init_shards.h"
 
@@ -116,6 +117,7 @@ void begin() {
   ++library::open_blocks;
   // The shard of a single rank would be the whole.
   if (join().size == 1) return;
+  const zero::EngineCall call;
   zero::intercept_this_thread();
   barrier();
   if (InitStore::instance == nullptr) InitStore::instance = new InitStore;
@@ -126,6 +128,7 @@ void end() { --library::open_blocks; }
 bool active() { return library::open_blocks > 0 || InitStore::instance != nullptr; }
 
 void offer(const at::Tensor& tensor, const std::string& label) {
+  const zero::EngineLock lock;
   if (InitStore::instance == nullptr || !library::can_shard(tensor)) return;
   // A guard of the user's around an earlier call may have put back the thread's former keys.
   zero::intercept_this_thread();
@@ -136,14 +139,21 @@ void offer(const at::Tensor& tensor, const std::string& label) {
   if (tensor.storage().nbytes() >= kLargeBytes) memory::release_cached_memory();
 }
 
-bool contains(const at::Tensor& tensor) { return InitStorage::of(tensor) != nullptr; }
+bool contains(const at::Tensor& tensor) {
+  if (InitStore::instance == nullptr) return false;
+  // Another thread's gather replaces the pointer by which the storage is recognised.
+  const zero::EngineLock lock;
+  return InitStorage::of(tensor) != nullptr;
+}
 
 bool is_held(const at::Tensor& tensor) {
+  const zero::EngineLock lock;
   const InitStorage* storage = InitStorage::of(tensor);
   return storage != nullptr && storage->held();
 }
 
 void keep_whole(const at::Tensor& tensor) {
+  const zero::EngineLock lock;
   if (InitStorage* storage = InitStorage::of(tensor)) storage->expose();
 }
 

@@ -30,10 +30,14 @@ def in_block() -> bool:
     return _open_blocks > 0 and _is_builder()
 
 
-def offer(tensor: torch.Tensor, label: str | None = None) -> None:
+def _label(tensor: torch.Tensor) -> str:
+    return f"of shape {list(tensor.shape)}"
+
+
+def offer(tensor: torch.Tensor, label: str) -> None:
     """Shards the tensor, if every rank offers one with this label and size."""
     if _is_builder():
-        _native.offer_to_init(tensor, label or f"of shape {list(tensor.size())}")
+        _native.offer_to_init(tensor, label)
 
 
 def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -53,7 +57,7 @@ def _set_data(parameter: nn.Parameter, values: torch.Tensor) -> None:
     wanted = is_init_sharded(parameter) or (in_block() and isinstance(parameter, nn.UninitializedParameter))
     _DATA.__set__(parameter, values)
     if wanted:
-        offer(values)
+        offer(parameter, _label(values))
 
 
 def _set(parameter: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +84,7 @@ def _apply(original: _Method, module: nn.Module, *args: Any, **kwargs: Any) -> A
 def _copy_parameter(original: _Method, parameter: nn.Parameter, memo: Any) -> Any:
     copy = original(parameter, memo)
     if in_block() or is_init_sharded(parameter):
-        offer(copy)
+        offer(copy, _label(copy))
     return copy
 
 

@@ -80,6 +80,13 @@ def parametrize(model):
     return model
 
 
+def write_on_a_thread(model):
+    thread = threading.Thread(target=initialise, args=[model.double()])
+    thread.start()
+    thread.join()
+    return model
+
+
 EDITS = {
     "nothing": lambda model: model,
     "tie": tie,
@@ -92,6 +99,7 @@ EDITS = {
     "copy": lambda model: initialise(copy.deepcopy(tie(model))),
     "convert": lambda model: initialise(model.double()).bfloat16(),
     "step": step,
+    "thread": write_on_a_thread,
     "parametrize": parametrize,
 }
 
