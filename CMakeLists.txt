@@ -21,6 +21,9 @@ if(SHARDRUN_SANITIZER)
   include(cmake/sanitizers.cmake)
 endif()
 
+set(SHARDRUN_PYTHON_INSTALL_DIR lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages
+  CACHE STRING "Where the Python package is installed, relative to the prefix")
+
 add_subdirectory(kernels)
 add_subdirectory(runtime)
 add_subdirectory(worker/control)

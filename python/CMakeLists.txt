@@ -4,8 +4,6 @@ if(NOT Python_Development.Module_FOUND OR NOT TORCH_PYTHON_LIBRARY)
   return()
 endif()
 
-set(SHARDRUN_PYTHON_INSTALL_DIR lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages
-  CACHE STRING "Where the Python package is installed, relative to the prefix")
 set(package ${PROJECT_BINARY_DIR}/python/shardrun)
 
 set(SHARDRUN_PYTHON_HEADERS "" CACHE STRING "The folders include/python3.X of the Pythons to build for, if not the one found")

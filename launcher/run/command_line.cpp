@@ -20,15 +20,6 @@ bool is_executable(const fs::path& path) {
   return fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0;
 }
 
-/// Links stay as they are, since a virtual environment's Python is one.
-std::optional<std::string> find_executable(const std::string& name, const Environment& environment) {
-  if (name.find('/') != std::string::npos) return is_executable(name) ? std::optional(name) : std::nullopt;
-  for (const std::string& folder : config::split(variable(environment, "PATH"), ":")) {
-    if (is_executable(fs::path(folder) / name)) return fs::absolute(fs::path(folder) / name);
-  }
-  return std::nullopt;
-}
-
 bool is_python_script(const fs::path& path) {
   std::error_code ignored;
   if (path.extension().string().starts_with(".py") || fs::exists(path / "__main__.py", ignored)) return true;
@@ -66,6 +57,14 @@ std::string find_program(const std::string& name, const Environment& environment
 }
 
 }  // namespace
+
+std::optional<std::string> find_executable(const std::string& name, const Environment& environment) {
+  if (name.find('/') != std::string::npos) return is_executable(name) ? std::optional(name) : std::nullopt;
+  for (const std::string& folder : config::split(variable(environment, "PATH"), ":")) {
+    if (is_executable(fs::path(folder) / name)) return fs::absolute(fs::path(folder) / name);
+  }
+  return std::nullopt;
+}
 
 CommandLine command_line_of(const RunArguments& arguments, const Environment& environment, bool runs_here) {
   if (arguments.program.empty())

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,9 @@ struct CommandLine {
   std::vector<std::string> head;
   bool is_python = false;
 };
+
+/// Looks a program up as a shell does. Links stay as they are, since a virtual environment's Python is one.
+std::optional<std::string> find_executable(const std::string& name, const Environment& environment);
 
 /// Chooses between Python and the program itself. Other hosts get this host's Python, by its whole path.
 /// With `runs_here`, throws InputError if the program is not on this host.

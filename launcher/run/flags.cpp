@@ -36,6 +36,9 @@ const std::vector<std::pair<std::string, std::vector<Flag>>> kGroups = {
      {{"nproc_per_node", kTorchrun, "N", "Processes on each node: a number, gpu, cpu or auto"},
       {"log_dir", kBoth, "DIR", "The job's folder, for each rank's log and the status"},
       {"max_restarts", kBoth, "N", "Restarts of all processes before the job fails [0]"},
+      {"engine", kOurs, "NAME",
+       "What `import deepspeed` gives: shardrun, installed, or auto, which is shardrun unless DeepSpeed is "
+       "installed [auto]"},
       {"help", kOurs, "", "Print this help", 'h'}}},
     {"The program",
      {{"module", kBoth, "", "PROGRAM is a Python module", 'm'},
@@ -44,7 +47,8 @@ const std::vector<std::pair<std::string, std::vector<Flag>>> kGroups = {
       {"role", kTorchrun, "NAME", "The program's ROLE_NAME"},
       {"virtual_local_rank", kTorchrun, "", "Each process sees only its own GPU, and has LOCAL_RANK 0"},
       {"no_local_rank", kDeepSpeed, "", "Do not pass --local_rank=N to the program"},
-      {"pass_local_rank", kOurs, "", "Pass --local_rank=N, as a line with DeepSpeed's flags does"}}},
+      {"pass_local_rank", kOurs, "", "Pass --local_rank=N, as a line with DeepSpeed's flags does"},
+      {"like_deepspeed", kDeepSpeed, "", "Take DeepSpeed's defaults, even without any of its flags"}}},
     {"The console",
      {{"redirects", kBoth, "STREAMS", "Keep these off it: 1 stdout, 2 stderr, 3 both, or 0:1,1:3 by rank",
        'r'},
@@ -104,6 +108,9 @@ const std::vector<Flag>& known_flags() {
 
 std::string typed(const Flag& flag) { return fmt::format("--{}", flag.name); }
 
+/// These would otherwise make a beginning ambiguous that torchrun or deepspeed takes.
+bool can_be_shortened(const Flag& flag) { return flag.name != "engine" && flag.name != "like_deepspeed"; }
+
 /// As with argparse, any beginning that no other flag has will do. torchrun's own come first, so that
 /// what is short enough for it is short enough here.
 Flag find_long_flag(const std::string& word) {
@@ -114,7 +121,7 @@ Flag find_long_flag(const std::string& word) {
   std::vector<const Flag*> begun;
   for (const Flag& flag : known_flags()) {
     if (flag.name == name) return flag;
-    if (flag.name.starts_with(name)) begun.push_back(&flag);
+    if (flag.name.starts_with(name) && can_be_shortened(flag)) begun.push_back(&flag);
   }
   const auto is_torchruns = [](const Flag* flag) { return flag->from == kTorchrun || flag->from == kBoth; };
   if (std::ranges::count_if(begun, is_torchruns) == 1) return **std::ranges::find_if(begun, is_torchruns);

@@ -5,6 +5,7 @@
 
 #include "launcher/agent/program.h"
 #include "launcher/core/placement.h"
+#include "launcher/run/facade.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/system/network.h"
 #include "launcher/system/this_host.h"
@@ -124,6 +125,7 @@ Process describe_process(const Program& program, const Place& place) {
     const std::string path = variable(own, "PYTHONPATH");
     variables["PYTHONPATH"] = path.empty() ? folder : folder + ':' + path;
   }
+  offer_facade(variables, own);
   if (program.virtual_local_rank) show_only_own_gpu(variables, own);
 
   std::vector<std::string> command = program.command;

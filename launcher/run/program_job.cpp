@@ -11,6 +11,7 @@
 #include "launcher/agent/program.h"
 #include "launcher/output/own_files.h"
 #include "launcher/run/command_line.h"
+#include "launcher/run/facade.h"
 #include "launcher/sites/numbers.h"
 #include "launcher/sites/slurm.h"
 #include "proto/names.h"
@@ -188,6 +189,7 @@ void describe_program(const RunArguments& arguments, const Environment& environm
     program.local_rank_at = static_cast<int>(line.head.size());
     notes.emplace_back("the program gets --local_rank=N, as under deepspeed; --no_local_rank leaves it out");
   }
+  program.variables[kEngineVariable] = engine_of(arguments);
   program.variables["ROLE_NAME"] = arguments.has("role") ? arguments.text("role") : "default";
   program.variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] =
       arguments.has("signals_to_handle") ? arguments.text("signals_to_handle") : kTorchrunSignals;

@@ -1,0 +1,53 @@
+#include "launcher/run/facade.h"
+
+#include <filesystem>
+#include <optional>
+
+#include "launcher/run/command_line.h"
+#include "runtime/base/error.h"
+
+namespace shardrun::launcher {
+namespace {
+
+/// The folder of the Python package that came with this program.
+std::optional<std::filesystem::path> own_package() {
+  const std::filesystem::path prefix = std::filesystem::path(own_program()).parent_path().parent_path();
+  // These are its places in a build, in an installation and in the wheel.
+  for (const char* parent : {"python", SHARDRUN_PYTHON_INSTALL_DIR, ".."}) {
+    const std::filesystem::path package = (prefix / parent / "shardrun").lexically_normal();
+    std::error_code ignored;
+    if (std::filesystem::is_regular_file(package / "startup/sitecustomize.py", ignored)) return package;
+  }
+  return std::nullopt;
+}
+
+std::string before(const std::string& folder, const std::string& list) {
+  return list.empty() ? folder : folder + ':' + list;
+}
+
+}  // namespace
+
+std::string engine_of(const RunArguments& arguments) {
+  std::string engine = arguments.has("engine") ? arguments.text("engine") : "auto";
+  if (engine == "auto" || engine == "shardrun" || engine == "installed") return engine;
+  throw InputError("--engine is '{}', but it must be auto, shardrun or installed", engine);
+}
+
+void offer_facade(Environment& variables, const Environment& own) {
+  const std::string engine = variable(variables, kEngineVariable);
+  if (engine == "installed") return;
+  const std::optional<std::filesystem::path> package = own_package();
+  if (!package && engine == "shardrun") {
+    throw InputError("--engine is shardrun, but {} on {} was built or installed without its Python package",
+                     own_program(), host_name());
+  }
+  if (!package) return;
+  const std::string inherited = variable(variables.contains("PYTHONPATH") ? variables : own, "PYTHONPATH");
+  variables["PYTHONPATH"] = before(*package / "startup", inherited);
+  // Without a PATH, programs are sought in the system's default folders, which a new one would hide.
+  if (!own.contains("PATH") || (engine == "auto" && find_executable("deepspeed", own))) return;
+  variables["PATH"] = before(*package / "facade/bin", own.at("PATH"));
+  variables["SHARDRUN_LAUNCHER"] = own_program();
+}
+
+}  // namespace shardrun::launcher
