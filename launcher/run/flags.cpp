@@ -6,6 +6,7 @@
 
 #include <fmt/ranges.h>
 
+#include "launcher/run/accelerate_settings.h"
 #include "launcher/system/this_host.h"
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
@@ -16,7 +17,7 @@ namespace shardrun::launcher {
 namespace {
 
 /// kBoth is also for torchrun's flags of supervision, which say nothing of what the program was written for.
-enum class From { kTorchrun, kDeepSpeed, kBoth, kOurs };
+enum class From { kTorchrun, kDeepSpeed, kAccelerate, kBoth, kOurs };
 using enum From;
 
 struct Flag {
@@ -27,6 +28,7 @@ struct Flag {
   /// Empty for a flag that is taken but has no effect.
   std::string meaning;
   char letter = '\0';
+  /// Empty for a flag that the help leaves out.
   std::string heading;
 };
 
@@ -75,6 +77,14 @@ const std::vector<std::pair<std::string, std::vector<Flag>>> kGroups = {
       {"exclude", kDeepSpeed, "", "", 'e'},
       {"ssh_port launcher_args venv_script no_ssh", kDeepSpeed},
       {"agents", kOurs}}},
+    {"In place of accelerate launch",
+     {{"config_file", kAccelerate, "FILE", "A file from `accelerate config`. Each of its keys is a flag too"},
+      {"num_processes", kAccelerate, "N", "Processes on all nodes together"},
+      {"mixed_precision", kAccelerate, "TYPE", "no, fp16 or bf16"},
+      {"use_deepspeed", kAccelerate, "", "Have Accelerate shard the model, as --zero_stage and others say"},
+      {"use_fsdp", kAccelerate, "", "Have Accelerate use PyTorch's FSDP"},
+      {"multi_gpu", kAccelerate, "", "Have Accelerate use PyTorch's DDP on GPUs"},
+      {"cpu", kAccelerate, "", "Have Accelerate use PyTorch's DDP on CPUs"}}},
     {"DeepSpeed's names for other flags",
      {{"num_nodes num_gpus num_accelerators min_elastic_nodes max_elastic_nodes", kDeepSpeed}}},
     {"Without an effect",
@@ -98,6 +108,10 @@ std::vector<Flag> all_flags() {
       }
     }
   }
+  for (const AccelerateKey& key : accelerate_keys()) {
+    if (key.is_only_in_files() || std::ranges::count(flags, key.name, &Flag::name) > 0) continue;
+    flags.push_back({key.name, kAccelerate, key.values == "SWITCH" ? "" : "VALUE", "As in Accelerate's file"});
+  }
   return flags;
 }
 
@@ -106,10 +120,14 @@ const std::vector<Flag>& known_flags() {
   return flags;
 }
 
+bool is_listed(const Flag& flag) { return !flag.meaning.empty() && !flag.heading.empty(); }
+
 std::string typed(const Flag& flag) { return fmt::format("--{}", flag.name); }
 
 /// These would otherwise make a beginning ambiguous that torchrun or deepspeed takes.
-bool can_be_shortened(const Flag& flag) { return flag.name != "engine" && flag.name != "like_deepspeed"; }
+bool can_be_shortened(const Flag& flag) {
+  return flag.from != kAccelerate && flag.name != "engine" && flag.name != "like_deepspeed";
+}
 
 /// As with argparse, any beginning that no other flag has will do. torchrun's own come first, so that
 /// what is short enough for it is short enough here.
@@ -127,8 +145,10 @@ Flag find_long_flag(const std::string& word) {
   if (std::ranges::count_if(begun, is_torchruns) == 1) return **std::ranges::find_if(begun, is_torchruns);
   if (begun.size() == 1) return *begun.front();
   if (begun.empty()) {
-    std::vector<std::string> known = run_flag_names();
-    for (std::string& flag : known) flag.erase(0, 2);
+    std::vector<std::string> known;
+    for (const Flag& flag : known_flags()) {
+      if (!flag.meaning.empty()) known.push_back(flag.name);
+    }
     const auto meant = close_match(name, known);
     throw InputError("unknown flag {}{} The program's own flags go after its name", word,
                      meant ? fmt::format("; did you mean --{}?", *meant) : ".");
@@ -187,12 +207,17 @@ RunArguments parse_run_arguments(const std::vector<std::string>& words, const En
       break;
     }
     const auto [flag, value] = take_flag(words, next);
-    arguments.flags[flag.name] = value;
+    if (const AccelerateKey* key = flag.from == kAccelerate ? find_accelerate_key(flag.name) : nullptr) {
+      arguments.accelerate[flag.name] = checked_value(*key, value, typed(flag));
+    } else {
+      arguments.flags[flag.name] = value;
+    }
     origins.insert(flag.from);
     if (flag.meaning.empty()) arguments.ignored.push_back(typed(flag));
   }
   arguments.program.assign(words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
-  arguments.is_deepspeed_line = origins.contains(kDeepSpeed) && !origins.contains(kTorchrun);
+  arguments.is_accelerate_line = origins.contains(kAccelerate);
+  arguments.is_deepspeed_line = origins.contains(kDeepSpeed) && !origins.contains(kTorchrun) && !arguments.is_accelerate_line;
   take_defaults(arguments, environment);
   return arguments;
 }
@@ -200,7 +225,7 @@ RunArguments parse_run_arguments(const std::vector<std::string>& words, const En
 std::string run_flags_help(int width) {
   std::vector<config::HelpRow> rows;
   for (const Flag& flag : known_flags()) {
-    if (flag.meaning.empty()) continue;
+    if (!is_listed(flag)) continue;
     const std::string letter = flag.letter == '\0' ? "" : fmt::format("-{},", flag.letter);
     rows.push_back({flag.heading, letter + typed(flag), flag.value, flag.meaning});
   }
@@ -210,7 +235,7 @@ std::string run_flags_help(int width) {
 std::vector<std::string> run_flag_names() {
   std::vector<std::string> names;
   for (const Flag& flag : known_flags()) {
-    if (!flag.meaning.empty()) names.push_back(typed(flag));
+    if (is_listed(flag)) names.push_back(typed(flag));
   }
   return names;
 }

@@ -4,16 +4,21 @@
 #include <string>
 #include <vector>
 
-/// The command line of `shardrun run`: torchrun's flags, the deepspeed launcher's, and a few of our own.
+/// The command line of `shardrun run`: torchrun's flags, the deepspeed launcher's, Accelerate's, and a few
+/// of our own.
 namespace shardrun::launcher {
 
 struct RunArguments {
   /// By their names with underscores, and with those that PET_ variables give. A switch's value is "1".
   std::map<std::string, std::string> flags;
+  /// The same, for the flags that are keys of Accelerate's file too. A switch's value is "true".
+  std::map<std::string, std::string> accelerate;
   /// The program and its own arguments.
   std::vector<std::string> program;
   /// It has a flag that only the deepspeed launcher has, and none of torchrun's for placing processes.
   bool is_deepspeed_line = false;
+  /// It has a flag that only `accelerate launch` has. Then it is not DeepSpeed's line.
+  bool is_accelerate_line = false;
   /// The flags that have no effect here.
   std::vector<std::string> ignored;
 

@@ -135,6 +135,7 @@ Process describe_process(const Program& program, const Place& place) {
     command.insert(command.begin() + std::min<std::ptrdiff_t>(*at, std::ssize(command)),
                    "--local_rank=" + variables["LOCAL_RANK"]);
   }
+  if (variables["LOCAL_RANK"].empty()) variables.erase("LOCAL_RANK");
   Echo echo = echo_of(program, place, variables["ROLE_NAME"]);
   return {.command = std::move(command), .environment = std::move(variables), .echo = std::move(echo)};
 }

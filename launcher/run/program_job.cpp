@@ -10,6 +10,7 @@
 #include "launcher/agent/inventory.h"
 #include "launcher/agent/program.h"
 #include "launcher/output/own_files.h"
+#include "launcher/run/accelerate.h"
 #include "launcher/run/command_line.h"
 #include "launcher/run/facade.h"
 #include "launcher/sites/numbers.h"
@@ -119,7 +120,7 @@ bool uses_given_endpoint(const config::ClusterConfig& cluster, bool under_slurm)
 void count_as_torchrun(const RunArguments& arguments, config::Settings& settings,
                        config::LaunchConfig& launch) {
   if (!settings.has("nproc_per_node")) {
-    if (!arguments.is_deepspeed_line) launch.nproc_per_node = 1;
+    if (!arguments.is_deepspeed_line && !arguments.is_accelerate_line) launch.nproc_per_node = 1;
   } else if (settings.text("nproc_per_node") == "auto") {
     const Node node = take_inventory(config::DeviceChoice::kAuto, {});
     launch.nproc_per_node = node.gpus > 0 ? node.gpus : node.cores;
@@ -217,8 +218,9 @@ void give_master_to_program(const config::Endpoint& master, Launch& job) {
 
 }  // namespace
 
-Launch make_program_job(const RunArguments& arguments) {
+Launch make_program_job(RunArguments arguments) {
   const Environment environment = own_environment();
+  const AccelerateLaunch accelerate = translate_accelerate(arguments, environment);
   const bool alone = arguments.has("standalone");
   const bool under_slurm = !alone && !slurm_job(environment).empty();
   std::vector<std::string> ignored = arguments.ignored;
@@ -247,8 +249,10 @@ Launch make_program_job(const RunArguments& arguments) {
   if (job.plan.launch.nproc_per_node > 0 && !listed && !job.site.share.is_task)
     job.plan.launch.device = config::DeviceChoice::kCpu;
   job.plan.shutdown = Seconds(shutdown_seconds_of(arguments, environment, job.plan.shutdown));
-  std::vector<std::string> notes;
+  std::vector<std::string> notes = accelerate.notes;
   describe_program(arguments, environment, job, notes);
+  job.program->variables.insert(accelerate.variables.begin(), accelerate.variables.end());
+  if (accelerate.imports_from_here) job.program->python_folder = fs::current_path();
   job.program->signals = signals_named(arguments.text("signals_to_handle"), ignored);
   if (!as_told && !alone && !arguments.has("rdzv_endpoint")) give_master_to_program(master, job);
   if (!ignored.empty()) notes.push_back(fmt::format("ignored: {}", fmt::join(ignored, ", ")));
