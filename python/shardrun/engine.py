@@ -97,8 +97,8 @@ class Engine(nn.Module):
             raise InputError("there is no optimizer; pass one to initialize, or add one to the configuration")
         if self._stepping.had_plain_pass and self._accumulation_steps > 1:
             raise InputError(
-                "the gradient comes from a plain backward(), which does not divide by the accumulation steps; "
-                "call engine.backward(loss), or else optimizer.step() in place of engine.step()"
+                "the gradient comes from a plain backward(), which does not divide by the accumulation "
+                "steps; call engine.backward(loss), or else optimizer.step() in place of engine.step()"
             )
         self._saving.micro_steps += 1
         self._applied = self._stepping.just_stepped = False

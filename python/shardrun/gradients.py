@@ -46,12 +46,12 @@ def _get(parameter: torch.Tensor) -> torch.Tensor | None:
     shards = None if _hidden else owners.get(id(parameter))
     # The compiler looks at each parameter's gradient, but has no use for it.
     if shards is None or torch._guards.CompileContext.try_get() is not None:
-        return _OWN.__get__(parameter)  # type: ignore[no-any-return]
+        return _OWN.__get__(parameter)
     if (own := _own_gradient(parameter)) is not None or not shards.state.has_gradient(parameter):
         return own
     gradient = functools.partial(ShardedTensor.of_slot, shards, parameter, GRADIENT)
     if shards.created_graph:
-        return _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)  # type: ignore[no-any-return]
+        return _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
     return gradient()
 
 
@@ -140,7 +140,7 @@ def _total_norm(original: Method, tensors: Any, *args: Any, **kwargs: Any) -> An
 
 @functools.cache
 def expose_gradients() -> None:
-    nn.Parameter.grad = property(_get, _set, _set)  # type: ignore[assignment]
+    nn.Parameter.grad = property(_get, _set, _set)
     wrap(nn.Module, "zero_grad", _zero_module)
     # clip_grad_norm_ looks this up in each call, however it was imported itself.
     wrap(torch.nn.utils.clip_grad, "_get_total_norm", _total_norm)

@@ -137,6 +137,8 @@ def initialize(
         None if pretrained is None else Pretrained(model, pretrained, ignore_mismatched_sizes, allow_missing)
     )
     stepping.check_groups()
+    if double := next((name for name, p in model.named_parameters() if p.dtype == torch.float64), None):
+        note(f"{double} and any other float64 parameter are rounded to fp32, the type of the masters")
 
     guard_modules()
     expose_gradients()

@@ -55,7 +55,7 @@ class OptimizerState:
         return f"{type(self._optimizer).__name__}.{name}" if shared or name in (MASTER, "gradient") else name
 
     def absorb(self) -> None:
-        """Moves into the shards what the optimizer or the program has put in the state, and drops the rest."""
+        """Moves into the shards what has been put in the state, and drops what has been taken out."""
         entries = self._entries()
         changed = [
             parameter
@@ -155,14 +155,15 @@ class OptimizerState:
                 and not entry.get("sum", torch.ones(1)).any()
             ):
                 del state[parameter]
+        had_slots = {parameter for parameter, slots in self._slots.items() if slots}
         self.absorb()
         entries = self._entries()
-        for parameter in self._shards.names.keys() & (entries.keys() | self._shown.keys()):
-            if not self._slots.get(parameter):
-                count = 0 if self._moments(parameter) else self._shards.state.updates([parameter])[0]
-            else:
-                count = int(entries[parameter].get("step", max(1, *self._shards.state.updates([parameter]))))
-            self._shards.state.set_updates(parameter, count)
+        for parameter in self._slots:
+            if self._slots.get(parameter):
+                count = entries[parameter].get("step", max(1, *self._shards.state.updates([parameter])))
+                self._shards.state.set_updates(parameter, int(count))
+            elif parameter in had_slots:
+                self._shards.state.set_updates(parameter, 0)
         self._shown = {}
 
     def show(self, parameters: list[torch.Tensor]) -> None:
@@ -189,13 +190,13 @@ class OptimizerState:
             self._shown[parameter] = dict(entry)
 
     def let_go(self, parameters: set[torch.Tensor]) -> None:
-        """For those that are about to leave the engine. Their state stays with the optimizer, if it is small."""
+        """For those that are about to leave the engine. The optimizer keeps their state, if it is small."""
         keep_values(source for source in self._shards.sources.values() if source.parameter in parameters)
         for parameter in parameters:
             self._slots.pop(parameter, None)
 
     def outline(self) -> dict[str, Entry]:
-        """By parameter: what a checkpoint must hold besides the slots, each of which shows as an empty tensor."""
+        """By parameter: what a checkpoint must hold besides the slots, which show as empty tensors."""
 
         def mark(value: Any) -> Any:
             return torch.empty(0, dtype=value.dtype) if isinstance(value, ShardedTensor) else value

@@ -24,7 +24,7 @@ class _SkippedError(Exception):
 
 
 class OnMasters(TorchFunctionMode):
-    """Puts each parameter's master in its place in every call, so the optimizer's own code need not change."""
+    """Puts each parameter's master in its place in every call, so an optimizer's code need not change."""
 
     def __init__(self, shards: Shards) -> None:
         super().__init__()
@@ -47,12 +47,14 @@ class OnMasters(TorchFunctionMode):
         if attribute is _PROPERTIES["data"] and function.__name__ == "__set__":
             args[0].data = args[1]
             return None
+        if getattr(function, "__name__", "") == "data_ptr" and isinstance(args[0], ShardedTensor):
+            return args[0].data_ptr()
         return function(*args, **kwargs)
 
 
 @contextmanager
 def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
-    """PyTorch's foreach and fused forms sort tensors in C++, where a parameter does not pass for its master."""
+    """PyTorch's foreach and fused forms sort tensors in C++, where no parameter passes for its master."""
     groups = optimizer.param_groups
     chosen = [(group, key, group[key]) for group in groups for key in ("foreach", "fused") if key in group]
     for group, key, _ in chosen:
@@ -106,7 +108,7 @@ class OwnUpdate(OnMasters):
         self.shards.updating = self.active = True
 
     def _outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """The closure sees the model as any other code does, with the weights as the optimizer has left them."""
+        """The closure sees the model as other code does, with the weights as the optimizer left them."""
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             self.shards.updating = self.active = False

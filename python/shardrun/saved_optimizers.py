@@ -54,8 +54,9 @@ def check(stepping: Stepping, saved: dict[str, Any], state: bool, rates: bool) -
     groups = saved.get("groups")
     if groups and len(groups) != len(main.param_groups) and (rates or (state and own)):
         raise InputError(
-            f"the checkpoint's optimizer has {len(groups)} groups, and this one {len(main.param_groups)}; add "
-            "the same groups before loading, or pass load_lr_scheduler_states=False to keep this one's settings"
+            f"the checkpoint's optimizer has {len(groups)} groups, and this one {len(main.param_groups)}; "
+            "add the same groups before loading, or pass load_lr_scheduler_states=False to keep this one's "
+            "settings"
         )
 
 

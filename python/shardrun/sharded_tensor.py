@@ -73,6 +73,8 @@ class ShardedTensor(torch.Tensor):
                 dtype=geometry.dtype,
                 device=source.shards.device,
             )
+            # A kernel in C++ would otherwise follow a null pointer.
+            torch._C._set_throw_on_mutable_data_ptr(tensor)
         tensor.source, tensor.geometry = source, geometry
         return tensor
 
@@ -135,7 +137,10 @@ class ShardedTensor(torch.Tensor):
         return format(self.gathered(), specification)
 
     def data_ptr(self) -> int:
-        raise Error("a sharded gradient or optimizer state has no memory to point to; use a clone() of it")
+        raise Error(
+            "a gradient, a master or an optimizer's state is sharded, and has no memory to point to; use "
+            "PyTorch's operators on it, or a clone()"
+        )
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -180,7 +185,7 @@ class _Call(NamedTuple):
         return _tensors_in([values.get(a.name) for a in self.operator._schema.arguments if a.is_write])
 
     def split(self) -> list[_Call]:
-        """A foreach operator's call as one for each element, so that no more than that is gathered at once."""
+        """A foreach operator's call as one for each element, so that no more is gathered at once."""
 
         def element(value: Any, index: int, name: str) -> Any:
             return value[index : index + 1] if isinstance(value, list | tuple) or name == "scalars" else value

@@ -43,7 +43,7 @@ def _persistent_buffers(model: nn.Module) -> list[_native.NamedTensor]:
 
 
 def is_sharded_type(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
 class Shards:

@@ -107,7 +107,7 @@ class Source:
 
 
 def keep_values(sources: Iterable[Source]) -> None:
-    """Call it before their slots are dropped. In PyTorch, whoever still has such a tensor can go on using it."""
+    """Call it before their slots are dropped. In PyTorch, whoever has such a tensor can go on using it."""
     sources = list(sources)
     small = len(sources) == 1 or sum(source.parameter.numel() for source in sources) <= _MOST_KEPT_NUMEL
     for source in sources:

@@ -115,14 +115,15 @@ class Stepping:
         return find()
 
     def check_groups(self) -> None:
-        """A checkpoint could not name any other tensor. One that has left the model stays without a gradient."""
+        """A checkpoint could name no other tensor. One that has left the model gets no more gradients."""
         known = set(self.model.parameters())
         for index, group in enumerate(self.main.optimizer.param_groups if self.main else ()):
             for tensor in group["params"]:
                 if tensor not in known and id(tensor) not in self._former:
                     raise InputError(
-                        f"the optimizer's group {index} has a tensor of shape {list(tensor.shape)} that is no "
-                        "parameter of the model; make it one, or build the optimizer after the model's last change"
+                        f"the optimizer's group {index} has a tensor of shape {list(tensor.shape)} that is "
+                        "no parameter of the model; make it one, or build the optimizer after the model's "
+                        "last change"
                     )
 
     def _plan(
@@ -221,6 +222,8 @@ class Stepping:
             self.states[optimizer] = OptimizerState(optimizer, self.shards, is_main)
         elif any(optimizer is other for other, _, _ in self._replaced):
             return
+        # A GradScaler would otherwise leave the unscaling to a fused optimizer's kernel.
+        optimizer._step_supports_amp_scaling = False
         self._replace(optimizer, "step", torch.compiler.disable(step))
         self._replace(optimizer, "zero_grad", self._zero_grad)
         self._replace(optimizer, "load_state_dict", self._load_state_dict)
@@ -289,7 +292,7 @@ class Stepping:
             return loss
 
         # A scheduler looks at this, and the wrapper runs the optimizer's hooks.
-        optimizer._opt_called = True  # type: ignore[attr-defined]
+        optimizer._opt_called = True
         return Optimizer.profile_hook_step(fused)(optimizer, *args, **kwargs)
 
     def _update(self, own: Callable[[], float] | None, clears: bool) -> _native.StepResult | None:

@@ -67,6 +67,7 @@ void Engine::barrier(Barrier reason) {
   const bool only_reads = reason == Barrier::kRead || reason == Barrier::kSave;
   if (reason != Barrier::kDiscard) {
     for (ParameterStorage& storage : parts_->storages) {
+      if (reason == Barrier::kRebuild) storage.check_not_held();
       if (reason != Barrier::kRebuild || !storage.reshaped()) storage.reclaim(/*always=*/!only_reads);
     }
   }

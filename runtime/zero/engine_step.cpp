@@ -170,13 +170,14 @@ void Engine::publish_update() {
 
 void Engine::discard_gradient() {
   Gradients& gradients = *parts_->gradients;
+  if (!gradients.empty()) {
+    const PlainMode plain;
+    gradients.flush();
+    barrier(Barrier::kDiscard);
+    gradients.finish();
+    gradients.reset();
+  }
   shards().end_step();
-  if (gradients.empty()) return;
-  const PlainMode plain;
-  gradients.flush();
-  barrier(Barrier::kDiscard);
-  gradients.finish();
-  gradients.reset();
 }
 
 }  // namespace shardrun::zero

@@ -270,7 +270,7 @@ void ShardAccess::end_backward() {
 void ShardAccess::end_step() {
   after_last_pass_ = read_ahead_ = false;
   passes_read_.reset();
-  checked_passes_ = 0;
+  checked_passes_ = gradients_.passes();
   overflowed_.clear();
   discarded_.clear();
 }

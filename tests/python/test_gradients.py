@@ -289,6 +289,40 @@ def test_clamping_does_not_hide_an_overflow(world):
     assert_close(run.weights(), before)
 
 
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_plain_loop_gets_over_an_overflow(world, set_to_none):
+    scales = {"enabled": True, "initial_scale_power": 26, "hysteresis": 1}
+    run = Sharded(mlp(), sgd, 2, "plain", precision="fp16", fp16=scales)
+    for _ in range(12):
+        run.backward(0)
+        nn.utils.clip_grad_norm_(run.model.parameters(), 1)
+        run.optimizer.step()
+        run.optimizer.zero_grad(set_to_none)
+    assert run.engine.skipped_steps > 0 and run.engine.was_step_applied()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_programs_own_grad_scaler(world, fused):
+    def program(run):
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(3):
+            factor = math.inf if step == 1 else 1
+            run.backward(
+                step, lambda model, inputs, factor=factor: scaler.scale(square(model(inputs)) * factor)
+            )
+            scaler.step(run.optimizer)
+            scaler.update()
+            run.optimizer.zero_grad()
+        return scaler.get_scale()
+
+    compare(
+        program,
+        3,
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1, fused=fused),
+        loop="plain",
+    )
+
+
 def test_a_gradient_has_no_graph(world):
     run = Sharded(mlp(), sgd, 2, "plain")
     warnings.filterwarnings("ignore", "Using backward")

@@ -3,13 +3,15 @@
 import copy
 import io
 from functools import partial
+from pathlib import Path
 
 import pytest
 import shardrun
 import torch
 import torch.distributed as dist
-from python.training import Unsharded, assert_same, every_stage, mlp, sgd, start, train
-from python.twins import Plain, Sharded, assert_close, compare
+from python.ranks import Ranks
+from python.training import Unsharded, assert_same, every_stage, mlp, sgd, square, start, train
+from python.twins import Plain, Sharded, assert_close, compare, rows
 from torch import nn, optim
 from transformers.optimization import Adafactor
 
@@ -100,6 +102,33 @@ def test_a_checkpoint_continues_at_another_stage(world, name, tmp_path):
     second.engine.load_checkpoint(tmp_path)
     second.train(range(2, 4))
     assert_close(second.weights(), plain.weights())
+
+
+def go_on_from(folder, first_step):
+    """All ranks get the same rows, so that their number does not matter."""
+
+    def loss(model, _inputs):
+        return square(model(rows(0, 0)))
+
+    for name in ("RMSprop", "Adafactor", "Lamb"):
+        torch.manual_seed(0)
+        model = nn.Linear(16, 50)
+        plain = Plain(copy.deepcopy(model), OPTIMIZERS[name])
+        plain.train(range(first_step + 2), loss)
+        run = Sharded(model, OPTIMIZERS[name], 3)
+        run.engine.load_checkpoint(folder / name)
+        run.train(range(2), loss)
+        assert_close(run.weights(), plain.weights())
+        run.engine.save_checkpoint(folder / name)
+
+
+def test_a_checkpoint_continues_on_another_number_of_ranks(tmp_path):
+    for size, first_step in ((3, 0), (2, 2)):
+        ranks = Ranks(size, tmp_path)
+        try:
+            ranks.run(Path(__file__), "go_on_from", {"folder": tmp_path, "first_step": first_step})
+        finally:
+            ranks.stop()
 
 
 @pytest.mark.parametrize("name", ["fused AdamW", "fused SGD", "RMSprop", "Adafactor"])
