@@ -87,6 +87,13 @@ def write_on_a_thread(model):
     return model
 
 
+def split(model):
+    fused = torch.randn(32, 16)
+    model[0].weight, model[2].weight = map(nn.Parameter, fused.chunk(2))
+    model[4].weight.data = fused.t().contiguous()[:, :16]
+    return model.double()
+
+
 EDITS = {
     "nothing": lambda model: model,
     "tie": tie,
@@ -99,6 +106,7 @@ EDITS = {
     "copy": lambda model: initialise(copy.deepcopy(tie(model))),
     "convert": lambda model: initialise(model.double()).bfloat16(),
     "step": step,
+    "split": split,
     "thread": write_on_a_thread,
     "parametrize": parametrize,
 }

@@ -74,6 +74,10 @@ class Pins {
     if (managed == nullptr) return;
     const ManagedStorage::Use use = find_use();
     managed->pin(use);
+    // Pinning for a view need not gather, so the copy inside to() or reshape() must come here too. A view
+    // that is older than the sharding lacks the key.
+    if (use == ManagedStorage::Use::kView && !is_intercepted_everywhere(value.toTensor()))
+      intercept_everywhere(value.toTensor());
     pinned_.push_back(managed);
     if (use == ManagedStorage::Use::kWrite) to_write_.push_back(managed);
   }
