@@ -27,16 +27,25 @@ foreach(headers ${SHARDRUN_PYTHON_HEADERS})
     INSTALL_RPATH "$ORIGIN/${to_libraries};$ORIGIN/../../lib")
 endforeach()
 
-# A new file changes the folder, and so has the build configured again.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/shardrun)
-file(GLOB sources shardrun/*.py shardrun/*.pyi shardrun/py.typed)
-foreach(source ${sources})
-  cmake_path(GET source FILENAME name)
-  add_custom_command(OUTPUT ${package}/${name} DEPENDS ${source}
-    COMMAND ${CMAKE_COMMAND} -E copy ${source} ${package}/${name} COMMENT "Copying shardrun/${name}")
+set(source_dir ${CMAKE_CURRENT_SOURCE_DIR}/shardrun)
+file(GLOB_RECURSE names RELATIVE ${source_dir} shardrun/*.py shardrun/*.pyi shardrun/py.typed shardrun/facade/*)
+list(FILTER names EXCLUDE REGEX "__pycache__")
+list(REMOVE_DUPLICATES names)
+foreach(name ${names})
+  cmake_path(GET name PARENT_PATH folder)
+  cmake_path(APPEND source_dir ${folder} OUTPUT_VARIABLE folder)
+  list(APPEND folders ${folder})
+  add_custom_command(OUTPUT ${package}/${name} DEPENDS ${source_dir}/${name}
+    COMMAND ${CMAKE_COMMAND} -E copy ${source_dir}/${name} ${package}/${name} COMMENT "Copying shardrun/${name}")
   list(APPEND copies ${package}/${name})
 endforeach()
+# A new file changes its folder, and so has the build configured again.
+list(TRANSFORM folders REPLACE "/$" "")
+list(APPEND folders ${source_dir}/facade)
+list(REMOVE_DUPLICATES folders)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folders})
 add_custom_target(python ALL DEPENDS ${modules} ${copies})
 
 install(TARGETS ${modules} LIBRARY DESTINATION ${SHARDRUN_PYTHON_INSTALL_DIR}/shardrun)
-install(FILES ${sources} DESTINATION ${SHARDRUN_PYTHON_INSTALL_DIR}/shardrun)
+install(DIRECTORY shardrun DESTINATION ${SHARDRUN_PYTHON_INSTALL_DIR} USE_SOURCE_PERMISSIONS
+  PATTERN __pycache__ EXCLUDE)

@@ -19,6 +19,25 @@ from .stepping import Stepping
 from .world import barrier, init_distributed
 
 
+def write_weights(state: dict[str, Any], path: Path) -> None:
+    """As safetensors if the name ends so."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    state = {plain_name(name): value for name, value in state.items()}
+    if path.suffix == ".safetensors":
+        from safetensors.torch import save_file
+
+        # That format refuses two names for one tensor.
+        seen: set[int] = set()
+        for name, tensor in state.items():
+            state[name] = tensor.clone() if id(tensor) in seen else tensor
+            seen.add(id(tensor))
+        save_file(state, partial, {"format": "pt"})
+    else:
+        torch.save(state, partial)
+    partial.replace(path)
+
+
 class Engine(nn.Module):
     """Made by `initialize`. An attribute that it lacks is the model's.
 
@@ -287,20 +306,10 @@ class Engine(nn.Module):
         """Together. Rank 0 writes one file in the compute type: safetensors if the name ends so."""
         state = self.full_state_dict(only_on=0)
         if self.global_rank == 0:
-            path = Path(save_dir) / save_filename
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.partial")
             for name, tensor in self.module.state_dict(keep_vars=True).items():
                 if isinstance(tensor, torch.Tensor) and name in state:
                     state[name] = state[name].to(tensor.dtype, copy=True)
-            state = {plain_name(name): value for name, value in state.items()}
-            if path.suffix == ".safetensors":
-                from safetensors.torch import save_file
-
-                save_file(state, partial, {"format": "pt"})
-            else:
-                torch.save(state, partial)
-            partial.replace(path)
+            write_weights(state, Path(save_dir, save_filename))
         barrier()
         return True
 

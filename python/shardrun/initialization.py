@@ -49,15 +49,15 @@ def _hidden_size(model: nn.Module) -> int | None:
     return None
 
 
-def _read_config(sources: list[ConfigSource | None], model: nn.Module) -> _native.Config:
+def _one_config(sources: list[ConfigSource | None]) -> ConfigSource:
     given = [source for source in sources if source is not None]
     if not given or any(source != given[0] for source in given):
         raise InputError("initialize needs one configuration: config, config_params or args.deepspeed_config")
-    text = (
-        json.dumps(dict(given[0]), default=os.fspath)
-        if isinstance(given[0], Mapping)
-        else os.fspath(given[0])
-    )
+    return given[0]
+
+
+def _read_config(source: ConfigSource, model: nn.Module) -> _native.Config:
+    text = json.dumps(dict(source), default=os.fspath) if isinstance(source, Mapping) else os.fspath(source)
     return _native.Config(text, _hidden_size(model))
 
 
@@ -120,12 +120,40 @@ def initialize(
     take the weights from, and `allow_missing` has patterns for those that it may lack.
     `dist_init_required` is not needed.
     """
+    source = _one_config([config, config_params, getattr(args, "deepspeed_config", None)])
+    stepping, scheduler, loader = shard(
+        model,
+        source,
+        optimizer,
+        model_parameters,
+        training_data,
+        lr_scheduler,
+        collate_fn,
+        None
+        if pretrained is None
+        else lambda model: Pretrained(model, pretrained, ignore_mismatched_sizes, allow_missing),
+    )
+    engine = Engine(stepping, scheduler, loader)
+    return engine, engine.optimizer, loader, scheduler
+
+
+def shard(
+    model: nn.Module | None,
+    config: ConfigSource,
+    optimizer: Any,
+    model_parameters: Iterable[Any] | None,
+    training_data: Dataset | None,
+    lr_scheduler: Any,
+    collate_fn: Callable[[Any], Any] | None,
+    weights_for: Callable[[nn.Module], Pretrained] | None = None,
+) -> tuple[Stepping, Any, Loader | None]:
+    """Returns the arguments of an Engine."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model is {type(model).__name__}, but must be a torch.nn.Module")
     if torch.get_default_device().type == "meta":
         raise InputError("initialize is on the meta device; call it after that block")
     world = init_distributed()
-    settings = _read_config([config, config_params, getattr(args, "deepspeed_config", None)], model)
+    settings = _read_config(config, model)
     _check_model(model)
     chosen = _choose_optimizer(model, optimizer, model_parameters, settings)
     scheduler = _choose_scheduler(chosen, lr_scheduler, settings)
@@ -133,9 +161,7 @@ def initialize(
     adopted = AdoptedOptimizer(chosen, settings, takes_all) if chosen else None
     stepping = Stepping(model, adopted, settings)
     loader = None if training_data is None else Loader(training_data, collate_fn, settings)
-    saved = (
-        None if pretrained is None else Pretrained(model, pretrained, ignore_mismatched_sizes, allow_missing)
-    )
+    saved = weights_for(model) if weights_for else None
     stepping.check_groups()
     if double := next((name for name, p in model.named_parameters() if p.dtype == torch.float64), None):
         note(f"{double} and any other float64 parameter are rounded to fp32, the type of the masters")
@@ -152,4 +178,4 @@ def initialize(
     filling = Filling(model, world.device, saved)
     place_buffers(model, world.device, settings.dtype)
     filling.finish(stepping.start(world.device).native)
-    return Engine(stepping, scheduler, loader), chosen, loader, scheduler
+    return stepping, scheduler, loader

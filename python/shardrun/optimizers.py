@@ -1,6 +1,7 @@
 """Reads a torch.optim optimizer, which stays the user's handle on the settings while the engine updates."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -61,6 +62,16 @@ class ConfiguredScheduler:
         """The engine's checkpoint has the position."""
 
 
+def fused_as(kind: str) -> Callable[[Any], Any]:
+    """Marks a step() that has the formula of this type of a configuration's optimizer block."""
+
+    def mark(step: Any) -> Any:
+        step.fused_as = kind
+        return step
+
+    return mark
+
+
 def _recognize(
     optimizer: Optimizer, configured: OptimizerConfig | None
 ) -> tuple[OptimizerConfig, set[str]] | None:
@@ -70,6 +81,9 @@ def _recognize(
     # A scheduler's wrapper around the step changes nothing, but any other may.
     if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         return None
+    if kind := getattr(type(optimizer).step, "fused_as", None):
+        block = Config(json.dumps({"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": kind}}), None)
+        return (block.optimizer, set()) if block.optimizer else None
     for name, settings in torch_optimizers().items():
         known = getattr(torch.optim, name)
         same_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(known.step)

@@ -16,7 +16,7 @@ from .shards import live, owners
 _scale = 1.0
 
 
-def _nodes_below(outputs: Sequence[torch.Tensor]) -> set[Any]:
+def nodes_below(outputs: Sequence[torch.Tensor]) -> set[Any]:
     pending = [torch.autograd.graph.get_gradient_edge(t).node for t in outputs if t.requires_grad]
     nodes = set(pending)
     while pending:
@@ -57,7 +57,7 @@ def _backward(original: Method, tensors: Any, *args: Any, **kwargs: Any) -> None
     scalable = all(isinstance(t, torch.Tensor) and t.is_floating_point() for t in outputs)
     if torch._C._current_graph_task_id() != -1:
         # This is a recomputed block's, inside another pass.
-        leaves = _outside_leaves(_nodes_below(outputs)) if _scale != 1 and scalable else []
+        leaves = _outside_leaves(nodes_below(outputs)) if _scale != 1 and scalable else []
         with _unscaling([node for node in leaves if isinstance(node.variable, nn.Parameter)], _scale):
             return original(tensors, *args, **kwargs)  # type: ignore[no-any-return]
     engines = [stepping for shards in live.values() if (stepping := shards.stepping()) and stepping.main]
@@ -67,7 +67,7 @@ def _backward(original: Method, tensors: Any, *args: Any, **kwargs: Any) -> None
     for stepping in engines:
         stepping.before_backward()
     has_fp16 = any(stepping.config.dtype == torch.float16 for stepping in engines)
-    nodes = _nodes_below(outputs) if has_fp16 and scalable else set()
+    nodes = nodes_below(outputs) if has_fp16 and scalable else set()
 
     def run(scale: float) -> None:
         global _scale

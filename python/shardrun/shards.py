@@ -57,7 +57,7 @@ class Shards:
         groups: list[_native.ParameterGroup],
         with_gradients: list[torch.Tensor],
     ) -> None:
-        self.device = device
+        self.device, self.stage = device, config.stage
         self._buffers = _native.Buffers()
         self.native = _native.Engine(self._tensors_of(model, with_gradients), config, groups)
         self.state = _native.ParameterShards(self.native)

@@ -1,0 +1,3 @@
+from shardrun.integrations.refusals import missing_from
+
+__getattr__ = missing_from(__name__)

@@ -1,0 +1,1 @@
+"""What other libraries, and scripts written for DeepSpeed, ask of the engine."""

@@ -1,0 +1,98 @@
+"""Reads a configuration as leniently as DeepSpeed does, and cleans a copy of it for the engine."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._native import InputError
+from . import ds_schedules
+
+# DeepSpeed reads a file as Hjson, of which people use the comments and the trailing commas.
+_STRING = r'("(?:\\.|[^"\\])*")'
+_COMMENT = re.compile(_STRING + r"|//[^\n]*|#[^\n]*|/\*.*?\*/", re.DOTALL)
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
+# The optimizer block of these types is the engine's. Any other class of torch.optim makes its own update.
+_FUSED = {"adam", "adamw", "sgd", "adagrad", "muon"}
+
+
+def read(source: Any) -> dict[str, Any]:
+    """From a dict, which is returned itself, a path, JSON text or its base64."""
+    if isinstance(source, Mapping):
+        return source if isinstance(source, dict) else dict(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"the configuration is {type(source).__name__}, but must be a dict or a path")
+    name = os.fspath(source)
+    is_file = os.path.isfile(name)
+    try:
+        if is_file:
+            text = Path(name).read_text()
+        else:
+            text = name if name.lstrip().startswith("{") else base64.urlsafe_b64decode(name).decode()
+        config = json.loads(_TRAILING_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)))
+    except ValueError as error:
+        problem = f"is not valid JSON: {error}" if is_file else "is neither a file nor JSON text"
+        raise InputError(f"the DeepSpeed configuration {name} {problem}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"the DeepSpeed configuration {name} must be a JSON object")
+    return config
+
+
+def _plain(value: Any) -> Any:
+    """Scripts compute their settings with NumPy and PyTorch."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _block(config: Mapping[str, Any], name: str) -> tuple[str | None, dict[str, Any]]:
+    """Its type, and its parameters but those that are left to their defaults."""
+    block = config.get(name) or {}
+    if not isinstance(block, Mapping) or not isinstance(block.get("params") or {}, Mapping):
+        raise InputError(f"the configuration's {name} must be an object with a type and params")
+    params = block.get("params") or {}
+    return block.get("type"), {key: value for key, value in params.items() if str(value) != "auto"}
+
+
+def _factory(name: str, kind: Any, params: dict[str, Any]) -> Callable[[Any], Any]:
+    def make(subject: Any) -> Any:
+        try:
+            return kind(subject, **params)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the configuration's {name} {kind.__name__} is not valid: {error}") from error
+
+    return make
+
+
+def optimizer_factory(config: Mapping[str, Any]) -> Callable[[Any], Optimizer] | None:
+    """None unless the optimizer block names a class of torch.optim that the engine does not fuse."""
+    name, params = _block(config, "optimizer")
+    kind = getattr(torch.optim, str(name), None)
+    is_own = isinstance(kind, type) and str(name).lower() not in _FUSED
+    return _factory("optimizer", kind, params) if is_own else None
+
+
+def scheduler_factory(config: Mapping[str, Any]) -> Callable[[Optimizer], Any] | None:
+    name, params = _block(config, "scheduler")
+    if name is None:
+        return None
+    known = ds_schedules.VALID_LR_SCHEDULES
+    kind = getattr(ds_schedules if name in known else torch.optim.lr_scheduler, str(name), None)
+    if not isinstance(kind, type):
+        raise InputError(
+            f"the configuration's scheduler type is {name}, but must be {', '.join(known)} or a class of "
+            "torch.optim.lr_scheduler"
+        )
+    return _factory("scheduler", kind, params)
+
+
+def for_engine(config: Mapping[str, Any], keeps_optimizer: bool) -> dict[str, Any]:
+    """The scheduler is left out, since a script may move the object that it gets by itself."""
+    left_out = {"scheduler"} if keeps_optimizer else {"scheduler", "optimizer"}
+    # TRL writes nested keys with dots, and DeepSpeed ignores them.
+    kept = {key: value for key, value in config.items() if key not in left_out and "." not in key}
+    return dict(json.loads(json.dumps(kept, default=_plain)))
