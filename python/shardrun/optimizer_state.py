@@ -147,13 +147,8 @@ class OptimizerState:
         if same and self._steps.equal(self._known_steps):
             return
         for parameter, entry in self._entries().items():
-            # Adagrad makes its state ahead of any update.
-            if (
-                "step" in entry
-                and entry["step"] == 0
-                and parameter not in self._slots
-                and not entry.get("sum", torch.ones(1)).any()
-            ):
+            # An optimizer may make its state, all zeros, ahead of any update. A frozen parameter needs none.
+            if parameter not in self._slots and not any(torch.as_tensor(v).any() for v in entry.values()):
                 del state[parameter]
         had_slots = {parameter for parameter, slots in self._slots.items() if slots}
         self.absorb()
