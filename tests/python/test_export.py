@@ -291,3 +291,54 @@ def test_a_checkpoint_of_an_earlier_release(world, tmp_path):
     assert_logits(load_whole(type(base), export(tmp_path / "whole", "model")), expected)
     for options in ([], ["--merge"]):
         assert "call load_checkpoint and save_checkpoint" in export(tmp_path, "adapter", *options, expect=2)
+
+
+WITHOUT_FROZEN = {"exclude_frozen_parameters": True}
+
+
+@pytest.mark.parametrize(
+    "case", ["trained base weights", "dora on gpt2", "tied head to save", "fused experts"]
+)
+def test_without_frozen_weights_a_merge_reads_the_base_model(world, case, tmp_path):
+    name, changes, adapt = CASES[case]
+    check_both(base_model(tmp_path, name, **changes), adapt, tmp_path, **WITHOUT_FROZEN)
+
+
+def test_a_base_model_that_has_moved(world, tmp_path):
+    base = base_model(tmp_path, "gpt2")
+    moved, other = tmp_path / "moved", tmp_path / "other"
+    if torch.distributed.get_rank() == 0:
+        # As in GPT-2's own files, the names lack the prefix "transformer".
+        base.transformer.save_pretrained(moved)
+        build("gpt2", vocab_size=99)[0].save_pretrained(other)
+    base.name_or_path = str(tmp_path / "gone")
+    expected = trained(lora(["c_attn"])(base), tmp_path, **WITHOUT_FROZEN)
+    option = "--base_model_name_or_path"
+    assert f"Name it with {option}" in export(tmp_path, "merged", "--merge", expect=2)
+    assert "has the shape [99, " in export(tmp_path, "merged", "--merge", option, other, expect=2)
+    assert_logits(load_whole(type(base), export(tmp_path, "merged", "--merge", option, moved)), expected)
+
+
+def resized(base):
+    base.resize_token_embeddings(base.config.vocab_size + 1, mean_resizing=False)
+    return lora()(base)
+
+
+def partly_frozen(base):
+    base.lm_head.requires_grad_(False)
+    return base
+
+
+LOSSES = {
+    "no adapter": (partly_frozen, []),
+    "new rows in an adapter": (resized, []),
+    "new rows in a merge": (resized, ["--merge"]),
+    "changed by the adapter's start": (lora(init_lora_weights="pissa"), ["--merge"]),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_frozen_weights_that_nothing_can_supply(world, loss, tmp_path):
+    change, options = LOSSES[loss]
+    trained(change(base_model(tmp_path)), tmp_path, **WITHOUT_FROZEN)
+    assert "save again without exclude_frozen_parameters" in export(tmp_path, "model", *options, expect=2)

@@ -22,6 +22,7 @@ import numpy
 import pytest
 import shardrun
 import torch
+from python.training import assert_same, mlp, start, train
 from shardrun.checkpoints import pack, unpack
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
@@ -185,6 +186,21 @@ def test_a_call_is_made_only_on_request(tmp_path):
     assert not (tmp_path / "ran").exists()
     unpack(attachments, False)
     assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("world", [2])
+def test_an_engine_refuses_before_it_changes_a_weight(world, tmp_path):
+    warnings.simplefilter("ignore")
+    state = {"payload": Reduces(Path.touch, (tmp_path / "ran",))}
+    train(start(mlp(), 3)).save_checkpoint(tmp_path / "out", client_state=state)
+    engine = start(mlp(), 3)
+    before = engine.full_state_dict()
+    with pytest.raises(shardrun.InputError, match=r"Path\.touch.*weights_only=False"):
+        engine.load_checkpoint(tmp_path / "out")
+    assert not (tmp_path / "ran").exists()
+    assert_same(engine.full_state_dict(), before)
+    engine.load_checkpoint(tmp_path / "out", weights_only=False)
+    assert (tmp_path / "ran").exists() and engine.global_steps == 3
 
 
 def test_indirect_calls_are_refused(tmp_path):
