@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-foreach(folder base config kernels memory ops comm optim offload zero checkpoint models)
+foreach(folder base config kernels memory ops comm optim offload zero checkpoint models library)
   add_subdirectory(${folder})
 endforeach()
 if(NOT SHARDRUN_ENGINE_ONLY)

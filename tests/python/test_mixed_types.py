@@ -98,6 +98,7 @@ MODELS = {
     "lerp": lambda: Using(lambda m, h, x: torch.lerp(h, x, m.weight[0])),
     "cross": lambda: Using(lambda m, h, x: torch.linalg.cross(h[:, :3], x[:, :3])),
     "where": lambda: Using(lambda m, h, x: torch.where(x > 0, h, m.table[:8]) @ m.weight),
+    "lowest value": lambda: Using(lambda m, h, x: h.masked_fill(x > 0, torch.finfo(x.dtype).min).softmax(-1)),
     "time steps": lambda: Using(lambda m, h, x: (h + ((999 + x) * m.table[0]).sin()) @ m.weight),
     "solve": lambda: Using(lambda m, h, x: torch.linalg.solve(m.table + 4 * torch.eye(16), h.T)),
     "fourier": lambda: Using(lambda m, h, x: torch.fft.rfft(h).real * torch.polar(h, x).imag[:, :9]),

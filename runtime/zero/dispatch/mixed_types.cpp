@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -40,7 +41,7 @@ class TypedCall {
   /// Applies the first four rules of Note [Mixed types]. Returns the type that the result must be given.
   std::optional<c10::ScalarType> convert_ahead() const {
     if (!types_.mixed()) {
-      if (!types_.only_16_bits()) narrow_promoted_weight();
+      types_.only_16_bits() ? narrow_fill_value() : narrow_promoted_weight();
       return std::nullopt;
     }
     std::string_view name = schema_.name();
@@ -55,11 +56,8 @@ class TypedCall {
     };
 
     if (is_among(kNorms)) return convert_norm();
-    if (name == "scaled_dot_product_attention" && !TypeSet(arguments_.first(3)).mixed()) {
-      // The CPU's kernels take an fp32 mask with any queries, but a GPU's fused ones do not.
-      const at::Tensor& query = arguments_.front().toTensor();
-      if (!query.is_cpu() || arguments_[3].toTensor().scalar_type() != at::kFloat)
-        convert(query.scalar_type());
+    if (name == "scaled_dot_product_attention") {
+      convert_attention();
     } else if (is_among(kMatmuls)) {
       convert(written_type().value_or(weights_type().value_or(types_.wide())));
     } else if (is_among(kScatters)) {
@@ -132,6 +130,28 @@ class TypedCall {
     const at::Tensor* weight = weight_argument();
     const std::optional<c10::ScalarType> type = weight == nullptr ? std::nullopt : weight_type(*weight);
     if (type && *type != weight->scalar_type() && !schema_.is_mutable()) convert(*type);
+  }
+
+  /// A model may take the lowest value from its fp32 input's type, and mask 16-bit scores with it.
+  void narrow_fill_value() const {
+    if (arguments_.size() != 3 || !arguments_[2].isDouble() ||
+        arguments_[2].toDouble() != std::numeric_limits<float>::lowest() ||
+        !schema_.name().starts_with("aten::masked_fill")) {
+      return;
+    }
+    arguments_[2] = types_.narrow() == at::kHalf
+                        ? static_cast<double>(std::numeric_limits<at::Half>::lowest())
+                        : static_cast<double>(std::numeric_limits<at::BFloat16>::lowest());
+  }
+
+  void convert_attention() const {
+    const at::Tensor& values = arguments_[2].toTensor();
+    // A GPU's fused kernels take one 16-bit type for all, though an fp32 rotary table has widened the
+    // queries.
+    if (!values.is_cpu() && values.element_size() == 2) return convert(values.scalar_type());
+    if (TypeSet(arguments_.first(3)).mixed()) return convert(types_.wide());
+    // The CPU's kernels take an fp32 mask with any queries.
+    if (arguments_[3].toTensor().scalar_type() != at::kFloat) convert(values.scalar_type());
   }
 
   std::optional<c10::ScalarType> convert_norm() const {

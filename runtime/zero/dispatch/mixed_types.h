@@ -16,7 +16,8 @@ namespace shardrun::zero {
 // Only parameters take the compute type. Inputs, targets, buffers and the tensors that a model makes keep
 // theirs, so operators get fp32 and 16-bit arguments together. Most promote them to the wider type, and the
 // rest are converted here:
-//   1. A matmul with a weight runs in the weight's type; see Note [Derived weights].
+//   1. A matmul with a weight runs in the weight's type; see Note [Derived weights]. So does attention on a
+//   GPU, in that of its values.
 //   2. A norm runs in the wider type, or in that of its running statistics, and answers in its weight's type.
 //   3. A scatter converts the values to the type of the tensor that they go into.
 //   4. Any other operator that PyTorch's autocast has a rule for runs in the wider type.
