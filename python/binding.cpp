@@ -19,6 +19,8 @@ namespace py = pybind11;
 
 /// For a call that may wait for other ranks, or run autograd.
 using Blocks = py::call_guard<py::gil_scoped_release, threads::Turn>;
+/// For a call that waits for no rank. It needs its turn too, since another thread may rebuild the engine.
+using Brief = py::call_guard<threads::Turn>;
 
 /// Python refreshes this before the engine looks. A callback would need the interpreter, which an
 /// engine may outlive.
@@ -127,6 +129,13 @@ void wait_without_interpreter(c10::function_ref<void()> wait) {
 }
 
 void bind_threads(py::module_& module) {
+  struct Scope {
+    std::unique_ptr<threads::Turn> turn;
+  };
+  py::class_<Scope>(module, "Turn")
+      .def(py::init<>())
+      .def("__enter__", [](Scope& scope) { scope.turn = std::make_unique<threads::Turn>(); })
+      .def("__exit__", [](Scope& scope, const py::args& /*exception*/) { scope.turn.reset(); });
   threads::set_waiting(&wait_without_interpreter);
   module.def("guard_this_thread", &guard_this_thread);
   module.attr("INTERCEPTOR_KEY") = static_cast<int>(threads::interceptor_key());
@@ -172,16 +181,16 @@ void bind_shards(py::module_& module) {
   py::class_<ParameterShards>(module, "ParameterShards")
       .def(py::init<Engine&>(), py::keep_alive<1, 2>())
       .def("release_reshaped", &ParameterShards::release_reshaped, Blocks())
-      .def("frozen", &ParameterShards::frozen)
-      .def("slots", &ParameterShards::slots)
-      .def("updates", &ParameterShards::updates)
-      .def("set_updates", &ParameterShards::set_updates)
+      .def("frozen", &ParameterShards::frozen, Brief())
+      .def("slots", &ParameterShards::slots, Brief())
+      .def("updates", &ParameterShards::updates, Brief())
+      .def("set_updates", &ParameterShards::set_updates, Brief())
       .def("has_gradient", &ParameterShards::has_gradient, Blocks())
       .def("gradient_norm", &ParameterShards::gradient_norm, Blocks())
       .def("gather", &ParameterShards::gather, Blocks())
-      .def("wait_for_passes", &ParameterShards::wait_for_passes)
+      .def("wait_for_passes", &ParameterShards::wait_for_passes, Brief())
       .def("begin_edit", &ParameterShards::begin_edit, Blocks())
-      .def("place", &ParameterShards::place)
+      .def("place", &ParameterShards::place, Brief())
       .def("piece", &ParameterShards::piece, Blocks())
       .def("store", &ParameterShards::store, Blocks())
       .def("remove", &ParameterShards::remove, Blocks())
@@ -212,29 +221,31 @@ void bind_engine(py::module_& module) {
   py::class_<Engine>(module, "Engine")
       .def(py::init(&make_engine))
       .def("rebuild", &Binding::rebuild, Blocks())
-      .def("count_plain_backward",
-           [](Engine& engine, const std::optional<at::Tensor>& loss) {
-             return Binding::count_plain_backward(engine, loss.value_or(at::Tensor()));
-           })
+      .def(
+          "count_plain_backward",
+          [](Engine& engine, const std::optional<at::Tensor>& loss) {
+            return Binding::count_plain_backward(engine, loss.value_or(at::Tensor()));
+          },
+          Brief())
       .def("backward", &Engine::backward, Blocks())
       .def("end_forward", &Engine::end_forward, Blocks())
       .def("update", &Binding::update, Blocks())
       .def("end_step", &Binding::end_step, Blocks())
-      .def("declare_state", &Binding::declare_state)
-      .def("recovery_point", &Binding::recovery_point)
-      .def("should_save", &Engine::should_save)
-      .def("should_stop", &Engine::should_stop)
+      .def("declare_state", &Binding::declare_state, Brief())
+      .def("recovery_point", &Binding::recovery_point, Brief())
+      .def("should_save", &Engine::should_save, Brief())
+      .def("should_stop", &Engine::should_stop, Brief())
       .def("zero_grad", &Engine::zero_grad, Blocks())
-      .def("at_boundary", &Engine::at_boundary)
-      .def("set_boundary", &Engine::set_boundary)
-      .def("set_accumulation_steps", &Engine::set_accumulation_steps)
-      .def("set_max_grad_norm", &Engine::set_max_grad_norm)
+      .def("at_boundary", &Engine::at_boundary, Brief())
+      .def("set_boundary", &Engine::set_boundary, Brief())
+      .def("set_accumulation_steps", &Engine::set_accumulation_steps, Brief())
+      .def("set_max_grad_norm", &Engine::set_max_grad_norm, Brief())
       .def("set_groups",
            [](Engine& engine, std::vector<OptimizerConfig> groups) { engine.groups() = std::move(groups); })
-      .def("scheduled_groups", &Engine::scheduled_groups)
-      .def("steps", &Binding::steps)
-      .def("skipped_steps", &Engine::skipped_steps)
-      .def("loss_scale", &Engine::loss_scale)
+      .def("scheduled_groups", &Engine::scheduled_groups, Brief())
+      .def("steps", &Binding::steps, Brief())
+      .def("skipped_steps", &Engine::skipped_steps, Brief())
+      .def("loss_scale", &Engine::loss_scale, Brief())
       .def("save_checkpoint", &Engine::save_checkpoint, Blocks())
       .def("load_checkpoint", &load)
       .def("full_state_dict", &Engine::full_state_dict, Blocks())

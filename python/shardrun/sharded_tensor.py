@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ._native import Error
+from ._native import Error, Turn
 from .sources import GRADIENT, Source, flat_parts
 
 if TYPE_CHECKING:
@@ -104,7 +104,8 @@ class ShardedTensor(torch.Tensor):
 
     def gathered(self) -> torch.Tensor:
         """An ordinary tensor with the same values."""
-        values = self._within(self.source.gather())
+        with Turn():
+            values = self._within(self.source.gather())
         return values if self.source.whole is None else values.clone()
 
     @property
@@ -154,9 +155,11 @@ class ShardedTensor(torch.Tensor):
         if torch.Tag.inplace_view in operator.tags and isinstance(args[0], cls):
             raise Error(f"{operator} would reshape a sharded tensor in place; use a view of it instead")
         call = _Call(operator, args, kwargs)
-        if "foreach" not in call.name:
-            return _run([call])[0]
-        results = _run(call.split())
+        # An operator works differently inside an optimizer's step, so it waits for another thread's.
+        with Turn():
+            if "foreach" not in call.name:
+                return _run([call])[0]
+            results = _run(call.split())
         return [result for part in results for result in part] if operator._schema.returns else None
 
 

@@ -256,7 +256,7 @@ class Stepping:
     ) -> float:
         self._busy = True
         try:
-            with one_tensor_at_a_time(optimizer):
+            with _native.Turn(), one_tensor_at_a_time(optimizer):
                 return update.run(step, args, kwargs, self.absorb_state)
         finally:
             self._busy = False

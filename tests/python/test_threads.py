@@ -153,6 +153,33 @@ def test_a_logger_reads_whole_steps_while_the_training_goes_on(world, stage):
 
 @two_ranks
 @pytest.mark.parametrize("stage", [1, 3])
+def test_a_logger_reads_all_state_while_a_plain_loop_clips_and_unfreezes(world, stage):
+    def loop(model, optimizer, ranks):
+        for step in range(8):
+            model[step // 2 * 2].requires_grad_()
+            (sum(mlp_loss(model, Pass(step, rank)) for rank in ranks) / len(ranks)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def log():
+        assert engine.global_steps <= 8 and model[6].weight.isfinite().all()
+        if engine.global_steps > 0:
+            assert engine.optimizer.state[model[0].weight]["square_avg"].sum() > 0
+
+    rmsprop = lambda model: torch.optim.RMSprop(model.parameters(), eps=1e-2)  # noqa: E731
+    model = mlp()
+    model[1:].requires_grad_(False)
+    plain = copy.deepcopy(model)
+    loop(plain, rmsprop(plain), range(world))
+    engine = start(model, stage, optimizer=rmsprop)
+    with in_the_background(log) if engine.global_rank == 0 else contextlib.nullcontext():
+        loop(model, engine.optimizer, [engine.global_rank])
+    torch.testing.assert_close(engine.full_state_dict(), dict(plain.state_dict()))
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", [1, 3])
 def test_no_write_of_a_background_thread_is_lost(world, stage):
     model = mlp()
     model.counts = nn.Parameter(torch.zeros(world), requires_grad=False)
