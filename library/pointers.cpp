@@ -1,5 +1,6 @@
 #include <list>
 
+#include "runtime/zero/dispatch/derived_weights.h"
 #include "runtime/zero/dispatch/engine_lock.h"
 #include "runtime/zero/dispatch/managed_storage.h"
 #include "runtime/zero/dispatch/raw_pointers.h"
@@ -34,5 +35,9 @@ std::int64_t Pointers::pinned_bytes(std::int64_t scope) {
 
 void Pointers::begin_turn() { kernel_turns.emplace_back(); }
 void Pointers::end_turn() { kernel_turns.pop_back(); }
+
+void Pointers::trace_as(const at::Tensor& original, const at::Tensor& stand_in) {
+  zero::inherit_weight_type(original, stand_in);
+}
 
 }  // namespace shardrun

@@ -117,6 +117,7 @@ void bind_tensors(py::module_& module) {
   module.def("pinned_bytes", &Pointers::pinned_bytes);
   module.def("begin_kernel_turn", &Pointers::begin_turn);
   module.def("end_kernel_turn", &Pointers::end_turn);
+  module.def("trace_as", &Pointers::trace_as);
 }
 
 /// Some of PyTorch's calls, such as slicing, keep the interpreter lock while their operators run.

@@ -1,22 +1,55 @@
 """Lets torch.compile work on an engine's parameters.
 
 A backend that runs PyTorch's operators needs nothing, since those gather by themselves. Inductor's kernels take
-pointers, so the parameters of its graphs are pinned for each run.
+pointers, so the parameters of its graphs are pinned for each run. The tensors that stand for weights in a
+trace are marked, so that mixed types are converted there as they are without the compiler.
 """
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
-from . import addresses, custom_functions, init_hooks, pointer_scopes, raw_access
-from ._native import begin_kernel_turn, end_kernel_turn, is_managed, is_paged
+from . import addresses, custom_functions, init_hooks, pointer_scopes, raw_access, shards
+from ._native import begin_kernel_turn, end_kernel_turn, is_managed, is_paged, trace_as
 from .engine import Engine
 from .module_methods import Method, wrap
 from .pointer_scopes import Scope
+
+
+def _unwrap(module: nn.Module | None) -> Any:
+    while module is not None and "_orig_mod" in module._modules:
+        module = module._modules["_orig_mod"]
+    return module
+
+
+@contextmanager
+def without_wrappers(model: nn.Module) -> Iterator[nn.Module]:
+    """Gives the model as it was before torch.compile wrapped it or its parts, with the names of that time."""
+    children = [(module._modules, dict(module._modules)) for module in model.modules()]
+    for current, original in children:
+        current.update({name: _unwrap(child) for name, child in original.items()})
+    try:
+        yield _unwrap(model)
+    finally:
+        for current, original in children:
+            current.update(original)
+
+
+def _make_fake(original: Method, converter: Any, fake_mode: Any, t: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    fake = original(converter, fake_mode, t, *args, **kwargs)
+    trace_as(t, fake)
+    return fake
+
+
+def _make_functional(original: Method, tensor: torch.Tensor) -> Any:
+    functional = original(tensor)
+    trace_as(tensor, functional)
+    return functional
 
 
 def _run_inductor_graph(original: Method, graph: Any, inputs: Sequence[Any]) -> Any:
@@ -70,12 +103,16 @@ def support_compiling() -> None:
     # These take seconds to import, which a program that makes no engine need not spend.
     from torch._dynamo import trace_rules
     from torch._inductor.output_code import CompiledFxGraph
+    from torch._subclasses.fake_tensor import FakeTensorConverter
+    from torch._subclasses.functional_tensor import FunctionalTensor
 
+    wrap(FakeTensorConverter, "from_real_tensor", _make_fake)
+    wrap(FunctionalTensor, "to_functional", _make_functional)
     wrap(CompiledFxGraph, "__call__", _run_inductor_graph)
     wrap(torch._TorchCompileInductorWrapper, "__call__", _compile_graph)
     wrap(torch._TorchCompileWrapper, "__call__", _compile_graph)
     # After a graph break Dynamo compiles every function that runs, unless it is told not to.
-    for module in (addresses, custom_functions, init_hooks, pointer_scopes, raw_access):
+    for module in (addresses, custom_functions, init_hooks, pointer_scopes, raw_access, shards):
         trace_rules.add(module.__name__)
     for name in ("backward", "step", "zero_grad"):
         setattr(Engine, name, torch.compiler.disable(getattr(Engine, name)))

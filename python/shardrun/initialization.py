@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from . import _native, raw_access
 from ._native import InputError
 from .buffers import place_buffers
-from .compiling import support_compiling
+from .compiling import support_compiling, without_wrappers
 from .dispatch_key import hide_dispatch_key
 from .engine import Engine
 from .filling import Filling
@@ -161,7 +161,10 @@ def shard(
     adopted = AdoptedOptimizer(chosen, settings, takes_all) if chosen else None
     stepping = Stepping(model, adopted, settings)
     loader = None if training_data is None else Loader(training_data, collate_fn, settings)
-    saved = weights_for(model) if weights_for else None
+    saved = None
+    if weights_for:
+        with without_wrappers(model) as bare:
+            saved = weights_for(bare)
     stepping.check_groups()
     if double := next((name for name, p in model.named_parameters() if p.dtype == torch.float64), None):
         note(f"{double} and any other float64 parameter are rounded to fp32, the type of the masters")

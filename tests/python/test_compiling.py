@@ -1,11 +1,12 @@
 """torch.compile on an engine's parameters, against plain PyTorch that compiles nothing."""
 
 import pytest
+import shardrun
 import torch
 from python.architectures import build
-from python.test_pointers import KernelLinear, resident_numel, two_ranks
-from python.training import Unsharded, assert_same, mlp, mlp_loss, square, start, train
-from safetensors.torch import load_file
+from python.test_pointers import IN_FUNCTIONS, KernelLinear, memory_at, resident_numel, two_ranks
+from python.training import Unsharded, assert_same, config, mlp, mlp_loss, square, start, train
+from safetensors.torch import load_file, save_file
 from shardrun.compiling import support_compiling
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -153,13 +154,57 @@ def test_a_function_takes_and_closes_over_parameters(world):
 
 
 @two_ranks
-@pytest.mark.filterwarnings("ignore")
-def test_graph_breaks_at_kernels_with_raw_pointers(world):
-    class Opaque(KernelLinear):
-        forward = torch.compiler.disable(KernelLinear.forward)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_graph_breaks_at_kernels_with_raw_pointers(world, stage):
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.randn(16), requires_grad=False)
 
-    model = residual(2).extend([Opaque(), Block()])
-    check_compiled(model, "engine", fullgraph=False)
+        def forward(self, inputs):
+            return inputs + read(self.shift.data_ptr(), self.shift)
+
+    read = torch.compiler.disable(memory_at)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(IN_FUNCTIONS, "data_ptr", lambda tensor: read(tensor.data_ptr(), tensor))
+        model = residual(1).extend([KernelLinear(), Shift(), Block()])
+        check_compiled(model, "engine", stage, fullgraph=False)
+
+
+@torch.library.custom_op("tests::scale", mutates_args=())
+def scale(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return inputs * memory_at(weight.data_ptr(), weight)
+
+
+scale.register_fake(lambda inputs, _weight: torch.empty_like(inputs))
+scale.register_autograd(
+    lambda context, gradient: (scale(gradient, context.saved_tensors[1]), (gradient * context.saved_tensors[0]).sum(0)),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+@two_ranks
+def test_a_registered_operator_takes_pointers_inside_a_graph(world):
+    class Scaled(Block):
+        def forward(self, inputs):
+            return scale(self.linear(self.norm(inputs)), self.norm.weight)
+
+    check_compiled(residual(1).extend([Scaled(), Block()]), "engine")
+
+
+@two_ranks
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_mixed_types_are_converted_as_without_the_compiler(world, backend):
+    def products(wide, narrow):
+        results = wide @ model[0].weight.T, wide @ model[2].weight, narrow @ wide, wide @ model[2].weight.tanh()
+        return [result + torch.zeros(16, dtype=result.dtype) for result in results]
+
+    torch.compiler.reset()
+    model, wide = mlp(2), torch.randn(16, 16)
+    model[2].requires_grad_(False)
+    start(model, 3, "bf16")
+    for narrow in (model(wide), wide.bfloat16().requires_grad_()):
+        assert_same(torch.compile(products, backend=backend, fullgraph=True)(wide, narrow), products(wide, narrow))
 
 
 @two_ranks
@@ -269,3 +314,16 @@ def test_checkpoints_pass_between_compiled_and_plain_models(world, way, tmp_path
     train(plain).save_checkpoint(tmp_path / "plain")
     compiled.load_checkpoint(tmp_path / "plain")
     assert_same(plain_names(compiled.full_state_dict()), plain.full_state_dict())
+
+
+@two_ranks
+def test_a_compiled_model_takes_pretrained_weights(world, tmp_path):
+    expected = dict(blocks(2).state_dict())
+    if torch.distributed.get_rank() == 0:
+        save_file(expected, tmp_path / "model.safetensors")
+    shardrun.barrier()
+    with shardrun.zero.Init():
+        model = torch.compile(wrapped_blocks(blocks(2), backend="eager"), backend="eager")
+    engine = shardrun.initialize(model=model, config=config(3), pretrained=tmp_path)[0]
+    assert "_orig_mod.0._orig_mod.0.weight" in engine.full_state_dict()
+    assert_same(plain_names(engine.full_state_dict()), expected)

@@ -53,6 +53,8 @@ struct Pointers {
   /// Between these calls, which nest, other threads wait as they do for an operator on a parameter.
   static void begin_turn();
   static void end_turn();
+  /// A compiler traces with `stand_in`, so mixed types must be converted beside it as beside `original`.
+  static void trace_as(const at::Tensor& original, const at::Tensor& stand_in);
 };
 
 /// Also for a binding: an engine's gradients and optimizer's state, by parameter and slot, as flat fp32

@@ -70,13 +70,15 @@ bool has_fixed_shape(const at::Tensor& tensor) {
 
 std::optional<c10::ScalarType> weight_type(const at::Tensor& tensor) {
   if (!tensor.is_floating_point()) return std::nullopt;
-  // The tensors that torch.compile traces with have no managed storage.
-  const bool traced_parameter =
-      tensor.unsafeGetTensorImpl()->is_python_dispatch() && tensor.requires_grad() && tensor.is_leaf();
-  if (ManagedStorage::of(tensor) != nullptr || (traced_parameter && tensor.element_size() == 2)) {
-    return tensor.scalar_type();
-  }
+  if (ManagedStorage::of(tensor) != nullptr) return tensor.scalar_type();
   return derived_storages().find(tensor);
+}
+
+void inherit_weight_type(const at::Tensor& original, const at::Tensor& stand_in) {
+  const std::optional<c10::ScalarType> type = weight_type(original);
+  if (type && stand_in.has_storage() && ManagedStorage::of(stand_in) == nullptr) {
+    derived_storages().add(stand_in, *type);
+  }
 }
 
 Derivation::Derivation(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {

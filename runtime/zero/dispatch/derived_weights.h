@@ -20,6 +20,8 @@ namespace shardrun::zero {
 
 /// The compute type, if the tensor is a parameter, a view of one, or derived from one.
 std::optional<c10::ScalarType> weight_type(const at::Tensor& tensor);
+/// If `original` is a weight, so is from now on the tensor with which torch.compile traces in its place.
+void inherit_weight_type(const at::Tensor& original, const at::Tensor& stand_in);
 
 /// Looks at an operator's arguments before it runs, and remembers its results if they are weights.
 class Derivation {
