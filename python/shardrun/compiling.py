@@ -21,6 +21,7 @@ from .module_methods import Method, wrap
 from .pointer_scopes import Scope
 
 
+
 def _unwrap(module: nn.Module | None) -> Any:
     while module is not None and "_orig_mod" in module._modules:
         module = module._modules["_orig_mod"]

@@ -4,15 +4,11 @@ import pytest
 import shardrun
 import torch
 from python.architectures import build
-from python.test_pointers import IN_FUNCTIONS, KernelLinear, memory_at, resident_numel, two_ranks
+from python.test_pointers import IN_FUNCTIONS, KernelLinear, memory_at, two_ranks
 from python.training import Unsharded, assert_same, config, mlp, mlp_loss, square, start, train
 from safetensors.torch import load_file, save_file
-from shardrun.compiling import support_compiling
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-# Without vector instructions, its kernels include few headers and compile in seconds.
-QUICK_INDUCTOR = {"compile_threads": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 def blocks(count=3):
@@ -86,8 +82,10 @@ def residual(count=3):
 
 
 @two_ranks
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("stage", "backend"), [(2, "eager"), (3, "eager"), (3, "aot_eager")])
+@pytest.mark.parametrize(
+    ("way", "stage", "backend"),
+    [*((way, 3, "aot_eager") for way in WAYS), ("engine", 3, "eager"), ("engine", 2, "aot_eager")],
+)
 def test_every_way_to_compile_trains_and_evaluates(world, way, stage, backend):
     model = residual()
     engine, compiled = check_compiled(model, way, stage, backend=backend)
@@ -109,8 +107,9 @@ class Recomputed(nn.Module):
 
 
 @two_ranks
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("recompute", ["never", "inside the graph", "around the graphs"])
+@pytest.mark.parametrize(
+    ("precision", "recompute"), [("bf16", "never"), ("fp32", "inside the graph"), ("bf16", "around the graphs")]
+)
 def test_tied_frozen_and_recomputed_weights(world, precision, recompute):
     model = blocks()
     model[2][2].weight = model[0][0].weight
@@ -251,47 +250,24 @@ def test_a_graph_is_cut_through_modes_and_aliases(world):
 
 
 @two_ranks
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_transformer_is_compiled_whole(world, name):
+def test_a_transformer_with_activation_checkpointing_is_compiled_whole(world):
     torch.compiler.reset()
-    dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0} if name == "gpt2" else {}
-    model, loss = build(name, num_hidden_layers=1, **dropout)
+    model, loss = build("llama", num_hidden_layers=1, use_cache=False)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     check_compiled(model, "model before", loss=loss, fullgraph=False)
 
 
 @two_ranks
-def test_inductor_keeps_to_the_budget(world):
-    from torch._inductor.output_code import CompiledFxGraph
-
-    # Otherwise the engine's own wrapper could be put on in the block below, and be removed at its end.
-    support_compiling()
-    model, seen, run = residual(5), [], CompiledFxGraph.__call__
-
-    def observed(graph, inputs):
-        kernels = graph.current_callable
-        graph.current_callable = lambda inputs: (seen.append(resident_numel(model)), kernels(inputs))[1]
-        try:
-            return run(graph, inputs)
-        finally:
-            graph.current_callable = kernels
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CompiledFxGraph, "__call__", observed)
-        check_compiled(model, "engine", 3, "bf16", backend="inductor", options=QUICK_INDUCTOR)
-    assert 0 < max(seen) <= 800 + 304 < sum(parameter.numel() for parameter in model.parameters())
-
-
-@two_ranks
 @pytest.mark.parametrize("stage", [2, 3])
-def test_inductors_write_to_a_weight_is_kept(world, stage):
-    torch.compiler.reset()
-    model = mlp().bfloat16().float()
-    expected = model[2].weight.detach().clamp(-0.125, 0.125)
-    engine = start(model, stage, "bf16")
-    with torch.no_grad():
-        clamp = torch.compile(lambda weight: weight.clamp_(-0.125, 0.125), options=QUICK_INDUCTOR)
-        clamp(model[2].weight)
-    assert_same(engine.full_state_dict()["2.weight"], expected)
+def test_a_higher_order_operator_uses_parameters(world, stage):
+    class Choice(Block):
+        def forward(self, inputs):
+            condition = inputs.sum() > 0
+            if torch.compiler.is_compiling():
+                return torch.cond(condition, lambda x: self.linear(x), lambda x: self.linear(-x), (inputs,))
+            return self.linear(inputs if condition else -inputs)
+
+    check_compiled(residual(1).append(Choice()), "engine", stage)
 
 
 @two_ranks

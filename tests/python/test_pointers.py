@@ -87,6 +87,7 @@ def kernels(access="data_ptr"):
     return nn.Sequential(*(KernelLinear(access) for _ in range(6)))
 
 
+@two_ranks
 @pytest.mark.parametrize("access", IN_FUNCTIONS)
 @pytest.mark.parametrize(("stage", "precision"), [(2, "bf16"), (3, "fp32"), (3, "bf16")])
 def test_kernels_train_within_the_budget(world, access, stage, precision):
@@ -167,6 +168,18 @@ def test_safetensors_saves_the_parameters_themselves(world):
     model = mlp(8)
     engine = train(start(model, 3))
     assert_same(load(save(dict(model.named_parameters()))), engine.full_state_dict())
+
+
+@two_ranks
+def test_a_storage_is_whole_while_the_program_holds_it(world):
+    model = mlp(8)
+    expected = [parameter.detach().numpy().tobytes() for parameter in model.parameters()]
+    start(model, 3)
+    storages = [parameter.untyped_storage() for parameter in model.parameters()]
+    assert [bytes(storage) for storage in storages] == expected
+    del storages
+    assert [parameter.untyped_storage().nbytes() for parameter in model.parameters()] == [*map(len, expected)]
+    assert resident_numel(model) <= 800
 
 
 @two_ranks
