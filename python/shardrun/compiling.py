@@ -1,12 +1,13 @@
 """Lets torch.compile work on an engine's parameters.
 
-A backend that runs PyTorch's operators needs nothing, since those gather by themselves. Inductor's kernels take
-pointers, so the parameters of its graphs are pinned for each run. The tensors that stand for weights in a
-trace are marked, so that mixed types are converted there as they are without the compiler.
+A backend that runs PyTorch's operators needs nothing, since those gather by themselves. Inductor's kernels
+take pointers, so the parameters of its graphs are pinned for each run. The tensors that stand for weights in
+a trace are marked, so that mixed types are converted there as they are without the compiler.
 """
 
 import functools
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +15,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from . import addresses, custom_functions, init_hooks, pointer_scopes, raw_access, shards
 from ._native import begin_kernel_turn, end_kernel_turn, is_managed, is_paged, trace_as
 from .engine import Engine
 from .module_methods import Method, wrap
 from .pointer_scopes import Scope
-
 
 
 def _unwrap(module: nn.Module | None) -> Any:
@@ -41,7 +40,9 @@ def without_wrappers(model: nn.Module) -> Iterator[nn.Module]:
             current.update(original)
 
 
-def _make_fake(original: Method, converter: Any, fake_mode: Any, t: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _make_fake(
+    original: Method, converter: Any, fake_mode: Any, t: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
     fake = original(converter, fake_mode, t, *args, **kwargs)
     trace_as(t, fake)
     return fake
@@ -113,7 +114,8 @@ def support_compiling() -> None:
     wrap(torch._TorchCompileInductorWrapper, "__call__", _compile_graph)
     wrap(torch._TorchCompileWrapper, "__call__", _compile_graph)
     # After a graph break Dynamo compiles every function that runs, unless it is told not to.
-    for module in (addresses, custom_functions, init_hooks, pointer_scopes, raw_access, shards):
-        trace_rules.add(module.__name__)
+    for name in list(sys.modules):
+        if name.startswith(f"{__package__}.") and name != Engine.__module__:
+            trace_rules.add(name)
     for name in ("backward", "step", "zero_grad"):
         setattr(Engine, name, torch.compiler.disable(getattr(Engine, name)))

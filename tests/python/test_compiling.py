@@ -108,7 +108,8 @@ class Recomputed(nn.Module):
 
 @two_ranks
 @pytest.mark.parametrize(
-    ("precision", "recompute"), [("bf16", "never"), ("fp32", "inside the graph"), ("bf16", "around the graphs")]
+    ("precision", "recompute"),
+    [("bf16", "never"), ("fp32", "inside the graph"), ("bf16", "around the graphs")],
 )
 def test_tied_frozen_and_recomputed_weights(world, precision, recompute):
     model = blocks()
@@ -177,7 +178,10 @@ def scale(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 scale.register_fake(lambda inputs, _weight: torch.empty_like(inputs))
 scale.register_autograd(
-    lambda context, gradient: (scale(gradient, context.saved_tensors[1]), (gradient * context.saved_tensors[0]).sum(0)),
+    lambda context, gradient: (
+        scale(gradient, context.saved_tensors[1]),
+        (gradient * context.saved_tensors[0]).sum(0),
+    ),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 
@@ -195,7 +199,12 @@ def test_a_registered_operator_takes_pointers_inside_a_graph(world):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_mixed_types_are_converted_as_without_the_compiler(world, backend):
     def products(wide, narrow):
-        results = wide @ model[0].weight.T, wide @ model[2].weight, narrow @ wide, wide @ model[2].weight.tanh()
+        results = (
+            wide @ model[0].weight.T,
+            wide @ model[2].weight,
+            narrow @ wide,
+            wide @ model[2].weight.tanh(),
+        )
         return [result + torch.zeros(16, dtype=result.dtype) for result in results]
 
     torch.compiler.reset()
@@ -203,7 +212,9 @@ def test_mixed_types_are_converted_as_without_the_compiler(world, backend):
     model[2].requires_grad_(False)
     start(model, 3, "bf16")
     for narrow in (model(wide), wide.bfloat16().requires_grad_()):
-        assert_same(torch.compile(products, backend=backend, fullgraph=True)(wide, narrow), products(wide, narrow))
+        assert_same(
+            torch.compile(products, backend=backend, fullgraph=True)(wide, narrow), products(wide, narrow)
+        )
 
 
 @two_ranks
@@ -219,6 +230,37 @@ def test_a_whole_step_is_compiled(world):
     for _ in range(3):
         step(torch.ones(4, 16) * engine.global_rank)
     reference.assert_matches(engine)
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_plain_loop_that_edits_gradients_is_compiled(world, stage):
+    def step(model, optimizer, inputs):
+        square(model(inputs)).backward()
+        if model[0].linear.bias.grad is not None:
+            model[0].linear.bias.grad.mul_(3)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, inputs = residual(1), torch.randn(4, 16)
+    reference = Unsharded(model)
+    engine = start(model, stage)
+    compiled = torch.compile(step, backend="aot_eager")
+    for _ in range(3):
+        step(reference.masters, reference.optimizer, inputs)
+        compiled(model, engine.optimizer, inputs)
+    reference.assert_matches(engine)
+
+
+@two_ranks
+def test_the_methods_that_the_engine_wraps_break_no_graph(world):
+    def function(inputs):
+        return inputs + inputs.new_tensor(2) * model[0].bias.new_tensor(3) + inputs.untyped_storage().size()
+
+    model, inputs = mlp(1), torch.randn(4, 16)
+    start(model, 3)
+    assert_same(torch.compile(function, backend="eager", fullgraph=True)(inputs), function(inputs))
 
 
 class Regions(nn.Module):

@@ -15,6 +15,7 @@ from python.training import (
     every_stage,
     mlp,
     mlp_loss,
+    sgd,
     square,
     start,
     train,
@@ -266,6 +267,32 @@ def test_reading_through_pointers_leaves_the_masters_alone(world, stage):
         for parameter in model.parameters():
             access(parameter).sum()
     assert_same(engine.full_state_dict(), expected)
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("access", ["data_ptr", "numpy"])
+def test_writes_by_pointers_and_by_operators_combine_on_the_masters(world, stage, access):
+    model = mlp()
+    expected = model[2].weight.detach().clone()
+    engine = start(model, stage, "bf16")
+    for weight in (model[2].weight, expected):
+        ACCESS[access](weight)[3] = 0.25
+        weight.data.mul_(1.001)
+    assert_same(engine.full_state_dict()["2.weight"], expected)
+
+
+@two_ranks
+def test_a_write_through_a_pointer_outlasts_the_unfreezing_of_its_weight(world):
+    model = mlp()
+    reference = Unsharded(model)
+    optimizer = sgd(model)
+    model[2].requires_grad_(False)
+    engine = start(model, 3, optimizer=lambda _: optimizer)
+    for target in (model, reference.masters):
+        ACCESS["data_ptr"](target[2].weight)[3] = 0.25
+        target[2].requires_grad_()
+    reference.train().assert_matches(train(engine, lambda _, at: mlp_loss(model, at)))
 
 
 @two_ranks

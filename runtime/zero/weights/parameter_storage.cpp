@@ -70,6 +70,7 @@ void ParameterStorage::publish_whole() {
 }
 
 at::Tensor ParameterStorage::read_master() {
+  publish_pointer_writes(*this);
   const PlainMode plain;
   at::Tensor master = held_master_.defined() ? held_master_.to(anchor_.device()) : gather_master_();
   if (holds_ == 0) return master;
