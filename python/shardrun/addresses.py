@@ -49,8 +49,8 @@ class _Placed:
             return test(self.__index__(), other.__index__())
         return test(self.place, other.place)
 
-    __eq__ = functools.partialmethod(_compare, test=operator.eq)  # type: ignore[assignment]
-    __ne__ = functools.partialmethod(_compare, test=operator.ne)  # type: ignore[assignment]
+    __eq__ = functools.partialmethod(_compare, test=operator.eq)
+    __ne__ = functools.partialmethod(_compare, test=operator.ne)
     __lt__ = functools.partialmethod(_compare, test=operator.lt)
     __le__ = functools.partialmethod(_compare, test=operator.le)
     __gt__ = functools.partialmethod(_compare, test=operator.gt)

@@ -45,6 +45,8 @@ def _make_fake(
 ) -> Any:
     fake = original(converter, fake_mode, t, *args, **kwargs)
     trace_as(t, fake)
+    if is_managed(t):
+        fake._has_sharded_gradient = True
     return fake
 
 
@@ -52,6 +54,19 @@ def _make_functional(original: Method, tensor: torch.Tensor) -> Any:
     functional = original(tensor)
     trace_as(tensor, functional)
     return functional
+
+
+def _trace_attribute(original: Method, variable: Any, translator: Any, name: str) -> Any:
+    """A trace would take a sharded gradient for None, so the graph ends where one is read."""
+    fake = variable.as_proxy().node.meta.get("example_value") if name == "grad" else None
+    if getattr(fake, "_has_sharded_gradient", False):
+        torch._dynamo.exc.unimplemented(
+            gb_type="Gradient of a sharded parameter",
+            context="",
+            explanation="shardrun keeps p.grad in shards, which a compiled graph cannot read.",
+            hints=["Read the gradient outside the compiled function, or leave out fullgraph=True."],
+        )
+    return original(variable, translator, name)
 
 
 def _run_inductor_graph(original: Method, graph: Any, inputs: Sequence[Any]) -> Any:
@@ -104,12 +119,14 @@ def _compile_graph(
 def support_compiling() -> None:
     # These take seconds to import, which a program that makes no engine need not spend.
     from torch._dynamo import trace_rules
+    from torch._dynamo.variables import TensorVariable
     from torch._inductor.output_code import CompiledFxGraph
     from torch._subclasses.fake_tensor import FakeTensorConverter
     from torch._subclasses.functional_tensor import FunctionalTensor
 
     wrap(FakeTensorConverter, "from_real_tensor", _make_fake)
     wrap(FunctionalTensor, "to_functional", _make_functional)
+    wrap(TensorVariable, "var_getattr", _trace_attribute)
     wrap(CompiledFxGraph, "__call__", _run_inductor_graph)
     wrap(torch._TorchCompileInductorWrapper, "__call__", _compile_graph)
     wrap(torch._TorchCompileWrapper, "__call__", _compile_graph)

@@ -157,4 +157,5 @@ def compile_in_pieces(compiler: Compiler, module: fx.GraphModule, inputs: list[A
     with dynamo_utils._disable_saved_tensors_hooks_during_tracing():
         _PieceCompiler(split, compiler).run(*inputs)
     split.recompile()
-    return split
+    compiled: Callable[..., Any] = split
+    return compiled

@@ -254,6 +254,20 @@ def test_a_plain_loop_that_edits_gradients_is_compiled(world, stage):
 
 
 @two_ranks
+def test_a_compiled_function_reads_the_real_gradient(world):
+    def shifted(inputs):
+        bias = model[0].bias
+        return inputs + bias + (-100 if bias.grad is None else bias.grad * 2)
+
+    torch.compiler.reset()
+    model, inputs = mlp(1), torch.ones(16)
+    engine, compiled = start(model, 3), torch.compile(shifted, backend="aot_eager")
+    for _ in range(3):
+        assert_same(compiled(inputs), shifted(inputs))
+        engine.backward(square(engine(inputs)))
+
+
+@two_ranks
 def test_the_methods_that_the_engine_wraps_break_no_graph(world):
     def function(inputs):
         return inputs + inputs.new_tensor(2) * model[0].bias.new_tensor(3) + inputs.untyped_storage().size()
