@@ -7,8 +7,11 @@ dependencies:
   - transformers>=5,<5.18
   - accelerate=1.13
   - sentencepiece=0.2
-  - pyarrow-core=24
-  - libparquet=24
+  - pyarrow=24
+  # For datasets, which test.txt names.
+  - pandas>=2.1
+  - multiprocess=0.70
+  - python-xxhash
   - onnx>=1.20,<1.22
   - onnxruntime=1.24
   - onnxscript=0.5
