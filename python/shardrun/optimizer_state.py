@@ -148,7 +148,8 @@ class OptimizerState:
             return
         for parameter, entry in self._entries().items():
             # An optimizer may make its state, all zeros, ahead of any update. A frozen parameter needs none.
-            if parameter not in self._slots and not any(torch.as_tensor(v).any() for v in entry.values()):
+            zeros = (isinstance(value, torch.Tensor) and not value.any() for value in entry.values())
+            if parameter not in self._slots and all(zeros):
                 del state[parameter]
         had_slots = {parameter for parameter, slots in self._slots.items() if slots}
         self.absorb()
