@@ -72,6 +72,8 @@ def _serve(connection, environment, output):
 class Ranks:
     """They get torchrun's environment. After a failure they are gone, and the next test starts others."""
 
+    context = _CONTEXT
+
     def __init__(self, world, folder):
         self.outputs = [folder / f"rank-{rank}.txt" for rank in range(world)]
         self.processes, self.connections = [], []
@@ -85,9 +87,9 @@ class Ranks:
         for rank, output in enumerate(self.outputs):
             environment = {key: str(value) for key, value in shared.items()}
             environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""}
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = self.context.Pipe()
             output.touch()
-            process = _CONTEXT.Process(target=_serve, args=(theirs, environment, output), daemon=True)
+            process = self.context.Process(target=_serve, args=(theirs, environment, output), daemon=True)
             process.start()
             theirs.close()
             self.processes.append(process)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._native import InputError
+from .._native import Config, InputError
+from ..world import note
 from . import ds_schedules
 
 # DeepSpeed reads a file as Hjson, of which people use the comments and the trailing commas.
@@ -92,7 +93,34 @@ def scheduler_factory(config: Mapping[str, Any]) -> Callable[[Optimizer], Any] |
 
 def for_engine(config: Mapping[str, Any], keeps_optimizer: bool) -> dict[str, Any]:
     """The scheduler is left out, since a script may move the object that it gets by itself."""
-    left_out = {"scheduler"} if keeps_optimizer else {"scheduler", "optimizer"}
+    is_kept = {"scheduler": False, "optimizer": keeps_optimizer, "torch_autocast": not autocasts(config)}
     # TRL writes nested keys with dots, and DeepSpeed ignores them.
-    kept = {key: value for key, value in config.items() if key not in left_out and "." not in key}
-    return dict(json.loads(json.dumps(kept, default=_plain)))
+    kept = {key: value for key, value in config.items() if is_kept.get(key, "." not in key)}
+    text = json.dumps(kept, default=_plain)
+    try:
+        Config(text, None)
+    except InputError as error:
+        # Scripts keep settings of their own at the top level. Any other problem comes up again.
+        if unknown := [key for key in kept if f"unknown key deepspeed.{key} in " in str(error)]:
+            note(f"ignored, as DeepSpeed has no such key either: {', '.join(unknown)}")
+        return {key: value for key, value in json.loads(text).items() if key not in unknown}
+    return dict(json.loads(text))
+
+
+def setting(config: Mapping[str, Any], path: str, default: Any = None) -> Any:
+    value: Any = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return default if value is None or value == "auto" else value
+
+
+def half_type(config: Mapping[str, Any]) -> torch.dtype | None:
+    if setting(config, "bf16.enabled") or setting(config, "bfloat16.enabled"):
+        return torch.bfloat16
+    return torch.float16 if setting(config, "fp16.enabled") else None
+
+
+def autocasts(config: Mapping[str, Any]) -> bool:
+    """Only to bf16. In fp16 it would need a loss scale over fp32 weights, so the engine refuses it."""
+    is_bf16 = str(setting(config, "torch_autocast.dtype")).removeprefix("torch.") in ("bfloat16", "bf16")
+    return bool(setting(config, "torch_autocast.enabled")) and is_bf16

@@ -6,6 +6,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,9 +20,10 @@ from .._native import InputError
 from ..engine import Engine, write_weights
 from ..saving import Loaded
 from ..world import barrier
-from . import ds_backward, ds_comm, ds_config
+from . import ds_backward, ds_comm, ds_config, ds_schedules
 from .ds_optimizer_attributes import dress, show_step
-from .refusals import refuse
+from .ds_utils import log_dist, no_effect
+from .refusals import refusal, refuse
 
 _engines: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()
 
@@ -68,16 +70,16 @@ class DeepSpeedEngine(Engine):
         self.training_dataloader = self.deepspeed_io(training_data) if is_stream else loader
         self.basic_optimizer = self.client_optimizer = self.optimizer
         self.dp_world_size, self.mp_world_size = self.world_size, 1
+        self.tput_timer = SimpleNamespace(update_epoch_count=no_effect)
+        self._autocasts = ds_config.autocasts(given)
         self._divides = True
         self._steps_offset = 0
         if self.optimizer is not None:
             dress(self.optimizer, self)
             # As in DeepSpeed, the script's scheduler wins over the configuration's.
             scheduler = ds_config.scheduler_factory(given) if lr_scheduler is None else lr_scheduler
-            is_factory = callable(scheduler) and (
-                isinstance(scheduler, type) or not hasattr(scheduler, "step")
-            )
-            self.lr_scheduler = scheduler(self.optimizer) if is_factory else scheduler
+            is_made = scheduler is None or (hasattr(scheduler, "step") and not isinstance(scheduler, type))
+            self.lr_scheduler = scheduler if is_made else scheduler(self.optimizer)
             self._note_divisor()
             ds_backward.divide_plain_passes()
         if hasattr(args, "local_rank"):
@@ -88,6 +90,13 @@ class DeepSpeedEngine(Engine):
             if earlier.module is self.module:
                 earlier.__dict__ = self.__dict__
         _engines.add(self)
+        log_dist(f"DeepSpeed info: version={ds_comm.VERSION}, stage={self._config.stage}, {self.dtype}", [0])
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            raise AttributeError(f"{error}, and {refusal(f'DeepSpeedEngine.{name}')}") from None
 
     @property
     def data_parallel_group(self) -> Any:
@@ -96,7 +105,8 @@ class DeepSpeedEngine(Engine):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._shards.is_open:
             return self.module(*args, **kwargs)
-        outputs = super().forward(*args, **kwargs)
+        with torch.autocast(self.device.type, torch.bfloat16) if self._autocasts else nullcontext():
+            outputs = super().forward(*args, **kwargs)
         if self._divides and self._accumulation_steps > 1 and not torch.compiler.is_compiling():
             ds_backward.mark(outputs, self._shards)
         return outputs
@@ -111,6 +121,8 @@ class DeepSpeedEngine(Engine):
         self._divides = scale_wrt_gas
         self._note_divisor()
         super().backward(loss, retain_graph, scale_wrt_gas)
+        # Accelerate calls step() only at a boundary, and zero_grad() must not drop what has been added.
+        self._shards.accumulating |= self._boundary is False
         return loss / self._accumulation_steps if scale_wrt_gas else loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -131,9 +143,12 @@ class DeepSpeedEngine(Engine):
         super()._update(and_show)
 
     def destroy(self, keep_weights: bool = True) -> None:
-        """As in DeepSpeed, the model stays sharded. The next engine takes its shards, or they go with it."""
-        if not keep_weights:
+        """At stage 3 the model stays sharded, as in DeepSpeed, until it goes or has another engine."""
+        if not keep_weights or self._config.stage < 3:
             super().destroy(keep_weights)
+
+    def get_global_grad_norm(self) -> float | None:
+        return self.optimizer._global_grad_norm if self._last_step else None
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         super().set_train_batch_size(train_batch_size)
@@ -174,10 +189,7 @@ class DeepSpeedEngine(Engine):
         )
 
     def _setting(self, path: str, default: Any = None) -> Any:
-        value: Any = self.config
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        return default if value is None or value == "auto" else value
+        return ds_config.setting(self.config, path, default)
 
     def get_batch_info(self) -> tuple[int, int, int]:
         return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self._accumulation_steps
@@ -196,7 +208,7 @@ class DeepSpeedEngine(Engine):
         return float(self._setting("gradient_clipping", 1.0))
 
     def loss_scale(self) -> float:  # type: ignore[override]
-        """The configuration's, which is 0 for a dynamic one. The optimizer's `cur_scale` is the present one."""
+        """The configuration's, or 0 for a dynamic one. The optimizer's `cur_scale` is the present one."""
         return float(self._setting("fp16.loss_scale", 0))
 
     def dynamic_loss_scale(self) -> bool:
@@ -244,8 +256,8 @@ class DeepSpeedEngine(Engine):
         return bool(self._setting("zero_optimization.offload_optimizer.device") == "cpu")
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        """Whatever the configuration says, so that a saved model can be loaded."""
-        return True
+        """True unless the configuration forbids it, so that a saved model can be loaded."""
+        return bool(self._setting("zero_optimization.stage3_gather_16bit_weights_on_model_save", True))
 
     def empty_partition_cache(self) -> None:
         self._native.end_forward()
@@ -332,7 +344,7 @@ class DeepSpeedEngine(Engine):
     ) -> Loaded:
         if custom_load_fn is not None:
             refuse("load_checkpoint(custom_load_fn=...)")
-        return super().load_checkpoint(
+        loaded = super().load_checkpoint(
             load_dir,
             tag,
             load_module_strict,
@@ -341,6 +353,14 @@ class DeepSpeedEngine(Engine):
             load_module_only,
             weights_only,
         )
+        schedule, updates = self.lr_scheduler, self._native.steps() - self.skipped_steps
+        # Under shardrun.initialize a scheduler block has no state but the count of updates.
+        is_unmoved = isinstance(schedule, ds_schedules.Schedule) and schedule.last_batch_iteration < 0
+        if is_unmoved and load_lr_scheduler_states:
+            schedule.step(updates - 1)
+        if self.optimizer is not None:
+            show_step(self.optimizer, self._native.loss_scale(), None)
+        return loaded
 
 
 def initialize(

@@ -51,11 +51,14 @@ def dress(optimizer: Any, engine: DeepSpeedEngine) -> None:
     if not hasattr(optimizer, "optimizer"):
         optimizer.optimizer = _Inner(optimizer)
     optimizer.dynamic_loss_scale = engine.fp16_enabled() and engine.dynamic_loss_scale()
+    optimizer._global_grad_norm = 0.0
     show_step(optimizer, engine._native.loss_scale(), None)
 
 
 def show_step(optimizer: Any, scale: float, result: _native.StepResult | None) -> None:
     optimizer.overflow = result is not None and result.skipped
-    optimizer._global_grad_norm = result.grad_norm if result else 0.0
+    # An overflow is routine in fp16, where DeepSpeed goes on showing the last update's norm.
+    if result is not None and not (result.skipped and optimizer.dynamic_loss_scale):
+        optimizer._global_grad_norm = result.grad_norm
     optimizer.cur_scale = optimizer.loss_scale = scale
     optimizer.loss_scaler = SimpleNamespace(cur_scale=scale, loss_scale=scale)

@@ -1,5 +1,6 @@
 """DeepSpeed's learning-rate schedulers, as objects that a script can make and move."""
 
+import argparse
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,7 @@ def _between(lows: list[float], highs: list[float], position: float) -> list[flo
     return [low + (high - low) * position for low, high in zip(lows, highs, strict=True)]
 
 
-class _Schedule:
+class Schedule:
     """`last_batch_iteration` is -1 during the first step, and 0 during the second."""
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
@@ -57,7 +58,7 @@ class _Schedule:
         self.step(sd["last_batch_iteration"])
 
 
-class WarmupLR(_Schedule):
+class WarmupLR(Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -140,7 +141,7 @@ class WarmupCosineLR(WarmupLR):
         return self.cos_min_ratio + (1 - self.cos_min_ratio) * (1 + math.cos(math.pi * progress)) / 2
 
 
-class LRRangeTest(_Schedule):
+class LRRangeTest(Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -164,7 +165,7 @@ class LRRangeTest(_Schedule):
         return [rate * (1 + growth) for rate in self.min_lr]
 
 
-class OneCycle(_Schedule):
+class OneCycle(Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -226,3 +227,23 @@ class OneCycle(_Schedule):
         super()._apply()
         for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
             group["betas"] = betas
+
+
+def add_tuning_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Flags for the schedulers' settings, with DeepSpeed's defaults. Only the script reads them."""
+    defaults = {
+        **{"lr_range_test_min_lr": 0.001, "lr_range_test_step_rate": 1.0, "lr_range_test_staircase": False},
+        **dict.fromkeys(("lr_range_test_step_size", "cycle_first_step_size", "decay_step_size"), 1000),
+        **dict.fromkeys(
+            ("cycle_first_stair_count", "cycle_second_stair_count", "cycle_second_step_size"), -1
+        ),
+        **{"cycle_min_lr": 0.01, "cycle_max_lr": 0.1, "cycle_min_mom": 0.8, "cycle_max_mom": 0.9},
+        **{"decay_lr_rate": 0.0, "decay_mom_rate": 0.0, "warmup_min_ratio": 0.01, "cos_min_ratio": 0.01},
+        **{"warmup_min_lr": 0.0, "warmup_max_lr": 0.001, "warmup_num_steps": 1000, "warmup_type": "log"},
+    }
+    group = parser.add_argument_group("learning-rate schedule")
+    group.add_argument("--lr_schedule")
+    group.add_argument("--cycle_momentum", action="store_true")
+    for name, default in defaults.items():
+        group.add_argument(f"--{name}", type=type(default), default=default)
+    return parser

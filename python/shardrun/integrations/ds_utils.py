@@ -1,9 +1,11 @@
 """DeepSpeed's small helpers: logging, activation checkpointing, loaders and copies."""
 
 import logging
+import operator
 import resource
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -49,12 +51,62 @@ def no_effect(*_args: Any, **_kwargs: Any) -> None:
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Iterable[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
-    """Only finds the modules. Ranks may use different parts of any module."""
+    """Only finds and marks the modules. Ranks may use different parts of any module."""
     kinds = list(leaf_module_classes)
     found = [module for module in model.modules() if type(module) in kinds or type(module).__name__ in kinds]
     if raise_if_not_found and not found:
         raise InputError(f"the model has no module of the classes {kinds}")
+    for module in found:
+        module._z3_leaf = True
     return found
+
+
+def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if z3_leaf_module(module)]
+
+
+def z3_leaf_module(model: nn.Module) -> bool:
+    return bool(getattr(model, "_z3_leaf", False))
+
+
+def unset_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
+    found = set_z3_leaf_modules(model, leaf_module_classes)
+    for module in found:
+        module._z3_leaf = False
+    return found
+
+
+@contextmanager
+def OnDevice(dtype: torch.dtype, device: Any = "meta", enabled: bool = True) -> Iterator[None]:
+    """New tensors are on this device, and of this type if they are floating-point ones."""
+    former = torch.get_default_dtype()
+    torch.set_default_dtype(dtype if enabled else former)
+    try:
+        with torch.device(device) if enabled else nullcontext():
+            yield
+    finally:
+        torch.set_default_dtype(former)
+
+
+def recursive_getattr(model: Any, module_name: str) -> Any:
+    return operator.attrgetter(module_name)(model)
+
+
+def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
+    parent, _, name = module_name.rpartition(".")
+    setattr(recursive_getattr(model, parent) if parent else model, name, module)
+
+
+class BuiltIn:
+    """For an op that DeepSpeed compiles on first use, and whose work the engine does."""
+
+    NAME = ""
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        return True
+
+    def load(self, verbose: bool = False) -> None:
+        pass
 
 
 def configure_checkpointing(*_args: Any, **_kwargs: Any) -> None:
@@ -80,7 +132,8 @@ def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") 
     if isinstance(item, torch.Tensor):
         return item.detach().to(device, copy=True)
     if isinstance(item, Mapping):
-        return type(item)({key: clone_tensors_for_torch_save(v, device) for key, v in item.items()})  # type: ignore[call-arg]
+        kind: Any = type(item)
+        return kind({key: clone_tensors_for_torch_save(value, device) for key, value in item.items()})
     if isinstance(item, list | tuple):
         return type(item)(clone_tensors_for_torch_save(value, device) for value in item)
     return item

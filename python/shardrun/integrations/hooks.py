@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # without arguments. A row that includes "deepspeed" leaves alone the jobs that never use it.
 HOOKS: list[tuple[tuple[str, ...], str]] = [
     (("accelerate.utils.other",), "accelerate_setup.unwrap_without_importing"),
+    (("transformers.trainer",), "trainer_setup.start_afresh_each_time"),
     (("accelerate.state",), "accelerate_setup.count_every_process"),
 ]
 

@@ -9,11 +9,11 @@ from .._native import Error
 
 # The first pattern that is found in a dotted name says which feature the name belongs to.
 _FEATURES = {
-    r"(?i)pipe|LayerSpec": "pipeline parallelism",
+    r"(?i)pipe|LayerSpec|(train|eval)_batch$": "pipeline parallelism",
     r"(?i)sequence|ulysses": "sequence parallelism",
     r"(?i)moe|expert": "expert parallelism or MoE layers",
-    r"(?i)inference|hybrid|replace_|revert_|ops\.transformer|DeepSpeedTransformer": "inference engine or kernels",
-    r"(?i)tp_model|autotp|tensor_parallel|model_parallel|module_inject|domino|rng_tracker": "tensor parallelism",
+    r"(?i)inference|hybrid|transformer": "inference engine or fused transformer layers",
+    r"(?i)tp_model|autotp|tensor_parallel|model_parallel|module_inject|rng_tracker": "tensor parallelism",
     r"utils\.groups|\bmpu\b|mesh": "tensor or sequence parallelism",
     r"(?i)compress|quantiz|onebit": "compression or quantisation",
     r"(?i)profil": "FLOPs profiler",

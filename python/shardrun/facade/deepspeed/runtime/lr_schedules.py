@@ -5,6 +5,7 @@ from shardrun.integrations.ds_schedules import (
     WarmupCosineLR,
     WarmupDecayLR,
     WarmupLR,
+    add_tuning_arguments,
 )
 from shardrun.integrations.refusals import missing_from
 

@@ -1,4 +1,4 @@
-from shardrun.integrations.ds_parameters import (
+from shardrun.integrations.ds_state_access import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
     safe_get_full_optimizer_state,
@@ -11,11 +11,19 @@ from shardrun.integrations.ds_parameters import (
     safe_set_local_optimizer_state,
     safe_update_full_grad_vectorized,
 )
-from shardrun.integrations.ds_utils import RepeatingLoader, log_dist, logger, set_z3_leaf_modules
+from shardrun.integrations.ds_utils import (
+    OnDevice,
+    RepeatingLoader,
+    get_z3_leaf_modules,
+    log_dist,
+    logger,
+    set_z3_leaf_modules,
+    unset_z3_leaf_modules,
+    z3_leaf_module,
+)
 from shardrun.integrations.refusals import missing_from
 from shardrun.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 
 from . import logging, zero_to_fp32
 
-unset_z3_leaf_modules = set_z3_leaf_modules
 __getattr__ = missing_from(__name__)

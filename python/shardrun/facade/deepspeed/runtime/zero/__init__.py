@@ -1,7 +1,7 @@
-from shardrun.integrations.ds_parameters import unwrap_model_for_generation
+from shardrun.integrations.ds_zero import unwrap_model_for_generation
 from shardrun.integrations.refusals import missing_from
 
-from . import partition_parameters
+from . import config, offload_config, partition_parameters, stage3, stage_1_and_2, utils
 from .partition_parameters import (
     GatheredParameters,
     Init,

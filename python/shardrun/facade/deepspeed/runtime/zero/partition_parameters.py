@@ -1,5 +1,5 @@
-from shardrun.integrations.ds_parameters import GatheredParameters, Init, ZeroParamStatus, is_zero_param
 from shardrun.integrations.ds_utils import no_effect
+from shardrun.integrations.ds_zero import GatheredParameters, Init, ZeroParamStatus, is_zero_param
 from shardrun.integrations.refusals import missing_from
 
 register_external_parameter = unregister_external_parameter = no_effect
