@@ -1,0 +1,80 @@
+"""An ordinary Trainer script at stage 3, which knows nothing of shardrun. trainer_speed.py launches it."""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+
+DEEPSPEED = {
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {
+        "stage": 3,
+        # These two sizes suit DeepSpeed on a CPU better than its defaults.
+        "reduce_bucket_size": 10_000_000,
+        "sub_group_size": 4_000_000,
+        # Without it, Gloo now and then gives DeepSpeed wrong weights.
+        "stage3_allgather_sequential": True,
+    },
+}
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+        self.used: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.ends.append(time.perf_counter())
+        self.used.append(time.process_time())
+
+
+def peak_bytes() -> int:
+    """Returns this process's resident peak. That of getrusage would start from its launcher's size."""
+    (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
+
+
+def train(job: dict[str, Any], folder: Path) -> None:
+    arguments = TrainingArguments(
+        output_dir=str(folder / "out"),
+        deepspeed=DEEPSPEED,
+        use_cpu=True,
+        bf16=True,
+        per_device_train_batch_size=job["rows"],
+        max_steps=job["steps"],
+        lr_scheduler_type="constant",
+        weight_decay=0.01,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    ids = AutoTokenizer.from_pretrained(job["model"])(Path(job["text"]).read_text())["input_ids"]
+    blocks = torch.tensor(ids).unfold(0, job["length"], job["length"])
+    rows = [{"input_ids": block, "labels": block} for block in blocks]
+    model = AutoModelForCausalLM.from_pretrained(job["model"])
+    clock = Clock()
+    trainer = Trainer(model=model, args=arguments, train_dataset=rows, callbacks=[clock])
+    trainer.train()
+    figures = {
+        "engine": sys.modules["deepspeed"].__file__,
+        "ends": clock.ends,
+        "used": clock.used,
+        "peak_bytes": peak_bytes(),
+        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
+    }
+    (folder / f"rank-{arguments.process_index}.json").write_text(json.dumps(figures))
+    trainer.accelerator.end_training()
+
+
+if __name__ == "__main__":
+    job_file = Path(sys.argv[1])
+    train(json.loads(job_file.read_text()), job_file.parent)
