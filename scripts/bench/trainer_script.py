@@ -10,20 +10,22 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-DEEPSPEED = {
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": "auto",
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": "auto"},
-    "zero_optimization": {
-        "stage": 3,
-        # These two sizes suit DeepSpeed on a CPU better than its defaults.
-        "reduce_bucket_size": 10_000_000,
-        "sub_group_size": 4_000_000,
-        # Without it, Gloo now and then gives DeepSpeed wrong weights.
-        "stage3_allgather_sequential": True,
-    },
-}
+# The Trainer derives these from the model, and DeepSpeed's other sizes keep their defaults.
+AUTO_SIZES = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+# These suit DeepSpeed better on a CPU.
+TUNED_SIZES = {"reduce_bucket_size": 10_000_000, "sub_group_size": 4_000_000}
+
+
+def deepspeed_config(tuned: bool) -> dict[str, Any]:
+    sizes: dict[str, Any] = TUNED_SIZES if tuned else dict.fromkeys(AUTO_SIZES, "auto")
+    return {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        # Without the sequential gather, Gloo now and then gives DeepSpeed wrong weights.
+        "zero_optimization": {"stage": 3, "stage3_allgather_sequential": True} | sizes,
+    }
 
 
 class Clock(TrainerCallback):
@@ -45,7 +47,7 @@ def peak_bytes() -> int:
 def train(job: dict[str, Any], folder: Path) -> None:
     arguments = TrainingArguments(
         output_dir=str(folder / "out"),
-        deepspeed=DEEPSPEED,
+        deepspeed=deepspeed_config(job["tuned_sizes"]),
         use_cpu=True,
         bf16=True,
         per_device_train_batch_size=job["rows"],

@@ -36,6 +36,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=positive, default=3, help="launches of each engine; default: %(default)s")
     add("--steps", type=positive, default=5, help="timed steps of a launch; default: %(default)s")
     add("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="default: both")
+    add("--tuned-sizes", action="store_true", help="buckets that suit DeepSpeed on a CPU, under both engines")
     add("--tuned-allocator", action="store_true", help="have glibc keep freed memory, under both engines")
     return parser.parse_args()
 

@@ -97,6 +97,21 @@ def test_paths_arguments_and_variables_stay_text(net, tmp_path):
         assert environment["MASTER_ADDR"] == net.nodes["n2"].address
 
 
+def test_an_accelerate_file_starts_its_hosts_and_each_finds_the_facade(net, tmp_path):
+    (tmp_path / "accelerate.yaml").write_text(
+        "distributed_type: DEEPSPEED\nnum_machines: 2\nnum_processes: 2\ndeepspeed_config:\n"
+        f"  deepspeed_hostfile: {net.folder / 'hostfile'}\n  zero_stage: 3\n"
+    )
+    (tmp_path / "report.py").write_text(
+        "import importlib.util, os, socket\n"
+        "facade = 'facade' in importlib.util.find_spec('deepspeed').origin\n"
+        "print('on', socket.gethostname(), facade, os.environ['ACCELERATE_DEEPSPEED_ZERO_STAGE'])\n"
+    )
+    line = command("run", "--config_file=accelerate.yaml", net.flags[1], "report.py")
+    lines = net.login.run(*line, cwd=tmp_path).splitlines()
+    assert sorted(line for line in lines if line.startswith("on ")) == ["on n1 True 3", "on n2 True 3"]
+
+
 def test_master_addr_may_name_this_host_or_the_first(net):
     for name, expected in (("login", net.nodes["n1"].address), ("n1", "n1")):
         line = [*net.flags, "--include=n1:0@n2:0", f"--master_addr={name}", "printenv", "MASTER_ADDR"]

@@ -77,6 +77,14 @@ def test_the_python_module_loads_the_installed_library(prefix):
     assert str(prefix / "lib" / "libshardrun.so") in maps
 
 
+def test_run_offers_the_installed_facade(prefix):
+    (packages,) = prefix.glob("lib/python*/site-packages")
+    script = "import importlib.util as u, shutil; print(u.find_spec('deepspeed').origin, shutil.which('deepspeed'))"
+    env = os.environ | {"PYTHONPATH": str(packages)}
+    found = run(prefix / "bin" / "shardrun", "run", sys.executable, "-c", script, env=env).split()
+    assert found == [f"{packages}/shardrun/facade/{name}" for name in ("deepspeed/__init__.py", "bin/deepspeed")]
+
+
 def test_no_program_loads_libraries_from_the_current_folder(tmp_path):
     for name in ("libstdc++.so.6", "libc10.so"):
         (tmp_path / name).write_text("not a library")

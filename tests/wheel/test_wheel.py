@@ -104,6 +104,23 @@ def test_the_module_follows_pytorch_in_an_environment_that_was_not_activated(imp
     assert done.stdout.count("refused") == 2
 
 
+def test_a_deepspeed_script_runs_from_a_shell_script_in_an_environment_that_was_not_activated(tmp_path):
+    (tmp_path / "train.py").write_text(
+        PROGRAM.format(imports="deepspeed, shardrun, onnx, ssl").replace("shardrun.init", "deepspeed.init")
+    )
+    done = subprocess.run(
+        [Path(sys.prefix, "bin/shardrun"), "run", "sh", "-c", "deepspeed --num_gpus 2 train.py"],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": "/usr/bin:/bin"},
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("refused") == 2
+    assert importlib.util.find_spec("deepspeed") is None
+
+
 @pytest.mark.parametrize(
     ("version", "from_source"),
     [
