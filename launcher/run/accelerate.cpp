@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <optional>
 
 #include <fmt/ranges.h>
 
 #include "launcher/agent/inventory.h"
 #include "launcher/run/accelerate_settings.h"
+#include "launcher/sites/numbers.h"
 #include "launcher/sites/slurm.h"
 #include "runtime/base/error.h"
 #include "runtime/config/keys.h"
@@ -46,8 +48,8 @@ class AccelerateTranslator {
   }
 
   AccelerateLaunch translate() {
-    const int machines = std::max(1, count("num_machines"));
-    const bool by_hostfile = machines > 1 && use_hostfile();
+    const int machines = count_machines();
+    const bool by_hostfile = (machines > 1 || arguments_.has("hostfile")) && use_hostfile(machines);
     if (machines > 1 && !by_hostfile) use_main_process(machines);
     if (count("main_process_port") > 0) suggest("master_port", text("main_process_port"));
     if (!arguments_.has("include") && !arguments_.has("exclude")) count_processes(machines);
@@ -85,14 +87,29 @@ class AccelerateTranslator {
     return type == "NO" && asks_for_several ? "MULTI_GPU" : type;
   }
 
+  /// The count by which num_processes is divided.
+  int count_machines() const {
+    for (const char* flag : {"nnodes", "num_nodes"}) {
+      if (const std::optional<int> given = parse_count(arguments_.text(flag))) return std::max(1, *given);
+    }
+    const int machines = count("num_machines");
+    const std::optional<int> in_step = parse_count(variable(environment_, "SLURM_STEP_NUM_NODES"));
+    if (!in_step || !slurm_step(environment_) || arguments_.has("standalone")) return std::max(1, machines);
+    if (machines == 1 && *in_step > 1) {
+      throw InputError("num_machines is 1, but srun has started {0} nodes; give --num_machines {0}", *in_step);
+    }
+    return std::max(1, machines > 0 ? machines : *in_step);
+  }
+
   /// Returns whether the machines are those of a hostfile.
-  bool use_hostfile() {
+  bool use_hostfile(int machines) {
     const std::string launcher = text("deepspeed_multinode_launcher");
     if (type_ == "DEEPSPEED" && launcher != "standard") suggest("hostfile", text("deepspeed_hostfile"));
     if (!arguments_.has("hostfile")) return false;
     suggest("exclude", text("deepspeed_exclusion_filter"));
     if (!arguments_.has("exclude")) suggest("include", text("deepspeed_inclusion_filter"));
-    if (!has_any({"include", "exclude", "num_nodes"})) suggest("nnodes", text("num_machines"));
+    const bool is_counted = count("num_machines") > 0 || count("num_processes") > 0;
+    if (is_counted && !has_any({"include", "exclude", "num_nodes"})) suggest("nnodes", std::to_string(machines));
     suggest("master_addr", text("main_process_ip"));
     if (launcher == "nossh") {
       suggest("no_ssh", "1");
@@ -177,6 +194,7 @@ class AccelerateTranslator {
 
   bool applies(const AccelerateKey& key) const {
     if (key.block == "deepspeed_config") return type_ == "DEEPSPEED";
+    if (key.block == "dynamo_config") return type_ != "DEEPSPEED";
     if (key.block == "fsdp_config") return type_ == "FSDP";
     return key.block != "parallelism_config" || type_ == "DEEPSPEED" || type_ == "FSDP";
   }

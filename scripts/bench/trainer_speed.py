@@ -25,6 +25,14 @@ RANKS = 2
 ENGINES = ("shardrun", "deepspeed")
 LEAST_SPEEDUP = 2
 MOST_MEMORY = 0.6
+RANK_FLAGS = ("--standalone", f"--nproc_per_node={RANKS}")
+# Runs a script. DeepSpeed would first spend minutes compiling collectives that only its inference uses.
+WITHOUT_COMPILING = """
+import deepspeed, runpy, sys
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def parse_options() -> argparse.Namespace:
@@ -43,8 +51,9 @@ def parse_options() -> argparse.Namespace:
 
 def launcher_of(engine: str) -> list[str]:
     if engine == "shardrun":
-        return ["shardrun", "run", "--engine", "shardrun"]
-    return [str(install_deepspeed(CACHE / "deepspeed")), "-m", "torch.distributed.run"]
+        return ["shardrun", "run", *RANK_FLAGS, "--engine=shardrun"]
+    python = str(install_deepspeed(CACHE / "deepspeed"))
+    return [python, "-m", "torch.distributed.run", *RANK_FLAGS, "--no_python", python, "-c", WITHOUT_COMPILING]
 
 
 def launch(engine: str, launcher: list[str], options: argparse.Namespace) -> Json:
@@ -56,7 +65,7 @@ def launch(engine: str, launcher: list[str], options: argparse.Namespace) -> Jso
         job.write_text(json.dumps(vars(options) | {"steps": options.steps + 1, "text": str(text)}))
         script = Path(__file__).with_name("trainer_script.py")
         done = subprocess.run(
-            [*launcher, "--standalone", f"--nproc_per_node={RANKS}", script, job],
+            [*launcher, script, job],
             env=os.environ | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

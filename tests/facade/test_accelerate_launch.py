@@ -41,6 +41,8 @@ fsdp_config:
   fsdp_reshard_after_forward: false
   state_dict_type: SHARDED_STATE_DICT
   fsdp_version: 2
+dynamo_config:
+  dynamo_backend: INDUCTOR
 gpu_ids: 1,0
 mixed_precision: bf16
 num_processes: 2
@@ -135,6 +137,12 @@ def test_ranks_without_a_gpu_still_train_together(kind, launch):
     assert [(rank["ACCELERATE_USE_CPU"], rank["LOCAL_RANK"]) for rank in ranks] == [("true", "0"), ("true", "1")]
     assert "ACCELERATE_USE_FSDP" not in ranks[0]
     assert ("this host has no GPU" in launch.console) == (kind != "MULTI_CPU")
+
+
+def test_num_processes_counts_all_machines(launch):
+    flags = ["--nnodes=3", "--main_process_ip=127.0.0.1"]
+    assert launch(ZERO_3, *flags, expect=2) == []
+    assert "num_processes is 2, which 3 machines cannot share equally" in launch.console
 
 
 def test_a_deepspeed_file_is_sought_here_and_then_beside_accelerates(launch, tmp_path):

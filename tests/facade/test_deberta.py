@@ -87,13 +87,13 @@ def flat(weights):
 @pytest.mark.parametrize(
     ("line", "outputs"),
     [
-        ([f"--num_gpus={RANKS}", "--no_local_rank", SCRIPT, "deepspeed.json"], ["trainer-json"]),
+        ([f"--num_processes={RANKS}", SCRIPT, "deepspeed.json"], ["trainer-json"]),
         (["--config_file=accelerate.yaml", SCRIPT], ["loop-yaml", "trainer-yaml"]),
     ],
     ids=["json", "yaml"],
 )
 def test_the_weights_change_as_in_plain_pytorch(line, outputs, folder):
-    shardrun("run", *line, cwd=folder)
+    shardrun("run", *line, cwd=folder, env={"HF_HOME": str(folder), "CUDA_VISIBLE_DEVICES": ""})
     first, wanted = flat(load(folder / "model").state_dict()), flat(plain_weights(folder))
     for output in outputs:
         assert json.loads((folder / output / "facts.json").read_text()) == [RANKS, 3, True, 0]

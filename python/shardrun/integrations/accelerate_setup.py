@@ -3,7 +3,28 @@
 import functools
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+
+def _uses_deepspeed() -> bool:
+    """Accelerate and the Trainer set this variable too, when a script gives them a DeepSpeed configuration."""
+    return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+
+
+@contextmanager
+def _without_asking_for_cpus(options: dict[str, Any]) -> Iterator[None]:
+    """Asked for CPUs, Accelerate silently drops DeepSpeed. Where there is no GPU, it need not be asked."""
+    asked = None
+    if _uses_deepspeed() and not sys.modules["torch"].cuda.is_available():
+        options.pop("cpu", None)
+        asked = os.environ.pop("ACCELERATE_USE_CPU", None)
+    try:
+        yield
+    finally:
+        if asked is not None:
+            os.environ["ACCELERATE_USE_CPU"] = asked
 
 
 def unwrap_without_importing() -> None:
@@ -26,14 +47,14 @@ def count_every_process() -> None:
     def choose_gloo_for_cpus(*args: Any, **kwargs: Any) -> Any:
         assert choose is not None
         chosen = choose(*args, **kwargs)
-        uses_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-        if uses_deepspeed and chosen == (None, kinds.NO) and int(os.environ.get("LOCAL_RANK", -1)) != -1:
+        if _uses_deepspeed() and chosen == (None, kinds.NO) and int(os.environ.get("LOCAL_RANK", -1)) != -1:
             return "gloo", kinds.MULTI_CPU
         return chosen
 
     @functools.wraps(start)
     def start_and_check(self: Any, *args: Any, **kwargs: Any) -> None:
-        start(self, *args, **kwargs)
+        with _without_asking_for_cpus(kwargs):
+            start(self, *args, **kwargs)
         if self.distributed_type != kinds.DEEPSPEED:
             return
         ranks = int(os.environ.get("WORLD_SIZE", self.num_processes))
