@@ -30,7 +30,7 @@ def _divisor(outputs: list[torch.Tensor]) -> int:
     for node in nodes_below(outputs):
         marked: Callable[[], Shards | None] = node.metadata.get(_MARK, lambda: None)
         reached |= {marked(), owners.get(id(getattr(node, "variable", None)))}
-    found = {divisors[shards] for shards in reached if shards in divisors}
+    found = {divisors[shards] for shards in reached if shards and shards in divisors}
     if len(found) > 1:
         raise Error(
             f"this backward() reaches engines with {sorted(found)} accumulation steps, and cannot divide by "

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .. import world
+from .._native import InputError
 
 VERSION = "0.19.6"
 
@@ -39,6 +40,9 @@ def init_distributed(
     backend = dist_backend if torch.cuda.is_available() else "gloo"
     if "WORLD_SIZE" in os.environ:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    elif world_size < 0 and not dist.is_initialized() and int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        # Each process would otherwise train alone.
+        raise InputError("shardrun does not find its ranks through MPI; set RANK and WORLD_SIZE")
     options: dict[str, Any] = {"timeout": timeout} if timeout else {}
     joined = world.init_distributed(
         backend, init_method=init_method, rank=rank, world_size=world_size, **options

@@ -15,12 +15,13 @@ from .._native import Config, InputError
 from ..world import note
 from . import ds_schedules
 
+GATHERS_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
 # DeepSpeed reads a file as Hjson, of which people use the comments and the trailing commas.
 _STRING = r'("(?:\\.|[^"\\])*")'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*|#[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
-# The optimizer block of these types is the engine's. Any other class of torch.optim makes its own update.
-_FUSED = {"adam", "adamw", "sgd", "adagrad", "muon"}
+# The engine makes or refuses an optimizer block of these types. DeepSpeed's Muon is not PyTorch's.
+_ENGINES_TYPES = {"adam", "adamw", "sgd", "adagrad", "muon"}
 
 
 def read(source: Any) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def optimizer_factory(config: Mapping[str, Any]) -> Callable[[Any], Optimizer] |
     """None unless the optimizer block names a class of torch.optim that the engine does not fuse."""
     name, params = _block(config, "optimizer")
     kind = getattr(torch.optim, str(name), None)
-    is_own = isinstance(kind, type) and str(name).lower() not in _FUSED
+    is_own = isinstance(kind, type) and str(name).lower() not in _ENGINES_TYPES
     return _factory("optimizer", kind, params) if is_own else None
 
 
@@ -96,6 +97,10 @@ def for_engine(config: Mapping[str, Any], keeps_optimizer: bool) -> dict[str, An
     is_kept = {"scheduler": False, "optimizer": keeps_optimizer, "torch_autocast": not autocasts(config)}
     # TRL writes nested keys with dots, and DeepSpeed ignores them.
     kept = {key: value for key, value in config.items() if is_kept.get(key, "." not in key)}
+    # Accelerate and the Trainer add these two, so the engine is not to tell the user that it ignores them.
+    kept.pop("zero_allow_untested_optimizer", None)
+    if isinstance(zero := kept.get("zero_optimization"), Mapping):
+        kept["zero_optimization"] = {key: value for key, value in zero.items() if key != GATHERS_ON_SAVE}
     text = json.dumps(kept, default=_plain)
     try:
         Config(text, None)

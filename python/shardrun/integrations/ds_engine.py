@@ -77,9 +77,9 @@ class DeepSpeedEngine(Engine):
         if self.optimizer is not None:
             dress(self.optimizer, self)
             # As in DeepSpeed, the script's scheduler wins over the configuration's.
-            scheduler = ds_config.scheduler_factory(given) if lr_scheduler is None else lr_scheduler
-            is_made = scheduler is None or (hasattr(scheduler, "step") and not isinstance(scheduler, type))
-            self.lr_scheduler = scheduler if is_made else scheduler(self.optimizer)
+            chosen: Any = ds_config.scheduler_factory(given) if lr_scheduler is None else lr_scheduler
+            is_made = chosen is None or (hasattr(chosen, "step") and not isinstance(chosen, type))
+            self.lr_scheduler = chosen if is_made else chosen(self.optimizer)
             self._note_divisor()
             ds_backward.divide_plain_passes()
         if hasattr(args, "local_rank"):
@@ -114,7 +114,7 @@ class DeepSpeedEngine(Engine):
     def _note_divisor(self) -> None:
         ds_backward.divisors[self._shards] = self._accumulation_steps if self._divides else 1
 
-    def backward(  # type: ignore[override]
+    def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
         """Returns the loss, divided as its gradient is. Later plain passes are divided in the same way."""
@@ -148,7 +148,7 @@ class DeepSpeedEngine(Engine):
             super().destroy(keep_weights)
 
     def get_global_grad_norm(self) -> float | None:
-        return self.optimizer._global_grad_norm if self._last_step else None
+        return self.optimizer._global_grad_norm if self.optimizer and self._last_step else None
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         super().set_train_batch_size(train_batch_size)
@@ -257,7 +257,7 @@ class DeepSpeedEngine(Engine):
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         """True unless the configuration forbids it, so that a saved model can be loaded."""
-        return bool(self._setting("zero_optimization.stage3_gather_16bit_weights_on_model_save", True))
+        return bool(self._setting(f"zero_optimization.{ds_config.GATHERS_ON_SAVE}", True))
 
     def empty_partition_cache(self) -> None:
         self._native.end_forward()
