@@ -47,7 +47,7 @@ def peak_bytes() -> int:
 def train(job: dict[str, Any], folder: Path) -> None:
     arguments = TrainingArguments(
         output_dir=str(folder / "out"),
-        deepspeed=deepspeed_config(job["tuned_sizes"]),
+        deepspeed=deepspeed_config(tuned=not job["untuned"]),
         use_cpu=True,
         bf16=True,
         per_device_train_batch_size=job["rows"],

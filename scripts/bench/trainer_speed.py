@@ -44,8 +44,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=positive, default=3, help="launches of each engine; default: %(default)s")
     add("--steps", type=positive, default=5, help="timed steps of a launch; default: %(default)s")
     add("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="default: both")
-    add("--tuned-sizes", action="store_true", help="buckets that suit DeepSpeed on a CPU, under both engines")
-    add("--tuned-allocator", action="store_true", help="have glibc keep freed memory, under both engines")
+    add("--untuned", action="store_true", help="keep the usual sizes of buckets, and glibc's defaults")
     return parser.parse_args()
 
 
@@ -58,7 +57,7 @@ def launcher_of(engine: str) -> list[str]:
 
 def launch(engine: str, launcher: list[str], options: argparse.Namespace) -> Json:
     environment = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    environment |= TUNED_ALLOCATOR if options.tuned_allocator else {}
+    environment |= {} if options.untuned else TUNED_ALLOCATOR
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job.json")
         text = ROOT / "configs/quickstart/text.txt"
