@@ -80,7 +80,8 @@ class AccelerateTranslator {
     if (flags.contains("multi_gpu")) asked.emplace_back("MULTI_GPU");
     if (flags.contains("use_deepspeed")) asked.emplace_back("DEEPSPEED");
     if (flags.contains("use_fsdp")) asked.emplace_back("FSDP");
-    if (asked.size() > 1) throw InputError("give only one of --cpu, --multi_gpu, --use_deepspeed and --use_fsdp");
+    if (asked.size() > 1)
+      throw InputError("give only one of --cpu, --multi_gpu, --use_deepspeed and --use_fsdp");
     if (!asked.empty()) return asked.front();
     const std::string type = values_.contains("distributed_type") ? text("distributed_type") : "MULTI_GPU";
     const bool asks_for_several = flags.contains("num_processes") || has_process_count();
@@ -96,7 +97,8 @@ class AccelerateTranslator {
     const std::optional<int> in_step = parse_count(variable(environment_, "SLURM_STEP_NUM_NODES"));
     if (!in_step || !slurm_step(environment_) || arguments_.has("standalone")) return std::max(1, machines);
     if (machines == 1 && *in_step > 1) {
-      throw InputError("num_machines is 1, but srun has started {0} nodes; give --num_machines {0}", *in_step);
+      throw InputError("num_machines is 1, but srun has started {0} nodes; give --num_machines {0}",
+                       *in_step);
     }
     return std::max(1, machines > 0 ? machines : *in_step);
   }
@@ -109,7 +111,8 @@ class AccelerateTranslator {
     suggest("exclude", text("deepspeed_exclusion_filter"));
     if (!arguments_.has("exclude")) suggest("include", text("deepspeed_inclusion_filter"));
     const bool is_counted = count("num_machines") > 0 || count("num_processes") > 0;
-    if (is_counted && !has_any({"include", "exclude", "num_nodes"})) suggest("nnodes", std::to_string(machines));
+    if (is_counted && !has_any({"include", "exclude", "num_nodes"}))
+      suggest("nnodes", std::to_string(machines));
     suggest("master_addr", text("main_process_ip"));
     if (launcher == "nossh") {
       suggest("no_ssh", "1");
@@ -123,7 +126,8 @@ class AccelerateTranslator {
     if (!arguments_.has("num_nodes")) suggest("nnodes", std::to_string(machines));
     const bool under_slurm = !slurm_job(environment_).empty();
     // Slurm's tasks all read the same file, so its machine_rank cannot be theirs.
-    suggest("node_rank", under_slurm ? variable(arguments_.accelerate, "machine_rank") : text("machine_rank"));
+    suggest("node_rank",
+            under_slurm ? variable(arguments_.accelerate, "machine_rank") : text("machine_rank"));
     if (has_any({"rdzv_endpoint", "master_addr", "agents"})) return;
     const std::string host = text("main_process_ip");
     if (host.empty() && !under_slurm) {
@@ -210,11 +214,14 @@ class AccelerateTranslator {
     if (type_ == "FSDP") variables["ACCELERATE_USE_FSDP"] = "true";
     if (type_ == "MULTI_CPU" || (type_ == "NO" && is_on("use_cpu"))) variables["ACCELERATE_USE_CPU"] = "true";
     // Given a LOCAL_RANK, Accelerate wraps the model for data parallelism even in a single process.
-    const bool is_alone = arguments_.text("nproc_per_node") == "1" && !has_any({"nnodes", "num_nodes", "hostfile", "agents"});
-    if (is_alone && type_ != "DEEPSPEED" && type_ != "FSDP" && slurm_job(environment_).empty() && !has_any({"virtual_local_rank", "pass_local_rank"}))
+    const bool is_alone =
+        arguments_.text("nproc_per_node") == "1" && !has_any({"nnodes", "num_nodes", "hostfile", "agents"});
+    if (is_alone && type_ != "DEEPSPEED" && type_ != "FSDP" && slurm_job(environment_).empty() &&
+        !has_any({"virtual_local_rank", "pass_local_rank"}))
       variables["LOCAL_RANK"] = "";
     if (chooses_gpus())
-      variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(config::split(text("gpu_ids"), "[], "), ","));
+      variables["CUDA_VISIBLE_DEVICES"] =
+          fmt::to_string(fmt::join(config::split(text("gpu_ids"), "[], "), ","));
     for (const AccelerateKey& key : accelerate_keys()) {
       if (key.variable.empty()) continue;
       if (!applies(key)) {

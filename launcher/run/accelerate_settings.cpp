@@ -99,7 +99,8 @@ class AccelerateFile {
       : name_(std::move(name)), ignored_(ignored) {}
 
   void read_block(const std::string& block, const nlohmann::json& members) {
-    if (!members.is_object()) throw InputError("{} in {} must be a mapping, with its keys indented", block, name_);
+    if (!members.is_object())
+      throw InputError("{} in {} must be a mapping, with its keys indented", block, name_);
     for (const auto& [name, value] : members.items()) {
       if (value.is_null() || value.empty()) continue;
       // Accelerate takes FSDP's keys with or without their prefix.
@@ -118,7 +119,8 @@ class AccelerateFile {
     if (key != nullptr) {
       const std::string text = text_of(value);
       // Accelerate writes "none" for a path or an address that was not chosen.
-      if (text.empty() || (lower_case(text) == "none" && key->values.find("none") == std::string::npos)) return;
+      if (text.empty() || (lower_case(text) == "none" && key->values.find("none") == std::string::npos))
+        return;
       values[name] = checked_value(*key, text, fmt::format("{} in {}", name, name_));
     } else if (block.empty() && std::ranges::count(accelerate_keys(), name, &AccelerateKey::block) > 0) {
       read_block(name, value);
@@ -138,7 +140,8 @@ class AccelerateFile {
     if (const std::optional<std::string> meant = close_match(name, known))
       throw InputError("unknown key {} in {}; did you mean {}?", name, name_, *meant);
     if (block.empty())
-      throw InputError("unknown key {} in {}; the file must be one that `accelerate config` writes", name, name_);
+      throw InputError("unknown key {} in {}; the file must be one that `accelerate config` writes", name,
+                       name_);
     ignored_.push_back(fmt::format("{} in {}", name, name_));
   }
 
@@ -187,13 +190,15 @@ std::map<std::string, std::string> read_accelerate_file(const std::filesystem::p
   const nlohmann::json document =
       path.extension() == ".json" ? config::parse_json(text, path) : config::parse_yaml(text, path);
   if (document.contains("zero_optimization")) {
-    throw InputError("{0} is a DeepSpeed file, not Accelerate's; give it as --use_deepspeed --deepspeed_config_file {0}",
-                     path.string());
+    throw InputError(
+        "{0} is a DeepSpeed file, not Accelerate's; give it as --use_deepspeed --deepspeed_config_file {0}",
+        path.string());
   }
   AccelerateFile file(path, ignored);
   file.read_block("", document);
   if (!file.values.contains("distributed_type"))
-    throw InputError("{} has no distributed_type; add one, such as MULTI_GPU, DEEPSPEED or FSDP", path.string());
+    throw InputError("{} has no distributed_type; add one, such as MULTI_GPU, DEEPSPEED or FSDP",
+                     path.string());
   return file.values;
 }
 

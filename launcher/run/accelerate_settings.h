@@ -34,8 +34,8 @@ const AccelerateKey* find_accelerate_key(const std::string& name);
 /// Returns the value as Accelerate spells it. `source` is for messages. Throws InputError.
 std::string checked_value(const AccelerateKey& key, const std::string& value, std::string_view source);
 
-/// The checked values of a YAML or JSON file, by their keys' names. Keys in a block that Accelerate would pass
-/// over are added to `ignored`. Throws InputError.
+/// The checked values of a YAML or JSON file, by their keys' names. Keys in a block that Accelerate would
+/// pass over are added to `ignored`. Throws InputError.
 std::map<std::string, std::string> read_accelerate_file(const std::filesystem::path& path,
                                                         std::vector<std::string>& ignored);
 

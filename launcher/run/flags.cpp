@@ -110,7 +110,8 @@ std::vector<Flag> all_flags() {
   }
   for (const AccelerateKey& key : accelerate_keys()) {
     if (key.is_only_in_files() || std::ranges::count(flags, key.name, &Flag::name) > 0) continue;
-    flags.push_back({key.name, kAccelerate, key.values == "SWITCH" ? "" : "VALUE", "As in Accelerate's file"});
+    flags.push_back(
+        {key.name, kAccelerate, key.values == "SWITCH" ? "" : "VALUE", "As in Accelerate's file"});
   }
   return flags;
 }
@@ -217,7 +218,8 @@ RunArguments parse_run_arguments(const std::vector<std::string>& words, const En
   }
   arguments.program.assign(words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
   arguments.is_accelerate_line = origins.contains(kAccelerate);
-  arguments.is_deepspeed_line = origins.contains(kDeepSpeed) && !origins.contains(kTorchrun) && !arguments.is_accelerate_line;
+  arguments.is_deepspeed_line =
+      origins.contains(kDeepSpeed) && !origins.contains(kTorchrun) && !arguments.is_accelerate_line;
   take_defaults(arguments, environment);
   return arguments;
 }

@@ -52,7 +52,16 @@ def launcher_of(engine: str) -> list[str]:
     if engine == "shardrun":
         return ["shardrun", "run", *RANK_FLAGS, "--engine=shardrun"]
     python = str(install_deepspeed(CACHE / "deepspeed"))
-    return [python, "-m", "torch.distributed.run", *RANK_FLAGS, "--no_python", python, "-c", WITHOUT_COMPILING]
+    return [
+        python,
+        "-m",
+        "torch.distributed.run",
+        *RANK_FLAGS,
+        "--no_python",
+        python,
+        "-c",
+        WITHOUT_COMPILING,
+    ]
 
 
 def launch(engine: str, launcher: list[str], options: argparse.Namespace) -> Json:

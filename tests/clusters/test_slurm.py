@@ -240,6 +240,8 @@ def test_an_output_folder_that_a_node_does_not_see_is_named(slurm, tmp_path):
 def test_slurm_places_the_machines_of_an_accelerate_file(slurm, tmp_path):
     file = tmp_path / "accelerate.yaml"
     file.write_text("distributed_type: DEEPSPEED\nmachine_rank: 0\nnum_machines: 2\nnum_processes: 2\n")
-    report = "import os, importlib.util as u; print('place', os.getenv('RANK'), bool(u.find_spec('deepspeed')))"
+    report = (
+        "import os, importlib.util as u; print('place', os.getenv('RANK'), bool(u.find_spec('deepspeed')))"
+    )
     line = command("run", f"--config_file={file}", f"--log_dir={tmp_path}/job", sys.executable, "-c", report)
     assert places(slurm.srun("--nodes=2", *line)) == ["0 True", "1 True"]

@@ -100,7 +100,9 @@ def test_the_variables_are_those_of_accelerates_launcher(launch, tmp_path):
         usual |= {f"DYNAMO_USE_{name}": "False" for name in ("FULLGRAPH", "DYNAMIC", "REGIONAL_COMPILATION")}
         found = {name: value for name, value in variables.items() if name.startswith(prefixes)}
         found = {f"ACCELERATE_{name}": value for name, value in usual.items()} | found
-        return {name: sorted(value.split(",")) if "FIELDS" in name else value for name, value in found.items()}
+        return {
+            name: sorted(value.split(",")) if "FIELDS" in name else value for name, value in found.items()
+        }
 
     for line, ranks in zip(lines.splitlines(), launches, strict=True):
         assert len(ranks) == 2
@@ -119,7 +121,9 @@ def test_the_saved_file_serves_only_a_line_with_accelerates_flags(launch, tmp_pa
     saved = tmp_path / "home/accelerate/default_config.yaml"
     saved.parent.mkdir(parents=True)
     saved.write_text(ZERO_3)
-    assert [rank["ACCELERATE_DEEPSPEED_ZERO_STAGE"] for rank in launch(None, "--num_processes=3")] == ["3"] * 3
+    assert [rank["ACCELERATE_DEEPSPEED_ZERO_STAGE"] for rank in launch(None, "--num_processes=3")] == [
+        "3"
+    ] * 3
     assert str(saved) in launch.console
     (rank,) = launch(None)
     assert "ACCELERATE_USE_DEEPSPEED" not in rank
@@ -134,7 +138,10 @@ def test_a_single_process_is_not_distributed(launch):
 @pytest.mark.parametrize("kind", ["MULTI_CPU", "MULTI_GPU", "FSDP"])
 def test_ranks_without_a_gpu_still_train_together(kind, launch):
     ranks = launch(f"distributed_type: {kind}\nnum_processes: 2\n", env={"CUDA_VISIBLE_DEVICES": ""})
-    assert [(rank["ACCELERATE_USE_CPU"], rank["LOCAL_RANK"]) for rank in ranks] == [("true", "0"), ("true", "1")]
+    assert [(rank["ACCELERATE_USE_CPU"], rank["LOCAL_RANK"]) for rank in ranks] == [
+        ("true", "0"),
+        ("true", "1"),
+    ]
     assert "ACCELERATE_USE_FSDP" not in ranks[0]
     assert ("this host has no GPU" in launch.console) == (kind != "MULTI_CPU")
 
@@ -173,7 +180,11 @@ def test_machines_that_each_run_the_command_share_the_processes(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("zero_stage: 3", "zero_stage: 4", "zero_stage in accelerate.yaml is '4', but it must be one of 0, 1"),
+        (
+            "zero_stage: 3",
+            "zero_stage: 4",
+            "zero_stage in accelerate.yaml is '4', but it must be one of 0, 1",
+        ),
         ("zero_stage", "zero_stag", "did you mean zero_stage?"),
         ("  zero_stage", "zero_stage", "belongs under deepspeed_config"),
         ("num_processes", "num_proceses", "did you mean num_processes?"),

@@ -92,6 +92,26 @@ def test_the_start_imports_nothing_else():
     assert modules("auto") - modules("installed") == {"sitecustomize", "shardrun.integrations.hooks"}
 
 
+@pytest.mark.parametrize("is_vendored", [False, True])
+def test_a_hook_runs_once_after_its_modules_and_only_for_the_facade(is_vendored, tmp_path):
+    write(tmp_path / "library.py", "ready = True")
+    if is_vendored:
+        write(tmp_path / "deepspeed/__init__.py", "")
+    program = """if True:
+        import sys, types
+        hooks = sys.modules["shardrun.integrations.hooks"]
+        probe = sys.modules["shardrun.integrations.probe"] = types.ModuleType("probe")
+        probe.call = lambda: print("called", sys.modules["library"].ready)
+        hooks._waiting[:] = [(("library", "deepspeed"), "probe.call")]
+        hooks._watched.update(["library", "deepspeed"])
+        import deepspeed
+        print("between")
+        import library, library
+    """
+    console = run(sys.executable, "-c", program, cwd=tmp_path)
+    assert console.partition("between")[2].count("called True") == console.count("called") == 1 - is_vendored
+
+
 def test_the_deepspeed_command_has_deepspeeds_defaults(installed, tmp_path):
     write(tmp_path / "train.py", WHICH + "import sys; print(sys.argv[1:])")
     console = run("sh", "-c", "deepspeed train.py --epochs 2", cwd=tmp_path)
@@ -102,7 +122,9 @@ def test_the_deepspeed_command_has_deepspeeds_defaults(installed, tmp_path):
     theirs.chmod(0o755)
     env = {"PATH": f"{os.environ['PATH']}:{theirs.parent}"}
     for engine, meant in (("auto", theirs), ("installed", theirs), ("shardrun", FACADE / "bin/deepspeed")):
-        assert f"{meant}\n" in shardrun("run", "--engine", engine, "sh", "-c", "command -v deepspeed", env=env)
+        assert f"{meant}\n" in shardrun(
+            "run", "--engine", engine, "sh", "-c", "command -v deepspeed", env=env
+        )
 
 
 def test_a_short_flag_of_deepspeeds_is_not_ambiguous(tmp_path):

@@ -79,10 +79,13 @@ def test_the_python_module_loads_the_installed_library(prefix):
 
 def test_run_offers_the_installed_facade(prefix):
     (packages,) = prefix.glob("lib/python*/site-packages")
-    script = "import importlib.util as u, shutil; print(u.find_spec('deepspeed').origin, shutil.which('deepspeed'))"
+    script = "import importlib.util as u, shutil\n"
+    script += "print(u.find_spec('deepspeed').origin, shutil.which('deepspeed'))"
     env = os.environ | {"PYTHONPATH": str(packages)}
     found = run(prefix / "bin" / "shardrun", "run", sys.executable, "-c", script, env=env).split()
-    assert found == [f"{packages}/shardrun/facade/{name}" for name in ("deepspeed/__init__.py", "bin/deepspeed")]
+    assert found == [
+        f"{packages}/shardrun/facade/{name}" for name in ("deepspeed/__init__.py", "bin/deepspeed")
+    ]
 
 
 def test_no_program_loads_libraries_from_the_current_folder(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def _uses_deepspeed() -> bool:
-    """Accelerate and the Trainer set this variable too, when a script gives them a DeepSpeed configuration."""
+    """Accelerate and the Trainer set this variable too, when a script asks them for DeepSpeed."""
     return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
 
 

@@ -43,6 +43,12 @@ def _load(file: str) -> "ModuleType":
     return sys.modules[name]
 
 
+def _counts(name: str) -> bool:
+    """A copy of DeepSpeed beside the script comes before the facade, and needs none of the facade's hooks."""
+    facade = os.path.join(os.path.dirname(os.path.dirname(__file__)), "facade", "")
+    return name != "deepspeed" or (getattr(sys.modules[name], "__file__", None) or "").startswith(facade)
+
+
 def _call_those_due() -> None:
     # A function may import watched modules itself, so the list is searched afresh each time.
     while due := next((row for row in _waiting if _imported.issuperset(row[0])), None):
@@ -71,7 +77,7 @@ class _Watcher:
         def execute_and_tell(module: "ModuleType") -> None:
             execute(module)
             # An archive's loader serves all its modules.
-            if module.__name__ == name:
+            if module.__name__ == name and _counts(name):
                 _imported.add(name)
                 _call_those_due()
 
@@ -84,5 +90,5 @@ def install() -> None:
     if _Watcher in sys.meta_path:
         return
     sys.meta_path.insert(0, _Watcher)
-    _imported.update(_watched.intersection(sys.modules))
+    _imported.update(filter(_counts, _watched.intersection(sys.modules)))
     _call_those_due()
