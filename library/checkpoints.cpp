@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include <ATen/ops/from_blob.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 
@@ -13,6 +14,7 @@
 #include "runtime/optim/update.h"
 #include "runtime/zero/checkpointing.h"
 #include "runtime/zero/rounds/plain_mode.h"
+#include "shardrun/binding.h"
 
 namespace shardrun::library {
 namespace {
@@ -174,12 +176,12 @@ void load_counters(Shards& shards, const Manifest& manifest, const LoadOptions& 
   }
 }
 
-void load_parameters(Shards& shards, const checkpoint::Reader& reader, const Match& found,
-                     const LoadOptions& options) {
+void load_parameters(Shards& shards, const Manifest& manifest, const StateReader& read_saved,
+                     const Match& found, const LoadOptions& options) {
   zero::Engine& engine = *shards.engine;
   std::map<std::string, const TensorRecord*> records;
   std::vector<std::vector<std::string>> slots;
-  Manifest renamed = reader.manifest();
+  Manifest renamed = manifest;
   renamed.tensors.clear();
   for (int i = 0; i < std::ssize(found.parameters); ++i) {
     const TensorRecord* record = found.parameters[i];
@@ -190,7 +192,7 @@ void load_parameters(Shards& shards, const checkpoint::Reader& reader, const Mat
   const StateReader read = [&](const StateRange& range, std::span<float> out) {
     const TensorRecord* record = records.at(range.parameter);
     if (record != nullptr && has_slot(*record, range.slot)) {
-      reader.read({record->parameter.name, range.slot, range.begin, range.numel}, out);
+      read_saved({record->parameter.name, range.slot, range.begin, range.numel}, out);
     } else {
       std::ranges::fill(out, 0.0F);
     }
@@ -206,6 +208,44 @@ void load_buffer(const checkpoint::Reader& reader, const TensorRecord& record, c
     reader.read(range, terms.emplace_back(range.numel));
   }
   assign_sum(terms, buffer);
+}
+
+Manifest manifest_from(const ForeignCheckpoint& foreign) {
+  Manifest manifest{.applied_steps = foreign.applied_steps, .skipped_steps = foreign.skipped_steps};
+  if (foreign.credit > 0) {
+    manifest.loss_scale = {
+        .scale = foreign.loss_scale, .credit = foreign.credit, .clean_steps = foreign.clean_steps};
+  }
+  manifest.values[kScheduleStart] = static_cast<double>(foreign.applied_steps - foreign.schedule_steps);
+  for (const ForeignCheckpoint::Parameter& saved : foreign.parameters) {
+    manifest.tensors.push_back({.parameter = ParameterShape{saved.name, saved.shape},
+                                .slots = saved.slots,
+                                .updates = saved.updates});
+  }
+  return manifest;
+}
+
+void load_foreign(const Adopted& model, const fs::path& path, const LoadOptions& options) {
+  ForeignCheckpoint foreign;
+  Manifest manifest;
+  Match found;
+  checkpoint::Group& group = process().writer->group();
+  group.on_all([&] {
+    options.foreign(foreign);
+    manifest = manifest_from(foreign);
+    try {
+      found = match(model, {}, manifest, options);
+    } catch (const InputError& error) {
+      throw InputError("{} does not fit the model: {}", path.string(), error.what());
+    }
+  });
+  const StateReader read = [&](const StateRange& range, std::span<float> out) {
+    foreign.read(range.parameter, range.slot, range.begin,
+                 at::from_blob(out.data(), {range.numel}, at::kFloat));
+  };
+  load_parameters(*model.shards, manifest, read, found, options);
+  // No rank goes on, and perhaps deletes the files, while another still reads.
+  group.sum(0);
 }
 
 /// What is absent or empty is a first run; anything else that holds no checkpoint is a mistake.
@@ -281,6 +321,10 @@ std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path,
   const zero::PlainMode plain;
   Process& all = process();
   all.writer->wait();
+  if (options.foreign) {
+    load_foreign(model, path, options);
+    return LoadedCheckpoint{.path = path};
+  }
   checkpoint::Group& group = all.writer->group();
 
   bool nothing = false;
@@ -296,7 +340,8 @@ std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path,
     }
   });
   if (options.inspect) options.inspect(reader->attachments());
-  load_parameters(*model.shards, *reader, found, options);
+  load_parameters(*model.shards, reader->manifest(), std::bind_front(&checkpoint::Reader::read, reader.get()),
+                  found, options);
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     if (found.buffers[i] != nullptr) load_buffer(*reader, *found.buffers[i], buffers[i].tensor);
   }
@@ -312,3 +357,35 @@ std::optional<LoadedCheckpoint> load(const Adopted& model, const fs::path& path,
 }
 
 }  // namespace shardrun::library
+
+namespace shardrun {
+
+SavedWeights::SavedWeights(const std::filesystem::path& path) {
+  checkpoint::Group alone;
+  reader_ =
+      checkpoint::open_newest(std::filesystem::absolute(path), alone, ignore_progress,
+                              [](const std::string& line) { fmt::print(stderr, "shardrun: {}\n", line); });
+}
+
+std::vector<std::pair<std::string, std::vector<std::int64_t>>> SavedWeights::shapes() const {
+  std::vector<std::pair<std::string, std::vector<std::int64_t>>> shapes;
+  shapes.reserve(reader_->manifest().tensors.size());
+  for (const checkpoint::TensorRecord& record : reader_->manifest().tensors)
+    shapes.emplace_back(record.parameter.name, record.parameter.shape);
+  return shapes;
+}
+
+Attachments SavedWeights::attachments() const { return reader_->attachments(); }
+
+void SavedWeights::read(const std::string& name, const at::Tensor& out) const {
+  const std::vector<checkpoint::TensorRecord>& records = reader_->manifest().tensors;
+  const auto record = std::ranges::find_if(
+      records, [&](const checkpoint::TensorRecord& one) { return one.parameter.name == name; });
+  TORCH_CHECK(record != records.end() && out.is_cpu() && out.is_contiguous() &&
+                  record->parameter.shape == library::shape_of({name, out}).shape,
+              "that tensor cannot take the checkpoint's ", name);
+  if (out.scalar_type() != at::kFloat) return library::load_buffer(*reader_, *record, out);
+  reader_->read({name, kMasterSlot, 0, out.numel()}, std::span(out.mutable_data_ptr<float>(), out.numel()));
+}
+
+}  // namespace shardrun

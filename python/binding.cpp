@@ -163,8 +163,21 @@ py::dict as_bytes(const Attachments& attachments) {
 }
 
 py::object load(Engine& engine, const std::filesystem::path& path, LoadOptions options,
-                const std::string& automatic_folder, const py::function& inspect) {
+                const std::string& automatic_folder, const py::function& inspect,
+                const std::optional<py::function>& foreign) {
   options.automatic_folder = automatic_folder;
+  if (foreign) {
+    options.foreign = [&](ForeignCheckpoint& described) {
+      const py::gil_scoped_acquire acquired;
+      try {
+        described = (*foreign)().cast<ForeignCheckpoint>();
+      } catch (const py::error_already_set& error) {
+        // The other ranks learn the message of an InputError.
+        if (error.matches(PyExc_ValueError)) throw InputError("{}", std::string(py::str(error.value())));
+        throw;
+      }
+    };
+  }
   options.inspect = [&](const Attachments& attachments) {
     const py::gil_scoped_acquire acquired;
     inspect(as_bytes(attachments));
@@ -176,6 +189,19 @@ py::object load(Engine& engine, const std::filesystem::path& path, LoadOptions o
   }
   if (!loaded) return py::none();
   return py::make_tuple(loaded->path, py::bytes(loaded->rank_state));
+}
+
+void bind_checkpoints(py::module_& module) {
+  py::class_<ForeignCheckpoint::Parameter>(module, "ForeignParameter")
+      .def(py::init<std::string, std::vector<std::int64_t>, std::vector<std::string>, std::int64_t>());
+  py::class_<ForeignCheckpoint>(module, "ForeignCheckpoint")
+      .def(py::init<std::vector<ForeignCheckpoint::Parameter>, decltype(ForeignCheckpoint::read),
+                    std::int64_t, std::int64_t, std::int64_t, double, int, std::int64_t>());
+  py::class_<SavedWeights>(module, "SavedWeights")
+      .def(py::init<const std::filesystem::path&>(), py::call_guard<py::gil_scoped_release>())
+      .def("shapes", &SavedWeights::shapes)
+      .def("attachments", [](const SavedWeights& saved) { return as_bytes(saved.attachments()); })
+      .def("read", &SavedWeights::read, py::call_guard<py::gil_scoped_release>());
 }
 
 void bind_shards(py::module_& module) {
@@ -267,5 +293,6 @@ PYBIND11_MODULE(_native, module) {
   shardrun::bind_tensors(module);
   shardrun::bind_threads(module);
   shardrun::bind_engine(module);
+  shardrun::bind_checkpoints(module);
   shardrun::bind_shards(module);
 }

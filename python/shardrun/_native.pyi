@@ -107,6 +107,29 @@ class LoadOptions:
     schedule: bool
     other_optimizers: bool
 
+class ForeignParameter:
+    def __init__(self, name: str, shape: list[int], slots: list[str], updates: int, /) -> None: ...
+
+class ForeignCheckpoint:
+    def __init__(
+        self,
+        parameters: list[ForeignParameter],
+        read: Callable[[str, str, int, torch.Tensor], None],
+        applied_steps: int,
+        skipped_steps: int,
+        schedule_steps: int,
+        loss_scale: float,
+        credit: int,
+        clean_steps: int,
+        /,
+    ) -> None: ...
+
+class SavedWeights:
+    def __init__(self, path: Path, /) -> None: ...
+    def shapes(self) -> list[tuple[str, list[int]]]: ...
+    def attachments(self) -> dict[str, bytes]: ...
+    def read(self, name: str, out: torch.Tensor, /) -> None: ...
+
 class UpdateOptions:
     def __init__(self, update: Callable[[], float] | None, keep_gradients: list[torch.Tensor], /) -> None: ...
 
@@ -168,6 +191,7 @@ class Engine:
         options: LoadOptions,
         automatic_folder: bytes,
         inspect: Callable[[dict[str, bytes]], None],
+        foreign: Callable[[], ForeignCheckpoint] | None,
         /,
     ) -> tuple[Path, bytes] | None: ...
     def full_state_dict(self, only_on: int | None, /) -> list[NamedTensor]: ...

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from . import export_plan, safe_pickle
+from . import export_plan, inert_pickle, safe_pickle
 from ._native import InputError
 from .shards import plain_name
 
@@ -35,6 +35,19 @@ def restore_extra_state(model: nn.Module, extra_state: dict[str, Any]) -> None:
     for name in model_extra_state(model):
         if plain_name(name) in saved:
             model.get_submodule(name.rpartition(".")[0]).set_extra_state(saved[plain_name(name)])
+
+
+def describe_tensors(model: nn.Module) -> dict[str, Any]:
+    """What a reader without the model cannot see in the shards, which hold each parameter once, in fp32."""
+    first_names = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+    parameters = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    buffers = {plain_name(name): buffer for name, buffer in model.named_buffers(remove_duplicate=False)}
+    others = {name: p for name, p in parameters.items() if not p.is_floating_point()} | buffers
+    return {
+        "ties": {name: first_names[p] for name, p in parameters.items() if name != first_names[p]},
+        "types": {name: tensor.dtype for name, tensor in others.items()},
+        "frozen": {name for name, p in parameters.items() if not p.requires_grad},
+    }
 
 
 def random_state() -> bytes:
@@ -127,6 +140,13 @@ def unpack(attachments: dict[str, bytes], weights_only: bool) -> dict[str, Any]:
     if weights_only is False:
         return dict(torch.load(io.BytesIO(attachments[_STATE]), map_location="cpu", weights_only=False))
     return _load_safely(attachments[_STATE])
+
+
+def plain_state(attachments: dict[str, bytes]) -> dict[str, Any]:
+    """As unpack(), but with inert records in place of the program's objects."""
+    if _STATE not in attachments:
+        return {}
+    return dict(inert_pickle.load(attachments[_STATE], inert_pickle.LenientUnpickler))
 
 
 def set_latest(folder: Path, tag: object) -> None:

@@ -329,6 +329,9 @@ class Engine(nn.Module):
         self._saving.note_client_state(client_state or {})
         folder, keep = (Path(save_dir), 0) if tag is None else (Path(save_dir, str(tag)), 1)
         saved = self._native.save_checkpoint(folder, self._saving.options(keep, Path(save_dir)))
+        if self.global_rank == 0 and tag is not None:
+            # Lightning loads the tag's folder itself, where DeepSpeed may have named an older checkpoint.
+            checkpoints.set_latest(folder, None)
         if self.global_rank == 0 and save_latest:
             checkpoints.set_latest(Path(save_dir), tag)
         barrier()

@@ -78,7 +78,7 @@ def _name_of(kind: Any) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-class _Named:
+class Named:
     """Stands for a class of the program, or for getattr. It cannot be called, nor changed by the file."""
 
     def __init__(self, target: Any) -> None:
@@ -145,7 +145,7 @@ def _set_fields(instance: Any, state: Any) -> None:
         slot.__set__(instance, value)
 
 
-class _Unpickler(pickle._Unpickler):
+class Unpickler(pickle._Unpickler):
     """The unpickler that is written in Python, since the one in C has no hook for calls and changes."""
 
     stack: list[Any]
@@ -160,7 +160,7 @@ class _Unpickler(pickle._Unpickler):
             self._known[name] = target
         # By id, because comparing an object from the file could run its code.
         self._trusted = {id(target): target for target in (*self._known.values(), *_RANDOM_GENERATORS)}
-        self._named: weakref.WeakSet[_Named] = weakref.WeakSet()
+        self._named: weakref.WeakSet[Named] = weakref.WeakSet()
 
     def load(self) -> Any:
         result = super().load()
@@ -171,7 +171,7 @@ class _Unpickler(pickle._Unpickler):
 
     def _refuse_classes(self, values: Iterable[Any]) -> None:
         for value in values:
-            if isinstance(value, _Named):
+            if isinstance(value, Named):
                 raise UnsafeObject(f"the class {_name_of(value.target)} itself")
 
     def find_class(self, module: str, name: str) -> Any:
@@ -194,13 +194,13 @@ class _Unpickler(pickle._Unpickler):
             return target
         if not isinstance(target, type) and target is not getattr:
             raise UnsafeObject(name)
-        named = _Named(target)
+        named = Named(target)
         self._named.add(named)
         return named
 
     def _member(self, owner: Any, name: str) -> Any:
         """Pickle uses getattr for a class inside a class, and in some versions for the member of an enum."""
-        kind = owner.target if isinstance(owner, _Named) else owner
+        kind = owner.target if isinstance(owner, Named) else owner
         if not isinstance(kind, type):
             raise UnsafeObject(f"the method {name} of a {_name_of(type(kind))}")
         if issubclass(kind, enum.Enum) and name in kind.__members__:
@@ -210,14 +210,14 @@ class _Unpickler(pickle._Unpickler):
         return self._admit(vars(kind).get(name), f"{_name_of(kind)}.{name}")
 
     def _refuse(self, thing: Any) -> UnsafeObject:
-        return UnsafeObject(_name_of(thing.target if isinstance(thing, _Named) else type(thing)))
+        return UnsafeObject(_name_of(thing.target if isinstance(thing, Named) else type(thing)))
 
     def _call(self) -> None:
         arguments, callee = self.stack.pop(), self.stack.pop()
-        target = callee.target if isinstance(callee, _Named) else None
+        target = callee.target if isinstance(callee, Named) else None
         if (
             callee is _BLANK_ARRAY
-            and isinstance(arguments[0], _Named)
+            and isinstance(arguments[0], Named)
             and arguments[0].target is numpy.ndarray
         ):
             # The class stays out of the file's reach, since its constructor can take bytes for pointers.
@@ -236,7 +236,7 @@ class _Unpickler(pickle._Unpickler):
         arguments, kind = self.stack.pop(), self.stack.pop()
         if id(kind) in self._trusted:
             self.stack.append(kind.__new__(kind, *arguments))
-        elif not isinstance(kind, _Named) or kind.target is getattr or not _is_record(kind.target):
+        elif not isinstance(kind, Named) or kind.target is getattr or not _is_record(kind.target):
             raise self._refuse(kind)
         elif not issubclass(kind.target, tuple):
             self.stack.append(object.__new__(kind.target))
@@ -299,4 +299,4 @@ def load(content: bytes) -> Any:
     """Tensors come on the CPU. Raises UnsafeObject, or for a damaged file any error."""
     archive = torch._C.PyTorchFileReader(io.BytesIO(content))
     # torch.load itself would hand an archive that looks like TorchScript to torch.jit.load, which runs it.
-    return torch.serialization._load(archive, "cpu", types.SimpleNamespace(Unpickler=_Unpickler))
+    return torch.serialization._load(archive, "cpu", types.SimpleNamespace(Unpickler=Unpickler))

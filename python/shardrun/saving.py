@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _native, checkpoints, gradients, saved_optimizers
+from .integrations import ds_checkpoint, ds_loading
 from .loader import Loader
 from .stepping import Stepping
 from .world import init_distributed
@@ -53,6 +54,8 @@ class Saving:
                 "client_state": self.client_state,
                 "micro_steps": self.micro_steps,
                 "extra_state": checkpoints.model_extra_state(self.module),
+                "tensors": checkpoints.describe_tensors(self.module),
+                "stage": self.stepping.config.stage,
                 **saved_optimizers.describe(self.stepping),
                 "lr_scheduler": self.scheduler.state_dict() if self.scheduler is not None else None,
                 "scheduler_lags": scheduler_lags,
@@ -103,19 +106,30 @@ class Saving:
             state.update(checkpoints.unpack(attachments, weights_only))
             saved_optimizers.check(stepping, state, optimizer, rates)
 
+        is_foreign, foreign = ds_checkpoint.is_deepspeeds(path), list[ds_loading.Loading]()
+
+        def describe() -> _native.ForeignCheckpoint:
+            foreign.append(ds_loading.Loading(path, stepping, self.scheduler, options, strict, weights_only))
+            state.update(foreign[0].state)
+            return foreign[0].native
+
         stepping.follow_changes(thorough=True)
         stepping.absorb_state()
         if training:
             gradients.release(self.shards, self.shards.names)
         options = _native.LoadOptions()
-        options.training_state, options.strict = training, strict
+        options.training_state, options.strict = training, strict and not is_foreign
         options.optimizer_state, options.schedule = optimizer, scheduler
         options.other_optimizers = saved_optimizers.has_own_updates(stepping)
         native = self.shards.with_buffers(self.module)
-        loaded = native.load_checkpoint(path, options, os.fsencode(automatic_folder), inspect)
+        loaded = native.load_checkpoint(
+            path, options, os.fsencode(automatic_folder), inspect, describe if is_foreign else None
+        )
         if loaded is None:
             return None, None
         checkpoint, random_state = loaded
+        for loading in foreign:
+            loading.load_buffers()
         client_state = state.get("client_state", {})
         checkpoints.restore_extra_state(self.module, state.get("extra_state", {}))
         if random_state:

@@ -13,6 +13,50 @@ struct UpdateOptions {
   std::vector<at::Tensor> keep_gradients;
 };
 
+/// The parameters and counters of another trainer's checkpoint. The binding loads any buffers itself.
+struct ForeignCheckpoint {
+  struct Parameter {
+    std::string name;
+    /// A complex one has a last dimension of 2.
+    std::vector<std::int64_t> shape;
+    /// "master", and then the optimizer's.
+    std::vector<std::string> slots;
+    std::int64_t updates = 0;
+  };
+
+  std::vector<Parameter> parameters;
+  /// Fills a flat fp32 tensor with a slot's elements from `begin` on.
+  std::function<void(const std::string& name, const std::string& slot, std::int64_t begin, at::Tensor out)>
+      read;
+  std::int64_t applied_steps = 0;
+  std::int64_t skipped_steps = 0;
+  /// How many times the schedule has moved.
+  std::int64_t schedule_steps = 0;
+  /// The state of a dynamic loss scale, as in runtime/optim/loss_scaler.h. The credit is 0 if there is none.
+  double loss_scale = 1;
+  int credit = 0;
+  std::int64_t clean_steps = 0;
+};
+
+namespace checkpoint {
+class Reader;
+}
+
+/// The weights and buffers of a checkpoint, for a process that has no engine and no other ranks.
+class SavedWeights {
+ public:
+  /// Takes a checkpoint, or a folder's newest good one, and verifies its checksums.
+  explicit SavedWeights(const std::filesystem::path& path);
+
+  std::vector<std::pair<std::string, std::vector<std::int64_t>>> shapes() const;
+  Attachments attachments() const;
+  /// Fills a contiguous tensor on the CPU, of any type.
+  void read(const std::string& name, const at::Tensor& out) const;
+
+ private:
+  std::shared_ptr<const checkpoint::Reader> reader_;
+};
+
 /// For a binding to another language, which has state and optimizers of its own. These are the parts of
 /// Engine::step() and Engine::steps(), so that it can act between them. A C++ program needs none of them.
 struct Binding {

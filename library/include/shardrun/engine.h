@@ -75,6 +75,8 @@ struct SaveOptions {
   bool without_frozen = false;
 };
 
+struct ForeignCheckpoint;
+
 struct LoadOptions {
   /// False loads the weights and buffers alone, and leaves the optimizer and the counters as they are.
   bool training_state = true;
@@ -90,6 +92,9 @@ struct LoadOptions {
   bool other_optimizers = false;
   /// Sees the attachments before anything is loaded, and may throw.
   std::function<void(const Attachments&)> inspect;
+  /// For a binding that reads another trainer's files. It describes them, in place of what is at the path.
+  /// If it throws on any rank, nothing is loaded on any.
+  std::function<void(ForeignCheckpoint&)> foreign;
 };
 
 /// Of a process that has saved because it was asked to stop.
