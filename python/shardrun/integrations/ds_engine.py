@@ -20,7 +20,7 @@ from .._native import InputError
 from ..engine import Engine, write_weights
 from ..saving import Loaded
 from ..world import barrier
-from . import ds_backward, ds_comm, ds_config, ds_schedules
+from . import ds_backward, ds_comm, ds_config, ds_schedules, zero_to_fp32
 from .ds_optimizer_attributes import dress, show_step
 from .ds_utils import log_dist, no_effect
 from .refusals import refusal, refuse
@@ -328,6 +328,7 @@ class DeepSpeedEngine(Engine):
                 for manifest in list(saved.parent.glob(pattern)):
                     if manifest.parent.name != saved.name:
                         shutil.rmtree(manifest.parent)
+            zero_to_fp32.add_script(Path(save_dir))
         barrier()
         return True
 

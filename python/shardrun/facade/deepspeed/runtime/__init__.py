@@ -1,5 +1,5 @@
 from shardrun.integrations.refusals import missing_from
 
-from . import activation_checkpointing, base_optimizer, dataloader, engine, lr_schedules, utils, zero
+from . import activation_checkpointing, base_optimizer, dataloader, engine, fp16, lr_schedules, utils, zero
 
 __getattr__ = missing_from(__name__)

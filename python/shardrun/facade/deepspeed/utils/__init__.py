@@ -26,4 +26,12 @@ from shardrun.utils import safe_set_full_fp32_param, safe_set_full_optimizer_sta
 
 from . import logging, zero_to_fp32
 
+
+class fragment_address:
+    """DeepSpeed's optimizer files name this class, and Lightning opens those files with torch.load."""
+
+    numel: int
+    start: int
+
+
 __getattr__ = missing_from(__name__)
