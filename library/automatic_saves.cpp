@@ -99,7 +99,7 @@ void AutomaticSaves::declare_state(bool registered) {
 fs::path AutomaticSaves::write(const fs::path& folder, const SaveOptions& options, SaveKind kind) {
   const auto recoverable = recoverable_ && !has_state_ ? std::optional(number_) : std::nullopt;
   fs::path saved = library::save(model_, folder, options, kind, recoverable, global_batch);
-  process().policy->note_save();
+  if (!model_.shards->saves_delegated) process().policy->note_save();
   return saved;
 }
 
@@ -217,7 +217,7 @@ bool AutomaticSaves::serve(const std::function<SaveOptions()>& source) {
   Process& all = process();
   ProgramSaves& saves = all.saves;
   const worker::Wanted wanted = all.policy->wanted();
-  if (saves.stopped || !wants_anything(wanted)) return false;
+  if (saves.stopped || model_.shards->saves_delegated || !wants_anything(wanted)) return false;
 
   // A program may do any of these on rank 0 alone.
   all.rounds->barrier(zero::Barrier::kSave);
@@ -238,10 +238,7 @@ bool AutomaticSaves::serve(const std::function<SaveOptions()>& source) {
   report_obstacle();
   if (!wanted.stop) return false;
 
-  saves.stopped = true;
-  worker::ignore_stop_signals(/*from_the_agent_too=*/true);
-  // The coordinator passes the signal on once every rank has said this.
-  all.control.finish(worker::Outcome::kStopped, {});
+  note_stop_served();
   return !all.control.has_coordinator() || !worker::program_handles(wanted.signal);
 }
 
@@ -280,12 +277,22 @@ const worker::Wanted& AutomaticSaves::tell_program() const {
   return wanted;
 }
 
+void note_stop_served() {
+  Process& all = process();
+  all.saves.stopped = true;
+  worker::ignore_stop_signals(/*from_the_agent_too=*/true);
+  // The coordinator passes the signal on once every rank has said this.
+  all.control.finish(worker::Outcome::kStopped, {});
+}
+
 void conclude_saves(bool succeeded) {
   Process& all = process();
   all.writer->wait();
   if (!succeeded || !all.leads()) return;
   for (const checkpoint::Entry& entry : all.saves.temporary)
     checkpoint::OutputFolder(entry.path.parent_path()).remove_if_temporary(entry);
+  std::error_code ignored;
+  for (const fs::path& path : all.saves.until_success) fs::remove_all(path, ignored);
 }
 
 }  // namespace shardrun::library

@@ -19,6 +19,8 @@ namespace shardrun::library {
 //   - One that never asks how far it has come gets no saves by the clock, as it could not use them.
 //   - One that never loads is recovered only if it counts its steps by the engine. Otherwise it would run its
 //     whole loop again on top of the recovered weights.
+//   - A training library, such as the Trainer, has checkpoints of its own form and gets none of the engine's;
+//     see DelegatedSaves in shardrun/binding.h.
 
 /// One engine's checkpoints, whether the program asks for them or not. Calls that may save or load block
 /// until every rank has made them.
@@ -72,6 +74,9 @@ class AutomaticSaves {
   bool recoverable_ = false;
   bool started_ = false;
 };
+
+/// The checkpoint that a stop wanted is whole, or cannot be had.
+void note_stop_served();
 
 /// At an exit in good order, once all ranks are there. Waits for the save under way. If the program
 /// `succeeded`, the checkpoints that only the clock asked for are removed.

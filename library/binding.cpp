@@ -50,6 +50,40 @@ std::optional<std::filesystem::path> Binding::recovery_point(const Engine& engin
 
 std::int64_t Binding::steps(const Engine& engine) { return engine.state().model.steps(); }
 
+void Binding::delegate_saves(Engine& engine) {
+  engine.state().model.shards->saves_delegated = true;
+  engine.state().saves.tell_program();
+}
+
+bool DelegatedSaves::is_requested() { return library::process().policy->wanted().requested; }
+bool DelegatedSaves::is_overdue() { return library::process().policy->wanted().overdue; }
+bool DelegatedSaves::is_stopping() { return library::process().policy->wanted().stop; }
+
+void DelegatedSaves::begin_save(std::int64_t step) {
+  library::process().control.enter(worker::Phase::kSaving, step);
+}
+
+void DelegatedSaves::end_save(std::int64_t step) {
+  library::process().control.enter(worker::Phase::kForward, step + 1);
+}
+
+void DelegatedSaves::report(std::int64_t step, const std::filesystem::path& checkpoint) {
+  library::Process& all = library::process();
+  if (all.leads()) all.control.report_checkpoint({step, checkpoint});
+  all.policy->note_save();
+}
+
+void DelegatedSaves::stop() { library::note_stop_served(); }
+
+void DelegatedSaves::remove_after_success(const std::filesystem::path& path) {
+  library::process().saves.until_success.push_back(path);
+}
+
+std::optional<std::string> DelegatedSaves::last_checkpoint() {
+  const worker::Control& control = library::process().control;
+  return control.has_coordinator() ? std::optional(control.assignment().checkpoint) : std::nullopt;
+}
+
 bool ParameterShards::release_reshaped() const { return core().release_reshaped(); }
 
 bool ParameterShards::frozen(const at::Tensor& parameter) const { return core().frozen(index_of(parameter)); }

@@ -301,11 +301,13 @@ fs::path save(const Adopted& model, const fs::path& folder, const SaveOptions& o
     output.remove_partials();
   });
 
+  const bool reports =
+      all.reporter == model.shards.get() && kind != SaveKind::kIncomplete && !model.shards->saves_delegated;
   all.writer->open(engine, output,
                    {.attachments = std::move(attachments),
                     .keep = options.keep,
                     .published = std::bind_front(set_aside_later, output)},
-                   /*reports=*/all.reporter == model.shards.get() && kind != SaveKind::kIncomplete);
+                   reports);
   all.writer->save(std::move(save));
   if (kind == SaveKind::kByTheClock) return output.checkpoint(step);
   all.writer->wait();

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <set>
@@ -23,6 +24,8 @@ struct Shards {
   std::atomic<bool> abandoned = false;
   /// Whether it has an optimizer.
   bool trains = false;
+  /// A training library writes its checkpoints and says when each is whole; see DelegatedSaves.
+  bool saves_delegated = false;
   /// The count of updates at which the configuration's schedule began.
   std::int64_t schedule_start = 0;
   /// Made by the first save, or taken from a checkpoint that was loaded.
@@ -47,6 +50,8 @@ struct ProgramSaves {
   std::optional<std::string> reported_obstacle;
   /// The checkpoints that only the clock asked for.
   std::vector<checkpoint::Entry> temporary;
+  /// What a training library keeps only to recover from.
+  std::vector<std::filesystem::path> until_success;
 };
 
 /// The rank that a user's program is, with what all its engines share. It is never destroyed, since that

@@ -74,6 +74,19 @@ void bind_init_shards(py::module_& module) {
   module.def("keep_whole", &init_shards::keep_whole, Blocks());
 }
 
+void bind_delegated_saves(py::module_& module) {
+  py::class_<DelegatedSaves>(module, "DelegatedSaves")
+      .def_static("is_requested", &DelegatedSaves::is_requested)
+      .def_static("is_overdue", &DelegatedSaves::is_overdue)
+      .def_static("is_stopping", &DelegatedSaves::is_stopping)
+      .def_static("begin_save", &DelegatedSaves::begin_save)
+      .def_static("end_save", &DelegatedSaves::end_save)
+      .def_static("report", &DelegatedSaves::report, Blocks())
+      .def_static("stop", &DelegatedSaves::stop, Blocks())
+      .def_static("remove_after_success", &DelegatedSaves::remove_after_success)
+      .def_static("last_checkpoint", &DelegatedSaves::last_checkpoint);
+}
+
 void bind_config(py::module_& module) {
   py::class_<OptimizerConfig>(module, "OptimizerConfig")
       .def(py::init<const OptimizerConfig&>())
@@ -259,6 +272,7 @@ void bind_engine(py::module_& module) {
       .def("update", &Binding::update, Blocks())
       .def("end_step", &Binding::end_step, Blocks())
       .def("declare_state", &Binding::declare_state, Brief())
+      .def("delegate_saves", &Binding::delegate_saves, Brief())
       .def("recovery_point", &Binding::recovery_point, Brief())
       .def("should_save", &Engine::should_save, Brief())
       .def("should_stop", &Engine::should_stop, Brief())
@@ -289,6 +303,7 @@ PYBIND11_MODULE(_native, module) {
   shardrun::bind_errors(module);
   shardrun::bind_world(module);
   shardrun::bind_init_shards(module);
+  shardrun::bind_delegated_saves(module);
   shardrun::bind_config(module);
   shardrun::bind_tensors(module);
   shardrun::bind_threads(module);

@@ -80,8 +80,33 @@ struct Binding {
   static std::optional<std::filesystem::path> recovery_point(const Engine& engine, bool before_first_batch);
   static std::int64_t steps(const Engine& engine);
 
+  /// From now on the engine makes no checkpoint unasked, and reports none; see DelegatedSaves.
+  static void delegate_saves(Engine& engine);
+
   /// The store of the job that `shardrun run` has started, for torch.distributed. Null in any other process.
   static c10::intrusive_ptr<c10d::Store> job_store();
+};
+
+/// For a training library whose checkpoints hold more than the engine's. It serves the job's requests itself.
+struct DelegatedSaves {
+  /// The ranks agree on these at each update.
+  static bool is_requested();
+  static bool is_overdue();
+  static bool is_stopping();
+
+  /// Between these calls a stop waits for the save, however long it takes.
+  static void begin_save(std::int64_t step);
+  static void end_save(std::int64_t step);
+  /// The checkpoint is whole, and the job can continue from it. That serves the requests so far.
+  static void report(std::int64_t step, const std::filesystem::path& checkpoint);
+  /// The process is about to exit with kStoppedExitCode.
+  static void stop();
+  /// Under `shardrun run`, rank 0 removes the path if the program succeeds.
+  static void remove_after_success(const std::filesystem::path& path);
+
+  /// The last that this command reported before it failed or was stopped, or else an empty path. Unset
+  /// unless `shardrun run` has started the process.
+  static std::optional<std::string> last_checkpoint();
 };
 
 /// For a binding whose programs give the addresses of parameters to kernels. It numbers the scopes itself.
