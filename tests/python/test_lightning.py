@@ -218,3 +218,90 @@ def test_what_the_engine_cannot_do_is_named(world, tmp_path):
     with pytest.raises(shardrun.InputError, match="gradient_clipping is 2, but .* gradient_clip_val is 1"):
         strategy = ShardrunStrategy(config={"gradient_clipping": 2})
         make_trainer(world, tmp_path, strategy, gradient_clip_val=1).fit(make_module())
+
+
+def fit_by_ddp_and_by_the_engine(world, folder, make, ddp="ddp", **options):
+    """`make` gives a module, and the Trainer's callbacks."""
+    trained = []
+    for strategy in (ddp, ShardrunStrategy(config=BUDGET)):
+        torch.manual_seed(0)
+        module, callbacks = make()
+        make_trainer(world, folder, strategy, callbacks=callbacks, **options).fit(module)
+        trained.append(dict(module.state_dict()))
+    torch.testing.assert_close(trained[1], trained[0], rtol=0, atol=1e-6)
+    torch.manual_seed(0)
+    assert not any(torch.equal(trained[0][name], value) for name, value in make()[0].state_dict().items())
+
+
+@two_ranks
+@pytest.mark.parametrize("algorithm", ["value", "norm"])
+@pytest.mark.parametrize("optimizer", ["Adam", "RMSprop"])
+def test_clipping_with_a_fused_optimizer_and_with_any_other(world, algorithm, optimizer, tmp_path):
+    def make_optimizer(module):
+        return getattr(torch.optim, optimizer)(module.parameters(), lr=1e-2, eps=1e-2)
+
+    options = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": algorithm, "accumulate_grad_batches": 2}
+    fit_by_ddp_and_by_the_engine(
+        world, tmp_path, lambda: (make_module(optimizer=make_optimizer, accumulation=2), []), **options
+    )
+
+
+@two_ranks
+def test_two_optimizers_take_turns(world, tmp_path):
+    def make():
+        module = make_module()
+        automatic = module.training_step
+
+        def training_step(number):
+            for optimizer in module.optimizers():
+                with optimizer.toggle_model():
+                    optimizer.zero_grad()
+                    module.manual_backward(automatic(number, 0))
+                    module.clip_gradients(optimizer, 0.05)
+                    optimizer.step()
+
+        module.automatic_optimization, module.training_step = False, training_step
+        module.configure_optimizers = lambda: [adam(module.model.gru), adam(module.model.head)]
+        return module, []
+
+    fit_by_ddp_and_by_the_engine(world, tmp_path, make, "ddp_find_unused_parameters_true")
+
+
+class Unfreezing(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.model.gru)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.model.gru, optimizer, initial_denom_lr=2)
+
+
+@two_ranks
+def test_a_callback_unfreezes_a_part_and_a_resumed_fit_goes_on_with_it(world, tmp_path):
+    def fit(epochs, resume=None):
+        torch.manual_seed(0)
+        module = make_module(optimizer=lambda module: adam(module.model.head))
+        trainer = make_trainer(
+            world, tmp_path, "deepspeed_stage_3", callbacks=Unfreezing(), max_epochs=epochs
+        )
+        trainer.fit(module, ckpt_path=resume)
+        return trainer
+
+    torch.manual_seed(0)
+    model = Forecaster()
+    optimizer = adam(model.head)
+    for step in range(6):
+        if step == 2:
+            optimizer.add_param_group({"params": model.gru.parameters(), "lr": 5e-3})
+        model.zero_grad()
+        sum(forecast_loss(model, Pass(step, rank)) / world for rank in range(world)).backward()
+        optimizer.step()
+    torch.testing.assert_close(weights_of(fit(3)), dict(model.state_dict()), rtol=0, atol=1e-6)
+    fit(2).save_checkpoint(tmp_path / "half.ckpt")
+    assert_same(weights_of(fit(3, tmp_path / "half.ckpt")), weights_of(fit(3)))
+
+
+@two_ranks
+def test_a_callback_changes_the_accumulation(world, tmp_path):
+    scheduler = pl.callbacks.GradientAccumulationScheduler
+    fit_by_ddp_and_by_the_engine(world, tmp_path, lambda: (make_module(), [scheduler({0: 2, 1: 1})]))

@@ -19,6 +19,15 @@ HOOKS: list[tuple[tuple[str, ...], str]] = [
     (("accelerate.utils.other",), "accelerate_setup.unwrap_without_importing"),
     (("transformers.trainer",), "trainer_setup.start_afresh_each_time"),
     (("accelerate.state",), "accelerate_setup.count_every_process"),
+    (("accelerate.utils.deepspeed", "deepspeed"), "accelerate_recovery.install"),
+    (("transformers.trainer",), "trainer_import.import_facade_early"),
+    (("transformers.trainer", "deepspeed"), "trainer_recovery.install"),
+    (("lightning.pytorch.strategies.deepspeed",), "lightning_strategy.replace_deepspeed_strategy"),
+    (("pytorch_lightning.strategies.deepspeed",), "lightning_strategy.replace_deepspeed_strategy"),
+    (("lightning.pytorch.utilities.deepspeed",), "lightning_checkpoints.redirect_conversion"),
+    (("pytorch_lightning.utilities.deepspeed",), "lightning_checkpoints.redirect_conversion"),
+    (("lightning.fabric.strategies.deepspeed", "deepspeed"), "fabric_strategy.install"),
+    (("lightning_fabric.strategies.deepspeed", "deepspeed"), "fabric_strategy.install"),
 ]
 
 _waiting = list(HOOKS)
