@@ -14,7 +14,7 @@ std::optional<std::filesystem::path> own_package() {
   const std::filesystem::path prefix = std::filesystem::path(own_program()).parent_path().parent_path();
   // These are its places in a build, in an installation and in the wheel.
   for (const char* parent : {"python", SHARDRUN_PYTHON_INSTALL_DIR, ".."}) {
-    const std::filesystem::path package = (prefix / parent / "shardrun").lexically_normal();
+    std::filesystem::path package = (prefix / parent / "shardrun").lexically_normal();
     std::error_code ignored;
     if (std::filesystem::is_regular_file(package / "startup/sitecustomize.py", ignored)) return package;
   }
