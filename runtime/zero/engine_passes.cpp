@@ -44,6 +44,7 @@ void Engine::run_backward(std::span<Engine* const> engines, const Engine* owner,
     const bool last =
         owner != nullptr ? last_of_step : parts.gradients->passes() + 1 >= parts.gradients->passes_before();
     parts.gradients->begin_backward(last, parts.options.has_readers);
+    parts.arrays.displaced.note_pass();
     parts.in_backward = true;
     parts.pass_scale = scale;
   }

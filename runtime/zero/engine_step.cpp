@@ -166,6 +166,7 @@ void Engine::publish_update() {
   barrier(Barrier::kStep);
   parts_->weights->before_update();
   parts_->weights->after_update(shards().take_frozen_changed());
+  parts_->arrays.displaced.clear();
 }
 
 void Engine::discard_gradient() {

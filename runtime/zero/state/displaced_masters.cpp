@@ -20,13 +20,19 @@ at::Tensor DisplacedMasters::apply(int parameter, std::int64_t begin, const at::
   return result;
 }
 
+void DisplacedMasters::note_pass() {
+  for (auto& [parameter, earlier] : displaced_) {
+    if (!earlier.empty()) earlier.back().expected_back = true;
+  }
+}
+
 at::Tensor DisplacedMasters::recover(const std::vector<Displaced>& earlier, const at::Tensor& master,
                                      const at::Tensor& written) const {
-  // The likeliest source of the copy comes first: what another copy has since replaced.
+  // The likeliest source of the copy comes first.
   std::vector<at::Tensor> sources;
-  const auto add = [&](bool overwritten) {
+  const auto add = [&](bool expected_back) {
     for (const Displaced& displaced : earlier | std::views::reverse) {
-      if (displaced.overwritten == overwritten) sources.push_back(displaced.values.to(master.device()));
+      if (displaced.expected_back == expected_back) sources.push_back(displaced.values.to(master.device()));
     }
   };
   add(true);

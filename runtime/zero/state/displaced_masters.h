@@ -20,13 +20,16 @@ class DisplacedMasters {
 
   /// Returns `master`, which starts at element `begin` of the parameter, as the change leaves it.
   at::Tensor apply(int parameter, std::int64_t begin, const at::Tensor& master, const Change& change);
+  /// A backward pass uses the weights as they are. What a program changed just before, as SAM and adversarial
+  /// training do, it is likely to undo.
+  void note_pass();
   void clear() { displaced_.clear(); }
 
  private:
   struct Displaced {
     at::Tensor values;
-    /// By other values that were copied in, rather than by arithmetic on these.
-    bool overwritten;
+    /// Other values were copied over these, or a pass has used what was computed from them.
+    bool expected_back;
   };
 
   at::Tensor recover(const std::vector<Displaced>& earlier, const at::Tensor& master,
