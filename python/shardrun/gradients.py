@@ -49,6 +49,7 @@ def _get(parameter: torch.Tensor) -> torch.Tensor | None:
         return _OWN.__get__(parameter)
     if (own := _own_gradient(parameter)) is not None or not shards.state.has_gradient(parameter):
         return own
+    shards.assigned.follow(shards, parameter)
     gradient = functools.partial(ShardedTensor.of_slot, shards, parameter, GRADIENT)
     if shards.created_graph:
         return _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
@@ -81,13 +82,16 @@ def _set(parameter: torch.Tensor, values: torch.Tensor | None = None) -> None:
         stepping.just_stepped = False
     release(shards, [parameter])
     shards.state.assign(parameter, GRADIENT, values.to_dense())
+    shards.assigned.note(parameter, values)
 
 
 def release(shards: Shards, parameters: Iterable[torch.Tensor]) -> None:
     """Call it before these gradients are dropped."""
     held = [source for source in shards.sources.values() if source.slot == GRADIENT]
-    if held:
+    if held or shards.assigned:
         chosen = set(parameters)
+        for parameter in chosen:
+            shards.assigned.pop(parameter, None)
         keep_values(source for source in held if source.parameter in chosen)
 
 

@@ -51,8 +51,18 @@ def _check_input(
     original(rnn, input, batch_sizes)
 
 
+def _group_for_average(original: Method, lists: list[list[torch.Tensor]], **kwargs: Any) -> Any:
+    """An AveragedModel that was made before the engine is in fp32, and would refuse 16-bit weights."""
+    averages, weights = lists
+    if shards.live:
+        weights = [weight.to(average.dtype) for average, weight in zip(averages, weights, strict=True)]
+    return original([averages, weights], **kwargs)
+
+
 @functools.cache
 def guard_modules() -> None:
     wrap(nn.Module, "load_state_dict", _load_state_dict)
     wrap(nn.RNNBase, "flatten_parameters", _flatten_parameters)
     wrap(nn.RNNBase, "check_input", _check_input)
+    if hasattr(torch.optim.swa_utils, "_group_tensors_by_device_and_dtype"):
+        wrap(torch.optim.swa_utils, "_group_tensors_by_device_and_dtype", _group_for_average)

@@ -4,13 +4,14 @@ Each tensor there that has its parameter's shape becomes a ShardedTensor over a 
 change those, or put others in their place, as it would in plain PyTorch.
 """
 
+import weakref
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten_with_path, tree_map, tree_unflatten
 
-from .sharded_tensor import SLOT_TYPES, ShardedTensor
+from .sharded_tensor import SLOT_TYPES, ShardedTensor, map_tensors
 from .shards import Shards
 from .sources import MASTER, Source, flat_parts, keep_values
 
@@ -32,10 +33,12 @@ def _is_cut_like(value: Any, parameter: torch.Tensor) -> bool:
 
 
 class OptimizerState:
-    """All ranks call its methods together."""
+    """All ranks call its methods together. `number` tells apart further optimizers of one parameter."""
 
-    def __init__(self, optimizer: Optimizer, shards: Shards, is_main: bool) -> None:
-        self._optimizer, self._shards, self._is_main = optimizer, shards, is_main
+    def __init__(self, optimizer: Optimizer, shards: Shards, is_main: bool, number: int = 1) -> None:
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
+        self._shards, self._is_main, self.number = shards, is_main, number
+        self.label = type(optimizer).__name__ + (f"_{number}" if number > 1 else "")
         # The slots that this optimizer has, by parameter.
         self._slots: dict[torch.Tensor, set[str]] = {}
         # For the engine's own update: the entries as they were last seen, and its counts of updates. Each
@@ -51,8 +54,8 @@ class OptimizerState:
 
     def _name(self, parameter: torch.Tensor, path: tuple[Any, ...]) -> str:
         name = _slot_name(path)
-        shared = not self._is_main and parameter in self._shards.optimized
-        return f"{type(self._optimizer).__name__}.{name}" if shared or name in (MASTER, "gradient") else name
+        shared = not self._is_main and (self.number > 1 or parameter in self._shards.optimized)
+        return f"{self.label}.{name}" if shared or name in (MASTER, "gradient") else name
 
     def absorb(self) -> None:
         """Moves into the shards what has been put in the state, and drops what has been taken out."""
@@ -67,6 +70,28 @@ class OptimizerState:
             self._shards.state.begin_edit(len(changed), 0)
         for parameter in changed:
             self._absorb(parameter, entries.get(parameter, {}))
+        self._gather_general_state()
+
+    def general_state(self) -> dict[Any, Any]:
+        """What the optimizer keeps under keys that are no parameters, such as one count of all steps."""
+        return {key: v for key, v in self._optimizer.state.items() if not isinstance(key, torch.Tensor)}
+
+    def _gather_general_state(self) -> None:
+        """A piece that no parameter's entry has can get no slot, so a checkpoint needs it whole."""
+        pieces: list[torch.Tensor] = []
+
+        def whole(tensor: torch.Tensor) -> torch.Tensor:
+            if not isinstance(tensor, ShardedTensor) or tensor.source.local is None:
+                return tensor
+            pieces.append(tensor)
+            return tensor.gathered()
+
+        for holder in (self._optimizer.state, *self._optimizer.param_groups):
+            for key in [key for key in holder if not isinstance(key, torch.Tensor) and key != "params"]:
+                pieces.clear()
+                value = map_tensors(whole, holder[key])
+                if pieces:
+                    holder[key] = value
 
     def _tensors(self, parameter: torch.Tensor, entry: Entry) -> dict[str, torch.Tensor]:
         """Those that belong in a slot, or cannot stay as they are."""
@@ -190,6 +215,16 @@ class OptimizerState:
         keep_values(source for source in self._shards.sources.values() if source.parameter in parameters)
         for parameter in parameters:
             self._slots.pop(parameter, None)
+            # If it comes back, its entry must be taken over again.
+            self._shown.pop(parameter, None)
+
+    def discard(self) -> None:
+        """Frees the slots of an optimizer that the program has dropped."""
+        for parameter, slots in self._slots.items():
+            for slot in slots:
+                if source := self._shards.sources.get((id(parameter), slot)):
+                    source.leave_slot()
+                self._shards.state.remove(parameter, slot)
 
     def outline(self) -> dict[str, Entry]:
         """By parameter: what a checkpoint must hold besides the slots, which show as empty tensors."""
@@ -199,8 +234,12 @@ class OptimizerState:
 
         return {self._shards.names[p]: tree_map(mark, entry) for p, entry in self._entries().items() if entry}
 
-    def restore(self, outline: dict[str, Entry]) -> None:
+    def restore(self, outline: dict[str, Entry], general: dict[Any, Any] | None = None) -> None:
         """After the engine has loaded its slots."""
+        if general is not None:
+            for key in self.general_state():
+                del self._optimizer.state[key]
+            self._optimizer.state.update(general)
         shards, before = self._shards, self._slots
         self._slots, self._shown = {}, {}
         for parameter, name in shards.names.items():

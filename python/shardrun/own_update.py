@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from ._native import Error
+from ._native import Error, PeerError
 from .sharded_tensor import ShardedTensor, map_tensors
 from .shards import Shards
 from .sources import MASTER
@@ -98,12 +98,19 @@ class OwnUpdate(OnMasters):
                 after()
         except _SkippedError:
             pass
+        except Exception as error:
+            # As in PyTorch, the model shows whatever the optimizer did before it failed.
+            if self._masters and self.shards.updating and not isinstance(error, PeerError):
+                with suppress(Error):
+                    self.shards.state.publish_update()
+            raise
         finally:
             self.shards.updating = False
         self.shards.state.publish_update()
         return self._norm
 
     def _begin(self) -> None:
+        self.shards.assigned.follow_all(self.shards)
         self._norm = self.shards.state.prepare_update(self.parameters)
         self.shards.updating = self.active = True
 

@@ -30,6 +30,8 @@ _ELEMENT_WISE = {
     *("_to_copy", "copy_", "fill_", "zero_", "masked_fill_"),
     *("empty_like", "full_like", "ones_like", "zeros_like"),
 }
+# Random operators are tagged as element-wise, and so is equal(), whose one answer is about all elements.
+_NOT_LOCAL = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
 _FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
 _NORMS = {"linalg_vector_norm", "norm", "_foreach_norm"}
 # Views that a shape and strides do not describe.
@@ -114,7 +116,25 @@ class ShardedTensor(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        self.detach().copy_(values.detach())
+        """In PyTorch this gives the tensor other memory, and so parts it from its views."""
+        if values.shape != self.shape:
+            raise Error(f"a sharded tensor of shape {list(self.shape)} cannot become {list(values.shape)}")
+        source = self.source
+        shared = isinstance(values, ShardedTensor) and values.source is source
+        if shared and (values.stride(), values.storage_offset()) == (self.stride(), self.storage_offset()):
+            return
+        with Turn():
+            if parted := [self] if id(self) in source.views else list(source.views.values()):
+                copy = source.copy()
+                for view in parted:
+                    view.source = copy
+                    copy.views[id(view)] = source.views.pop(id(view))
+            self.detach().copy_(values.detach())
+
+    def _view(self, geometry: torch.Tensor) -> ShardedTensor:
+        view = ShardedTensor(self.source, geometry)
+        self.source.views[id(view)] = view
+        return view
 
     def tolist(self) -> Any:
         return self.gathered().tolist()
@@ -151,7 +171,7 @@ class ShardedTensor(torch.Tensor):
             if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             views = operator(args[0].geometry, *args[1:], **kwargs)
-            return map_tensors(lambda view: cls(args[0].source, view), views)
+            return map_tensors(args[0]._view, views)
         if torch.Tag.inplace_view in operator.tags and isinstance(args[0], cls):
             raise Error(f"{operator} would reshape a sharded tensor in place; use a view of it instead")
         call = _Call(operator, args, kwargs)
@@ -218,9 +238,7 @@ def _is_element_wise(call: _Call) -> bool:
     if call.name.startswith("_foreach_"):
         return call.name not in _FOREACH_REDUCTIONS and "scalars" not in call.named_arguments()
     tags = call.operator.tags
-    return call.name in _ELEMENT_WISE or (
-        torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    )
+    return call.name in _ELEMENT_WISE or (torch.Tag.pointwise in tags and _NOT_LOCAL.isdisjoint(tags))
 
 
 def _first_if_local(call: _Call) -> ShardedTensor | None:

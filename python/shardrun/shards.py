@@ -11,6 +11,7 @@ from torch import nn
 
 from . import _native
 from ._native import InputError
+from .assigned_gradients import AssignedGradients
 
 if TYPE_CHECKING:
     from .sources import Source
@@ -65,7 +66,8 @@ class Shards:
         self.stepping: Callable[[], Stepping | None] = lambda: None
         # The slots that some tensor of the program's stands for, by the parameter's id and the slot's name.
         self.sources: weakref.WeakValueDictionary[tuple[int, str], Source] = weakref.WeakValueDictionary()
-        # It grows whenever the shards may have been cut anew.
+        self.assigned = AssignedGradients()
+        # It grows whenever the shards are cut anew.
         self.generation = 0
         # The parameters of the optimizer that `initialize` got.
         self.optimized: set[torch.Tensor] = set()
@@ -113,9 +115,16 @@ class Shards:
     def rebuild(
         self, model: nn.Module, groups: list[_native.ParameterGroup], with_gradients: list[torch.Tensor]
     ) -> None:
+        before = self._cut()
         self.native.rebuild(self._tensors_of(model, with_gradients), groups)
-        self.generation += 1
         self._take(model)
+        self.generation += self._cut() != before
+        for parameter in self.assigned.keys() - self.names.keys():
+            del self.assigned[parameter]
+
+    def _cut(self) -> list[tuple[int, torch.Size, bool]]:
+        """What decides each rank's pieces."""
+        return [(id(p), shape, p in self.with_state) for p, shape in self.shapes.items()]
 
     def with_buffers(self, model: nn.Module) -> _native.Engine:
         """For a call that reads or writes the buffers, which a module may replace at any time."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -42,6 +43,8 @@ class Source:
         self.shards, self.parameter, self.dtype = shards, parameter, dtype
         self.slot, self.local = slot, local
         self.whole: torch.Tensor | None = None
+        # The tensors that were made as views of another, by their ids.
+        self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._generation = shards.generation
 
     @staticmethod
@@ -63,6 +66,15 @@ class Source:
         self._generation = self.shards.generation
         self.forget_slot()
 
+    def copy(self) -> Source:
+        """It is whole unless it can stay a piece, as inside an optimizer's step."""
+        copy = Source(self.shards, self.parameter, self.dtype)
+        if self.whole is None and (self.shards.updating or self.slot is None):
+            copy.local = self.piece().clone()
+        else:
+            copy.whole = self.gather().clone()
+        return copy
+
     def forget_slot(self) -> None:
         if self.slot is not None:
             del self.shards.sources[id(self.parameter), self.slot]
@@ -83,6 +95,7 @@ class Source:
         return self.local
 
     def store(self, piece: torch.Tensor) -> None:
+        self._note_change()
         if self.slot is not None:
             self.shards.state.store(self.parameter, self.slot, piece)
         elif piece is not self.local:
@@ -100,10 +113,15 @@ class Source:
         """All ranks call it, with what gather() gave and they have changed."""
         if self.whole is not None:
             return
+        self._note_change()
         if self.slot is not None and not self.shards.updating:
             self.shards.state.assign(self.parameter, self.slot, whole)
         else:
             self.store(whole[slice(*self.place())].clone())
+
+    def _note_change(self) -> None:
+        if self.slot == GRADIENT:
+            self.shards.assigned.note_change(self.parameter)
 
 
 def keep_values(sources: Iterable[Source]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -49,8 +50,17 @@ def _add_param_group(original: Method, optimizer: Optimizer, param_group: dict[s
 wrap(Optimizer, "add_param_group", _add_param_group)
 
 
+def _load_state_dict(original: Method, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """One that is new would round its state to the parameters' 16 bits, so its engine must find it first."""
+    for shards in list(live.values()):
+        if (stepping := shards.stepping()) and stepping.finds(optimizer):
+            return stepping.load_state_dict(functools.partial(original, optimizer), optimizer, state_dict)
+    original(optimizer, state_dict)
+
+
 @functools.cache
-def _watch_modules() -> None:
+def _watch_program() -> None:
+    wrap(Optimizer, "load_state_dict", _load_state_dict)
     nn.modules.module.register_module_parameter_registration_hook(_note_addition)
     nn.modules.module.register_module_module_registration_hook(_note_addition)
 
@@ -62,13 +72,18 @@ class Stepping:
         self.model, self.main, self.config = model, main, config
         if main and main.optimizer in _used:
             raise InputError("the optimizer belongs to an earlier engine; give this one a new optimizer")
-        self.states: dict[Optimizer, OptimizerState] = {}
+        self.states: weakref.WeakKeyDictionary[Optimizer, OptimizerState] = weakref.WeakKeyDictionary()
+        # This keeps the further optimizers alive, so that all ranks lose a dropped one at the same time.
+        self._others: list[Optimizer] = []
         # Since the last update, and since the engine's last step().
         self.had_engine_pass = self.had_plain_pass = self.just_stepped = False
-        self._replaced: list[tuple[Optimizer, str, Any]] = []
+        # By optimizer and name: the attribute that it had before, if any.
+        self._replaced: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._asked_for: set[torch.Tensor] = set()
         self._former: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._frozen: list[torch.Tensor] = []
+        # The main optimizer still has these, but the model does not.
+        self._left: list[torch.Tensor] = []
         self._signature: Any = None
         self._hint: Any = None
         self._busy = False
@@ -76,7 +91,7 @@ class Stepping:
 
     def start(self, device: torch.device) -> Shards:
         """Makes the engine."""
-        _watch_modules()
+        _watch_program()
         named = dict(self.model.named_parameters())
         others = self._find_others(set(named.values()))
         self.shards = Shards(self.model, self.config, device, *self._plan(named, others))
@@ -93,9 +108,10 @@ class Stepping:
         self.absorb_state()
 
     def give_back(self) -> None:
-        for optimizer, name, before in reversed(self._replaced):
-            vars(optimizer).pop(name, None)
-            vars(optimizer).update({name: before} if before else {})
+        for optimizer, attributes in self._replaced.items():
+            for name, before in attributes.items():
+                vars(optimizer).pop(name, None)
+                vars(optimizer).update({name: before} if before else {})
             for parameter in self.shards.names:
                 optimizer.state.pop(parameter, None)
         self._replaced.clear()
@@ -109,10 +125,33 @@ class Stepping:
             )
             return [o for o in candidates if not parameters.isdisjoint(parameters_of(o))] if self.main else []
 
+        def has_new() -> bool:
+            return any(optimizer not in self._replaced for optimizer in find())
+
         # Ranks must not differ in which discarded optimizers they have yet to free.
-        if any(optimizer not in self.states for optimizer in find()):
+        if has_new():
             gc.collect()
+            if self._others and has_new():
+                self._free_dropped()
         return find()
+
+    def _free_dropped(self) -> None:
+        """A new optimizer often takes the place of another, as for each phase of a run."""
+        states = list(self.states.values())
+        others = [weakref.ref(optimizer) for optimizer in self._others]
+        self._others = []
+        gc.collect()
+        self._others = [optimizer for reference in others if (optimizer := reference()) is not None]
+        for state in states:
+            if state not in self.states.values():
+                state.discard()
+
+    def finds(self, optimizer: Optimizer) -> bool:
+        """Takes over an optimizer of the model that it has not seen before, and says whether it did."""
+        if optimizer in self._replaced or not self.sharded(optimizer):
+            return False
+        self.follow_changes(thorough=True)
+        return optimizer in self._replaced
 
     def check_groups(self) -> None:
         """A checkpoint could name no other tensor. One that has left the model gets no more gradients."""
@@ -159,9 +198,12 @@ class Stepping:
         self._signature, self._hint = self._describe(named, others), self._quick_hint()
         self._former.update({id(parameter): parameter for parameter in named.values()})
         self._frozen = [p for p in shards.names if p not in shards.with_state and not p.requires_grad]
-        shards.optimized = shards.names.keys() & set(parameters_of(self.main.optimizer) if self.main else ())
+        optimized = parameters_of(self.main.optimizer) if self.main else []
+        shards.optimized = shards.names.keys() & set(optimized)
+        self._left = [parameter for parameter in optimized if parameter not in shards.names]
         for optimizer in others:
-            if optimizer not in self.states:
+            if optimizer not in self._replaced:
+                self._others.append(optimizer)
                 self._adopt(optimizer, self._step_other)
 
     def follow_changes(self, thorough: bool = False) -> None:
@@ -172,7 +214,8 @@ class Stepping:
             return
         named = dict(self.model.named_parameters())
         others = self._find_others(set(named.values()))
-        if not unfrozen and self._describe(named, others) == self._signature:
+        known = all(optimizer in self._replaced for optimizer in others)
+        if known and not unfrozen and self._describe(named, others) == self._signature:
             self._hint = self._quick_hint()
             return
         groups, with_gradients = self._plan(named, others)
@@ -184,6 +227,7 @@ class Stepping:
 
     def before_backward(self) -> None:
         """A new parameter that has to change its type must wait, since the graph has it as it is."""
+        self.shards.assigned.follow_all(self.shards)
         if self._quick_hint() != self._hint:
             new = (p for p in self.model.parameters() if p not in self.shards.names and is_sharded_type(p))
             if any(
@@ -197,6 +241,7 @@ class Stepping:
         self.had_plain_pass |= plain
         self.had_engine_pass |= not plain
         self.just_stepped = False
+        self.shards.assigned.note_pass()
 
     def make_room_for_gradient(self, parameter: torch.Tensor) -> None:
         """The program is about to set one, which PyTorch allows for any parameter."""
@@ -219,14 +264,23 @@ class Stepping:
         is_main = self.main is not None and optimizer is self.main.optimizer
         shares_state = self.main is not None and not is_main and optimizer.state is self.main.optimizer.state
         if not shares_state:
-            self.states[optimizer] = OptimizerState(optimizer, self.shards, is_main)
-        elif any(optimizer is other for other, _, _ in self._replaced):
-            return
+            self.states[optimizer] = OptimizerState(optimizer, self.shards, is_main, self._number(optimizer))
         # A GradScaler would otherwise leave the unscaling to a fused optimizer's kernel.
         optimizer._step_supports_amp_scaling = False
         self._replace(optimizer, "step", torch.compiler.disable(step))
         self._replace(optimizer, "zero_grad", self._zero_grad)
-        self._replace(optimizer, "load_state_dict", self._load_state_dict)
+        self._replace(optimizer, "load_state_dict", self.load_state_dict)
+
+    def _number(self, optimizer: Optimizer) -> int:
+        """The lowest that no further optimizer of any of the same parameters has."""
+        parameters = set(parameters_of(optimizer))
+        taken = {
+            self.states[other].number
+            for other in self._others
+            if other in self.states and not parameters.isdisjoint(parameters_of(other))
+        }
+        is_further = optimizer in self._others
+        return next(number for number in itertools.count(1) if number not in taken) if is_further else 1
 
     def _replace(self, optimizer: Optimizer, name: str, method: Method) -> None:
         """The method gets the original and the optimizer first. A scheduler needs a bound one to wrap."""
@@ -238,13 +292,13 @@ class Stepping:
                 return original(*args, **kwargs)
             return method(original, optimizer, *args, **kwargs)
 
-        self._replaced.append((optimizer, name, vars(optimizer).get(name)))
+        self._replaced.setdefault(optimizer, {})[name] = vars(optimizer).get(name)
         setattr(optimizer, name, types.MethodType(replacement, optimizer))
 
     def _zero_grad(self, original: Method, optimizer: Optimizer, set_to_none: bool = True) -> None:
         gradients.zero_grad(original, parameters_of(optimizer), set_to_none)
 
-    def _load_state_dict(self, original: Method, _optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, original: Method, _optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         self.follow_changes(thorough=True)
         # PyTorch gives the state the type of its parameter.
         with OnMasters(self.shards):
@@ -300,6 +354,13 @@ class Stepping:
         assert self.main is not None
         self.follow_changes(thorough=True)
         shards, optimizer = self.shards, self.main.optimizer
+        for parameter in self._left:
+            if parameter.grad is not None:
+                raise InputError(
+                    f"a parameter of shape {list(parameter.shape)} has left the model, but is in the "
+                    "optimizer and has a gradient; keep it in the model while it trains"
+                )
+        shards.assigned.follow_all(shards)
         kept = list(shards.names)
         if clears:
             waiting = {p for other in self.states if other is not optimizer for p in self.sharded(other)}
