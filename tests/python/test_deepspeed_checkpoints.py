@@ -253,3 +253,30 @@ def test_saving_over_its_folder_as_lightning_does(world, saved):
     for tag, steps in [(TAG, SAVED_AT), (None, SAVED_AT + 1)]:
         engine.load_checkpoint(saved / "stage2", tag)
         assert engine.global_steps == steps
+
+
+def test_lightning_fits_from_it(world, saved):
+    pl = pytest.importorskip("lightning.pytorch")
+    from python.test_lightning import make_trainer
+
+    class Module(Model, pl.LightningModule):
+        def training_step(self, tokens, _index):
+            return self(tokens)
+
+        def configure_optimizers(self):
+            trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            return torch.optim.AdamW([{"params": [p for p in trained if p.dim() == dim]} for dim in (2, 1)])
+
+    def fit(**arguments):
+        trainer = make_trainer(world, saved, "deepspeed_stage_3", max_epochs=1)
+        trainer.fit(Module(), torch.utils.data.DataLoader(torch.arange(world)), **arguments)
+        return trainer
+
+    # Lightning gives DeepSpeed all of its state but these two, as the client state.
+    state = fit()._checkpoint_connector.dump_checkpoint()
+    del state["state_dict"], state["optimizer_states"]
+    folder = saved / "stage2"
+    on_rank_zero(lambda: edit(folder / TAG / "mp_rank_00_model_states.pt", state))
+    trainer, (then, _) = fit(ckpt_path=folder), expected(folder)
+    assert (trainer.global_step, trainer.strategy.engine.get_lr()) == (1, then["lr"])
+    assert_masters(trainer.strategy.engine, then["masters"])
