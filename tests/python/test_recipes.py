@@ -11,7 +11,8 @@ from torch import nn, optim
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.parametrize("world", [2], ids=["2ranks"])
+# Shards are aligned, so it takes three ranks to cut these small weights in two.
+pytestmark = pytest.mark.parametrize("world", [3], ids=["3ranks"])
 stages = pytest.mark.parametrize("stage", [1, 3], ids="stage{}".format)
 
 
