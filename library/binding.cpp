@@ -68,9 +68,7 @@ void DelegatedSaves::end_save(std::int64_t step) {
 }
 
 void DelegatedSaves::report(std::int64_t step, const std::filesystem::path& checkpoint) {
-  library::Process& all = library::process();
-  if (all.leads()) all.control.report_checkpoint({step, checkpoint});
-  all.policy->note_save();
+  library::process().note_checkpoint(step, checkpoint);
 }
 
 void DelegatedSaves::stop() { library::note_stop_served(); }

@@ -57,6 +57,11 @@ void Rank::begin_training(const TrainingBegan& began) {
   begin_step();
 }
 
+void Rank::note_checkpoint(std::int64_t step, const std::filesystem::path& path) {
+  if (leads()) control.report_checkpoint({step, path});
+  policy->note_save();
+}
+
 StepMetrics Rank::end_step(StepMetrics metrics, const PendingLoss& loss, const zero::StepResult& result,
                            std::optional<double> ideal_seconds) {
   metrics.loss = loss.total(*collectives);

@@ -44,6 +44,8 @@ struct Rank {
 
   /// Every rank makes these calls, and rank 0's figures go to the coordinator.
   void begin_training(const TrainingBegan& began);
+  /// For a checkpoint that the program has written in a format of its own.
+  void note_checkpoint(std::int64_t step, const std::filesystem::path& path);
   void begin_step() { step_began = std::chrono::steady_clock::now(); }
   /// Reports `metrics`, which has what only the program knows, with the loss, the engine's figures and the
   /// time since begin_step(). `ideal_seconds` is what the step would take at the GPUs' peak rate, if known.
