@@ -21,11 +21,10 @@ constexpr int kStepsOfGrace = 16;
 /// Long enough for `shardrun save` to see why it failed.
 constexpr auto kRefusalShown = 3s;
 
-/// The Python module says for itself whether its file has any of the program's state.
+/// The Python module says for itself whether its files have any of the program's state.
 bool has_own_state(const Attachments& attachments) {
-  return std::ranges::any_of(attachments, [](const auto& file) {
-    return file.first != checkpoint::kConfigFile && file.first != "python_state.pt";
-  });
+  return !attachments.contains("python_state.pt") &&
+         attachments.size() > attachments.count(checkpoint::kConfigFile);
 }
 
 /// Whether files can be made there, or in the nearest folder above it that exists.
