@@ -176,7 +176,7 @@ const World& join(const c10::intrusive_ptr<c10d::Store>& store, const JoinOption
   if (joined == nullptr) {
     joined = library::connect(store, options).release();
     library::joined_process = ::getpid();
-    zero::EngineLock::set_device(joined->device);
+    zero::EngineLock::enable(joined->device);
     zero::route_collectives_through(*joined->rounds);
     ::on_exit(library::serve_until_all_exit, nullptr);
   }

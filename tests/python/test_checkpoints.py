@@ -1,5 +1,7 @@
 """Checkpoints from Python, which have the format of `shardrun train`'s."""
 
+import json
+
 import pytest
 import shardrun
 import torch
@@ -87,6 +89,13 @@ def test_save_16bit_model(world, name, load, tmp_path):
     assert_same(
         load(tmp_path / name), {key: value.bfloat16() for key, value in engine.full_state_dict().items()}
     )
+
+
+def test_the_files_for_an_export_are_not_taken_for_the_programs_own_state(world, tmp_path):
+    model, loss = build("llama")
+    engine = start(model, 3)
+    saved = train(engine, loss, [engine.global_steps]).save_checkpoint(tmp_path)
+    assert "recoverable_engine" in json.loads((saved / "manifest.json").read_text())["values"]
 
 
 def test_shardrun_export_makes_a_hugging_face_folder_of_it(world, tmp_path):

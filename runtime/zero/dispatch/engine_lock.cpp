@@ -20,6 +20,7 @@ thread_local int own_loans = 0;
 
 void wait_plainly(c10::function_ref<void()> wait) { wait(); }
 
+std::atomic<bool> lock_enabled = false;
 std::optional<c10::Device> gpu_under_lock;
 std::atomic<void (*)(c10::function_ref<void()>)> wait_for_lock = &wait_plainly;
 
@@ -105,20 +106,22 @@ void enter_lock(EngineLock::For purpose) {
 
 }  // namespace
 
-EngineLock::EngineLock(For purpose) : device_(lock_depth == 0 ? gpu_under_lock : std::nullopt) {
-  enter_lock(purpose);
+EngineLock::EngineLock(For purpose)
+    : held_(lock_enabled), device_(held_ && lock_depth == 0 ? gpu_under_lock : std::nullopt) {
+  if (held_) enter_lock(purpose);
 }
 
 EngineLock::~EngineLock() {
-  if (--lock_depth == 0) Turns::all().pass_on();
+  if (held_ && --lock_depth == 0) Turns::all().pass_on();
 }
 
 bool EngineLock::works_for_holder() {
   return lock_depth == 0 && at::in_parallel_region() && Turns::all().taken_outside_parallel_region();
 }
 
-void EngineLock::set_device(c10::Device device) {
+void EngineLock::enable(c10::Device device) {
   if (!device.is_cpu()) gpu_under_lock = device;
+  lock_enabled = true;
 }
 
 void EngineLock::set_waiting(void (*wait)(c10::function_ref<void()>)) { wait_for_lock = wait; }

@@ -36,14 +36,16 @@ class EngineLock {
 
   /// Whether this is one of the threads over which the holder's kernel has spread its work.
   static bool works_for_holder();
-  /// Makes `device` the current one under the lock, since a new thread starts on the first GPU.
-  static void set_device(c10::Device device);
+  /// For a user's program. Until then the lock does nothing, so that engines which keep to their own threads
+  /// may be different ranks. `device` is the current one under the lock, since a new thread starts on GPU 0.
+  static void enable(c10::Device device);
   /// A thread that has to wait does so by passing a function to `wait`, which must call it.
   static void set_waiting(void (*wait)(c10::function_ref<void()>));
   /// For a process that exits. From now on, other threads stop at their next use of a parameter or an engine.
   static void keep_forever();
 
  private:
+  const bool held_;
   c10::OptionalDeviceGuard device_;
 };
 
