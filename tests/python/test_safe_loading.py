@@ -117,7 +117,7 @@ PLAIN = [
     [torch.bfloat16, torch.device("cpu"), torch.Size([2]), torch.__version__],
     [numpy.float32(1), numpy.int64(2), numpy.True_, numpy.str_("a"), numpy.float16, numpy.dtype(">i2")],
     [Phase.WARM, Rights.READ | Rights.WRITE, Best(0.5, 3), Slotted(1), {Progress.Place(1): 2}],
-    random.getstate(),
+    random.Random(0).getstate(),
 ]
 
 
