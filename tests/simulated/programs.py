@@ -257,6 +257,51 @@ def read_gradient(tier):
     torch.testing.assert_close(gradient.cpu(), reference.masters[0].weight.grad)
 
 
+def touch_shards(stage, tier="none"):
+    """Under zero.Init, the ranks draw different weights. The loop runs on a stream of its own."""
+    join()
+    plain = mlp()
+    torch.manual_seed(dist.get_rank())
+    with shardrun.zero.Init():
+        model = mlp()
+
+    def optimizer(either):
+        either[0].requires_grad_(False)
+        return torch.optim.RMSprop(either.parameters(), 1e-3, eps=1e-2)
+
+    def touch(either):
+        read = either[2].weight.grad.clone().cpu()
+        either[4].weight.grad[3:12] = 0.1
+        either[0].requires_grad_(True)
+        return read, nn.utils.clip_grad_norm_(either.parameters(), 0.1).cpu()
+
+    reference = Unsharded(plain, optimizer=optimizer)
+    engine = training.start(model, stage, optimizer=optimizer, zero=offload(tier, stage, ""))
+    side = torch.Stream(engine.device)
+    side.wait_stream(current_stream())
+    with on_stream(side):
+        for step in range(2):
+            reference.backward(mlp_loss, step)
+            engine.backward(loss(engine, Pass(step, engine.global_rank)))
+            torch.testing.assert_close(touch(model), touch(reference.masters))
+            engine.step()
+            reference.optimizer.step()
+            reference.optimizer.zero_grad()
+        reference.assert_matches(engine)
+
+
+def complex_weight_in_bf16():
+    join()
+    model = mlp(1)
+    model.phase = nn.Parameter(torch.randn(200, dtype=torch.complex64))
+    expected = model.phase.detach().clone()
+    engine = training.start(model, 1, "bf16")
+    torch.testing.assert_close(model.phase.detach().cpu(), expected)
+    engine.backward(torch.view_as_real(model.phase).square().sum())
+    engine.step()
+    torch.testing.assert_close(model.phase.detach().cpu(), expected * (1 - 0.05 * 2.01))
+
+
 def close_in_a_pass(tier="none"):
     engine = start_a_pass(tier)
     engine._native.close(False)

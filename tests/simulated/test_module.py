@@ -58,6 +58,11 @@ def test_accumulating_one_unit_on_disk(tmp_path):
     ranks.check("train_one_unit", 1, folder=str(tmp_path))
 
 
+@pytest.mark.parametrize(("stage", "tier"), [(0, "none"), (1, "cpu"), (3, "none"), (3, "cpu")])
+def test_gradients_and_an_optimizer_of_the_programs_own(stage, tier):
+    ranks.check("touch_shards", 3, stage=stage, tier=tier)
+
+
 def test_reading_an_offloaded_gradient():
     ranks.check("read_gradient", 1, tier="cpu")
 

@@ -79,6 +79,8 @@ RUNS = {
     "other stream": program("train_on_side_stream", 2, stage=2),
     "write": program("write_parameters", 2),
     "own collective": program("own_collective", 2),
+    "shards": program("touch_shards", 2, stage=2),
+    "complex": program("complex_weight_in_bf16", 2),
     "nccl_test": nccl_test,
     "verify": verify_with_rows,
 }

@@ -168,8 +168,7 @@ void Gradients::set_scale(double scale) {
 void Gradients::rescale(double scale) {
   if (scale == held_scale_) return;
   const PlainMode plain;
-  const c10::StreamGuard guard = use_gradient_stream();
-  wait_all();
+  wait_for_reductions();
   for (int unit = 0; unit < context_.layout.unit_count(); ++unit) {
     if (!reduced_[unit]) continue;
     const offload::Range range = context_.owned_range(unit);
