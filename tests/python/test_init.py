@@ -5,6 +5,7 @@ import copy
 import io
 import os
 import threading
+from unittest import mock
 
 import pytest
 import shardrun
@@ -123,7 +124,10 @@ def test_an_edit_gives_rank_zeros_values_and_leaves_the_model_sharded(world, edi
     for name, parameter in model.named_parameters():
         assert type(parameter) is nn.Parameter and parameter.is_cpu and is_init_sharded(parameter), name
         assert_same(parameter.float(), expected[name])
-    assert_same(start(model, 3).full_state_dict(), expected)
+    rounded = any(parameter.dtype == torch.float64 for parameter in model.parameters())
+    with mock.patch("shardrun.initialization.note") as note:
+        assert_same(start(model, 3).full_state_dict(), expected)
+    assert ("float64 parameter are rounded" in str(note.call_args)) == rounded
 
 
 @every_stage

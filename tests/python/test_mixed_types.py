@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -188,7 +189,9 @@ def test_a_model_and_its_inputs_may_come_in_any_type(world, precision, dtype):
     layers = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 16), nn.LayerNorm(16), nn.GRU(16, 16)).to(dtype)
     inputs = torch.randn(8, 16).to(dtype)
     expected = copy.deepcopy(layers).float()(inputs.float())[0]
-    engine = start(layers, 3, precision)
+    with mock.patch("shardrun.initialization.note") as note:
+        engine = start(layers, 3, precision)
+    assert note.called == (dtype == torch.float64)
     actual = engine(inputs)[0]
     engine.backward(functional.mse_loss(actual, inputs))
     torch.testing.assert_close(actual, expected.to(TYPES[precision]), rtol=0, atol=3e-2)

@@ -69,12 +69,12 @@ bool write_to_masters(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const std::span arguments = std::span(stack).last(schema.arguments().size());
   if (!writes_only_masters(op, arguments)) return false;
 
-  const c10::IValue targets = arguments.front();
+  const std::vector<at::Tensor> targets = tensors_in(arguments.front());
   std::vector<Master> masters;
   const auto master_of = [&](const at::Tensor& tensor) {
     return std::ranges::find(masters, ManagedStorage::of(tensor), &Master::storage);
   };
-  for (const at::Tensor& target : tensors_in(targets)) {
+  for (const at::Tensor& target : targets) {
     if (master_of(target) != masters.end()) continue;
     const at::Tensor values = ManagedStorage::of(target)->read_master();
     masters.push_back({ManagedStorage::of(target), values, values.clone()});
@@ -89,10 +89,10 @@ bool write_to_masters(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   }
   op.callBoxed(stack);
 
-  if (!schema.returns().empty()) stack.back() = targets;
+  if (!schema.returns().empty()) stack.back() = targets.front();
   const bool copied = schema.name().ends_with("copy_") || schema.name() == "aten::index_put_";
   for (const Master& master : masters) master.storage->write_master(master.before, master.after, copied);
-  for (const at::Tensor& target : tensors_in(targets)) {
+  for (const at::Tensor& target : targets) {
     if (!target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
   }
   return true;
