@@ -30,6 +30,7 @@ deepspeed_config:
   gradient_accumulation_steps: 1
   gradient_clipping: 1.0
   zero_stage: 3
+  zero3_save_16bit_model: true
 distributed_type: DEEPSPEED
 mixed_precision: fp16
 num_processes: {RANKS}

@@ -36,26 +36,27 @@ class ReplicatedWeights final : public Weights {
   }
 
   void after_update(bool frozen_too) override {
-    for (const auto& [unit, values] : fp32_units_) {
-      const at::Tensor owned =
-          context_.staging.fetch(*arrays_.master, context_.owned_range(unit), context_.device);
-      if (context_.owned.count == 1) {
-        values.copy_(owned);
-      } else {
-        context_.collectives.all_gather(owned, values)->wait();
-      }
+    if (context_.owned.count == 1) {
+      for (const auto& [unit, values] : fp32_units_) values.copy_(master_of(unit));
+      return;
     }
-    if (context_.owned.count == 1) return;
     publish(training_);
     if (frozen_too) publish(frozen_);
   }
 
  private:
+  at::Tensor master_of(int unit) {
+    return context_.staging.fetch(*arrays_.master, context_.owned_range(unit), context_.device);
+  }
+
   void publish(const FullArray& full) {
     const profile::Span span(profile::Part::kGathers, "gather");
+    std::vector<at::Tensor> shards;
     std::vector<std::unique_ptr<comm::Work>> works;
     for (const int unit : full.units()) {
-      works.push_back(context_.collectives.all_gather(full.shard(unit), full.unit(unit)));
+      const bool fp32 = fp32_units_.contains(unit);
+      const at::Tensor& shard = shards.emplace_back(fp32 ? master_of(unit) : full.shard(unit));
+      works.push_back(context_.collectives.all_gather(shard, fp32 ? fp32_units_[unit] : full.unit(unit)));
     }
     for (const auto& work : works) work->wait();
   }
