@@ -30,14 +30,22 @@ _optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDiction
 _used: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # It grows whenever any module or optimizer gains a part, which is a cheap sign that a model may have changed.
 _additions = 0
+# The modules of the engines' models, by id.
+_watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
-def _note_addition(*_registered: Any) -> None:
+def _note_addition() -> None:
     global _additions
     _additions += 1
     # resize_token_embeddings gives a weight another shape, and then registers its module again.
     for shards in live.values():
         shards.state.release_reshaped()
+
+
+def _note_registration(module: nn.Module, *_registered: Any) -> None:
+    """Other modules do not count. A model may build one in every pass, as by slicing a ModuleList."""
+    if id(module) in _watched:
+        _note_addition()
 
 
 def _add_param_group(original: Method, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
@@ -61,8 +69,8 @@ def _load_state_dict(original: Method, optimizer: Optimizer, state_dict: dict[st
 @functools.cache
 def _watch_program() -> None:
     wrap(Optimizer, "load_state_dict", _load_state_dict)
-    nn.modules.module.register_module_parameter_registration_hook(_note_addition)
-    nn.modules.module.register_module_module_registration_hook(_note_addition)
+    nn.modules.module.register_module_parameter_registration_hook(_note_registration)
+    nn.modules.module.register_module_module_registration_hook(_note_registration)
 
 
 class Stepping:
@@ -86,6 +94,8 @@ class Stepping:
         self._left: list[torch.Tensor] = []
         self._signature: Any = None
         self._hint: Any = None
+        self._modules: list[nn.Module] = []
+        self._parts: Any = None
         self._busy = False
         self.shards: Shards
 
@@ -193,9 +203,26 @@ class Stepping:
     def _quick_hint(self) -> Any:
         return _additions, self.main and [len(group["params"]) for group in self.main.optimizer.param_groups]
 
+    def _list_parts(self) -> Any:
+        """It changes with the model or the groups, and is far quicker than named_parameters()."""
+        return (
+            [
+                id(part)
+                for m in self._modules
+                for parts in (m._parameters, m._modules)
+                for part in parts.values()
+            ],
+            self._describe({}, self._others),
+        )
+
+    def _watch(self) -> None:
+        self._modules = list(self.model.modules())
+        _watched.update({id(module): module for module in self._modules})
+        self._hint, self._parts = self._quick_hint(), self._list_parts()
+
     def _note_model(self, named: dict[str, nn.Parameter], others: list[Optimizer]) -> None:
         shards = self.shards
-        self._signature, self._hint = self._describe(named, others), self._quick_hint()
+        self._signature = self._describe(named, others)
         self._former.update({id(parameter): parameter for parameter in named.values()})
         self._frozen = [p for p in shards.names if p not in shards.with_state and not p.requires_grad]
         optimized = parameters_of(self.main.optimizer) if self.main else []
@@ -205,18 +232,20 @@ class Stepping:
             if optimizer not in self._replaced:
                 self._others.append(optimizer)
                 self._adopt(optimizer, self._step_other)
+        self._watch()
 
     def follow_changes(self, thorough: bool = False) -> None:
         """Together if parameters have been added, unfrozen or regrouped. A thorough look misses nothing."""
         unfrozen = any(parameter.requires_grad for parameter in self._frozen)
         reshaped = self.shards.state.release_reshaped()
-        if self._busy or not (thorough or unfrozen or reshaped or self._quick_hint() != self._hint):
+        hinted = unfrozen or reshaped or self._quick_hint() != self._hint
+        if self._busy or not (hinted or (thorough and self._list_parts() != self._parts)):
             return
         named = dict(self.model.named_parameters())
         others = self._find_others(set(named.values()))
         known = all(optimizer in self._replaced for optimizer in others)
         if known and not unfrozen and self._describe(named, others) == self._signature:
-            self._hint = self._quick_hint()
+            self._watch()
             return
         groups, with_gradients = self._plan(named, others)
         staying = {p for p in named.values() if self.shards.shapes.get(p) == p.shape}
