@@ -21,6 +21,36 @@ struct DataFiles {
   bool operator==(const std::filesystem::path& only) const { return string() == only.string(); }
 };
 
+/// A data set on the hub, whose files take the place of the job's own.
+struct HubDataset {
+  /// Empty if there is none.
+  std::string name;
+  std::string config_name;
+  /// One of GLUE's tasks, or empty.
+  std::string glue_task;
+  /// Empty for a part that the job does not use.
+  std::string train_split;
+  std::string validation_split;
+  std::string test_split;
+};
+
+struct ChatConfig {
+  bool assistant_only_loss = false;
+  /// A Jinja file, or a model whose tokenizer has a template. Empty: the model's own template.
+  std::string template_path;
+};
+
+struct Seq2SeqConfig {
+  /// Goes before each source text.
+  std::string source_prefix;
+  std::string source_lang;
+  std::string target_lang;
+  std::optional<std::int64_t> max_target_length;
+  bool predict_with_generate = false;
+  std::optional<std::int64_t> generation_max_length;
+  std::optional<std::int64_t> num_beams;
+};
+
 struct DataConfig {
   /// Any may be empty, not all.
   DataFiles train_file;
@@ -54,6 +84,13 @@ struct DataConfig {
   std::uint64_t seed = 42;
   /// Rows of a prompt and a completion: the prompt's tokens have no labels. Unset counts as true.
   std::optional<bool> completion_only_loss;
+  /// A sample is as many whole rows as fit in `max_seq_length` tokens. They do not attend to each other.
+  bool packing = false;
+  /// Token classification: every token of a word gets its label, and not only the first.
+  bool label_all_tokens = false;
+  ChatConfig chat;
+  Seq2SeqConfig seq2seq;
+  HubDataset dataset;
   /// Tokenised rows are kept in the first of these folders that can hold them.
   std::vector<std::filesystem::path> cache_folders;
   bool overwrite_cache = false;

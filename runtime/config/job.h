@@ -47,6 +47,9 @@ struct BestConfig {
   std::string metric;
   bool greater_is_better = false;
   bool load_at_end = false;
+  /// Training ends after this many evaluations in a row that gain no more than the threshold. 0: never.
+  std::int64_t patience = 0;
+  double threshold = 0;
 };
 
 enum class Origin { kDefault, kFlag, kJobFile, kDeepSpeedFile, kAccelerateFile, kAuto, kDerived };
@@ -90,6 +93,9 @@ struct Job {
   double logging_steps = 500;
   /// The folder that DeepSpeed's tensorboard block names, if it is enabled.
   std::filesystem::path tensorboard_dir;
+  /// "wandb" and "mlflow", of those that report_to names.
+  std::vector<std::string> trackers;
+  std::string run_name;
   bool profile = false;
   std::filesystem::path output_dir;
   bool overwrite_output_dir = false;

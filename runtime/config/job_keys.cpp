@@ -23,8 +23,9 @@ void add_model_keys(KeyTable& t) {
   t.honoured("model_name_or_path", kModel, "",
              "A folder, a hub id or an .onnx file. With config.json but no weights, it trains from scratch",
              &ModelConfig::name_or_path);
-  t.honoured("task", one_of("classification regression causal_lm masked_lm"), "",
-             "What to train for. By default it is inferred from the model and the data", &Job::task);
+  t.honoured("task",
+             one_of("classification regression causal_lm masked_lm seq2seq token_classification multi_label"),
+             "", "What to train for. By default it is inferred from the model and the data", &Job::task);
   t.honoured("do_regression", kBoolean, "", "True sets the task to regression");
   t.honoured("config_name", kModel, "", "Where config.json is, if not with the model",
              &ModelConfig::config_name);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -7,6 +8,21 @@
 namespace shardrun::config {
 
 enum class Pooling { kMean, kCls };
+
+/// Whose code computes the model. kAuto is the built-in model if there is one.
+enum class Implementation { kAuto, kBuiltIn, kTransformers };
+
+/// As PEFT's LoraConfig.
+struct LoraConfig {
+  std::int64_t rank = 16;
+  double alpha = 32;
+  double dropout = 0.05;
+  bool rank_stabilized = false;
+  /// The ends of modules' names, or "all-linear". Empty: PEFT's choice for the model's type.
+  std::vector<std::string> target_modules;
+  /// Modules that train whole, beside the task's head.
+  std::vector<std::string> modules_to_save;
+};
 
 struct ModelConfig {
   /// An absolute path, or a hub id.
@@ -25,6 +41,9 @@ struct ModelConfig {
   std::vector<std::string> freeze_parameters;
   /// For the head of an ONNX graph that ends in hidden states.
   std::optional<Pooling> pooling;
+  Implementation implementation = Implementation::kAuto;
+  /// Set if only an adapter trains.
+  std::optional<LoraConfig> lora;
 };
 
 }  // namespace shardrun::config

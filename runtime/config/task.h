@@ -2,6 +2,14 @@
 
 namespace shardrun::config {
 
-enum class Task { kClassification, kRegression, kCausalLm, kMaskedLm };
+enum class Task {
+  kClassification,
+  kRegression,
+  kCausalLm,
+  kMaskedLm,
+  kSeq2Seq,
+  kTokenClassification,
+  kMultiLabel
+};
 
 }  // namespace shardrun::config

@@ -45,6 +45,8 @@ struct ModelFacts {
   bool types_are_words = false;
   /// The class in config.json, if it is for a task that shardrun lacks, as BertForTokenClassification is.
   std::string unsupported_class;
+  /// As in config.json.
+  std::string model_type;
 };
 
 }  // namespace shardrun::data

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
+#include "runtime/base/error.h"
 #include "runtime/data/batch.h"
 #include "runtime/models/origin.h"
 
@@ -41,6 +43,12 @@ struct Arithmetic {
   double per_token_pair = 0;
 };
 
+/// What is unset is as in the model's generation_config.json.
+struct Generation {
+  std::optional<std::int64_t> max_length;
+  std::optional<std::int64_t> beams;
+};
+
 class Model {
  public:
   virtual ~Model() = default;
@@ -58,6 +66,12 @@ class Model {
   /// What the loss will be multiplied by in the backward pass. A model that makes some gradients ahead of
   /// that pass uses it to keep them in fp16's range; a wrong value costs only that.
   virtual void expect_loss_weight(double /*weight*/) {}
+
+  /// Sequence to sequence: the ids that the model writes for each row. Throws InputError if it cannot.
+  virtual std::vector<std::vector<std::int64_t>> generate(const data::Batch& /*batch*/,
+                                                          const Generation& /*options*/) {
+    throw InputError("this model cannot generate text");
+  }
 
   /// An estimate of the most bytes alive at once in one training forward and backward pass, besides
   /// the parameters and their gradients. A masked language model is taken to predict 15% of the tokens.

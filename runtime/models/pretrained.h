@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
 #include "runtime/base/progress.h"
 #include "runtime/base/state.h"
+#include "runtime/config/model_config.h"
 #include "runtime/config/task.h"
 #include "runtime/models/description.h"
 #include "runtime/models/model.h"
@@ -20,6 +22,7 @@ struct BuildOptions {
   c10::Device device = c10::kCPU;
   c10::ScalarType dtype = c10::kFloat;
   bool gradient_checkpointing = false;
+  std::optional<config::LoraConfig> lora;
 };
 
 /// Builds the model of a description that for_task() gave. It allocates no weights.

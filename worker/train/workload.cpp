@@ -117,7 +117,8 @@ std::unique_ptr<models::Model> Workload::build_model(c10::Device device, bool gr
   const models::BuildOptions options{.task = data.task,
                                      .device = device,
                                      .dtype = zero::compute_type(job.engine.precision),
-                                     .gradient_checkpointing = gradient_checkpointing};
+                                     .gradient_checkpointing = gradient_checkpointing,
+                                     .lora = job.model.lora};
   std::unique_ptr<models::Model> built =
       graph ? onnx::build(graph->compiled(), options) : models::build(description, options);
   freeze(built->parameters(), job.model.freeze_parameters);
@@ -159,8 +160,13 @@ std::string Workload::summary() const {
 }
 
 protocol::RunSummary Workload::report_summary() const {
-  constexpr std::array kTasks{"classification", "regression", "causal language modelling",
-                              "masked language modelling"};
+  constexpr std::array kTasks{"classification",
+                              "regression",
+                              "causal language modelling",
+                              "masked language modelling",
+                              "sequence to sequence",
+                              "token classification",
+                              "multi-label classification"};
   return {.model = fmt::format("{}, from {}", description.model_type, job.model.name_or_path),
           .parameters = parameter_numel(),
           .task = kTasks[static_cast<int>(data.task)],
