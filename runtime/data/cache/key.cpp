@@ -35,7 +35,8 @@ std::string settings_of(const config::DataConfig& config) {
   const auto& [train, validation, test, idle_train, language_key, default_language_key, texts, delimiter,
                label, max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line,
                keep_linebreaks, mlm_probability, held_out, shuffle, drop_last, seed, completion_only_loss,
-               cache_folders, overwrite_cache, threads] = config;
+               packing, label_all_tokens, chat, seq2seq, dataset, cache_folders, overwrite_cache, threads] =
+      config;
   return listed(train.paths, validation.paths, test.paths, idle_train.paths, texts, delimiter, label,
                 max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line, keep_linebreaks,
                 held_out, completion_only_loss, default_language_key.empty());
@@ -44,11 +45,11 @@ std::string settings_of(const config::DataConfig& config) {
 std::string facts_of(const ModelFacts& model) {
   const auto& [vocabulary, positions, types, pad_token_id, tasks, saved_task, label2id, num_labels,
                new_head_allowed, features, fixed_length, features_name, label_aliases, may_grow,
-               positions_after_padding, types_are_words, unsupported_class] = model;
+               positions_after_padding, types_are_words, unsupported_class, model_type] = model;
   const auto task_numbers = tasks | std::views::transform(number_of);
   return listed(vocabulary, positions, types, task_numbers, number_of(saved_task), label2id, num_labels,
                 new_head_allowed, features, fixed_length, features_name, label_aliases, may_grow,
-                positions_after_padding, pad_token_id, types_are_words, unsupported_class);
+                positions_after_padding, pad_token_id, types_are_words, unsupported_class, model_type);
 }
 
 }  // namespace
