@@ -5,21 +5,10 @@
 
 #include "launcher/run/command_line.h"
 #include "runtime/base/error.h"
+#include "runtime/base/python.h"
 
 namespace shardrun::launcher {
 namespace {
-
-/// The folder of the Python package that came with this program.
-std::optional<std::filesystem::path> own_package() {
-  const std::filesystem::path prefix = std::filesystem::path(own_program()).parent_path().parent_path();
-  // These are its places in a build, in an installation and in the wheel.
-  for (const char* parent : {"python", SHARDRUN_PYTHON_INSTALL_DIR, ".."}) {
-    std::filesystem::path package = (prefix / parent / "shardrun").lexically_normal();
-    std::error_code ignored;
-    if (std::filesystem::is_regular_file(package / "startup/sitecustomize.py", ignored)) return package;
-  }
-  return std::nullopt;
-}
 
 std::string before(const std::string& folder, const std::string& list) {
   return list.empty() ? folder : folder + ':' + list;
@@ -36,7 +25,7 @@ std::string engine_of(const RunArguments& arguments) {
 void offer_facade(Environment& variables, const Environment& own) {
   const std::string engine = variable(variables, kEngineVariable);
   if (engine == "installed") return;
-  const std::optional<std::filesystem::path> package = own_package();
+  const std::optional<std::filesystem::path> package = python_package();
   if (!package && engine == "shardrun") {
     throw InputError("--engine is shardrun, but {} on {} was built or installed without its Python package",
                      own_program(), host_name());

@@ -50,22 +50,30 @@ once() {
   ) 9>"$1.lock"
 }
 
-# ensure_packages NAME SPEC...: sets `prefix` to an environment with those packages.
+# locate_packages NAME SPEC...: sets `prefix` to the place of an environment with those packages.
 # The path holds a hash of them, so checkouts share an environment only when they agree on it.
-ensure_packages() {
+locate_packages() {
   prefix=$cache/envs/$1-$(printf '  - %s\n' "${@:2}" | sha256sum | cut -c1-10)
+}
+
+# ensure_packages NAME SPEC...: also creates it.
+ensure_packages() {
+  locate_packages "$@"
   once "$prefix" "creating the environment in $prefix" conda_create "$prefix" --channel conda-forge "${@:2}"
 }
 
-# ensure_environment NAME...: the same, for the packages of each configs/environments/NAME.yml.
-ensure_environment() {
-  local name specs=()
+# with_environment FUNCTION NAME...: calls one of those two for the packages of each configs/environments/NAME.yml.
+with_environment() {
+  local action=$1 name specs=()
+  shift
   # The three tools merge several YAML files differently, but all take specs as arguments.
   for name in "$@"; do
     mapfile -t -O "${#specs[@]}" specs < <(sed -n 's/^  - //p' "$root/configs/environments/$name.yml")
   done
-  ensure_packages "$(IFS=- && echo "$*")" "${specs[@]}"
+  "$action" "$(IFS=- && echo "$*")" "${specs[@]}"
 }
+
+ensure_environment() { with_environment ensure_packages "$@"; }
 
 # pip_install REQUIREMENTS FOLDER: installs into the environment at `prefix`. The folder only records that.
 pip_install() {
@@ -110,7 +118,7 @@ activate() {
   local requirements=$root/configs/environments/test.txt record
   record=$prefix/pip-$(sha256sum <"$requirements" | cut -c1-10)
   once "$record" "installing the tests' packages from pip" pip_install "$requirements" "$record"
-  export PATH=$build/bin:$prefix/bin:$PATH CONDA_PREFIX=$prefix
+  export PATH=$build/bin:$prefix/bin:$PATH CONDA_PREFIX=$prefix SHARDRUN_PYTHON=${SHARDRUN_PYTHON:-$prefix/bin/python}
   export PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
 }
 

@@ -26,6 +26,7 @@ def prepend(variable: str, folder: Path) -> None:
 
 
 def become(program: Path) -> NoReturn:
+    os.environ.setdefault("SHARDRUN_PYTHON", sys.executable)
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
