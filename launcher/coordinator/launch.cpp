@@ -35,8 +35,10 @@ void list_standing_agents(Site& site) {
   site.environment = forwarded_environment(own_environment());
   site.exports = read_exports(own_environment());
   // A standing agent is of an installation of its own.
-  site.environment.erase("SHARDRUN_WORKER");
-  remove_exports(site.exports, "SHARDRUN_WORKER");
+  for (const char* name : {"SHARDRUN_WORKER", "SHARDRUN_PYTHON"}) {
+    site.environment.erase(name);
+    remove_exports(site.exports, name);
+  }
   for (config::Endpoint daemon : site.cluster.agents) {
     if (daemon.port == 0) daemon.port = kDaemonPort;
     site.hosts.push_back({.share = {.name = daemon.host}, .daemon = daemon});

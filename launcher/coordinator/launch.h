@@ -24,6 +24,8 @@ struct Launch {
   /// What every node must be able to read.
   std::vector<std::filesystem::path> inputs;
   double logging_steps = 500;
+  /// The names of the experiment trackers that the job reports to.
+  std::vector<std::string> trackers;
 };
 
 /// Plays this process's part in a job to the end: as its coordinator, as one of its agents, or as both.

@@ -21,17 +21,24 @@ struct DataFiles {
   bool operator==(const std::filesystem::path& only) const { return string() == only.string(); }
 };
 
-/// A data set on the hub, whose files take the place of the job's own.
+/// A data set on the hub or in a folder. Until a worker has found its files, each part of the job that it
+/// fills has a description in place of a path, such as "the train split of stanfordnlp/imdb".
 struct HubDataset {
-  /// Empty if there is none.
+  /// An absolute path or a hub id. Empty if there is none.
   std::string name;
   std::string config_name;
+  std::string revision = "main";
   /// One of GLUE's tasks, or empty.
   std::string glue_task;
-  /// Empty for a part that the job does not use.
+  /// These three are empty for a part that the job does not take from the data set.
   std::string train_split;
-  std::string validation_split;
+  /// The first of them that exists is evaluated.
+  std::vector<std::string> validation_splits;
   std::string test_split;
+  /// The columns as the data set's card describes them, in the form of Record::features. It may be empty.
+  std::string features;
+  /// The names of the classes 0, 1 and so on, for files that do not name them.
+  std::vector<std::string> class_names;
 };
 
 struct ChatConfig {

@@ -47,6 +47,13 @@ struct BestConfig {
   std::string metric;
   bool greater_is_better = false;
   bool load_at_end = false;
+};
+
+/// As the Trainer's EarlyStoppingCallback.
+struct EarlyStoppingConfig {
+  /// As in BestConfig, which is empty in a job that keeps no checkpoints.
+  std::string metric;
+  bool greater_is_better = false;
   /// Training ends after this many evaluations in a row that gain no more than the threshold. 0: never.
   std::int64_t patience = 0;
   double threshold = 0;
@@ -75,6 +82,7 @@ struct Job {
   LaunchConfig launch;
   SaveConfig save;
   BestConfig best;
+  EarlyStoppingConfig early_stopping;
   /// The Trainer's own optimizer exempts biases and norms from weight decay; DeepSpeed's does not.
   bool decay_all_parameters = false;
   /// These two matter only on a GPU.
