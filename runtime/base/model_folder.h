@@ -12,9 +12,9 @@ inline constexpr std::array kTokenizerFiles{"tokenizer.json", "tokenizer_config.
                                             "special_tokens_map.json", "added_tokens.json",
                                             "chat_template.jinja"};
 /// These matter only without a tokenizer.json.
-inline constexpr std::array kVocabularyFiles{"vocab.txt",      "vocab.json",   "merges.txt",
-                                             "spm.model",      "spiece.model", "sentencepiece.bpe.model",
-                                             "tokenizer.model"};
+inline constexpr std::array kVocabularyFiles{"vocab.txt",       "vocab.json",   "merges.txt",
+                                             "spm.model",       "spiece.model", "sentencepiece.bpe.model",
+                                             "tokenizer.model", "source.spm",   "target.spm"};
 inline constexpr const char* kChatTemplateFolder = "additional_chat_templates";
 
 /// Whether a loader would take a file of this name for a model's weights, or for their index.

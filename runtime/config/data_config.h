@@ -52,10 +52,14 @@ struct Seq2SeqConfig {
   std::string source_prefix;
   std::string source_lang;
   std::string target_lang;
+  /// The token that generation writes first. Empty: that of target_lang, if the tokenizer has languages.
+  std::string forced_bos_token;
+  /// For training, and for the other rows.
   std::optional<std::int64_t> max_target_length;
+  std::optional<std::int64_t> val_max_target_length;
   bool predict_with_generate = false;
   std::optional<std::int64_t> generation_max_length;
-  std::optional<std::int64_t> num_beams;
+  std::int64_t num_beams = 1;
 };
 
 struct DataConfig {
@@ -95,6 +99,8 @@ struct DataConfig {
   bool packing = false;
   /// Token classification: every token of a word gets its label, and not only the first.
   bool label_all_tokens = false;
+  /// Token classification: an evaluation also scores each type of entity.
+  bool entity_level_metrics = false;
   ChatConfig chat;
   Seq2SeqConfig seq2seq;
   HubDataset dataset;

@@ -21,7 +21,7 @@ struct Chunk {
 std::size_t bytes_of(const Record& record) {
   std::size_t bytes = sizeof record;
   for (const Cell& cell : record.cells)
-    bytes += sizeof cell + cell.text.size() + cell.numbers.size() * sizeof(double);
+    bytes += sizeof cell + cell.text.size() + cell.json.size() + cell.numbers.size() * sizeof(double);
   for (const std::string& column : record.columns) bytes += sizeof(std::string) + column.size();
   return bytes;
 }

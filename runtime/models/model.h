@@ -47,6 +47,10 @@ struct Arithmetic {
 struct Generation {
   std::optional<std::int64_t> max_length;
   std::optional<std::int64_t> beams;
+  /// As decoder_start_token_id and forced_bos_token_id. They tell a multilingual model what language to
+  /// write.
+  std::optional<std::int64_t> start_id;
+  std::optional<std::int64_t> forced_first_id;
 };
 
 class Model {

@@ -35,8 +35,8 @@ std::string settings_of(const config::DataConfig& config) {
   const auto& [train, validation, test, idle_train, language_key, default_language_key, texts, delimiter,
                label, max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line,
                keep_linebreaks, mlm_probability, held_out, shuffle, drop_last, seed, completion_only_loss,
-               packing, label_all_tokens, chat, seq2seq, dataset, cache_folders, overwrite_cache, threads] =
-      config;
+               packing, label_all_tokens, entity_level_metrics, chat, seq2seq, dataset, cache_folders,
+               overwrite_cache, threads] = config;
   return listed(train.paths, validation.paths, test.paths, idle_train.paths, texts, delimiter, label,
                 max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line, keep_linebreaks,
                 held_out, completion_only_loss, default_language_key.empty());
@@ -60,7 +60,7 @@ std::optional<CacheKey> cache_key(const Request& request) {
   std::int64_t budget = kHashedBytes;
   // False if it is not a regular file.
   const auto add = [&](const fs::path& file, bool may_read = true) {
-    struct stat status{};
+    struct stat status {};
     if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
     version = hash_of(listed(file.filename(), status.st_size), version);
     if (may_read && status.st_size <= budget) {

@@ -27,7 +27,7 @@ class CellBuilder {
   bool number_float(double value, const std::string& spelling) {
     return depth_ == 1 ? scalar(spelling) : number(value);
   }
-  bool string(std::string& value) { return scalar(std::move(value)); }
+  bool string(std::string& value) { return scalar(std::move(value), /*is_string=*/true); }
   bool binary(Json::binary_t& /*value*/) { return false; }
 
   bool start_object(std::size_t /*size*/) {
@@ -84,9 +84,9 @@ class CellBuilder {
     return true;
   }
 
-  bool scalar(std::string text) {
+  bool scalar(std::string text, bool is_string = false) {
     if (depth_ > 1) return cell().kind != Kind::kNumbers || spoil(fmt::format("{:?}", excerpt(text)));
-    cell() = {.kind = Kind::kScalar, .text = std::move(text)};
+    cell() = {.kind = Kind::kScalar, .text = std::move(text), .is_string = is_string};
     return true;
   }
 
@@ -129,12 +129,30 @@ std::string with_nulls(std::string_view source) {
   return result;
 }
 
+/// Gives each cell of kind kOther its part of `object`, which is valid JSON.
+void keep_json(std::string_view object, std::vector<Cell>& cells) {
+  if (std::ranges::count(cells, Kind::kOther, &Cell::kind) == 0) return;
+  std::size_t column = 0;
+  for (std::size_t at = 1; at < object.size(); ++at) {
+    if (object[at] == ',') ++column;
+    if (object[at] == '"') {
+      ++at;
+      while (object[at] != '"') at += object[at] == '\\' ? 2 : 1;
+    } else if (object[at] == '[' || object[at] == '{') {
+      const std::string_view value = object.substr(at, json_extent(object.substr(at)).bytes);
+      if (cells[column].kind == Kind::kOther) cells[column].json = value;
+      at += value.size() - 1;
+    }
+  }
+}
+
 /// Returns the fault, if there is one.
 std::string parse_row(std::string_view source, Record& record) {
   record = {.place = record.place};
   CellBuilder builder(record, 0);
-  if (Json::sax_parse(source, &builder)) return "";
-  return builder.fault.empty() ? "is nested too deep" : builder.fault;
+  if (!Json::sax_parse(source, &builder)) return builder.fault.empty() ? "is nested too deep" : builder.fault;
+  keep_json(source, record.cells);
+  return "";
 }
 
 bool has_known_column(const Record& record, const ReadOptions& options) {
@@ -310,7 +328,9 @@ std::unique_ptr<RecordReader> read_json_records(TextStream text, const ReadOptio
 Cell parse_cell(std::string_view text) {
   Record record{.cells = {Cell()}};
   CellBuilder builder(record, 1);
-  return Json::sax_parse(text, &builder) ? std::move(record.cells[0]) : Cell();
+  if (!Json::sax_parse(text, &builder)) return {};
+  if (record.cells[0].kind == Kind::kOther) record.cells[0].json = text;
+  return std::move(record.cells[0]);
 }
 
 }  // namespace shardrun::data

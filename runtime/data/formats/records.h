@@ -42,6 +42,10 @@ struct Cell {
   /// A list of numbers, or with a `width`, a list of vectors of that many.
   std::vector<double> numbers;
   std::size_t width = 0;
+  /// For kOther: the list or the object as JSON. Empty if JSON cannot hold it.
+  std::string json;
+  /// The file has types, and this scalar is a string there.
+  bool is_string = false;
 
   // For readers. Both do nothing once the cell is not of kind kNumbers.
   /// Makes a vector of the numbers from `start` on.

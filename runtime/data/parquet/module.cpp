@@ -10,6 +10,7 @@
 #include <parquet/arrow/reader.h>
 #include <parquet/file_reader.h>
 
+#include "runtime/base/input_limits.h"
 #include "runtime/data/formats/readers.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/unicode.h"
@@ -101,6 +102,7 @@ Cell cell_at(const arrow::Array& array, std::int64_t row) {
       return {.kind = Kind::kOther, .text = "bytes that are not UTF-8"};
     }
     cell.text = *bytes;
+    cell.is_string = true;
   } else if (array.type_id() == Type::DICTIONARY) {
     const auto& coded = as<arrow::DictionaryArray>(array);
     return cell_at(*coded.dictionary(), coded.GetValueIndex(row));
@@ -116,6 +118,65 @@ Cell cell_at(const arrow::Array& array, std::int64_t row) {
     if (!scalar.ok()) return {.kind = Kind::kOther, .text = "of type " + array.type()->name()};
     cell.text = (*scalar)->ToString();
   }
+  return cell;
+}
+
+void append_quoted(std::string_view text, std::string& json) {
+  json += '"';
+  for (const char c : text) {
+    if (c == '"' || c == '\\') json += '\\';
+    if (static_cast<unsigned char>(c) < ' ') {
+      json += fmt::format("\\u{:04x}", static_cast<int>(c));
+    } else {
+      json += c;
+    }
+  }
+  json += '"';
+}
+
+/// False if JSON cannot hold the value, or if it is past the limits of a row.
+bool append_json(const arrow::Array& array, std::int64_t row, int depth, std::string& json) {
+  if (depth > kMaxNesting || json.size() > kMaxRowBytes) return false;
+  const Type::type type = array.type_id();
+  const auto append_items = [&](std::string_view brackets, std::int64_t count, const auto& append_item) {
+    json += brackets[0];
+    for (std::int64_t i = 0; i < count; ++i) {
+      if (i > 0) json += ',';
+      if (!append_item(i)) return false;
+    }
+    json += brackets[1];
+    return true;
+  };
+  if (array.IsNull(row)) {
+    json += "null";
+  } else if (type == Type::EXTENSION) {
+    const auto& extended = as<arrow::ExtensionArray>(array);
+    const auto text = bytes_at(*extended.storage(), row);
+    if (!text || extended.extension_type()->extension_name() != "arrow.json")
+      return append_json(*extended.storage(), row, depth, json);
+    json += *text;
+  } else if (type == Type::STRUCT) {
+    return append_items("{}", array.num_fields(), [&](int i) {
+      append_quoted(array.type()->field(i)->name(), json);
+      json += ':';
+      return append_json(*as<arrow::StructArray>(array).field(i), row, depth + 1, json);
+    });
+  } else if (const auto list = list_at(array, row)) {
+    return append_items("[]", list->length(),
+                        [&](std::int64_t i) { return append_json(*list, i, depth + 1, json); });
+  } else if (const Cell cell = cell_at(array, row); cell.kind != Kind::kScalar) {
+    return false;
+  } else if (type == Type::BOOL || arrow::is_numeric(type)) {
+    json += cell.text.ends_with("nan") || cell.text.ends_with("inf") ? "null" : cell.text;
+  } else {
+    append_quoted(cell.text, json);
+  }
+  return true;
+}
+
+Cell column_at(const arrow::Array& array, std::int64_t row) {
+  Cell cell = cell_at(array, row);
+  if (cell.kind == Kind::kOther && !append_json(array, row, 0, cell.json)) cell.json.clear();
   return cell;
 }
 
@@ -157,7 +218,7 @@ class ParquetReader final : public RecordReader {
     }
     ++place_.line;
     record = {.place = place_, .columns = columns_, .features = features_};
-    for (const auto& column : batch_->columns()) record.cells.push_back(cell_at(*column, row_));
+    for (const auto& column : batch_->columns()) record.cells.push_back(column_at(*column, row_));
     ++row_;
     return true;
   }
