@@ -436,6 +436,7 @@ void add_job_keys(KeyTable& t) {
   t.group("The optimizer", kCompares);
   add_optimizer_keys(t);
   add_schedule_keys(t);
+  add_lora_keys(t);
   add_job_precision_keys(t);
   add_sharding_keys(t);
   add_output_keys(t);

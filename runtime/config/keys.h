@@ -176,6 +176,7 @@ class KeyTable {
 const KeyTable& key_table();
 
 void add_job_keys(KeyTable& t);
+void add_lora_keys(KeyTable& t);
 void add_optimizer_keys(KeyTable& t);
 void add_deepspeed_optimizer_keys(KeyTable& t);
 void add_deepspeed_keys(KeyTable& table);

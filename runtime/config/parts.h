@@ -33,6 +33,8 @@ void infer_task(Settings& settings);
 LaunchConfig launch_of(Settings& settings);
 ClusterConfig cluster_of(Settings& settings);
 DataConfig data_of(Settings& settings);
+/// Unset without use_peft.
+std::optional<LoraConfig> lora_of(Settings& settings);
 SaveConfig save_of(Settings& settings);
 std::filesystem::path tensorboard_dir_of(Settings& settings);
 std::int64_t steps_per_print_of(Settings& settings);

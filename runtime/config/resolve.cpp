@@ -44,6 +44,7 @@ Job resolve(const JobSource& source, const Facts& facts) {
   infer_task(settings);
   auto job = read_fields<Job>(settings);
   job.model = read_fields<ModelConfig>(settings);
+  job.model.lora = lora_of(settings);
   job.data = data_of(settings);
   job.launch = launch_of(settings);
   job.save = save_of(settings);

@@ -27,6 +27,8 @@ struct Origin {
   bool in_body = true;
   /// Where the vocabulary has grown, its new rows are zeros, and not the mean of the file's.
   bool grows_with_zeros = false;
+  /// A linear layer's weight that is [in, out], as in transformers' Conv1D.
+  bool transposed = false;
 };
 
 /// Elements [begin, begin + out.size()) of a new parameter. Each depends on the seed, the name and its

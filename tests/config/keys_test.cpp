@@ -54,7 +54,7 @@ TEST_F(Keys, AFileOfNothingButUnknownKeysGivesAMessageOfBoundedLength) {
 }
 
 TEST_F(Keys, AKeyIsSuggestedOnlyIfItIsClose) {
-  for (const char* far : {"lora_r", "lora_alpha", "lora_target_modules", "use_peft", "packing", "x", "rank"})
+  for (const char* far : {"adapter", "kl_coefficient", "reward_funcs", "x", "rank"})
     EXPECT_EQ(problems(fmt::format("--{} 8", far)), fmt::format("unknown key --{}; remove it", far));
   for (const auto& [typed, meant] : std::vector<std::pair<std::string, std::string>>{
            {"lr", "learning_rate"},
@@ -80,6 +80,7 @@ TEST_F(Keys, AKeyThatTheOtherSettingsLeaveUnreadIsNamed) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"--optim sgd --adam_beta1 0.5 --adam_beta2 0.999", "--adam_beta1"},
       {"--warmup_steps 3 --warmup_ratio 0.5", "--warmup_ratio"},
+      {"--lora_r 8", "--lora_r"},
       {"--nvme_path /swap", "--nvme_path"},
       {"--standalone --nnodes 2", "--nnodes"},
       {"--deepspeed {scheduler:{type:'WarmupLR'}} --lr_scheduler_kwargs {power:2}",
@@ -92,7 +93,7 @@ TEST_F(Keys, AKeyThatTheOtherSettingsLeaveUnreadIsNamed) {
 }
 
 TEST_F(Keys, EveryKeyThatNamesAFieldIsRead) {
-  const Job found = job("--fp16 --deepspeed {scheduler:{type:'LRRangeTest'}}");
+  const Job found = job("--fp16 --use_peft --deepspeed {scheduler:{type:'LRRangeTest'}}");
   const Job cycled = job("--deepspeed {scheduler:{type:'OneCycle',params:{cycle_min_lr:0,cycle_max_lr:1}}}");
   Settings settings = unpack(source(""));
   cluster_of(settings);
