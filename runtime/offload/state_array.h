@@ -39,6 +39,8 @@ class StateArray {
   /// may finish later; its failure is thrown by a later call. A copy from a GPU into the tensor must
   /// have finished.
   virtual void store(Range range, const at::Tensor& values) = 0;
+  /// A hint that the range's values are no longer needed. They may stay, or become zeros.
+  virtual void discard(Range /*range*/) {}
   /// Waits for the writes under way.
   virtual void flush() {}
 };

@@ -10,6 +10,7 @@ shardrun_library(zero
           dispatch/raw_pointers.cpp
           gradients/gradient_hook.cpp gradients/gradients.cpp
           gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp
+          gradients/unit_sums.cpp
           rounds/rounds.cpp rounds/user_collectives.cpp
           state/changes.cpp state/displaced_masters.cpp state/layout.cpp state/piece_gather.cpp state/row_selection.cpp
           state/sharded_optimizer.cpp state/staging.cpp state/state_arrays.cpp

@@ -5,6 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/offload/pinning.h"
+#include "runtime/zero/gradients/unit_sums.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "runtime/zero/state/row_selection.h"
 
@@ -182,8 +183,14 @@ void Engine::Parts::make_state() {
     arrays.frozen = frozen;
     weights = make_replicated_weights(context, storages, arrays, *training, *frozen);
   }
-  gradients = tiers.gradient ? make_sharded_gradients(context, make(*tiers.gradient, path, at::kFloat))
-                             : make_replicated_gradients(context);
+  if (!tiers.gradient) {
+    gradients = make_replicated_gradients(context);
+  } else if (context.device.is_cpu() && tiers.gradient != Offload::kNvme) {
+    gradients = make_sharded_gradients(context, std::make_unique<UnitSums>(context));
+  } else {
+    // A GPU's sums stay in place, since several streams use them, and pinning host memory is slow.
+    gradients = make_sharded_gradients(context, make(*tiers.gradient, path, at::kFloat));
+  }
   arrays.gradient = &gradients->sums();
 }
 

@@ -28,6 +28,8 @@ class RowGradients {
   void reduce(int unit, ops::Onto onto, const at::Tensor& squares);
   /// Says that something else has written the unit's sums.
   void forget(int unit) { written_[unit].reset(); }
+  /// Whether only rows have been written, which are cheaper to clear than the unit is to make anew.
+  bool tracks(int unit) const { return written_[unit].has_value(); }
 
  private:
   struct Rows {
