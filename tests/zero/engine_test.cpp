@@ -360,10 +360,29 @@ TEST(Engine, AtStage3ALookupHoldsNeitherItsEmbeddingNorAWholeGradient) {
   engine.load_state([](const StateRange& /*range*/, std::span<float> out) { std::ranges::fill(out, 1); },
                     /*with_moments=*/false, ignore_progress);
 
-  const std::int64_t before = memory::cpu_usage().peak_live_bytes;
+  // The first pass makes the fp32 sums.
+  const std::int64_t before = memory::cpu_usage().peak_live_bytes + 4 * embedding.numel();
   engine.backward(at::embedding(embedding, at::arange(0, 100'000, 4000)).sum(), 1, true);
   EXPECT_EQ(engine.step(std::span(&config.optimizer, 1)).grad_norm, 40);
   EXPECT_LT(memory::cpu_usage().peak_live_bytes - before, embedding.numel() / 10);
+}
+
+TEST(Engine, OnACpuGradientSumsTakeNoMemoryBetweenSteps) {
+  memory::install_cpu_allocator();
+  comm::MemoryStore store;
+  const auto collectives = comm::connect(store, {.rank = 0, .world_size = 1});
+  const at::Tensor weight = placeholder({1000, 1000}, at::kFloat, c10::kCPU).requires_grad_();
+  const config::EngineConfig config{.zero = {.stage = 3}};
+  Engine engine({{"weight", weight}}, config, *collectives, c10::kCPU);
+  engine.load_state([](const StateRange& /*range*/, std::span<float> out) { std::ranges::fill(out, 1); },
+                    /*with_moments=*/false, ignore_progress);
+
+  for (const int passes : {2, 1}) {
+    for (int pass = 1; pass <= passes; ++pass) engine.backward(weight.sum(), 1, pass == passes);
+    EXPECT_EQ(engine.step(std::span(&config.optimizer, 1)).grad_norm, 1000 * passes);
+    // The masters and two moments are left.
+    EXPECT_LT(memory::cpu_usage().live_bytes, 13 * weight.numel());
+  }
 }
 
 TEST(Engine, AtStage3APointerToAReleasedParameterIsAnError) {

@@ -138,7 +138,8 @@ bool Gradients::empty() const {
 
 void Gradients::reset() {
   for (int unit = 0; unit < context_.layout.unit_count(); ++unit) {
-    if (reduced_[unit] && (rows() == nullptr || !rows()->tracks(unit))) sums().discard(context_.owned_range(unit));
+    if (reduced_[unit] && (rows() == nullptr || !rows()->tracks(unit)))
+      sums().discard(context_.owned_range(unit));
   }
   squares_.zero_();
   used_.assign(used_.size(), false);

@@ -9,8 +9,8 @@
 namespace shardrun::zero {
 
 /// Gradient sums in host memory that exist only while they are in use. Each unit's shard is an ordinary
-/// tensor, so the first backward pass of a step fills the memory that its activations have just left. No range
-/// may cross the end of a unit.
+/// tensor, so the first backward pass of a step fills the memory that its activations have just left. No
+/// range may cross the end of a unit.
 class UnitSums final : public offload::StateArray {
  public:
   explicit UnitSums(const Context& context);
