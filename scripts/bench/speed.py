@@ -20,7 +20,7 @@ from pathlib import Path
 from harness import CACHE, Json, install_deepspeed, new_parser, write_rows
 from speed_launch import OURS, PEERS, Job, launch
 from speed_report import best, field_of, problems, report
-from speed_workloads import WORKLOADS, Workload, banking_rows, random_rows
+from speed_workloads import WORKLOADS, Workload, add_workload_options, choose_workloads, rows_of
 
 # Where PyTorch's matmuls are this many times slower in bf16 than in fp32, a peer's bf16 is timed briefly.
 EMULATED = 2
@@ -47,8 +47,7 @@ def positive(text: str) -> int:
 def parse_options() -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all that have their data")
-    add("--banking77", type=Path, metavar="CSV", help="its training file, with the columns text and category")
+    add_workload_options(parser)
     add(
         "--contenders",
         nargs="*",
@@ -71,14 +70,9 @@ def parse_options() -> argparse.Namespace:
     )
     add("--cache", type=Path, default=CACHE, help="for DeepSpeed and the weights; default: %(default)s")
     options = parser.parse_args()
-    options.workloads = options.workloads or [
-        name for name, workload in WORKLOADS.items() if workload.length or options.banking77
-    ]
-    if "banking77" in options.workloads and not options.banking77:
-        parser.error("the workload banking77 needs --banking77")
-    for path in (options.banking77, options.include):
-        if path and not path.is_file():
-            parser.error(f"{path} is not a file")
+    choose_workloads(parser, options)
+    if options.include and not options.include.is_file():
+        parser.error(f"{options.include} is not a file")
     return options
 
 
@@ -106,7 +100,7 @@ def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, Job],
     for name, workload in workloads.items():
         steps, size = options.steps + 1, workload.rows
         count = steps * options.ranks * size
-        rows = random_rows(workload, count) if workload.length else banking_rows(options.banking77, count)
+        rows = rows_of(workload, count, options.banking77)
         data = write_rows(scratch / f"{name}.jsonl", rows)
         jobs[name] = Job(workload, folders[name], data, options.device, options.ranks, steps)
         # No launch should be the one that has to fetch the weights from the disk.

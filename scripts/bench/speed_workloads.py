@@ -1,5 +1,6 @@
 """The speed benchmark's models and rows, and the arithmetic that a step needs."""
 
+import argparse
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -113,3 +114,23 @@ def banking_rows(path: Path, count: int) -> list[Json]:
         {"input_ids": tokenizer.encode(row["text"]).ids, "label": names.index(row["category"])}
         for row in random.Random(0).choices(table, k=count)
     ]
+
+
+def rows_of(workload: Workload, count: int, banking77: Path) -> list[Json]:
+    return random_rows(workload, count) if workload.length else banking_rows(banking77, count)
+
+
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all that have their data")
+    add("--banking77", type=Path, metavar="CSV", help="its training file, with the columns text and category")
+
+
+def choose_workloads(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    options.workloads = options.workloads or [
+        name for name, workload in WORKLOADS.items() if workload.length or options.banking77
+    ]
+    if "banking77" in options.workloads and not options.banking77:
+        parser.error("the workload banking77 needs --banking77")
+    if options.banking77 and not options.banking77.is_file():
+        parser.error(f"{options.banking77} is not a file")

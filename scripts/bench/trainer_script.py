@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 # The Trainer derives these from the model, and DeepSpeed's other sizes keep their defaults.
 AUTO_SIZES = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
@@ -31,17 +38,24 @@ def deepspeed_config(tuned: bool) -> dict[str, Any]:
 class Clock(TrainerCallback):
     def __init__(self) -> None:
         self.ends: list[float] = []
-        self.used: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.ends.append(time.perf_counter())
-        self.used.append(time.process_time())
 
 
 def peak_bytes() -> int:
     """Returns this process's resident peak. That of getrusage would start from its launcher's size."""
     (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     return int(kilobytes) * 1024
+
+
+def collate(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """Pads to the longest row. Rows without a label are a language model's."""
+    tokens = [torch.tensor(row["input_ids"]) for row in rows]
+    ids = pad_sequence(tokens, batch_first=True)
+    mask = pad_sequence([torch.ones_like(row) for row in tokens], batch_first=True)
+    labels = torch.tensor([row["label"] for row in rows]) if "label" in rows[0] else ids
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 def train(job: dict[str, Any], folder: Path) -> None:
@@ -59,17 +73,17 @@ def train(job: dict[str, Any], folder: Path) -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    ids = AutoTokenizer.from_pretrained(job["model"])(Path(job["text"]).read_text())["input_ids"]
-    blocks = torch.tensor(ids).unfold(0, job["length"], job["length"])
-    rows = [{"input_ids": block, "labels": block} for block in blocks]
-    model = AutoModelForCausalLM.from_pretrained(job["model"])
+    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    kind = AutoModelForSequenceClassification if "label" in rows[0] else AutoModelForCausalLM
+    model = kind.from_pretrained(job["model"])
     clock = Clock()
-    trainer = Trainer(model=model, args=arguments, train_dataset=rows, callbacks=[clock])
+    trainer = Trainer(
+        model=model, args=arguments, train_dataset=rows, data_collator=collate, callbacks=[clock]
+    )
     trainer.train()
     figures = {
         "engine": sys.modules["deepspeed"].__file__,
         "ends": clock.ends,
-        "used": clock.used,
         "peak_bytes": peak_bytes(),
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
     }
