@@ -9,7 +9,7 @@ shardrun_library(models
   SOURCES
     ${families} architectures/bert_parts.cpp registry.cpp
     description.cpp initial_weights.cpp loss.cpp network.cpp origin.cpp remote_code.cpp rotation.cpp
-    settings.cpp
+    blueprint.cpp length_groups.cpp lora.cpp lora_modules.cpp lora_targets.cpp settings.cpp
     activation.cpp attention.cpp autograd.cpp block.cpp composition.cpp convolution.cpp
     disentangled_attention.cpp dropout.cpp fusion.cpp linear.cpp lookup.cpp matmuls.cpp norms.cpp
     recurrent.cpp rotary.cpp vocabulary.cpp

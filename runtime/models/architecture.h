@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -48,6 +49,8 @@ struct Architecture {
   std::string causal_lm_class;
   /// The field of config.json that makes the model causal, if there is one.
   std::string causal_switch;
+  /// The modules that get a LoRA adapter if the job names none.
+  std::vector<std::string> lora_targets;
 
   Traits (*traits)(const Settings& settings);
   /// The blocks from a batch to its logits: a row for each labelled token, or for each row of the batch.
@@ -62,7 +65,8 @@ struct Assembly {
 };
 
 /// Assembles the model of a config.json that for_task() gave.
-Assembly assemble(const std::string& config_json, config::Task task);
+Assembly assemble(const std::string& config_json, config::Task task,
+                  const std::optional<config::LoraConfig>& lora);
 
 /// All of them, by model_type. To add one, write a file in architectures/ and name it in CMakeLists.txt.
 const std::vector<Architecture>& architectures();

@@ -6,12 +6,14 @@
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <c10/core/GradMode.h>
 
 #include "runtime/models/fusion.h"
+#include "runtime/models/length_groups.h"
 #include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
 #include "runtime/ops/gpu.h"
@@ -30,10 +32,14 @@ struct Visibility {
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
+constexpr std::int64_t kMostKeysOfOwnKernel = 512;
+/// On a GPU, padding rows to this length costs less than launching more kernels.
+constexpr std::int64_t kShortRowOnGpu = 128;
+
 /// LibTorch's fused CPU kernel has no dropout. Without dropout it gets the long rows, whose keys and values
 /// outgrow the cache and which gain most from a CPU's 16-bit matmuls.
 bool takes_own_kernel(c10::Device device, double dropout, std::int64_t keys) {
-  return device.is_cpu() && (dropout > 0 || keys <= 512);
+  return device.is_cpu() && (dropout > 0 || keys <= kMostKeysOfOwnKernel);
 }
 
 /// The mask of a causal model; see AttentionOptions::window.
@@ -82,15 +88,7 @@ class Attention {
       : projections_(std::move(projections)), options_(options) {}
 
   Tensor forward(const Tensor& input, const Pass& pass) const {
-    const double dropout = pass.training ? options_.dropout : 0;
-    std::vector<Tensor> parts = project(input, pass);
-    if (takes_own_kernel(input.device(), dropout, pass.length)) return on_cpu(parts, dropout, pass);
-    if (suits_ragged_kernels(parts[0], pass)) {
-      if (suits_flash(parts[0], dropout)) return by_ragged_flash(parts, dropout, pass);
-      // On ragged rows this kernel's two passes drop different weights, which would spoil the gradient.
-      if (dropout == 0) return by_ragged_efficient(parts, pass);
-    }
-    return padded(std::move(parts), dropout, pass);
+    return mixed_rows(project(input, pass), pass.training ? options_.dropout : 0, pass);
   }
 
   Footprint footprint(Extent& extent) const {
@@ -108,6 +106,11 @@ class Attention {
         inner.bytes() + 2 * (repeats_heads(extent) ? inner.bytes() : std::min(values.bytes(), inner.bytes()));
 
     Footprint mixing = {input.bytes() + operands};
+    // A projection may keep more than the input that they share, such as what it normalises.
+    for (const BlockPtr& block : projections_) {
+      Extent own_extent = input;
+      mixing.kept += std::max<std::int64_t>(0, block->footprint(own_extent).kept - input.bytes());
+    }
     if (own) {
       mixing.peak = mixing.kept + operands + inner.bytes() +
                     ops::attention_workspace_bytes(extent.length, extent.width / options_.heads, false);
@@ -142,6 +145,33 @@ class Attention {
     const std::int64_t head_width = parts[0].size(1) / options_.heads;
     for (Tensor& part : parts) part = part.unflatten(1, {-1, head_width});
     return parts;
+  }
+
+  Tensor mixed_rows(std::vector<Tensor> parts, double dropout, const Pass& pass) const {
+    if (takes_own_kernel(parts[0].device(), dropout, pass.length)) return on_cpu(parts, dropout, pass);
+    if (suits_ragged_kernels(parts[0], pass)) {
+      if (suits_flash(parts[0], dropout)) return by_ragged_flash(parts, dropout, pass);
+      // On ragged rows this kernel's two passes drop different weights, which would spoil the gradient.
+      if (dropout == 0) return by_ragged_efficient(parts, pass);
+    }
+    if (pass.is_packed()) {
+      const LengthGroups groups =
+          group_by_length(pass, parts[0].is_cpu() ? kMostKeysOfOwnKernel : kShortRowOnGpu);
+      if (!groups.passes.empty()) return by_groups(std::move(parts), dropout, groups);
+    }
+    return padded(std::move(parts), dropout, pass);
+  }
+
+  Tensor by_groups(std::vector<Tensor> parts, double dropout, const LengthGroups& groups) const {
+    std::vector<std::vector<Tensor>> pieces;
+    pieces.reserve(parts.size());
+    for (Tensor& part : parts)
+      pieces.push_back(std::exchange(part, {}).index_select(0, groups.order).split_with_sizes(groups.tokens));
+    std::vector<Tensor> results;
+    results.reserve(groups.passes.size());
+    for (std::size_t i = 0; i < groups.passes.size(); ++i)
+      results.push_back(mixed_rows({pieces[0][i], pieces[1][i], pieces[2][i]}, dropout, groups.passes[i]));
+    return at::cat(results).index_select(0, groups.inverse);
   }
 
   Tensor on_cpu(const std::vector<Tensor>& parts, double dropout, const Pass& pass) const {

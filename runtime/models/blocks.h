@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/base/state.h"
+#include "runtime/models/lora_targets.h"
 #include "runtime/models/origin.h"
 #include "runtime/models/rotation.h"
 #include "runtime/models/settings.h"
@@ -35,16 +36,15 @@ class Blueprint {
     /// Whether its rows are looked up, and whether it gives the logits of words. A tied embedding does both.
     bool is_embedding = false;
     bool is_vocabulary = false;
+    /// Whether it belongs to the base of an adapter. add() decides that.
+    bool frozen = false;
   };
 
   /// `deviation` is that of new weights, unless a block says otherwise.
-  explicit Blueprint(double deviation) : deviation_(deviation) {}
+  Blueprint(double deviation, std::optional<LoraTargets> lora)
+      : deviation_(deviation), lora_(std::move(lora)) {}
 
-  ParameterId add(Entry entry) {
-    entry.origin.in_body = in_body_;
-    entries_.push_back(std::move(entry));
-    return entries_.size() - 1;
-  }
+  ParameterId add(Entry entry);
 
   /// What is declared from here on is the task's own, and a pretrained model may well lack it.
   void begin_head() { in_body_ = false; }
@@ -52,11 +52,22 @@ class Blueprint {
   Entry& operator[](ParameterId id) { return entries_[id]; }
   const std::vector<Entry>& entries() const { return entries_; }
   double deviation() const { return deviation_; }
+  const std::optional<LoraTargets>& lora() const { return lora_; }
 
  private:
   std::vector<Entry> entries_;
   double deviation_;
+  std::optional<LoraTargets> lora_;
   bool in_body_ = true;
+};
+
+/// One layer's LoRA adapter. A is [rank, in], and B is [out, rank].
+struct Factors {
+  ParameterId a = 0;
+  ParameterId b = 0;
+  std::int64_t rank = 0;
+  double scale = 1;
+  double dropout = 0;
 };
 
 /// Runs the blocks one after another. Null blocks are left out, here and in the other lists.
@@ -69,6 +80,9 @@ BlockPtr residual(std::vector<BlockPtr> blocks, const BlockPtr& shortcut = nullp
 /// A sequence that gradient checkpointing runs again in the backward pass, keeping only its input.
 /// It may hold neither a lookup nor select_last(), which read the batch.
 BlockPtr layer(std::vector<BlockPtr> blocks);
+
+/// Runs a block on each head of `head_width` columns, as if that were a token.
+BlockPtr per_head(const BlockPtr& block, std::int64_t head_width);
 
 /// The sum of what two blocks make of the input.
 BlockPtr added(const BlockPtr& first, const BlockPtr& second);
@@ -105,7 +119,7 @@ struct LinearOptions {
   bool uniform = false;
 };
 
-/// Declares NAME.weight and NAME.bias.
+/// Declares NAME.weight and NAME.bias, and any adapter on them.
 BlockPtr linear(Blueprint& blueprint, const std::string& name, const LinearOptions& options);
 
 BlockPtr layer_norm(Blueprint& blueprint, const std::string& name, std::int64_t width, double epsilon);
@@ -140,9 +154,10 @@ struct EmbeddingOptions {
 struct Embedding {
   ParameterId weight = 0;
   EmbeddingOptions options;
+  std::optional<Factors> factors;
 };
 
-/// Declares NAME.weight.
+/// Declares NAME.weight, and any adapter on it.
 Embedding add_embedding(Blueprint& blueprint, const std::string& name, const EmbeddingOptions& options);
 
 /// Adds each token's row of the embedding to the input. The model's first block has no input to add to.
@@ -155,9 +170,13 @@ struct VocabularyOptions {
   std::string bias_name;
   /// Holds the other names that the bias may have in a file of weights.
   Origin bias_origin;
+  /// False where transformers multiplies by the embedding's weight, with no layer that PEFT could adapt or
+  /// copy.
+  bool is_layer = true;
 };
 
-/// The logits of every word. Declares NAME.weight unless that is tied.
+/// The logits of every word. Declares NAME.weight unless that is tied. As in PEFT, the tie is undone if an
+/// adapter trains either layer whole.
 BlockPtr vocabulary_projection(Blueprint& blueprint, const std::string& name, const Embedding& words,
                                const VocabularyOptions& options);
 

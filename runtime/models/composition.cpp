@@ -113,6 +113,19 @@ BlockPtr layer(std::vector<BlockPtr> blocks) {
   return make_block(forward, footprint);
 }
 
+BlockPtr per_head(const BlockPtr& block, std::int64_t head_width) {
+  const auto forward = [=](const at::Tensor& input, const Pass& pass) {
+    return block->forward(input.reshape({-1, head_width}), pass).view(input.sizes());
+  };
+  const auto footprint = [=](const Extent& extent) {
+    Extent heads = extent;
+    heads.tokens *= extent.width / head_width;
+    heads.width = head_width;
+    return block->footprint(heads);
+  };
+  return make_block(forward, footprint);
+}
+
 BlockPtr added(const BlockPtr& first, const BlockPtr& second) {
   return two_branches(first, second, Join::kAdd);
 }

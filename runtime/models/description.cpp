@@ -231,9 +231,9 @@ std::string unsupported_class(const Document& document) {
   return "";
 }
 
-Assembly assemble(const Document& document, const Head& head) {
+Assembly assemble(const Document& document, const Head& head, std::optional<LoraTargets> lora = {}) {
   const Settings settings = document.settings();
-  Assembly assembly = {document.architecture, Blueprint(settings.deviation())};
+  Assembly assembly = {document.architecture, Blueprint(settings.deviation(), std::move(lora))};
   assembly.blocks = document.architecture->assemble(settings, head, assembly.blueprint);
   return assembly;
 }
@@ -373,9 +373,12 @@ Description for_task(const Description& description, Task task, const std::vecto
   return check(document);
 }
 
-Assembly assemble(const std::string& config_json, Task task) {
+Assembly assemble(const std::string& config_json, Task task, const std::optional<config::LoraConfig>& lora) {
   const Document document = parse(config_json);
-  return assemble(document, {task, std::ssize(document.fields.value("id2label", json()))});
+  std::optional<LoraTargets> targets;
+  if (lora) targets.emplace(*lora, task, document.architecture->lora_targets);
+  return assemble(document, {task, std::ssize(document.fields.value("id2label", json()))},
+                  std::move(targets));
 }
 
 }  // namespace shardrun::models

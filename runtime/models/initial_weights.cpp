@@ -13,6 +13,7 @@
 #include "runtime/base/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
+#include "runtime/models/lora_modules.h"
 #include "runtime/models/pretrained.h"
 
 namespace shardrun::models {
@@ -126,13 +127,14 @@ class Matcher {
 
   /// The name of the tensor to read, or nothing.
   std::string match(const ParameterShape& parameter, const Origin& origin) {
-    body_ += origin.in_body ? 1 : 0;
     const Names found = candidates(parameter, origin);
+    for (const std::string& name : found) unused_.erase(name);
+    if (adapted_module(parameter.name) || options_.given.contains(parameter.name)) return "";
+    body_ += origin.in_body ? 1 : 0;
     if (found.empty()) {
       (origin.in_body ? missing_body_ : missing_head_).push_back(parameter.name);
       return "";
     }
-    for (const std::string& name : found) unused_.erase(name);
     if (!fits(parameter, found.front())) return "";
     for (const std::string& name : std::span(found).subspan(1)) check_tied(found.front(), name);
     matched_body_ += origin.in_body ? 1 : 0;
@@ -237,6 +239,18 @@ class Matcher {
 };
 
 }  // namespace
+
+StoredNames stored_names(const Model& model, const WeightOptions& options) {
+  const ModelWeights weights(options.folder);
+  Matcher matcher(weights, model.base_prefix(), options);
+  StoredNames names;
+  for (const Parameter& parameter : model.parameters()) {
+    const ParameterShape wanted{parameter.name, parameter.tensor.sizes().vec()};
+    const std::string name = matcher.match(wanted, parameter.origin);
+    if (!name.empty() && weights.tensors().at(name).shape == wanted.shape) names[parameter.name] = {name};
+  }
+  return names;
+}
 
 StateReader initial_weights(const Model& model, const WeightOptions& options, const Notify& notify) {
   std::shared_ptr<const ModelWeights> weights;

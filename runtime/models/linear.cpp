@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/models/autograd.h"
+#include "runtime/models/lora.h"
 #include "runtime/models/matmuls.h"
 #include "runtime/models/operators.h"
 #include "runtime/zero/dispatch/managed_storage.h"
@@ -13,10 +14,12 @@ namespace {
 
 auto backward_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, bool transposed,
                  const std::shared_ptr<at::Tensor>& tied_gradient) {
-  return [=](const at::Tensor& gradient) {
+  // Only the weight's gradient needs the input's values.
+  return [weight, bias, transposed, tied_gradient, passes_on = input.requires_grad(),
+          input = weight.requires_grad() ? input : at::Tensor()](const at::Tensor& gradient) {
     std::vector<at::Tensor> results(bias.defined() ? 3 : 2);
     // The input's gradient comes first, so that stage 3 can evict the weight before making one of its size.
-    if (input.requires_grad()) results[0] = times(gradient, weight, {.right = transposed});
+    if (passes_on) results[0] = times(gradient, weight, {.right = transposed});
     if (weight.requires_grad()) {
       zero::DirectAccess* access = tied_gradient ? nullptr : zero::DirectAccess::to(weight);
       const at::Tensor place = access != nullptr ? access->gradient_buffer() : at::Tensor();
@@ -55,7 +58,7 @@ at::Tensor projected(const at::Tensor& input, const at::Tensor& weight, const at
   return output.view(shape);
 }
 
-Footprint projection_footprint(Extent& extent, std::int64_t out) {
+Footprint projection_footprint(Extent& extent, std::int64_t out, bool trains) {
   const Extent input = extent;
   extent.width = out;
   const auto scratch = [&](std::int64_t rows, std::int64_t columns, std::int64_t depth) {
@@ -64,7 +67,8 @@ Footprint projection_footprint(Extent& extent, std::int64_t out) {
   const std::int64_t most =
       std::max({scratch(input.tokens, out, input.width), scratch(input.tokens, input.width, out),
                 scratch(out, input.width, input.tokens)});
-  return {input.bytes(), 2 * input.bytes() + extent.bytes() + most};
+  const std::int64_t kept = trains ? input.bytes() : 0;
+  return {kept, kept + input.bytes() + extent.bytes() + most};
 }
 
 BlockPtr linear(Blueprint& blueprint, const std::string& name, const LinearOptions& options) {
@@ -73,17 +77,27 @@ BlockPtr linear(Blueprint& blueprint, const std::string& name, const LinearOptio
   const Origin origin = {.fill = options.uniform ? Fill::kUniform : Fill::kNormal,
                          .deviation = options.deviation.value_or(blueprint.deviation())};
   const ParameterId weight = blueprint.add({.parameter = {name + ".weight", shape}, .origin = origin});
+  blueprint[weight].origin.transposed = options.transposed;
   std::optional<ParameterId> bias;
   if (options.bias) {
     bias = blueprint.add({.parameter = {name + ".bias", {options.out}},
                           .decays = false,
                           .origin = options.uniform ? blueprint[weight].origin : Origin()});
   }
-  const auto extend = [=](Deferred input, const Pass& pass) {
-    return Deferred{materialize(std::move(input)), pass[weight], options.transposed, pass[bias]};
+  const std::optional<Factors> factors =
+      add_factors(blueprint, name, Layer::kLinear, options.in, options.out);
+  const auto extend = [=](Deferred input, const Pass& pass) -> Deferred {
+    const at::Tensor values = materialize(std::move(input));
+    if (factors)
+      return {adapted_linear(values, pass[weight], pass[bias], options.transposed, *factors, pass)};
+    return {values, pass[weight], options.transposed, pass[bias]};
   };
-  return make_fusing_block(
-      {extend, [=](Extent& extent) { return projection_footprint(extent, options.out); }});
+  const auto footprint = [=, trains = !blueprint[weight].frozen](Extent& extent) {
+    const Extent input = extent;
+    const Footprint base = projection_footprint(extent, options.out, trains);
+    return factors ? with_factors(base, input, *factors) : base;
+  };
+  return make_fusing_block({extend, footprint});
 }
 
 }  // namespace shardrun::models

@@ -17,7 +17,7 @@ namespace shardrun::models {
 at::Tensor project_onto_words(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                               const std::shared_ptr<at::Tensor>& tied_gradient);
 
-/// Block::footprint of a linear layer with `out` outputs.
-Footprint projection_footprint(Extent& extent, std::int64_t out);
+/// Block::footprint of a linear layer with `out` outputs. It keeps its input only if its weight `trains`.
+Footprint projection_footprint(Extent& extent, std::int64_t out, bool trains = true);
 
 }  // namespace shardrun::models

@@ -1,4 +1,5 @@
 #include "runtime/models/block.h"
+#include "runtime/models/lora.h"
 #include "runtime/zero/dispatch/embedding.h"
 
 namespace shardrun::models {
@@ -42,17 +43,19 @@ Embedding add_embedding(Blueprint& blueprint, const std::string& name, const Emb
   return {blueprint.add({.parameter = {name + ".weight", {options.rows, options.width}},
                          .origin = origin,
                          .is_embedding = true}),
-          options};
+          options, add_factors(blueprint, name, Layer::kEmbedding, options.rows, options.width)};
 }
 
 BlockPtr lookup(const Embedding& embedding, LookupKey key) {
   const auto forward = [=](const at::Tensor& input, const Pass& pass) {
     const std::vector<std::int64_t> keys = lookup_keys(pass, key, embedding.options);
-    const at::Tensor found = zero::look_up(
-        pass[embedding.weight], {.keys = keys,
-                                 .shape = {std::ssize(keys)},
-                                 .padding_row = embedding.options.padding_row,
-                                 .tied_gradient = key == LookupKey::kToken ? pass.tied_gradient : nullptr});
+    const std::int64_t count = std::ssize(keys);
+    const zero::Lookup wanted{.keys = keys,
+                              .shape = count,
+                              .padding_row = embedding.options.padding_row,
+                              .tied_gradient = key == LookupKey::kToken ? pass.tied_gradient : nullptr};
+    at::Tensor found = zero::look_up(pass[embedding.weight], wanted);
+    if (embedding.factors) found = found.add(low_rank_rows(wanted, *embedding.factors, pass));
     return input.defined() ? input.add(found) : found;
   };
   const auto footprint = [=](Extent& extent) {

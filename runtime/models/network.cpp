@@ -67,11 +67,15 @@ class Network : public Model {
         blocks_(assembly.blocks),
         entries_(assembly.blueprint.entries()),
         options_(options) {
+    std::vector<std::string> names;
     for (const Blueprint::Entry& entry : entries_) {
       parameters_.push_back({entry.parameter.name,
                              without_values(entry.parameter.shape, options.device, options.dtype),
                              entry.decays, entry.origin});
+      parameters_.back().tensor.set_requires_grad(!entry.frozen);
+      names.push_back(entry.parameter.name);
     }
+    if (const auto& lora = assembly.blueprint.lora()) lora->check(names);
   }
 
   const std::vector<Parameter>& parameters() const override { return parameters_; }
@@ -140,7 +144,7 @@ class Network : public Model {
 }  // namespace
 
 std::unique_ptr<Model> build(const Description& description, const BuildOptions& options) {
-  return std::make_unique<Network>(assemble(description.config_json, options.task), options);
+  return std::make_unique<Network>(assemble(description.config_json, options.task, options.lora), options);
 }
 
 }  // namespace shardrun::models

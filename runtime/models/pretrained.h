@@ -2,8 +2,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
+#include <vector>
 
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
@@ -37,10 +41,18 @@ struct WeightOptions {
   /// The folder's vocabulary and the model's, which has new rows if it is larger.
   std::int64_t stored_words = 0;
   std::int64_t words = 0;
+  /// The parameters that the caller reads from elsewhere, so the folder need not have them.
+  std::set<std::string> given;
 };
 
 /// Reads any range of any master: from the folder's weights, or else drawn as a function of the seed,
 /// the name and the element. Checks all names and shapes at once, and says what starts from scratch.
 StateReader initial_weights(const Model& model, const WeightOptions& options, const Notify& notify);
+
+/// By parameter, the tensors in a model's files that, joined end to end, are its values.
+using StoredNames = std::map<std::string, std::vector<std::string>>;
+
+/// Leaves out the parameters that are new or have grown. The folder must have weights.
+StoredNames stored_names(const Model& model, const WeightOptions& options);
 
 }  // namespace shardrun::models

@@ -102,6 +102,9 @@ VARIATIONS = [
     ("mistral", "causal_lm", {"sliding_window": 4, "head_dim": 8}),
     ("mistral", "causal_lm", {"sliding_window": 1, "attention_dropout": HARDLY}),
     ("mistral", "classification", {"sliding_window": None}),
+    ("qwen3", "causal_lm", {"tie_word_embeddings": True}),
+    ("qwen3", "classification", {"head_dim": 10, "attention_bias": True, "rms_norm_eps": 0.1}),
+    ("qwen3", "causal_lm", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     ("qwen2", "classification", {"sliding_window": 4, "max_window_layers": 0}),
     ("qwen2", "causal_lm", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     (
@@ -206,6 +209,18 @@ def test_long_rows(probe, tmp_path, kind, task, fields, dropout, side):
     if side == "left":
         batch = {key: value.flip(-1) for key, value in batch.items()}
     assert_matches(probe, tmp_path, model, task, batch)
+
+
+@pytest.mark.parametrize(("kind", "task"), [("bert", "masked_lm"), ("mistral", "causal_lm")])
+def test_a_long_row_does_not_pad_the_short_ones(probe, tmp_path, kind, task):
+    window = {"sliding_window": 540} if kind == "mistral" else {}
+    model = pretrained(tmp_path, kind, task, max_position_embeddings=800, **window)
+    assert_matches(probe, tmp_path, model, task, make_batch(kind, task, (3, 530, 800, 40, 700)))
+    alone, beside = (
+        probe(tmp_path, task, make_batch(kind, task, lengths), measure=True, piece=10**6).peak_bytes
+        for lengths in ([800], [800] + [4] * 20)
+    )
+    assert beside < 1.5 * alone
 
 
 @pytest.mark.parametrize(("kind", "task"), LANGUAGE_MODELS)

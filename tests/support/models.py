@@ -37,7 +37,7 @@ TINY = jobs.TINY | {
     "llama": DECODER,
 }
 # These differ too little from one above to go through every test.
-RELATIVES = {"xlm-roberta": "roberta", "mistral": "llama", "qwen2": "llama"}
+RELATIVES = {"xlm-roberta": "roberta", "mistral": "llama", "qwen2": "llama", "qwen3": "llama"}
 
 AUTO_CLASSES = {
     "classification": "AutoModelForSequenceClassification",

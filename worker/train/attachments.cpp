@@ -59,7 +59,8 @@ constexpr std::array kGenerationKeys{"bos_token_id",
 
 /// In transformers, their classifiers find a row's last token by pad_token_id, not by the mask.
 bool is_decoder(std::string_view model_type) {
-  return model_type == "gpt2" || model_type == "llama" || model_type == "mistral" || model_type == "qwen2";
+  return model_type == "gpt2" || model_type == "llama" || model_type == "mistral" || model_type == "qwen2" ||
+         model_type == "qwen3";
 }
 
 /// RoBERTa counts positions from it, and a graph may have it built in.

@@ -36,6 +36,7 @@ std::vector<Architecture> bert() {
       .masked_lm_class = "BertForMaskedLM",
       .causal_lm_class = "BertLMHeadModel",
       .causal_switch = "is_decoder",
+      .lora_targets = {"query", "value"},
       .traits = BertParts::traits,
       .assemble = assemble_bert,
   }};

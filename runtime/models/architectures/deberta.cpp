@@ -176,7 +176,7 @@ class Deberta {
         parts_.square(name + ".dense"),
         activation(settings_, "hidden_act"),
         parts_.norm(name),
-        vocabulary_projection(blueprint_, name, words, {.bias_name = name + ".bias"}),
+        vocabulary_projection(blueprint_, name, words, {.bias_name = name + ".bias", .is_layer = false}),
     });
   }
 
@@ -207,6 +207,7 @@ std::vector<Architecture> deberta() {
         "pooler_hidden_size": null, "cls_dropout": null, "legacy": true})",
       .classifier_class = "DebertaV2ForSequenceClassification",
       .masked_lm_class = "DebertaV2ForMaskedLM",
+      .lora_targets = {"query_proj", "value_proj"},
       .traits = deberta_traits,
       .assemble = [](const Settings& settings, const Head& head,
                      Blueprint& blueprint) { return Deberta(settings, blueprint).assemble(head); },

@@ -105,6 +105,7 @@ std::vector<Architecture> distilbert() {
                   {"num_hidden_layers", "n_layers"}},
       .classifier_class = "DistilBertForSequenceClassification",
       .masked_lm_class = "DistilBertForMaskedLM",
+      .lora_targets = {"q_lin", "v_lin"},
       .traits = distilbert_traits,
       .assemble = assemble_distilbert,
   }};

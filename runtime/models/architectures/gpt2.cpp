@@ -98,6 +98,7 @@ std::vector<Architecture> gpt2() {
                   {"num_hidden_layers", "n_layer"}},
       .classifier_class = "GPT2ForSequenceClassification",
       .causal_lm_class = "GPT2LMHeadModel",
+      .lora_targets = {"c_attn"},
       .traits = gpt2_traits,
       .assemble = assemble_gpt2,
   }};

@@ -1,4 +1,5 @@
-// Llama, and Mistral and Qwen2, which differ from it in their biases and in how far back a layer looks.
+// Llama and its relatives. Mistral and Qwen2 differ from it in their biases and in how far back a layer
+// looks, and Qwen3 also normalises its queries and keys.
 
 #include <cmath>
 
@@ -16,6 +17,8 @@ struct Variation {
   bool mlp_bias = false;
   /// For each layer, as AttentionOptions::window. Empty where none has one.
   std::vector<std::int64_t> windows;
+  /// Whether each head of the queries and keys goes through a norm before it is rotated.
+  bool head_norms = false;
 };
 
 /// `window` for the layers that layer_types marks, or without that field for those from `first` on.
@@ -50,6 +53,13 @@ Variation of_qwen2(const Settings& settings) {
   return {.input_bias = true,
           .windows = windows(settings, slides ? settings.size("sliding_window") : 0,
                              settings.layer_count("max_window_layers"))};
+}
+
+Variation of_qwen3(const Settings& settings) {
+  Variation variation = of_qwen2(settings);
+  variation.input_bias = variation.output_bias = settings.flag("attention_bias");
+  variation.head_norms = true;
+  return variation;
 }
 
 std::int64_t head_width(const Settings& settings) {
@@ -128,10 +138,16 @@ class Llama {
     const auto project = [&](const std::string& part, std::int64_t count) {
       return linear(blueprint_, name + part, {width_, count * head_width_, variation_.input_bias});
     };
+    const auto head_norm = [&](const std::string& part) -> BlockPtr {
+      if (!variation_.head_norms) return nullptr;
+      return per_head(rms_norm(blueprint_, name + part, head_width_, settings_.number("rms_norm_eps")),
+                      head_width_);
+    };
     return sequence({
         attention(
-            {sequence({project(".q_proj", heads), rotary()}),
-             sequence({project(".k_proj", key_heads), rotary()}), project(".v_proj", key_heads)},
+            {sequence({project(".q_proj", heads), head_norm(".q_norm"), rotary()}),
+             sequence({project(".k_proj", key_heads), head_norm(".k_norm"), rotary()}),
+             project(".v_proj", key_heads)},
             {.heads = heads,
              .scale = 1 / std::sqrt(head_width_),
              .dropout = settings_.has("attention_dropout") ? settings_.probability("attention_dropout") : 0,
@@ -155,12 +171,13 @@ Architecture llama_variant(const std::string& model_type, const std::string& cla
       .model_type = model_type,
       .base_prefix = "model.",
       .defaults = R"({
-        "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "head_dim": null,
+        "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32,
         "hidden_act": "silu", "rms_norm_eps": 1e-6, "attention_dropout": 0, "tie_word_embeddings": false,
         "rope_theta": 10000, "rope_scaling": null, "rope_parameters": null, )" +
                   defaults + "}",
       .classifier_class = class_prefix + "ForSequenceClassification",
       .causal_lm_class = class_prefix + "ForCausalLM",
+      .lora_targets = {"q_proj", "v_proj"},
       .traits = llama_traits,
       .assemble = [](const Settings& settings, const Head& head,
                      Blueprint& blueprint) { return Llama(settings, blueprint, vary).assemble(head); },
@@ -174,14 +191,19 @@ std::vector<Architecture> llama() {
       llama_variant<of_llama>("llama", "Llama", R"(
         "vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": null,
         "max_position_embeddings": 2048, "bos_token_id": 1, "eos_token_id": 2, "attention_bias": false,
-        "mlp_bias": false)"),
+        "mlp_bias": false, "head_dim": null)"),
       llama_variant<of_mistral>("mistral", "Mistral", R"(
         "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
-        "max_position_embeddings": 131072, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": 4096)"),
+        "max_position_embeddings": 131072, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": 4096,
+        "head_dim": null)"),
       llama_variant<of_qwen2>("qwen2", "Qwen2", R"(
-        "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+        "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": null,
         "max_position_embeddings": 32768, "use_sliding_window": false, "sliding_window": 4096,
         "max_window_layers": 28, "layer_types": null)"),
+      llama_variant<of_qwen3>("qwen3", "Qwen3", R"(
+        "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128,
+        "max_position_embeddings": 32768, "use_sliding_window": false, "sliding_window": 4096,
+        "max_window_layers": 28, "layer_types": null, "attention_bias": false)"),
   };
 }
 

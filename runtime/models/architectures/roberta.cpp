@@ -59,6 +59,7 @@ Architecture roberta_variant(const std::string& model_type, const std::string& c
       .masked_lm_class = class_prefix + "ForMaskedLM",
       .causal_lm_class = class_prefix + "ForCausalLM",
       .causal_switch = "is_decoder",
+      .lora_targets = {"query", "value"},
       .traits = roberta_traits,
       .assemble = assemble_roberta,
   };
