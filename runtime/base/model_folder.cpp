@@ -28,8 +28,13 @@ constexpr std::array kWeightsPatterns{"model.safetensors",
                                       "model.onnx",
                                       "model.onnx[._]data"};
 
-constexpr std::array kOtherPatterns{"config.json", "generation_config.json", "adapter_config.json",
-                                    "tekken.json", "chat_template.json",     "*/*.jinja"};
+constexpr std::array kOtherPatterns{"config.json",
+                                    "generation_config.json",
+                                    "adapter_config.json",
+                                    "adapter_base_config.json",
+                                    "tekken.json",
+                                    "chat_template.json",
+                                    "*/*.jinja"};
 
 bool matches_any(const auto& patterns, const std::string& name) {
   return std::ranges::any_of(

@@ -15,11 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr const char* kPlanFile = "export_plan.json";
 constexpr const char* kPythonStateFile = "python_state.pt";
-constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 constexpr const char* kOtherWeightsFolder = "other_weights";
-constexpr int kPlanVersion = 1;
 
 /// For a checkpoint without a plan, whose tensors are the model's own.
 json plan_by_names(const Reader& checkpoint) {
@@ -68,7 +65,7 @@ fs::path find_base_model(const json& base, const ExportRequest& request) {
     problem = error.what();
   }
   throw InputError(
-      "it was saved with exclude_frozen_parameters, so a merge needs the base model, but {}. Name it with "
+      "it was saved without the frozen parameters, so a merge needs the base model, but {}. Name it with "
       "--base_model_name_or_path",
       problem);
 }
@@ -92,6 +89,12 @@ class Planner {
     const json& model = plan_.at("model");
     std::vector<ExportPart> parts{part_of(entries_of(model))};
     parts[0].model.attachments = common_.attachments;
+    if (model.contains("config")) {
+      std::string& text = parts[0].model.attachments.at(kConfigFile);
+      json config = json::parse(text);
+      config.update(model.at("config"));
+      text = config.dump(2) + "\n";
+    }
     if (has_adapters()) parts[0].description = "the merged model";
     add_others(model, parts);
     return parts;
@@ -159,9 +162,13 @@ class Planner {
     part.description = "the adapter " + name;
     part.model.weights_file = kAdapterWeightsFile;
     part.model.attachments = common_.attachments;
-    // With these, loaders would look for a whole model in the folder.
-    part.model.attachments.erase(kConfigFile);
-    part.model.attachments.erase("generation_config.json");
+    if (adapter.value("keeps_config", false)) {
+      set_config_aside(part.model.attachments);
+    } else {
+      // With these, loaders would look for a whole model in the folder.
+      part.model.attachments.erase(kConfigFile);
+      part.model.attachments.erase("generation_config.json");
+    }
     part.model.attachments[kAdapterConfigFile] = config->second;
     return part;
   }
@@ -181,6 +188,11 @@ class Planner {
 };
 
 }  // namespace
+
+void set_config_aside(Attachments& attachments) {
+  if (const auto config = attachments.extract(kConfigFile))
+    attachments[kAdapterBaseConfigFile] = config.mapped();
+}
 
 std::vector<ExportPart> plan_export(const Reader& checkpoint, const ExportRequest& request,
                                     const Notify& notify) try {

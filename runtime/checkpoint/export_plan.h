@@ -12,6 +12,16 @@
 /// docs/internals/export.md describes the file.
 namespace shardrun::checkpoint {
 
+inline constexpr const char* kPlanFile = "export_plan.json";
+inline constexpr int kPlanVersion = 1;
+inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+inline constexpr const char* kAdapterTorchFile = "adapter_model.bin";
+/// Beside an adapter of `shardrun train`: the config.json that it was trained with, and so its labels.
+inline constexpr const char* kAdapterBaseConfigFile = "adapter_base_config.json";
+
+/// Gives config.json that name, since with its own, loaders would look for a whole model in the folder.
+void set_config_aside(Attachments& attachments);
+
 struct ExportRequest {
   FloatType type = FloatType::kF32;
   /// Gives the model with its active adapters merged in, in place of the adapters.

@@ -8,8 +8,13 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "runtime/checkpoint/checksum.h"
+
 namespace shardrun::checkpoint {
 namespace {
+
+constexpr const char* kNameTheBase =
+    "Name the model that the adapter was trained on with --base_model_name_or_path";
 
 ParameterShape planned_shape(const nlohmann::json& entry) {
   return {entry.at("name"), entry.at("shape").get<std::vector<std::int64_t>>()};
@@ -33,6 +38,19 @@ std::string unwrapped_name(const std::string& name) {
       dotted.erase(at, part.size() - 1);
   }
   return dotted.substr(1);
+}
+
+std::int64_t checksum_of_values(const LazyTensor& tensor) {
+  constexpr std::int64_t kBlockNumel = 1 << 16;
+  const std::int64_t numel = tensor.parameter.numel();
+  Checksum checksum;
+  std::vector<float> block;
+  for (std::int64_t begin = 0; begin < numel; begin += kBlockNumel) {
+    block.resize(std::min(kBlockNumel, numel - begin));
+    tensor.read(begin, block);
+    checksum.add(std::as_bytes(std::span(block)));
+  }
+  return static_cast<std::int64_t>(std::stoull(checksum.text(), nullptr, 16) >> 1);
 }
 
 PlannedTensors::PlannedTensors(const Reader& checkpoint, FindBase find_base)
@@ -69,10 +87,10 @@ LazyTensor PlannedTensors::stored(const std::string& name) const {
       name);
 }
 
-LazyTensor PlannedTensors::from_base(const ParameterShape& wanted, const nlohmann::json& spellings) {
+LazyTensor PlannedTensors::from_base(const ParameterShape& wanted, const nlohmann::json& entry) {
   if (!base_) base_.emplace(base_folder_ = find_base_());
   std::string problem = "lacks it";
-  for (const std::vector<std::string> names : spellings) {
+  for (const std::vector<std::string> names : entry.at("base")) {
     std::vector<const TensorInfo*> pieces;
     for (const std::string& name : names) {
       if (base_->tensors().contains(name)) pieces.push_back(&base_->tensors().at(name));
@@ -89,6 +107,10 @@ LazyTensor PlannedTensors::from_base(const ParameterShape& wanted, const nlohman
               }
             }};
   }
+  if (entry.contains("checksum")) {
+    throw InputError("the merge needs {} of shape [{}], and the base model in {} {}. {}", wanted.name,
+                     fmt::join(wanted.shape, ", "), base_folder_.string(), problem, kNameTheBase);
+  }
   throw InputError(
       "the checkpoint was saved with exclude_frozen_parameters, so it lacks {} of shape [{}], and the base "
       "model in {} {}. Name the right one with --base_model_name_or_path, or load the checkpoint into the "
@@ -101,7 +123,7 @@ LazyTensor PlannedTensors::source(const nlohmann::json& entry) {
   const auto record = records_.find(unwrapped_name(entry.at("source")));
   if (record == records_.end() && entry.contains("base") &&
       checkpoint_.manifest().values.contains(kWithoutFrozenValue))
-    return from_base(wanted, entry.at("base"));
+    return from_base(wanted, entry);
   LazyTensor tensor = stored(entry.at("source"));
   if (tensor.parameter.shape != wanted.shape) {
     throw InputError("the checkpoint has the shape [{}] for {}, and the model [{}]",
@@ -114,7 +136,11 @@ LazyTensor PlannedTensors::source(const nlohmann::json& entry) {
 }
 
 ParameterShape PlannedTensors::check(const nlohmann::json& entry) {
-  source(entry);
+  const LazyTensor tensor = source(entry);
+  if (entry.contains("checksum") && entry.at("checksum") != checksum_of_values(tensor)) {
+    throw InputError("{} has other values in {} than it had in training. {}", tensor.parameter.name,
+                     base_folder_.string(), kNameTheBase);
+  }
   for (const nlohmann::json& edit : entry.value("edits", nlohmann::json::array())) {
     for (const std::string name : edit.at("tensors")) stored(name);
   }

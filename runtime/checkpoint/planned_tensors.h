@@ -20,6 +20,9 @@ inline constexpr const char* kWithoutFrozenValue = "without_frozen";
 /// Without the parts that torch.compile and PyTorch's activation checkpointing add.
 std::string unwrapped_name(const std::string& name);
 
+/// A hash of the values in fp32, and so the same in whichever type and file they are stored.
+std::int64_t checksum_of_values(const LazyTensor& tensor);
+
 /// Gives the tensors that the entries of an export's plan describe. It throws InputError for one that it
 /// cannot find, and nlohmann's exceptions for an entry that is malformed.
 class PlannedTensors {
@@ -30,7 +33,7 @@ class PlannedTensors {
 
   /// Whether an optimizer has updated the entry's source.
   bool was_trained(const nlohmann::json& entry) const;
-  /// Finds all that the entry needs, but reads no values. Returns its name and shape.
+  /// Finds all that the entry needs, and reads values only to compare a checksum. Returns its name and shape.
   ParameterShape check(const nlohmann::json& entry);
   /// The result refers to this object.
   LazyTensor open(const nlohmann::json& entry);
@@ -38,7 +41,7 @@ class PlannedTensors {
  private:
   LazyTensor stored(const std::string& name) const;
   LazyTensor source(const nlohmann::json& entry);
-  LazyTensor from_base(const ParameterShape& wanted, const nlohmann::json& spellings);
+  LazyTensor from_base(const ParameterShape& wanted, const nlohmann::json& entry);
 
   const Reader& checkpoint_;
   std::map<std::string, const TensorRecord*> records_;

@@ -24,15 +24,20 @@ checkpoint::Manifest manifest_of(const Engine& engine) {
   return manifest;
 }
 
-void restore(Engine& engine, const checkpoint::Reader& checkpoint, const Progress& progress) {
+void restore(Engine& engine, const checkpoint::Reader& checkpoint, const Progress& progress,
+             const StateReader& others) {
+  std::set<std::string> saved;
   std::set<std::string> without_moments;
   for (const checkpoint::TensorRecord& tensor : checkpoint.manifest().tensors) {
+    saved.insert(tensor.parameter.name);
     if (tensor.slots.size() == 1) without_moments.insert(tensor.parameter.name);
   }
   engine.load_state(
       [&](const StateRange& range, std::span<float> out) {
         if (range.slot != kMasterSlot && without_moments.contains(range.parameter)) {
           std::ranges::fill(out, 0.0F);
+        } else if (others && !saved.contains(range.parameter)) {
+          others(range, out);
         } else {
           checkpoint.read(range, out);
         }

@@ -60,7 +60,11 @@ Footprint footprint(std::span<const std::int64_t> parameter_numels, const config
   result.buffers.device += width * std::min(buckets * unit, layout.numel());
   if (zero.stage == 3) result.buffers.device += width * resident_numel(layout, zero);
   if (on_gpu && world_size > 1) result.buffers.device += 2 * comm::kDeviceStagingBytes;
-  const std::int64_t largest = std::ranges::max(parameter_numels);
+  std::int64_t largest = 0;
+  for (std::size_t i = 0; i < parameter_numels.size(); ++i) {
+    // A frozen parameter has no gradient, so it needs a buffer only where it is gathered.
+    if (zero.stage == 3 || frozen.empty() || !frozen[i]) largest = std::max(largest, parameter_numels[i]);
+  }
   result.largest_parameter = largest > unit ? width * largest : 0;
 
   // The largest shard passes through a buffer on its way to the sums.

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import graphs, reference, simulated
+from support.adapters import assert_trains_as_peft, new_adapter
 from support.jobs import VOCABULARY, Job, random_rows, shardrun, write_rows
 from support.models import HARDLY
 from support.parity import FP32_TOLERANCE, RATE, TOLERANCE, Case, assert_follows
@@ -54,6 +55,25 @@ def test_attention_is_fused_and_matches_pytorch(tmp_path, capability, precision,
     log = tmp_path / "log"
     case.check(job, TOLERANCE.get(precision, FP32_TOLERANCE), simulated.environment(1, capability, log=log))
     assert {" ".join(words) for words in logged(log, "attention")} == {kernel}
+
+
+def test_uneven_rows_that_need_padding_are_grouped_by_length(tmp_path):
+    """Only the rows that are longer than the window need the kernel that pads."""
+    case = Case(tmp_path, "mistral", "causal_lm", head_dim=8, sliding_window=140, max_position_embeddings=200)
+    case.rows = [{"input_ids": [1 + i * n % 97 for i in range(n)]} for n in (5, 200, 9, 160, 30, 2)]
+    keys = {"per_device_train_batch_size": 6, "train_file": write_rows(tmp_path / "uneven.jsonl", case.rows)}
+    log = tmp_path / "log"
+    job = job_in("fp32", case, tmp_path / "job", **keys)
+    case.check(job, FP32_TOLERANCE, simulated.environment(1, 90, log=log))
+    assert {" ".join(words) for words in logged(log, "attention")} == {"efficient", "efficient ragged"}
+
+
+def test_an_adapter_trains_as_in_peft(tmp_path):
+    case = Case(tmp_path, "qwen3", "causal_lm", head_dim=8)
+    model = new_adapter(case, target_modules=["q_proj", "down_proj", "embed_tokens", "lm_head"])
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    job = case.job(tmp_path / "job", 3, model_name_or_path=tmp_path / "adapter", **ON_A_GPU)
+    assert_trains_as_peft(case, job.train(env=simulated.environment(1, 90)), model)
 
 
 def test_rows_with_attention_dropout_are_padded_for_the_efficient_kernel(tmp_path):

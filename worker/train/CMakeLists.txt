@@ -5,6 +5,7 @@ shardrun_library(train
     checkpoints/best_checkpoint.cpp checkpoints/checkpoints.cpp checkpoints/export_command.cpp
     checkpoints/folder_model.cpp checkpoints/run_identity.cpp checkpoints/run_record.cpp checkpoints/run_start.cpp
     checkpoints/training_settings.cpp
+    adapter.cpp stored_adapter.cpp checkpoints/adapter_export.cpp checkpoints/frozen_base.cpp
   PUBLIC shardrun::base shardrun::checkpoint
   PRIVATE shardrun::rank shardrun::control shardrun::data shardrun::memory shardrun::models shardrun::onnx
           shardrun::onnx_file shardrun::ops shardrun::optim shardrun::update shardrun::zero

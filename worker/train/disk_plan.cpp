@@ -44,7 +44,8 @@ DiskPlan plan_disk(const Workload& workload, const Notify& notify) {
   std::int64_t other_files = workload.graph ? std::ssize(workload.graph->skeleton()) : 0;
   for (const auto& [name, content] : attachments_of(workload, notify)) other_files += std::ssize(content);
   const std::int64_t trained = workload.parameter_numel(/*trained_only=*/true);
-  const std::int64_t numel = workload.parameter_numel();
+  std::int64_t numel = 0;
+  for (const ParameterShape& tensor : saved_shapes(workload)) numel += tensor.numel();
   const std::int64_t moment_bytes = 4 * trained * std::ssize(optim::moment_names(job.engine.optimizer));
   DiskPlan plan{.checkpoint_bytes = 4 * numel + moment_bytes + other_files,
                 .export_bytes = (job.export_dtype == config::Precision::kFp32 ? 4 : 2) * numel + other_files,

@@ -11,9 +11,11 @@
 #include "runtime/base/error.h"
 #include "runtime/base/input_limits.h"
 #include "runtime/base/text.h"
+#include "runtime/checkpoint/export_plan.h"
 #include "runtime/data/tokenizer/files.h"
 #include "runtime/hub/hub.h"
 #include "runtime/onnx/file/reader.h"
+#include "worker/train/stored_adapter.h"
 
 namespace shardrun::worker {
 namespace {
@@ -34,7 +36,7 @@ std::string commit_of(const Commits& commits, const std::string& key) {
 
 /// A job that loads its workload again gets the same files, unless it now continues another run, or none.
 std::string store_key(const Team& team, std::string_view topic) {
-  return fmt::format("hub/{}/{}", team.pinned, topic);
+  return fmt::format("hub/{}/{}{}", team.pinned, team.scope, topic);
 }
 
 /// The first rank of a node does the work, and the others and later calls take its result.
@@ -98,6 +100,8 @@ class Locator {
                                        folder_with(data::tokenizer_file_names(), name));
     }
     ModelFiles files = with_config_and_tokenizer(is_file ? fs::path() : fetch_graph(), name, name);
+    if (files.graph.empty() && !(model_.config_name.empty() && fs::exists(files.config)))
+      files.adapter = fetch_adapter(open(name));
     // A cache that transformers filled knows of this file only for a model that generates.
     if (generates(files.config)) open(name).fetch({kGenerationFile});
     open(name).fetch_if_reachable({kGenerationFile});
@@ -112,7 +116,8 @@ class Locator {
   hub::Repository& open(const std::string& name) {
     if (opened_.contains(name)) return *opened_.at(name).repository;
     hub::Request request{name, model_.revision, model_.cache_dir, data::tokenizer_file_names()};
-    request.files.insert(request.files.end(), {"model.safetensors", "model.onnx", "onnx/model.onnx"});
+    request.files.insert(request.files.end(), {"model.safetensors", "model.onnx", "onnx/model.onnx",
+                                               checkpoint::kAdapterConfigFile});
     request.commit = commit_of(team_.pinned, key_of(name, model_));
     // The model's moves once its weights are there.
     request.moves_ref = request.commit.empty() && name != model_.name_or_path;
@@ -123,6 +128,17 @@ class Locator {
     Opened opened{hub::open(request, progress_, notify_)};
     opened.first_commit = opened.repository->commit();
     return *opened_.emplace(name, std::move(opened)).first->second.repository;
+  }
+
+  /// Empty unless the repository has an adapter, and no whole model.
+  static fs::path fetch_adapter(hub::Repository& repository) {
+    repository.fetch_if_reachable({checkpoint::kConfigFile, checkpoint::kAdapterConfigFile});
+    const fs::path folder = repository.fetch({});
+    if (fs::exists(folder / checkpoint::kConfigFile) || !fs::exists(folder / checkpoint::kAdapterConfigFile))
+      return {};
+    const bool is_safe = repository.has(checkpoint::kAdapterWeightsFile);
+    return repository.fetch({checkpoint::kAdapterBaseConfigFile,
+                             is_safe ? checkpoint::kAdapterWeightsFile : checkpoint::kAdapterTorchFile});
   }
 
   /// Empty if the model is not one.
@@ -183,18 +199,40 @@ class Locator {
   std::map<std::string, Opened> opened_;
 };
 
+ModelFiles locate_one(const config::ModelConfig& model, const Progress& progress, const Notify& notify,
+                      const Team& team) {
+  const Names found = once_per_node(team, "files", [&]() -> Names {
+    const ModelFiles files = Locator(model, progress, notify, team).locate();
+    Names fields{files.graph, files.config, files.tokenizer_folder, files.adapter};
+    for (const auto& [key, commit] : files.commits) fields.insert(fields.end(), {key, commit});
+    return fields;
+  });
+  ModelFiles files{found.at(0), found.at(1), found.at(2), {}, found.at(3)};
+  for (std::size_t at = 4; at < found.size(); at += 2) files.commits[found[at]] = found.at(at + 1);
+  return files;
+}
+
 }  // namespace
 
 ModelFiles locate(const config::ModelConfig& model, const Progress& progress, const Notify& notify,
                   const Team& team) {
-  const Names found = once_per_node(team, "files", [&]() -> Names {
-    const ModelFiles files = Locator(model, progress, notify, team).locate();
-    Names fields{files.graph, files.config, files.tokenizer_folder};
-    for (const auto& [key, commit] : files.commits) fields.insert(fields.end(), {key, commit});
-    return fields;
-  });
-  ModelFiles files{found.at(0), found.at(1), found.at(2)};
-  for (std::size_t at = 3; at < found.size(); at += 2) files.commits[found[at]] = found.at(at + 1);
+  ModelFiles own = locate_one(model, progress, notify, team);
+  if (own.adapter.empty()) return own;
+  config::ModelConfig base = base_of_adapter(model, own.adapter);
+  const fs::path trained_config = own.adapter / checkpoint::kAdapterBaseConfigFile;
+  if (!model.config_name.empty()) base.config_name = own.config;
+  if (base.config_name.empty() && fs::exists(trained_config)) base.config_name = trained_config;
+  if (!model.tokenizer_name.empty() || data::has_vocabulary(own.tokenizer_folder))
+    base.tokenizer_name = own.tokenizer_folder;
+  Team for_base = team;
+  for_base.scope = "base/";
+  ModelFiles files = locate_one(base, progress, notify, for_base);
+  if (!files.adapter.empty()) {
+    throw InputError("the base of the adapter {} is {}, which is an adapter too; merge that one first",
+                     model.name_or_path, base.name_or_path);
+  }
+  files.adapter = own.adapter;
+  files.commits.merge(own.commits);
   return files;
 }
 

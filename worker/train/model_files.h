@@ -24,6 +24,9 @@ struct ModelFiles {
   std::filesystem::path config;
   std::filesystem::path tokenizer_folder;
   Commits commits;
+  /// The folder of the adapter that the job names, if it does. The rest is then of its base, unless the
+  /// adapter has its own.
+  std::filesystem::path adapter;
 };
 
 /// The ranks of a job. Rank 0 chooses the commits, and the first rank of each node fetches the files for the
@@ -34,6 +37,8 @@ struct Team {
   int local_rank = 0;
   /// Those of the run that the job continues. They hold, wherever their branches are now.
   Commits pinned;
+  /// Keeps the ranks' messages about two models apart.
+  std::string scope;
 };
 
 /// Downloads what it must. A folder or a repository stands for its graph only if it has no other weights.

@@ -147,7 +147,7 @@ void start_up(TrainingRank& rank) {
     rank.resumed_step = point->step;
     rank.resumed_values = point->values;
   } else {
-    weights = workload.initial_weights(notify);
+    weights = with_rounded_base(workload, workload.initial_weights(notify));
   }
   check_same_inputs(rank);
   check_memory(rank);

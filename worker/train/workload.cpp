@@ -178,17 +178,22 @@ protocol::RunSummary Workload::report_summary() const {
           .main_metric = job.best.metric};
 }
 
+models::WeightOptions Workload::weight_options() const {
+  return {.folder = weights_folder,
+          .seed = job.seed,
+          .ignore_mismatched_sizes = job.model.ignore_mismatched_sizes,
+          .trains = !job.data.train_file.empty(),
+          .stored_words = stored_vocab_size,
+          .words = description.facts.vocab_size,
+          .given = given_by_adapter(*this)};
+}
+
 StateReader Workload::initial_weights(const Notify& notify) const {
   if (graph) return graph->initial_weights(notify);
-  return models::initial_weights(*model,
-                                 {.folder = weights_folder,
-                                  .seed = job.seed,
-                                  .ignore_mismatched_sizes = job.model.ignore_mismatched_sizes,
-                                  .trains = !job.data.train_file.empty(),
-                                  .stored_words = stored_vocab_size,
-                                  .words = description.facts.vocab_size},
-                                 notify);
+  return with_stored_adapter(*this, models::initial_weights(*model, weight_options(), notify));
 }
+
+models::StoredNames Workload::stored_names() const { return models::stored_names(*model, weight_options()); }
 
 Workload load_workload(const config::JobSource& source, const WorkloadOptions& options) {
   config::Facts facts = options.facts;
@@ -196,6 +201,7 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   config::Job& job = workload.job;
 
   const ModelFiles files = locate(job.model, options.progress, options.notify, options.team);
+  workload.adapter = open_adapter(job, files);
   workload.tokenizer_folder = files.tokenizer_folder;
   workload.commits = files.commits;
   const auto& graph = workload.graph = files.graph.empty() ? nullptr : open_graph(job, files);
@@ -220,13 +226,16 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
 
   if (stored.hidden_size > 0) facts.hidden_size = stored.hidden_size;
   facts.total_steps = workload.total_steps;
+  const config::ModelConfig model = job.model;
   job = config::resolve(source, facts);
+  job.model = model;
   if (workload.data.train) check_best_metric(job, workload.data);
   workload.model = workload.build_model(options.device, job.model.gradient_checkpointing);
 
   // Last, so that nobody waits for gigabytes only to hear of a bad row.
   workload.weights_folder =
       locate_weights(job.model, files, options.fetch_weights, options.progress, options.notify, options.team);
+  if (workload.adapter) settle_adapter(workload, options.device, options.fetch_weights);
   return workload;
 }
 

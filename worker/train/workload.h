@@ -16,6 +16,7 @@
 #include "runtime/data/dataset.h"
 #include "runtime/data/sampler.h"
 #include "runtime/models/pretrained.h"
+#include "worker/train/adapter.h"
 #include "worker/train/model_files.h"
 
 namespace shardrun::onnx {
@@ -40,10 +41,13 @@ struct Workload {
   std::int64_t total_steps = 0;
   /// The vocab_size of the model's files. That of `description` may have grown.
   std::int64_t stored_vocab_size = 0;
+  /// Set if the job has one; see Note [Adapters]. `job.model` then names the base.
+  std::optional<Adapter> adapter;
 
   /// A model like `model`, with the job's parameters frozen. Throws InputError.
   std::unique_ptr<models::Model> build_model(c10::Device device, bool gradient_checkpointing) const;
   std::vector<ParameterShape> shapes() const;
+  models::WeightOptions weight_options() const;
   std::int64_t parameter_numel(bool trained_only = false) const;
   /// One line on the model, the task and the data.
   std::string summary() const;
@@ -51,6 +55,7 @@ struct Workload {
   protocol::RunSummary report_summary() const;
   /// Checks the weights' names and shapes, and returns their reader. Throws InputError.
   StateReader initial_weights(const Notify& notify) const;
+  models::StoredNames stored_names() const;
 };
 
 struct WorkloadOptions {

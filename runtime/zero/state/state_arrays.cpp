@@ -53,6 +53,28 @@ at::Tensor read_chunk(const Context& context, const StateReader& read, const std
   return values;
 }
 
+/// Loads a frozen parameter's piece a chunk at a time. It gets a master only if the compute type rounds a
+/// value.
+void load_frozen(StateArrays& arrays, const StateReader& read, const Piece& owned) {
+  const Context& context = arrays.context;
+  arrays.own_slots[owned.parameter].erase(kMasterSlot);
+  at::Tensor exact;
+  for (std::int64_t done = 0; done < owned.numel; done += StateArrays::kChunkNumel) {
+    const std::int64_t numel = std::min(StateArrays::kChunkNumel, owned.numel - done);
+    const at::Tensor values = at::empty({numel}, at::kFloat);
+    read({context.parameters[owned.parameter].name, kMasterSlot, owned.begin + done, numel},
+         std::span(values.mutable_data_ptr<float>(), numel));
+    const at::Tensor rounded = values.to(context.dtype);
+    store_piece(*arrays.frozen, {.numel = numel, .position = owned.position + done}, rounded);
+    if (!exact.defined() && context.dtype != at::kFloat && !rounded.to(at::kFloat).equal(values)) {
+      exact = at::empty({owned.numel}, at::kFloat);
+      exact.narrow(0, 0, done).copy_(load_part(arrays, owned.parameter, kMasterSlot, 0, done));
+    }
+    if (exact.defined()) exact.narrow(0, done, numel).copy_(values);
+  }
+  if (exact.defined()) arrays.own_slots[owned.parameter][kMasterSlot] = exact;
+}
+
 }  // namespace
 
 Tiers tiers_for(const config::EngineConfig& config) {
@@ -178,10 +200,7 @@ void StateArrays::load(const StateReader& read, bool with_moments, const Progres
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
     const Piece owned = layout.piece(i, context.owned);
     if (!layout.frozen(i) || owned.numel == 0) continue;
-    const at::Tensor values = at::empty({owned.numel}, at::kFloat);
-    read({context.parameters[i].name, kMasterSlot, owned.begin, owned.numel},
-         std::span(values.mutable_data_ptr<float>(), owned.numel));
-    store(i, kMasterSlot, values);
+    load_frozen(*this, read, owned);
     progress("loading weights", done += owned.numel, total);
   }
   staging.drain();

@@ -3,9 +3,11 @@
 #include <csignal>
 #include <utility>
 
+#include "runtime/checkpoint/export_plan.h"
 #include "runtime/onnx/file/graph_export.h"
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/checkpointing.h"
+#include "worker/train/checkpoints/adapter_export.h"
 
 namespace shardrun::worker {
 namespace {
@@ -33,7 +35,12 @@ bool Checkpoints::describe(const Workload& run) {
   run_ = &run;
   if (run.graph) skeleton_ = run.graph->skeleton();
   if (rank_.leads()) attachments_ = attachments_of(run, rank_.notify);
-  group_.on_rank_zero([&] { identity_.emplace(run, settings_, attachments_.at(checkpoint::kConfigFile)); });
+  if (run.adapter) base_.emplace(run, rank_);
+  group_.on_rank_zero([&] {
+    if (run.adapter) add_adapter_attachments(run, attachments_);
+    identity_.emplace(run, settings_, attachments_.at(checkpoint::kConfigFile),
+                      base_ ? base_->checksum() : "");
+  });
   in_place_ = group_.any(rank_.leads() && trains_in_place(run));
   return start_->reconsider(identity_ ? &*identity_ : nullptr);
 }
@@ -50,7 +57,7 @@ void Checkpoints::load(zero::Engine& engine) {
   const checkpoint::Reader* start = start_->checkpoint();
   if (start != nullptr) {
     const std::int64_t step = start->manifest().step;
-    zero::restore(engine, *start, rank_.progress);
+    zero::restore(engine, *start, rank_.progress, base_ ? base_->reader() : StateReader());
     if (group_.any(start_->continues_here())) saved_step_ = step;
     rank_.notify(fmt::format("continuing from {}, after step {}", start->folder().string(), step));
   }
@@ -71,6 +78,8 @@ void Checkpoints::load(zero::Engine& engine) {
                                    .drops_old_moments = job_.save.only_model,
                                    .before_publish = [this] { record_->check_folder(); }};
   if (run_->graph) options.attachments[onnx::kSkeletonFile] = skeleton_;
+  if (base_ && rank_.leads())
+    options.attachments[checkpoint::kPlanFile] = adapter_export_plan(*run_, base_->checksums());
   rank_.writer->open(engine, folder_, std::move(options));
 }
 
@@ -82,6 +91,7 @@ void Checkpoints::save(std::int64_t step, const LoopValues& values, bool tempora
   manifest.global_batch = run_->job.batch.global;
   if (identity_) manifest.run = identity_->facts();
   manifest.values = values;
+  if (base_) base_->leave_out(manifest);
   if (best_) best_->record(manifest);
   rank_.writer->save(
       {.manifest = std::move(manifest), .best = best_ ? best_->step_in_folder() : std::nullopt});
@@ -119,23 +129,30 @@ void Checkpoints::load_best() {
     throw InputError("the best checkpoint cannot be loaded: {}, or remove load_best_model_at_end",
                      error.what());
   }
-  engine_->load_state(std::bind_front(&checkpoint::Reader::read, reader.get()), /*with_moments=*/false,
-                      rank_.progress);
+  if (base_) {
+    base_->load_adapter(*engine_, *reader, rank_.progress);
+  } else {
+    engine_->load_state(std::bind_front(&checkpoint::Reader::read, reader.get()), /*with_moments=*/false,
+                        rank_.progress);
+  }
 }
 
 checkpoint::ModelExport Checkpoints::model_export() const {
   checkpoint::ModelExport model{
       .parameters = run_->shapes(), .type = float_type(job_.export_dtype), .attachments = attachments_};
   if (run_->graph) onnx::export_as_graph(model, skeleton_);
+  if (run_->adapter) export_only_adapter(*run_, model);
   return model;
 }
 
 void Checkpoints::export_model(std::int64_t step) {
   group_.on_rank_zero([&] { confirm_folder(); });
   checkpoint::FileClaims unused;
-  checkpoint::export_model(folder_, model_export(), engine_->owned_state(),
-                           std::bind_front(&zero::Engine::read_state, engine_), group_,
-                           model_ ? model_->claims() : unused, rank_.progress, rank_.notify);
+  std::vector<StateRange> owned = engine_->owned_state();
+  StateReader read = std::bind_front(&zero::Engine::read_state, engine_);
+  if (run_->adapter) export_only_adapter(*run_, owned, read);
+  checkpoint::export_model(folder_, model_export(), owned, read, group_, model_ ? model_->claims() : unused,
+                           rank_.progress, rank_.notify);
   if (model_) model_->record(step);
 }
 

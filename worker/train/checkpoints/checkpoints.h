@@ -7,6 +7,7 @@
 
 #include "worker/train/checkpoints/best_checkpoint.h"
 #include "worker/train/checkpoints/folder_model.h"
+#include "worker/train/checkpoints/frozen_base.h"
 #include "worker/train/checkpoints/run_start.h"
 
 namespace shardrun::worker {
@@ -51,7 +52,7 @@ class Checkpoints {
   /// then on.
   void load_best();
 
-  /// Writes config.json, model.safetensors or model.onnx, and the tokenizer's files into output_dir, after
+  /// Writes the model or its adapter, with the configuration and the tokenizer, into output_dir, after
   /// load(). Blocks for the other ranks.
   void export_model(std::int64_t step);
   /// The export replaces the initial weights, so a restart after it needs a checkpoint.
@@ -75,6 +76,8 @@ class Checkpoints {
   const Workload* run_ = nullptr;
   /// Of an ONNX graph: what to export, without its weights' values.
   std::string skeleton_;
+  /// Only with an adapter.
+  std::optional<FrozenBase> base_;
   bool in_place_ = false;
   zero::Engine* engine_ = nullptr;
 

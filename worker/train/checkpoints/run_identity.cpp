@@ -20,6 +20,7 @@
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/optim/schedule.h"
 #include "runtime/optim/update.h"
+#include "worker/train/checkpoints/adapter_export.h"
 
 namespace shardrun::worker {
 namespace {
@@ -36,6 +37,7 @@ constexpr const char* kData = "training_data";
 constexpr const char* kTask = "task";
 constexpr const char* kMicroBatch = "per_device_train_batch_size";
 constexpr const char* kOptimizer = "optimizer";
+constexpr const char* kAdapter = "adapter";
 constexpr const char* kInPlace = "in output_dir";
 constexpr const char* kBestModel = "exported_model";
 constexpr std::string_view kCommitOf = "commit of ";
@@ -137,11 +139,12 @@ bool trains_in_place(const Workload& run) {
          (!run.graph || run.graph->file().filename() == onnx::kGraphFile);
 }
 
-RunIdentity::RunIdentity(const Workload& run, const TrainingSettings& settings, std::string exported_config)
+RunIdentity::RunIdentity(const Workload& run, const TrainingSettings& settings, std::string exported_config,
+                         const std::string& base_checksum)
     : run_(run),
       settings_(settings),
       exported_config_(std::move(exported_config)),
-      facts_{{kWeights, weights_fingerprint(run)},
+      facts_{{kWeights, weights_fingerprint(run) + base_checksum},
              {kData, fmt::format("{:016x}", run.data.train->fingerprint())},
              {kTask, config::name_of(run.data.task)},
              {kOptimizer, optimizer_name(run.job)},
@@ -149,6 +152,7 @@ RunIdentity::RunIdentity(const Workload& run, const TrainingSettings& settings, 
              {kSampleOrder[1], std::to_string(run.job.data.seed)},
              {kSampleOrder[2], run.job.data.shuffle ? "random" : "sequential"},
              {kSampleOrder[3], run.job.data.drop_last ? "true" : "false"}} {
+  if (run.adapter) facts_[kAdapter] = describe_adapter(run);
   settings.add_to(facts_, run.job.batch.global);
   json config = json::parse(run.description.config_json);
   for (const std::string_view key : kIdleConfigKeys) config.erase(key);
@@ -192,8 +196,15 @@ std::string RunIdentity::model_difference(const checkpoint::Reader& checkpoint) 
     return fmt::format("the task is {} there and {} here", fact(manifest.run, kTask), facts_.at(kTask));
   }
   std::string difference = config_difference(read_file(checkpoint.folder() / checkpoint::kConfigFile));
-  if (difference.empty()) difference = shape_difference(manifest, run_.shapes());
-  if (difference.empty() && fact(manifest.run, kWeights) != facts_.at(kWeights)) {
+  if (const std::string was = fact(manifest.run, kAdapter, "none"), is = fact(facts_, kAdapter, "none");
+      difference.empty() && was != is) {
+    difference = fmt::format("the adapter is [{}] there and [{}] here", was, is);
+  }
+  // Which tensors the checkpoint of an adapter holds depends on the base, so that is compared first.
+  const bool same_weights = fact(manifest.run, kWeights) == facts_.at(kWeights);
+  if (difference.empty() && (same_weights || !run_.adapter))
+    difference = shape_difference(manifest, saved_shapes(run_));
+  if (difference.empty() && !same_weights) {
     difference = fact(manifest.run, kSource) == facts_.at(kSource)
                      ? fmt::format("the pretrained weights in {} have changed since", facts_.at(kSource))
                      : fmt::format("it began from {}, and {} has other weights", fact(manifest.run, kSource),

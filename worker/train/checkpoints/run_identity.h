@@ -23,9 +23,10 @@ bool trains_in_place(const Workload& run);
 /// What makes a job the same run as the one that wrote a checkpoint or a model.
 class RunIdentity {
  public:
-  /// Samples the pretrained weights. `exported_config` is the config.json that the job would export. The
-  /// other two arguments must outlive it.
-  RunIdentity(const Workload& run, const TrainingSettings& settings, std::string exported_config);
+  /// Samples the pretrained weights. `exported_config` is the config.json that the job would export. With
+  /// an adapter, `base_checksum` is that of the FrozenBase. The first two arguments must outlive it.
+  RunIdentity(const Workload& run, const TrainingSettings& settings, std::string exported_config,
+              const std::string& base_checksum);
 
   /// For the manifest's `run`.
   const RunFacts& facts() const { return facts_; }
