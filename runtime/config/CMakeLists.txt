@@ -1,6 +1,6 @@
 shardrun_library(config
   SOURCES
-    accelerate_keys.cpp batch.cpp data.cpp deepspeed_keys.cpp engine.cpp help.cpp hyperparameters.cpp job_keys.cpp
+    accelerate_keys.cpp batch.cpp chat.cpp data.cpp deepspeed_keys.cpp engine.cpp help.cpp hyperparameters.cpp job_keys.cpp
     keys.cpp launch.cpp lora.cpp optimizer.cpp output.cpp reader.cpp resolve.cpp schedule.cpp settings.cpp sharding.cpp
     source.cpp syntax.cpp values.cpp
   PUBLIC shardrun::base shardrun::optimizers)

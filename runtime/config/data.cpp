@@ -110,12 +110,14 @@ void infer_task(Settings& settings) {
     const bool language = settings.has("task") && settings.text("task").ends_with("_lm");
     if (!language) settings.imply("task", "classification", "do_regression");
   }
+  infer_task_from_chat_keys(settings);
   match_keys_to_task(settings);
 }
 
 DataConfig data_of(Settings& settings) {
   auto data = read_fields<DataConfig>(settings);
   choose_files(settings, data);
+  read_chat_keys(settings, data);
   for (const LanguageKey& key : kLanguageKeys) {
     if (!settings.has(key.name)) continue;
     const bool decides = !key.task.empty() || is_changed(settings, key.name);

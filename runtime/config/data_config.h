@@ -45,6 +45,17 @@ struct ChatConfig {
   bool assistant_only_loss = false;
   /// A Jinja file, or a model whose tokenizer has a template. Empty: the model's own template.
   std::string template_path;
+  /// Empty: the tokenizer's own.
+  std::string eos_token;
+  /// The column of the text, unless the rows are chats or have completions. Empty: it is inferred.
+  std::string text_field;
+  /// As in TRL, a causal model's texts are not joined into blocks. Each is a row, and ends with the EOS
+  /// token.
+  bool whole_texts = false;
+  /// The key that gave `max_seq_length`, if it has another name.
+  std::string length_key;
+  /// What a template prints for today, as YYYY-MM-DD. Empty: the local date.
+  std::string date;
 };
 
 struct Seq2SeqConfig {

@@ -82,7 +82,8 @@ void add_data_keys(KeyTable& t) {
   t.honoured("max_eval_samples", kPositiveCount, "", "Evaluate on this many of the first rows");
   t.honoured("max_predict_samples", kPositiveCount, "", "Predict for this many of the first rows");
   t.honoured("preprocessing_num_workers", {Shape::kInteger, 0, 1024}, "",
-             "Threads that tokenise. The default is one for each core, up to 16", &DataConfig::threads);
+             "Threads that tokenise. The default is one for each core, up to 16", &DataConfig::threads,
+             Also{"dataset_num_proc"});
   t.honoured("data_cache_dir", kPath, "",
              "Where tokenised rows are kept, in place of ~/.cache/shardrun/data");
   t.honoured("overwrite_cache", kBoolean, "false", "Tokenise again, whatever the cache holds",
@@ -109,6 +110,8 @@ void add_data_keys(KeyTable& t) {
              &DataConfig::keep_linebreaks);
   t.honoured("mlm_probability", {.shape = Shape::kNumber, .min = 0, .max = 1, .excludes_min = true}, "0.15",
              "The share of tokens that are masked", &DataConfig::mlm_probability, kCompares);
+
+  add_chat_keys(t);
 
   t.group("Seeds and the order of rows", kSkips);
   t.honoured("seed", kSeed, "42", "The seed of new weights, dropout and the order of rows", &Job::seed,

@@ -32,6 +32,9 @@ void infer_task(Settings& settings);
 
 LaunchConfig launch_of(Settings& settings);
 ClusterConfig cluster_of(Settings& settings);
+/// The keys of chats and packing are for causal_lm alone.
+void infer_task_from_chat_keys(Settings& settings);
+void read_chat_keys(Settings& settings, DataConfig& data);
 DataConfig data_of(Settings& settings);
 /// Unset without use_peft.
 std::optional<LoraConfig> lora_of(Settings& settings);

@@ -95,6 +95,8 @@ std::string Reader::problems() const {
 }
 
 void Reader::read_value(const Key& key, const Json& value, const std::string& source, const Place& place) {
+  // In TRL, None is not this key's default: it means that rows are not cut.
+  if (key.name == "max_length" && value.is_null()) return read_value(key, kMaxCount, source, place);
   if (is_absent(key, value, place)) return;
   const bool may_be_auto = place.origin == Origin::kDeepSpeedFile || place.origin == Origin::kAccelerateFile;
   const bool automatic = may_be_auto && is_word(value, "auto");

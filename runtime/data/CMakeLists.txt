@@ -8,6 +8,7 @@ shardrun_library(data
   SOURCES
     classes.cpp collate.cpp dataset.cpp label_checks.cpp labels.cpp layout.cpp parallel_reader.cpp preparation.cpp
     row_builder.cpp sampler.cpp unicode.cpp
+    chat/chat_rows.cpp chat/columns.cpp chat/renderer.cpp chat/spellings.cpp chat/templates.cpp packing.cpp
     cache/folder.cpp cache/key.cpp cache/row_file.cpp
     formats/byte_stream.cpp formats/delimited.cpp formats/fields.cpp formats/header.cpp formats/json_records.cpp
     formats/open.cpp formats/records.cpp formats/text_stream.cpp

@@ -94,11 +94,16 @@ void label_tokens(const std::vector<Sample>& samples, const Summary& summary, do
 
 Batch Dataset::batch(std::span<const std::int64_t> indices, std::uint64_t seed) const {
   const Summary& summary = file_->summary();
-  Batch batch{
-      .rows = std::ssize(indices), .length = collation_.min_length, .feature_count = summary.format.features};
-  std::vector<Sample> samples;
+  std::vector<std::int64_t> rows;
   for (const std::int64_t index : indices) {
     if (index < 0 || index >= size()) throw Error("there is no row {} among the data's {}", index, size());
+    const auto [first, end] = part_.bins > 0 ? file_->bin(part_, index) : std::pair(index, index + 1);
+    for (std::int64_t row = first; row < end; ++row) rows.push_back(row);
+  }
+  Batch batch{
+      .rows = std::ssize(rows), .length = collation_.min_length, .feature_count = summary.format.features};
+  std::vector<Sample> samples;
+  for (const std::int64_t index : rows) {
     const Row row = file_->row(part_, index);
     const std::span<const Word> words = file_->words(row);
     samples.push_back({index, row.length, row.label, {words.begin(), words.end()}});

@@ -5,7 +5,9 @@
 
 #include <malloc.h>
 
+#include "runtime/base/seeds.h"
 #include "runtime/data/cache/folder.h"
+#include "runtime/data/chat/templates.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/limits.h"
 #include "runtime/data/preparation.h"
@@ -13,13 +15,19 @@
 namespace shardrun::data {
 namespace {
 
-std::shared_ptr<const RowFile> find_or_prepare(const Request& request, const Progress& progress,
+/// If `dated`, rows of another date are kept apart.
+std::shared_ptr<const RowFile> find_or_prepare(const Request& request, bool dated, const Progress& progress,
                                                const Notify& notify) {
-  const std::optional<CacheKey> key = cache_key(request);
+  const auto key_now = [&] {
+    std::optional<CacheKey> key = cache_key(request);
+    if (key && dated) key->subject = derive_seed(key->subject, request.config.chat.date);
+    return key;
+  };
+  const std::optional<CacheKey> key = key_now();
   const WriteRows write = [&](const File& file, const Progress& report) {
     prepare_rows(request, file, report, notify);
     ::malloc_trim(0);
-    if (cache_key(request) != key) {
+    if (key_now() != key) {
       throw InputError(
           "the data or the tokenizer changed while it was being read; start again once it is written");
     }
@@ -47,7 +55,13 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
     if (said.insert(line).second) notify(line);
   };
   if (!task && !config.language_key.empty()) task = language_task_of(model, config.language_key);
-  const auto file = find_or_prepare({config, task, model, tokenizer_folder}, progress, notify_once);
+  Request request{config, task, model, tokenizer_folder};
+  std::string& date = request.config.chat.date;
+  if (date.empty()) date = today();
+  // Only the rows show whether they depend on the date, and the others stay valid from day to day.
+  auto file = find_or_prepare(request, /*dated=*/false, progress, notify_once);
+  if (const std::string& printed = file->summary().chat.date; !printed.empty() && printed != date)
+    file = find_or_prepare(request, /*dated=*/true, progress, notify_once);
   const Summary& summary = file->summary();
   for (const std::string& line : summary.notes) notify_once(line);
   if (summary.task == config::Task::kMaskedLm && summary.format.token_labels &&
@@ -72,7 +86,9 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
           dataset(summary.test, false),
           summary.label_names,
           summary.vocab_size,
-          summary.ready_rows};
+          summary.ready_rows,
+          0,
+          summary.chat};
 }
 
 Data assume(const config::DataConfig& config, std::optional<config::Task> task, const ModelFacts& model) {

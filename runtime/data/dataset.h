@@ -31,10 +31,12 @@ class Dataset {
   Dataset(std::shared_ptr<const RowFile> file, const Part& part, const Collation& collation)
       : file_(std::move(file)), part_(part), collation_(collation) {}
 
-  std::int64_t size() const { return part_.rows; }
+  /// The number of samples. A sample is a row, or with packing a bin, which a batch holds as its separate
+  /// rows.
+  std::int64_t size() const { return part_.bins > 0 ? part_.bins : part_.rows; }
   /// A masked language model's masks are a function of `seed` and the row.
   Batch batch(std::span<const std::int64_t> indices, std::uint64_t seed) const;
-  /// The longest row's tokens, or vectors.
+  /// The longest sample's tokens, or vectors.
   std::int64_t max_length() const { return part_.max_length; }
   /// A hash of the tokenised rows and labels.
   std::uint64_t fingerprint() const { return part_.fingerprint; }
@@ -59,6 +61,7 @@ struct Data {
   bool ready_rows = false;
   /// Not 0: no file was read, and rows are assumed to be this long.
   std::int64_t assumed_length = 0;
+  ChatSummary chat;
 };
 
 /// Reads, tokenises and checks every row, or maps the cache of an earlier call. Throws InputError.

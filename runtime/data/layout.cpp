@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/base/text.h"
+#include "runtime/data/chat/columns.h"
 #include "runtime/data/unicode.h"
 
 namespace shardrun::data {
@@ -232,6 +233,12 @@ void find_input(const Record& first, const Request& request, Layout& layout) {
   if (request.model.features != 0) {
     layout.input = Input::kVectors;
     layout.input_columns = {vector_column(first, request, layout)};
+  } else if (find_chat_columns(first, request, layout)) {
+    return;
+  } else if (const std::string& field = request.config.chat.text_field;
+             named.empty() && !field.empty() && (field != "text" || !among(first.columns, "completion"))) {
+    require_column(first, "dataset_text_field", field);
+    layout.input_columns = {field};
   } else if (has_completions(first, request, layout)) {
     layout.input = Input::kCompletion;
     layout.input_columns = {"prompt", "completion"};
@@ -258,6 +265,13 @@ void check_keys(const Record& first, const config::DataConfig& config, const Lay
     throw InputError(
         "completion_only_loss is true, but the rows of {} are not read as prompts and completions: their "
         "columns are {}; name two columns prompt and completion, or remove the key",
+        first.place.file->string(), shown(first.columns));
+  }
+  if (config.chat.assistant_only_loss && layout.input != Input::kChat) {
+    throw InputError(
+        "assistant_only_loss is true, but the rows of {} are not read as chats: their columns are {}; give "
+        "them "
+        "a list of messages, or remove the key",
         first.place.file->string(), shown(first.columns));
   }
   if (config.text_column_delimiter && (layout.input != Input::kText || layout.input_columns.size() < 2)) {
@@ -307,7 +321,7 @@ Layout find_layout(const Record& first, const Request& request, bool labelled, c
   if (layout.input == Input::kCompletion) {
     layout.language_task = Task::kCausalLm;
     layout.format.token_labels = config.completion_only_loss.value_or(true);
-  } else if (layout.input != Input::kVectors &&
+  } else if (layout.input != Input::kVectors && layout.input != Input::kChat &&
              (task ? is_language_task(task) : infer_language_model(first, layout, model))) {
     layout.language_task =
         task ? *task : language_task_of(model, "the data has no column with a label for each row");
@@ -327,7 +341,7 @@ Layout find_layout(const Record& first, const Request& request, bool labelled, c
     if (layout.input_columns.empty()) infer_text_columns(first, layout, notify);
     if (layout.language_task) drop_label_column(config, layout);
   }
-  notify(describe_columns(layout, labelled));
+  notify(layout.input == Input::kChat ? describe_chat(layout, config) : describe_columns(layout, labelled));
   check_keys(first, config, layout, notify);
   return layout;
 }
@@ -342,6 +356,7 @@ void check_passed_over(const Record& record, const Layout& layout) {
 
 Names usual_columns() {
   Names names{"label", "labels", "input_ids", "features", "prompt", "completion", "id", "idx", "index"};
+  names.insert(names.end(), {"messages", "conversations", "instruction"});
   for (const Names& texts : usual_texts()) {
     std::ranges::copy_if(texts, std::back_inserter(names),
                          [&](const auto& name) { return !among(names, name); });

@@ -17,14 +17,14 @@ namespace shardrun::data {
 inline constexpr std::int64_t kUsualSampleLength = 128;
 inline constexpr std::int64_t kUsualBlockLength = 1024;
 
-enum class Input { kText, kCompletion, kIds, kVectors };
+enum class Input { kText, kCompletion, kChat, kIds, kVectors };
 
 /// What the columns of a job's files are for.
 struct Layout {
   Input input = Input::kText;
   /// Set for a language model. Otherwise each row has one label, and the labels decide the task.
   std::optional<config::Task> language_task;
-  /// Of the text, of the prompt and the completion, or of the vectors. Empty for input_ids.
+  /// Of the text, of the messages, of the prompt and the completion, or of the vectors. Empty for input_ids.
   std::vector<std::string> input_columns;
   /// Of the rows' labels, or of the tokens'. Empty when a language model makes its own.
   std::string label_column;

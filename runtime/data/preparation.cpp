@@ -6,10 +6,13 @@
 
 #include "runtime/base/host_cores.h"
 #include "runtime/data/cache/row_file.h"
+#include "runtime/data/chat/chat_rows.h"
+#include "runtime/data/chat/templates.h"
 #include "runtime/data/classes.h"
 #include "runtime/data/formats/open.h"
 #include "runtime/data/labels.h"
 #include "runtime/data/layout.h"
+#include "runtime/data/packing.h"
 #include "runtime/data/parallel_reader.h"
 #include "runtime/data/row_builder.h"
 
@@ -97,15 +100,16 @@ class Preparation {
     // run_mlm.py has no keep_linebreaks, and never keeps them.
     const bool causal =
         task ? task == Task::kCausalLm : std::ranges::count(model_.tasks, Task::kCausalLm) > 0;
-    ReadOptions options{.named_columns = config_.text_column_names,
-                        .usual_columns = usual_columns(),
-                        .text_columns = config_.text_column_names,
-                        .earlier_columns = first_columns_,
-                        .needs_labels = task && !is_language_task(task),
-                        .may_have_labels = !is_language_task(task),
-                        .keep_linebreaks = config_.keep_linebreaks.value_or(true) && causal && labelled,
-                        .progress = progress_,
-                        .notify = notify_};
+    ReadOptions options{
+        .named_columns = config_.text_column_names,
+        .usual_columns = usual_columns(),
+        .text_columns = config_.text_column_names,
+        .earlier_columns = first_columns_,
+        .needs_labels = task && !is_language_task(task),
+        .may_have_labels = !is_language_task(task),
+        .keep_linebreaks = config_.keep_linebreaks.value_or(!config_.chat.whole_texts) && causal && labelled,
+        .progress = progress_,
+        .notify = notify_};
     if (labelled && !config_.label_column_name.empty())
       options.named_columns.push_back(config_.label_column_name);
     return options;
@@ -127,6 +131,7 @@ class Preparation {
     };
     const auto collect = [&](std::span<const Record> records, const Rows& rows) {
       if (records.empty()) return;
+      tell_of(rows);
       add_drafts(records, rows, labelled && !layout_->language_task);
       progress_((layout_->ready() ? "reading " : "tokenising ") + name, source.bytes_read(), source.bytes());
     };
@@ -139,8 +144,20 @@ class Preparation {
     if (layout_->input == Input::kVectors) return add_vector_row(record, *layout_, model_, rows);
     std::optional<Tokenizer>& tokenizer = tokenizers_[thread];
     if (!tokenizer) tokenizer.emplace(*tokenizer_);
+    if (chats_) return chats_->add(record, thread, *tokenizer, rows);
     const auto add = layout_->input == Input::kText ? add_text_row : add_completion_row;
     add(record, *layout_, model_, text_options_, *tokenizer, rows);
+  }
+
+  void tell_of(const Rows& rows) {
+    if (spellings_ && !has_shown_a_row_) {
+      const std::string row = spellings_->show_a_row(rows, layout_->format);
+      has_shown_a_row_ = !row.empty();
+      if (has_shown_a_row_) notify_("a row, with its trained tokens in ⟦ ⟧: " + row);
+    }
+    for (const std::string& note : rows.notes) {
+      if (std::ranges::count(summary_.notes, note) == 0) notify_(note);
+    }
   }
 
   void add_drafts(std::span<const Record> records, const Rows& rows, bool row_labels) {
@@ -167,7 +184,7 @@ class Preparation {
     if (!given || length <= *given) return;
     record.place.fail(
         "the row's length is {}, but {} is {}, and ready rows are never cut; shorten them, or remove the key",
-        length, config_.block_size ? "block_size" : "max_seq_length", *given);
+        length, name_of_length(config_.block_size.has_value()), *given);
   }
 
   /// run_clm.py and run_mlm.py give the model a row for each of the tokenizer's ids. The classifiers' scripts
@@ -199,30 +216,48 @@ class Preparation {
       notify_("token_type_ids is ignored: the model has no token types");
     }
     summary_.ready_rows = layout_->ready();
+    summary_.chat = chat_replacements(config_.chat);
     if (layout_->ready()) return;
     tokenizer_.emplace(request_.tokenizer_folder);
     make_room_for_added_tokens();
     if (std::ranges::count(model_.tasks, Task::kCausalLm) > 0) find_frame(*tokenizer_, text_options_);
-    if (layout_->input == Input::kCompletion && !tokenizer_->end_id()) {
+    check_borrowed_tokens(config_.chat, summary_.chat.chat_template, *tokenizer_);
+    text_options_.eos_id = eos_id_of(*tokenizer_, summary_.chat.eos_token);
+    text_options_.whole_texts = config_.chat.whole_texts && layout_->language_task == Task::kCausalLm;
+    if (layout_->input == Input::kCompletion && !text_options_.eos_id) {
       notify_("the tokenizer has no eos_token, so nothing marks the end of a completion");
     }
     text_options_.delimiter = config_.text_column_delimiter;
-    const bool in_blocks = layout_->input == Input::kText && layout_->language_task && !config_.line_by_line;
+    const bool in_blocks = layout_->input == Input::kText && layout_->language_task &&
+                           !config_.line_by_line && !text_options_.whole_texts;
     (in_blocks ? block_length_ : text_options_.max_length) = row_length();
+    if (layout_->input == Input::kCompletion || layout_->input == Input::kChat)
+      spellings_.emplace(request_.tokenizer_folder);
+    if (layout_->input != Input::kChat) return;
+    chats_.emplace(ChatRows::Options{request_, *layout_, model_, *spellings_, *text_options_.max_length,
+                                     std::ssize(tokenizers_)},
+                   *tokenizer_, summary_.chat, notify_);
+  }
+
+  std::string_view name_of_length(bool block_size) const {
+    if (block_size) return "block_size";
+    return config_.chat.length_key.empty() ? std::string_view("max_seq_length") : config_.chat.length_key;
   }
 
   std::string_view length_key() const {
+    const bool as_in_trl = layout_->input == Input::kChat || text_options_.whole_texts;
+    if (as_in_trl && !config_.block_size && !config_.max_seq_length) return "max_length";
     const bool block_size = layout_->language_task == Task::kCausalLm
                                 ? config_.block_size || !config_.max_seq_length
                                 : layout_->language_task && config_.block_size && !config_.max_seq_length;
-    return block_size ? "block_size" : "max_seq_length";
+    return name_of_length(block_size);
   }
 
   std::int64_t row_length() const {
     const std::int64_t limit = std::min(tokenizer_->max_length(), length_limit(model_));
     const auto given = length_key() == "block_size" ? config_.block_size : config_.max_seq_length;
     if (!given && model_.fixed_length > 0) return limit;
-    if (!given && layout_->language_task == Task::kCausalLm && limit > kUsualBlockLength &&
+    if (!given && length_key() == "block_size" && limit > kUsualBlockLength &&
         limit == tokenizer_->max_length() && model_.max_positions > 0) {
       notify_(fmt::format("block_size is {} by default; run_clm.py would take the tokenizer's limit, {}",
                           kUsualBlockLength, limit));
@@ -342,31 +377,46 @@ class Preparation {
     }
   }
 
+  std::int64_t bin_length() const {
+    const std::int64_t wanted =
+        config_.block_size.value_or(config_.max_seq_length.value_or(kUsualBlockLength));
+    return text_options_.max_length.value_or(std::min(wanted, length_limit(model_)));
+  }
+
   void write_samples(const Selection& drafts, std::int64_t max_rows, std::string_view purpose,
                      bool row_labels) {
     std::int64_t rows = 0;
     std::int64_t cut = 0;
     std::int64_t unlabelled = 0;
+    // An evaluation has the same loss either way, and without bins it counts rows.
+    std::optional<Packer> packer;
+    if (config_.packing && purpose == "training") packer.emplace(writer_, bin_length());
+    const bool chats = layout_->input == Input::kChat;
     for (std::int64_t index = drafts.begin; index < drafts.end && rows < max_rows; ++index) {
       const Draft draft = draft_at(index);
       if (!drafts.has(index) || draft.facts.length == 0) continue;
-      writer_.add_row({draft.begin, draft.facts.length, row_labels ? label_of(draft.label) : 0});
+      const Row row{draft.begin, draft.facts.length, row_labels ? label_of(draft.label) : 0};
+      if (!chats || !draft.facts.unlabelled) packer ? packer->add(row) : writer_.add_row(row);
       ++rows;
       cut += draft.facts.cut ? 1 : 0;
       unlabelled += draft.facts.unlabelled ? 1 : 0;
     }
     if (rows == 0) throw InputError("the {} data has no row with any text", purpose);
-    if (unlabelled == rows && layout_->input == Input::kCompletion) {
-      throw InputError("no {} row has any of its completion in its first {} tokens; raise {}", purpose,
-                       *text_options_.max_length, length_key());
+    if (unlabelled == rows && (chats || layout_->input == Input::kCompletion)) {
+      throw InputError(
+          "no {} row has any of its {} in its first {} tokens, so there is nothing to learn; raise {}",
+          purpose, chats ? "answer" : "completion", *text_options_.max_length, length_key());
     }
     if (unlabelled == rows) {
       throw InputError("all labels of the {} data are -100, so it has no loss; label some tokens", purpose);
     }
+    if (packer) notify_(packer->finish());
     if (cut == 0) return;
+    const std::string_view fate =
+        chats ? "keep none of their answer, and are left out" : "keep none of their completion";
     notify_(fmt::format("{} of the {} {} rows are cut to {} tokens ({}){}", cut, rows, purpose,
                         *text_options_.max_length, length_key(),
-                        unlabelled > 0 ? fmt::format("; {} keep none of their completion", unlabelled) : ""));
+                        unlabelled > 0 ? fmt::format("; {} {}", unlabelled, fate) : ""));
   }
 
   const Request& request_;
@@ -383,6 +433,9 @@ class Preparation {
   std::optional<Tokenizer> tokenizer_;
   TextOptions text_options_;
   std::optional<std::int64_t> block_length_;
+  std::optional<Spellings> spellings_;
+  std::optional<ChatRows> chats_;
+  bool has_shown_a_row_ = false;
   /// The vocabulary of a classifier has room for added tokens, and no row so far has one.
   bool added_ids_unused_ = false;
   /// A copy for each thread, made when it first has work.

@@ -7,6 +7,7 @@
 #include <limits>
 #include <span>
 
+#include "runtime/data/chat/columns.h"
 #include "runtime/data/formats/readers.h"
 #include "runtime/data/unicode.h"
 
@@ -125,15 +126,40 @@ bool encode_framed(std::string_view first, std::optional<std::string_view> secon
 
 const std::string& text_of(const Record& record, const std::string& column) {
   const Cell& cell = record.at(column);
-  if (cell.kind == Cell::Kind::kOther && cell.text == Cell::kMessages) {
-    record.place.fail("{:?} is a list of messages; apply the model's chat template first, and save the text",
-                      column);
+  if (cell.kind == Cell::Kind::kOther && has_messages(&cell)) {
+    record.place.fail(
+        "{:?} is a list of messages, but a chat template is applied only for the task causal_lm, and only if "
+        "the first row has messages too",
+        column);
   }
   if (cell.kind != Cell::Kind::kScalar) {
     record.place.fail("{:?} is {}, not text; correct it, or set text_column_names", column, cell.shown());
   }
   return cell.text;
 }
+
+/// A CSV file holds them as JSON text.
+Cell vectors_of(const Record& record, const std::string& column) {
+  const Cell& given = record.at(column);
+  Cell cell = given.kind == Cell::Kind::kScalar ? parse_cell(given.text) : given;
+  if (cell.kind != Cell::Kind::kNumbers || cell.numbers.empty()) {
+    record.place.fail("{:?} is {}; it must be a list of vectors, such as [[0.5, 1], [2, 0]]", column,
+                      (cell.kind == Cell::Kind::kOther ? cell : given).shown());
+  }
+  return cell;
+}
+
+/// Appends the EOS token if it is missing, and then cuts the row. Returns whether anything was cut.
+bool end_and_cut(const TextOptions& options, std::vector<Token>& tokens) {
+  const std::optional<std::int32_t> end = options.eos_id;
+  if (end && (tokens.empty() || tokens.back().id != *end))
+    tokens.push_back({.id = static_cast<std::uint32_t>(*end)});
+  const bool cut = std::ssize(tokens) > *options.max_length;
+  if (cut) tokens.resize(*options.max_length);
+  return cut;
+}
+
+}  // namespace
 
 void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token> tokens) {
   for (Token& token : tokens) {
@@ -152,25 +178,12 @@ void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token
   }
 }
 
-/// A CSV file holds them as JSON text.
-Cell vectors_of(const Record& record, const std::string& column) {
-  const Cell& given = record.at(column);
-  Cell cell = given.kind == Cell::Kind::kScalar ? parse_cell(given.text) : given;
-  if (cell.kind != Cell::Kind::kNumbers || cell.numbers.empty()) {
-    record.place.fail("{:?} is {}; it must be a list of vectors, such as [[0.5, 1], [2, 0]]", column,
-                      (cell.kind == Cell::Kind::kOther ? cell : given).shown());
-  }
-  return cell;
-}
-
 void add_row(std::span<const Token> tokens, const Integers& labels, bool cut, Rows& rows) {
   for (const Token token : tokens) rows.words.push_back(std::bit_cast<Word>(token));
   for (const std::int64_t label : labels) rows.words.push_back(static_cast<Word>(label));
   const bool unlabelled = !labels.empty() && std::ranges::count(labels, kNoLabel) == std::ssize(labels);
   rows.facts.push_back({static_cast<std::uint32_t>(tokens.size()), cut, unlabelled});
 }
-
-}  // namespace
 
 void find_frame(Tokenizer& tokenizer, TextOptions& options) {
   std::vector<Token> frame;
@@ -259,8 +272,9 @@ void add_text_row(const Record& record, const Layout& layout, const ModelFacts& 
   }
   std::vector<Token> tokens;
   const bool blank_sample = layout.language_task && options.max_length && trim(text).empty();
-  const bool cut =
-      !blank_sample && encode_framed(text, second, options.max_length, options, tokenizer, tokens);
+  const std::optional<std::int64_t> limit = options.whole_texts ? std::nullopt : options.max_length;
+  bool cut = !blank_sample && encode_framed(text, second, limit, options, tokenizer, tokens);
+  if (options.whole_texts && !blank_sample) cut = end_and_cut(options, tokens);
   if (tokens.empty() && !layout.language_task) record.place.fail("the text has no tokens; remove the row");
   fit_to_model(record, model, tokens);
   add_row(tokens, {}, cut, rows);
@@ -274,12 +288,8 @@ void add_completion_row(const Record& record, const Layout& layout, const ModelF
   encode_framed(prompt, std::nullopt, std::nullopt, options, tokenizer, prompt_tokens);
   encode_framed(prompt + text_of(record, layout.input_columns[1]), std::nullopt, std::nullopt, options,
                 tokenizer, tokens);
-  const std::optional<std::int32_t> end = tokenizer.end_id();
-  if (end && (tokens.empty() || tokens.back().id != *end))
-    tokens.push_back({.id = static_cast<std::uint32_t>(*end)});
+  const bool cut = end_and_cut(options, tokens);
   if (tokens.empty()) record.place.fail("the text has no tokens; remove the row");
-  const bool cut = std::ssize(tokens) > *options.max_length;
-  if (cut) tokens.resize(*options.max_length);
   fit_to_model(record, model, tokens);
 
   // A token that spans the end of the prompt, as " the" does after a final space, is the completion's.

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "runtime/data/formats/records.h"
 #include "runtime/data/layout.h"
@@ -11,6 +13,12 @@
 
 /// Each adds a record as one row, and throws InputError for anything that the model could not take.
 namespace shardrun::data {
+
+/// Refuses ids and types that the model lacks, and clears the types for a model without any.
+void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token> tokens);
+
+/// `labels` is empty, or has one for each token.
+void add_row(std::span<const Token> tokens, const std::vector<std::int64_t>& labels, bool cut, Rows& rows);
 
 /// Adds a record that is already tokenised: its input_ids, and the lists that go with them.
 void add_ready_row(const Record& record, const Layout& layout, const ModelFacts& model, Rows& rows);
@@ -25,6 +33,9 @@ struct TextOptions {
   /// Tokens that the tokenizer adds, and that rendered chat text already has. A row gets each once.
   std::optional<std::int32_t> start_id;
   std::optional<std::int32_t> end_id;
+  /// What ends a completion, and with `whole_texts` every text.
+  std::optional<std::int32_t> eos_id;
+  bool whole_texts = false;
 };
 
 /// Sets `start_id` and `end_id`, where the tokenizer puts such tokens around every text.

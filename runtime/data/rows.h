@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <string>
 #include <vector>
 
 namespace shardrun::data {
@@ -44,6 +46,8 @@ struct RowFacts {
 struct Rows {
   std::vector<Word> words;
   std::vector<RowFacts> facts;
+  /// What the user should be told of them, once in a job.
+  std::set<std::string> notes;
 };
 
 }  // namespace shardrun::data

@@ -1,4 +1,5 @@
-set(sources data_files_test.cpp deepspeed_test.cpp job_test.cpp keys_page.cpp keys_test.cpp optimizers_test.cpp)
+set(sources chat_keys_test.cpp data_files_test.cpp deepspeed_test.cpp job_test.cpp keys_page.cpp keys_test.cpp
+  optimizers_test.cpp)
 if(NOT SHARDRUN_ENGINE_ONLY)
   list(APPEND sources accelerate_test.cpp)
 endif()

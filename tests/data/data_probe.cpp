@@ -81,6 +81,13 @@ config::DataConfig config_of(const Json& job) {
           .mlm_probability = job.value("mlm_probability", 0.15),
           .validation_split_percentage = job.value("validation_split_percentage", 0.0),
           .completion_only_loss = maybe<bool>(job, "completion_only_loss"),
+          .packing = job.value("packing", false),
+          .chat = config::ChatConfig{.assistant_only_loss = job.value("assistant_only_loss", false),
+                                     .template_path = job.value("chat_template_path", ""),
+                                     .eos_token = job.value("eos_token", ""),
+                                     .text_field = job.value("dataset_text_field", ""),
+                                     .whole_texts = job.value("whole_texts", false),
+                                     .date = job.value("date", "")},
           .cache_folders = files_of(job, "cache").paths,
           .overwrite_cache = job.value("overwrite_cache", false),
           .threads = job.value("threads", 2)};
@@ -132,6 +139,7 @@ Json describe(const Dataset* dataset, const Json& request) {
   std::iota(rows.begin(), rows.end(), 0);
   const Batch batch = dataset->batch(request.value("rows", rows), request.value("seed", 0));
   return {{"length", batch.length},
+          {"samples", dataset->size()},
           {"input_ids", batch.input_ids},
           {"attention_mask", batch.attention_mask},
           {"token_type_ids", batch.token_type_ids},
@@ -158,6 +166,7 @@ Json load_data(const Json& request) {
           {"label_names", data.label_names},
           {"vocab_size", data.vocab_size},
           {"notes", notes},
+          {"stop_ids", data.chat.stop_ids},
           {"train", describe(data.train.get(), request)},
           {"validation", describe(data.validation.get(), request)},
           {"test", describe(data.test.get(), request)},

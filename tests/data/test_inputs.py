@@ -148,12 +148,12 @@ def test_a_classifier_does_not_grow_to_another_models_tokenizer(tmp_path):
         )
 
 
-def test_lists_of_messages_are_refused(tmp_path):
+def test_lists_of_messages_are_refused_without_a_template(tmp_path):
     row = {
         "prompt": [{"role": "user", "content": "a"}],
         "completion": [{"role": "assistant", "content": "b"}],
     }
-    with pytest.raises(Refused, match="line 1: .*chat template"):
+    with pytest.raises(Refused, match="has no chat template"):
         load(write(tmp_path / "a.jsonl", [row]))
 
 

@@ -52,7 +52,8 @@ def predictions_and_labels(model, task, rows):
     ids = padded(rows, "input_ids", 0)
     logits = model(input_ids=ids, attention_mask=(ids != 0).long()).logits.float()
     if task == "causal_lm":
-        logits, labels = logits[:, :-1], padded(rows, "input_ids", -100)[:, 1:]
+        key = "labels" if "labels" in rows[0] else "input_ids"
+        logits, labels = logits[:, :-1], padded(rows, key, -100)[:, 1:]
     elif task == "masked_lm":
         labels = padded(rows, "labels", -100)
     else:

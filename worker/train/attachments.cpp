@@ -103,7 +103,9 @@ data::TokenizerUse tokenizer_use(const Workload& workload) {
                          .ready_rows = workload.data.ready_rows,
                          .drop_token_types = is_decoder(model.model_type),
                          .pad_on_the_right = workload.data.task != config::Task::kCausalLm,
-                         .usual_pad = model.facts.pad_token_id};
+                         .usual_pad = model.facts.pad_token_id,
+                         .chat_template = workload.data.chat.chat_template,
+                         .eos_token = workload.data.chat.eos_token};
   if (!reads_last_token(workload)) return use;
   const std::optional<std::int64_t> trained = model.facts.pad_token_id;
   if (is_overridden(workload, "pad_token_id")) {
@@ -148,8 +150,8 @@ json stored_generation_config(const Workload& workload, const json& config, cons
   return settings;
 }
 
-/// Generation stops at the tokenizer's end token, and still at those that it stopped at before, or else at
-/// those of config_overrides.
+/// Generation stops at the tokenizer's end token and at the end of a chat's turn, and still at those that it
+/// stopped at before, or else at those of config_overrides.
 void align_generation_config(const Workload& workload, const json& config,
                              const std::optional<SpecialIds>& ids, json& settings) {
   const auto set = [&](const char* key, const json& id) {
@@ -165,10 +167,15 @@ void align_generation_config(const Workload& workload, const json& config,
   }
   const json given = settings.value("eos_token_id", json());
   json stops = given.is_array() ? given : given.is_null() ? json::array() : json::array({given});
-  if (ids && ids->eos && std::find(stops.begin(), stops.end(), *ids->eos) == stops.end()) {
-    stops.insert(stops.begin(), *ids->eos);
-    settings["eos_token_id"] = std::move(stops);
+  const std::size_t given_stops = stops.size();
+  const auto lacks = [&](std::int64_t id) {
+    return std::find(stops.begin(), stops.end(), id) == stops.end();
+  };
+  if (ids && ids->eos && lacks(*ids->eos)) stops.insert(stops.begin(), *ids->eos);
+  for (const std::int64_t id : workload.data.chat.stop_ids) {
+    if (lacks(id)) stops.push_back(id);
   }
+  if (stops.size() > given_stops) settings["eos_token_id"] = std::move(stops);
 }
 
 }  // namespace

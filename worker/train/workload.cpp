@@ -13,6 +13,7 @@
 #include "runtime/models/remote_code.h"
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
+#include "worker/train/chat_files.h"
 #include "worker/train/evaluation.h"
 
 namespace shardrun::worker {
@@ -209,10 +210,13 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   const bool trains = !job.data.train_file.empty();
   stored.facts.new_head_allowed = trains && job.model.ignore_mismatched_sizes;
   workload.stored_vocab_size = stored.facts.vocab_size;
-  workload.data = options.read_data ? data::load(job.data, job.task, stored.facts, workload.tokenizer_folder,
-                                                 options.progress, options.notify)
-                                    : data::assume(job.data, job.task, stored.facts);
+  workload.data =
+      options.read_data
+          ? data::load(with_chat_files(job, options.progress, options.notify, options.team, workload.commits),
+                       job.task, stored.facts, workload.tokenizer_folder, options.progress, options.notify)
+          : data::assume(job.data, job.task, stored.facts);
   const data::Data& data = workload.data;
+  if (!data.chat.date.empty()) workload.commits[kTemplateDate] = data.chat.date;
   // A graph already holds what the model's own code computes.
   for (const auto& file :
        {graph ? std::filesystem::path() : files.config, files.tokenizer_folder / "tokenizer_config.json"}) {

@@ -31,6 +31,12 @@ std::string listed(const Values&... values) {
 int number_of(std::optional<config::Task> task) { return task ? static_cast<int>(*task) : -1; }
 
 // The bindings name every field, so that a new one cannot be forgotten here.
+std::string settings_of(const config::ChatConfig& config) {
+  const auto& [assistant_only_loss, template_path, eos_token, text_field, whole_texts, length_key, date] =
+      config;
+  return listed(assistant_only_loss, template_path, eos_token, text_field, whole_texts, length_key);
+}
+
 std::string settings_of(const config::DataConfig& config) {
   const auto& [train, validation, test, idle_train, language_key, default_language_key, texts, delimiter,
                label, max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line,
@@ -39,7 +45,7 @@ std::string settings_of(const config::DataConfig& config) {
                overwrite_cache, threads] = config;
   return listed(train.paths, validation.paths, test.paths, idle_train.paths, texts, delimiter, label,
                 max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line, keep_linebreaks,
-                held_out, completion_only_loss, default_language_key.empty());
+                held_out, completion_only_loss, packing, settings_of(chat), default_language_key.empty());
 }
 
 std::string facts_of(const ModelFacts& model) {
@@ -60,7 +66,7 @@ std::optional<CacheKey> cache_key(const Request& request) {
   std::int64_t budget = kHashedBytes;
   // False if it is not a regular file.
   const auto add = [&](const fs::path& file, bool may_read = true) {
-    struct stat status {};
+    struct stat status{};
     if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
     version = hash_of(listed(file.filename(), status.st_size), version);
     if (may_read && status.st_size <= budget) {
@@ -75,9 +81,13 @@ std::optional<CacheKey> cache_key(const Request& request) {
     return true;
   };
   if (!add("/proc/self/exe", false)) return std::nullopt;
-  // It may name the tokenizer's class.
-  add(request.tokenizer_folder / "config.json");
-  for (const std::string& name : tokenizer_file_names()) add(request.tokenizer_folder / name);
+  for (const fs::path& home : {request.tokenizer_folder, fs::path(config.chat.template_path)}) {
+    if (home.empty() || add(home)) continue;
+    // It may name the tokenizer's class.
+    add(home / "config.json");
+    for (const std::string& name : tokenizer_file_names()) add(home / name);
+    for (const char* name : {"default.jinja", "tool_use.jinja"}) add(home / kChatTemplateFolder / name);
+  }
   for (const config::DataFiles* files :
        {&config.train_file, &config.validation_file, &config.test_file, &config.idle_train_file}) {
     for (const fs::path& file : files->paths) {

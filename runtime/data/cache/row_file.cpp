@@ -17,9 +17,10 @@ namespace shardrun::data {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RowFormat, features, token_labels)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Masking, mask_id, vocabulary, special_ids)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Part, offset, rows, max_length, fingerprint)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Summary, task, format, masking, label_names, vocab_size, ready_rows, notes,
-                                   train, validation, test)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Part, offset, rows, max_length, fingerprint, bins)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ChatSummary, chat_template, eos_token, stop_ids, date)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Summary, task, format, masking, label_names, vocab_size, ready_rows, chat,
+                                   notes, train, validation, test)
 
 namespace {
 
@@ -66,12 +67,24 @@ std::shared_ptr<const RowFile> RowFile::map(File file) {
   return result;
 }
 
+std::pair<std::int64_t, std::int64_t> RowFile::bin(const Part& part, std::int64_t index) const {
+  const auto ends =
+      mapping_.view<std::int64_t>(part.offset + part.rows * std::int64_t{sizeof(Row)}, part.bins);
+  const std::int64_t first = index == 0 ? 0 : ends[index - 1];
+  if (first < 0 || first >= ends[index] || ends[index] > part.rows) discard();
+  return {first, ends[index]};
+}
+
 std::span<const Word> RowFile::words(const Row& row) const {
   const std::int64_t last_begin = mapping_.size() / kWordBytes - summary_.format.words(row.length);
   if (row.begin >= 0 && row.begin <= last_begin) {
     const std::span<const Word> words = words_of(mapping_, summary_.format, row);
     if (check_of(row, words) == row.check) return words;
   }
+  discard();
+}
+
+void RowFile::discard() const {
   ::unlink(file_.path().c_str());
   throw Error("the tokenised rows in {} were damaged; the next start tokenises again", file_.path().string());
 }
@@ -116,7 +129,19 @@ void RowWriter::add_row(Row row) {
   note_read(*words_, std::ssize(words));
 }
 
+void RowWriter::add_bin(std::span<const Row> rows) {
+  std::int64_t length = 0;
+  for (const Row& row : rows) {
+    add_row(row);
+    length += row.length;
+  }
+  part_.max_length = std::max(part_.max_length, length);
+  bin_ends_.push_back(part_.rows);
+}
+
 Part RowWriter::end_part(bool row_labels) {
+  part_.bins = std::ssize(bin_ends_);
+  out_.append(std::as_bytes(std::span(bin_ends_)));
   out_.flush();
   words_->release();
   const Mapping mapping(file_);
@@ -141,6 +166,7 @@ Part RowWriter::end_part(bool row_labels) {
     });
   }
   if (row_labels) for_each_row([&](const Row& row, std::span<const Word>) { add(row.label); });
+  for (const std::int64_t bin_end : std::exchange(bin_ends_, {})) add(bin_end);
   part_.fingerprint = hash;
   return std::exchange(part_, {.offset = out_.size()});
 }

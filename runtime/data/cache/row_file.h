@@ -5,11 +5,13 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "runtime/base/files.h"
 #include "runtime/base/progress.h"
 #include "runtime/config/task.h"
+#include "runtime/data/chat/summary.h"
 #include "runtime/data/rows.h"
 
 /// A job's rows in one file: the words of every record, a table of rows for each part, and the Summary. A row
@@ -32,8 +34,11 @@ struct Part {
   std::int64_t offset = 0;
   /// 0 when the job has no such part.
   std::int64_t rows = 0;
+  /// Of a row, or of a bin if there are any.
   std::int64_t max_length = 0;
   std::uint64_t fingerprint = 0;
+  /// 0 unless the rows are packed. Then a bin is a run of rows, and a table of where each ends follows them.
+  std::int64_t bins = 0;
 };
 
 /// BERT's recipe: of the chosen tokens 80% become the mask, 10% a random token, and 10% stay.
@@ -56,6 +61,7 @@ struct Summary {
   std::int64_t vocab_size = 0;
   /// The rows came as ids or vectors, so no tokenizer was used.
   bool ready_rows = false;
+  ChatSummary chat;
   /// What the user was told.
   std::vector<std::string> notes;
   Part train;
@@ -73,12 +79,16 @@ class RowFile {
   Row row(const Part& part, std::int64_t index) const {
     return mapping_.view<Row>(part.offset, part.rows)[index];
   }
+  /// The first row of a bin, and the one after its last.
+  std::pair<std::int64_t, std::int64_t> bin(const Part& part, std::int64_t index) const;
   /// If they have changed on the disk, it removes the file, so that the next start makes it again, and
   /// throws.
   std::span<const Word> words(const Row& row) const;
   void release() const { mapping_.release(); }
 
  private:
+  [[noreturn]] void discard() const;
+
   File file_;
   Mapping mapping_;
   Summary summary_;
@@ -119,6 +129,8 @@ class RowWriter {
 
   /// For each part.
   void add_row(Row row);
+  /// In place of add_row(), for all rows of a part that is packed.
+  void add_bin(std::span<const Row> rows);
   Part end_part(bool row_labels);
 
   void finish(const Summary& summary);
@@ -133,6 +145,7 @@ class RowWriter {
   RowFormat format_;
   std::optional<Mapping> words_;
   Part part_;
+  std::vector<std::int64_t> bin_ends_;
   std::int64_t words_read_ = 0;
   std::int64_t words_released_ = 0;
 };

@@ -90,6 +90,8 @@ class Exporter {
     const Json given_map = token_map_;
     // They stand for code, files and rules that training did not use.
     for (const char* key : {"auto_map", "fast_tokenizer_files", "fix_mistral_regex"}) settings_.erase(key);
+    if (!use_.chat_template.empty()) settings_.erase("chat_template");
+    if (!use_.eos_token.empty()) replace_eos();
     const std::optional<Json> whole = choose_class();
     choose_inputs();
     if (use_.pad_on_the_right && trained_.value("padding_side", "") == "left")
@@ -116,6 +118,10 @@ class Exporter {
   void set_token(const char* key, const Json& text) {
     settings_[key] = trained_[key] = text;
     token_map_.erase(key);
+  }
+
+  void replace_eos() {
+    if (trained_.value("eos_token", Json()) != use_.eos_token) set_token("eos_token", use_.eos_token);
   }
 
   bool has_qwen2s_rules() const {
@@ -275,6 +281,12 @@ bool is_chat_template(const fs::path& name) { return name.extension() == ".jinja
 
 ExportedTokenizer export_tokenizer(const fs::path& folder, const TokenizerUse& use) {
   ExportedTokenizer exported{.files = read_tokenizer_files(folder)};
+  if (!use.chat_template.empty()) {
+    std::erase_if(exported.files, [](const auto& file) {
+      return is_chat_template(file.first) || file.first == "chat_template.json";
+    });
+    exported.files[kChatTemplateFile] = use.chat_template;
+  }
   try {
     exported.ids = Exporter(folder, use).apply_to(exported.files);
   } catch (const InputError&) {

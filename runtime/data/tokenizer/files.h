@@ -12,6 +12,8 @@
 
 namespace shardrun::data {
 
+inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
+
 /// The files of a tokenizer that a model's folder may hold at its top.
 std::vector<std::string> tokenizer_file_names();
 /// Whether the folder has tokenizer.json, or all the older files of one vocabulary.
@@ -34,6 +36,9 @@ struct TokenizerUse {
   std::function<bool(std::int64_t id)> may_pad;
   /// The first to try if the tokenizer's own pad token will not do.
   std::optional<std::int64_t> usual_pad;
+  /// Unless they are empty, these replace the tokenizer's own.
+  std::string chat_template;
+  std::string eos_token;
 };
 
 struct ExportedTokenizer {

@@ -28,6 +28,13 @@ class Tokenizer {
   bool encode(std::string_view first, std::optional<std::string_view> second,
               std::optional<std::int64_t> max_length, std::vector<Token>& out);
 
+  /// The ids of a text alone, without the special tokens around it.
+  std::vector<std::int32_t> encode_bare(std::string_view text) {
+    std::vector<std::int32_t> ids;
+    encode_text(text, ids);
+    return ids;
+  }
+
   /// One more than the highest id.
   std::int64_t size() const { return size_; }
   /// Its model_max_length.

@@ -1,0 +1,1 @@
+"""Renders the chat rows of `shardrun train`. Nothing here may import PyTorch or transformers."""

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "runtime/data/layout.h"
+
+/// Recognises the rows that go through a chat template.
+namespace shardrun::data {
+
+/// Fills in the layout if the rows are chats: a column of messages, "prompt" and "completion" with messages,
+/// or Alpaca's "instruction" and "output". Throws InputError.
+bool find_chat_columns(const Record& first, const Request& request, Layout& layout);
+
+/// Whether a chat's prompt is left out of the loss.
+bool masks_prompt(const Layout& layout, const config::DataConfig& config);
+
+/// One line on what a chat is made of, and what is learnt of it.
+std::string describe_chat(const Layout& layout, const config::DataConfig& config);
+
+/// Whether it holds a list of messages, or that list as text.
+bool has_messages(const Cell* cell);
+
+}  // namespace shardrun::data
