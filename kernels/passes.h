@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kernels/math/quantised.h"
 #include "kernels/math/softmax.h"
 #include "kernels/optimizers/base/rule.h"
 
@@ -62,6 +63,15 @@ struct Update {
   /// Optional.
   void* compute = nullptr;
   Type compute_type = Type::kFp32;
+};
+
+/// Takes the place of Update::moments for Adam8bit. The pass starts with the first block.
+struct QuantisedMoments {
+  QuantisedBlock* blocks = nullptr;
+  /// These choose the rounding: where the pass starts in its parameter, and a seed for the parameter and
+  /// step.
+  std::int64_t first_element = 0;
+  std::uint64_t seed = 0;
 };
 
 /// Sums of squares.

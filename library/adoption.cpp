@@ -104,7 +104,7 @@ std::string describe(const Parameters& parameters, const config::EngineConfig& c
   std::string text =
       fmt::format("{} {} {} {} {} {}", zero.stage, static_cast<int>(config.precision), zero.max_unit_numel,
                   zero.max_live_numel, zero.prefetch_numel, zero.persistence_threshold);
-  for (const auto& [name, tensor, group, has_state] : parameters) {
+  for (const auto& [name, tensor, group, has_state, in_head] : parameters) {
     text += c10::str(name, tensor.sizes(), tensor.requires_grad(), group, has_state);
   }
   return text;

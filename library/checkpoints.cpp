@@ -11,7 +11,6 @@
 #include "library/buffer_terms.h"
 #include "library/random_state.h"
 #include "runtime/checkpoint/start.h"
-#include "runtime/optim/update.h"
 #include "runtime/zero/checkpointing.h"
 #include "runtime/zero/rounds/plain_mode.h"
 #include "shardrun/binding.h"
@@ -69,7 +68,7 @@ bool has_slot(const TensorRecord& record, const std::string& slot) {
 void check_optimizer(const zero::Engine& engine, int parameter, const TensorRecord& record,
                      bool other_optimizers) {
   const zero::Parameter& own = engine.parameters()[parameter];
-  const std::vector<std::string> moments = optim::moment_names(engine.config().optimizer);
+  const std::vector<std::string>& moments = engine.moment_names(parameter);
   if (record.updates == 0 || own.group == zero::Parameter::kFrozen || moments.empty()) return;
   std::vector<std::string> slots{kMasterSlot};
   slots.insert(slots.end(), moments.begin(), moments.end());
@@ -148,7 +147,7 @@ std::vector<std::string> slots_to_load(const Shards& shards, int parameter, cons
   if (!options.training_state || !options.optimizer_state || !shards.trains) return slots;
   std::set<std::string> wanted;
   for (const std::string& slot : engine.slots(parameter)) wanted.insert(slot);
-  const std::vector<std::string> moments = optim::moment_names(engine.config().optimizer);
+  const std::vector<std::string>& moments = engine.moment_names(parameter);
   for (const std::string& slot : record != nullptr ? record->slots : std::vector<std::string>()) {
     const bool is_moment = record->updates > 0 && std::ranges::find(moments, slot) != moments.end();
     if (is_moment || options.other_optimizers) wanted.insert(slot);

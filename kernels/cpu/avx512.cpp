@@ -10,6 +10,7 @@ struct Avx512 {
   using Doubles [[gnu::vector_size(64)]] = double;
   using Bits [[gnu::vector_size(64)]] = std::uint32_t;
   using Shorts [[gnu::vector_size(32)]] = std::uint16_t;
+  using Bytes [[gnu::vector_size(16)]] = std::uint8_t;
 
   static Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
   static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -26,6 +26,14 @@ struct Kernels {
   double (*accumulate)(Accumulate, Range, bool squares);
   void (*update)(Update, Range);
   LambNorms (*lamb_norms)(Update, Range);
+  /// The range starts on a block's boundary.
+  void (*update_quantised)(Update, QuantisedMoments, Range);
+  /// These convert one of the two moments. Encoding rounds to the nearest, and decoding gives whole blocks.
+  void (*encode_moment)(const float* from, std::int64_t numel, int moment, QuantisedBlock* to);
+  void (*decode_moment)(const QuantisedBlock* from, std::int64_t blocks, int moment, float* to);
+  /// The halves of Muon's step. The first uses the gradient and one moment, and the second only the weights.
+  void (*muon_direction)(Update, Bf16* direction, Range);
+  void (*muon_update)(Update, const Bf16* orthogonalised, Range);
   /// Returns the sum of the losses. Labels must be valid.
   double (*cross_entropy_forward)(CrossEntropy, Range);
   void (*cross_entropy_backward)(CrossEntropy, Range, float upstream);

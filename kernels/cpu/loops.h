@@ -5,6 +5,7 @@
 #include "kernels/cpu/attention_loops.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/matmul_loops.h"
+#include "kernels/cpu/quantised_loops.h"
 #include "kernels/cpu/token_loops.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/optimizers/base/formulas.h"
@@ -24,6 +25,11 @@ class Loops {
             .accumulate = accumulate,
             .update = update,
             .lamb_norms = lamb_norms,
+            .update_quantised = QuantisedLoops<Isa>::update,
+            .encode_moment = QuantisedLoops<Isa>::encode,
+            .decode_moment = QuantisedLoops<Isa>::decode,
+            .muon_direction = muon_direction,
+            .muon_update = muon_update,
             .cross_entropy_forward = cross_entropy_forward,
             .cross_entropy_backward = cross_entropy_backward,
             .norm_forward = TokenLoops<Isa>::norm_forward,
@@ -107,6 +113,28 @@ class Loops {
       along.add(lamb.direction<V>(slot.master, gradient, slot.moments[0], slot.moments[1]));
     });
     return {.master = master.total(), .direction = along.total()};
+  }
+
+  [[gnu::flatten]] static void muon_direction(Update pass, Bf16* direction, Range range) {
+    const auto muon = formula_of<Muon>(pass.rule);
+    V::for_each(range, [&](std::int64_t i, int count) {
+      Floats buffer = V::load(pass.moments[0] + i, count);
+      const Floats gradient = pass.rule.gradient_scale * V::load(pass.gradient + i, count);
+      V::store(muon.direction(gradient, buffer), direction + i, count);
+      V::store(buffer, pass.moments[0] + i, count);
+    });
+  }
+
+  [[gnu::flatten]] static void muon_update(Update pass, const Bf16* orthogonalised, Range range) {
+    const auto muon = formula_of<Muon>(pass.rule);
+    with_type(pass.compute_type, [&]<typename Compute>(Compute) {
+      auto* compute = static_cast<Compute*>(pass.compute);
+      V::for_each(range, [&](std::int64_t i, int count) {
+        const Floats master = muon.moved(V::load(pass.master + i, count), V::load(orthogonalised + i, count));
+        V::store(master, pass.master + i, count);
+        if (compute != nullptr) V::store(master, compute + i, count);
+      });
+    });
   }
 
   template <typename T>

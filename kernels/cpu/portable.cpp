@@ -9,6 +9,7 @@ struct Portable {
   using Doubles [[gnu::vector_size(16)]] = double;
   using Bits [[gnu::vector_size(16)]] = std::uint32_t;
   using Shorts [[gnu::vector_size(8)]] = std::uint16_t;
+  using Bytes [[gnu::vector_size(4)]] = std::uint8_t;
   using Ints [[gnu::vector_size(16)]] = std::int32_t;
 
   /// The difference between the exponent biases of fp32 and fp16, in fp32's exponent field.

@@ -13,6 +13,7 @@
 //
 // That class, Isa, has:
 //   Floats, Bits, Shorts    vectors of float, uint32_t and uint16_t, with one number of lanes
+//   Bytes                   a vector of as many uint8_t
 //   Doubles                 a vector of half as many doubles
 //   sqrt, multiply_add      on Floats
 //   extend, truncate        between Shorts and Bits

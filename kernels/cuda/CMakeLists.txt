@@ -29,7 +29,7 @@ set(CMAKE_MODULE_LINKER_FLAGS "")
 
 # In one batch, since nvcc reads CUDA's headers again for each source and architecture.
 add_library(cuda_module MODULE
-  activations.cu bands.cu cross_entropy.cu flat.cu module.cu norms.cu rotate.cu sums.cu update.cu)
+  activations.cu bands.cu cross_entropy.cu flat.cu module.cu norms.cu quantised.cu rotate.cu sums.cu update.cu)
 set_target_properties(cuda_module PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/shardrun
   CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden

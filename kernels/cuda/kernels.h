@@ -27,6 +27,12 @@ void update(const Update& pass, Stream stream);
 /// Adds the two LambNorms to sums[0] and sums[1], through 2 x kMaxBlocks of `scratch`.
 void add_lamb_norms(const Update& pass, double* sums, double* scratch, Stream stream);
 
+void update_quantised(const Update& pass, const QuantisedMoments& moments, Stream stream);
+
+/// The halves of Muon's step. The first uses the gradient and one moment, and the second only the weights.
+void muon_direction(const Update& pass, Bf16* direction, Stream stream);
+void muon_update(const Update& pass, const Bf16* orthogonalised, Stream stream);
+
 /// `scratch` has an element for each row. A label outside the classes fails an assertion on the device.
 void cross_entropy_forward(const CrossEntropy& pass, float* loss, double* scratch, Stream stream);
 

@@ -36,7 +36,7 @@ struct Queue {
 /// A function that is given a device makes it the thread's current one, except for `properties`.
 struct Module {
   /// Raise it with any change to this table or to a pass.
-  static constexpr int kVersion = 2;
+  static constexpr int kVersion = 3;
   int version;
 
   /// 12090 is CUDA 12.9.
@@ -61,6 +61,9 @@ struct Module {
   Status (*accumulate)(Queue, const Accumulate&, double* squares, double* scratch);
   Status (*update)(Queue, const Update&);
   Status (*add_lamb_norms)(Queue, const Update&, double* sums, double* scratch);
+  Status (*update_quantised)(Queue, const Update&, const QuantisedMoments&);
+  Status (*muon_direction)(Queue, const Update&, Bf16* direction);
+  Status (*muon_update)(Queue, const Update&, const Bf16* orthogonalised);
   Status (*cross_entropy_forward)(Queue, const CrossEntropy&, float* loss, double* scratch);
   Status (*cross_entropy_backward)(Queue, const CrossEntropy&, const float* upstream);
   Status (*norm_forward)(Queue, const NormForward&);

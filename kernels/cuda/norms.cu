@@ -4,7 +4,6 @@
 namespace shardrun::kernels::cuda {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kWarps = kThreads / kWarp;
 
 std::int64_t blocks_for_rows(const Tokens& tokens) { return (tokens.rows + kWarps - 1) / kWarps; }

@@ -14,6 +14,7 @@
 namespace shardrun::kernels::cuda {
 
 inline constexpr int kThreads = 256;
+inline constexpr int kWarp = 32;
 /// The size of a pack in a pass over flat arrays, which is 16 bytes of fp32.
 inline constexpr int kPackNumel = 4;
 /// The size of a pack in a pass over a matrix's rows.

@@ -68,6 +68,31 @@ __global__ void lamb_norms_kernel(const Update pass, const Lamb lamb, double* pa
   store_partial_sum(norms.direction, partial_direction);
 }
 
+__global__ void muon_direction_kernel(const Update pass, const Muon muon, Bf16* direction) {
+  for_each_flat_pack(pass.numel, [&](std::int64_t i, int count) {
+    Floats<kPackNumel> values = load(pass.gradient + i, count);
+    Floats<kPackNumel> buffer = load(pass.moments[0] + i, count);
+#pragma unroll
+    for (int lane = 0; lane < kPackNumel; ++lane)
+      values.lanes[lane] = muon.direction(pass.rule.gradient_scale * values.lanes[lane], buffer.lanes[lane]);
+    store(values, direction + i, count);
+    store(buffer, pass.moments[0] + i, count);
+  });
+}
+
+template <typename Compute>
+__global__ void muon_update_kernel(const Update pass, const Muon muon, const Bf16* orthogonalised) {
+  for_each_flat_pack(pass.numel, [&](std::int64_t i, int count) {
+    Floats<kPackNumel> master = load(pass.master + i, count);
+    const Floats<kPackNumel> direction = load(orthogonalised + i, count);
+#pragma unroll
+    for (int lane = 0; lane < kPackNumel; ++lane)
+      master.lanes[lane] = muon.moved(master.lanes[lane], direction.lanes[lane]);
+    store(master, pass.master + i, count);
+    if (pass.compute != nullptr) store(master, static_cast<Compute*>(pass.compute) + i, count);
+  });
+}
+
 }  // namespace
 
 void update(const Update& pass, Stream stream) {
@@ -86,6 +111,17 @@ void add_lamb_norms(const Update& pass, double* sums, double* scratch, Stream st
   launch(lamb_norms_kernel, blocks, stream, pass, formula_of<Lamb>(pass.rule), scratch, scratch + kMaxBlocks);
   add_sum(scratch, blocks, sums, stream);
   add_sum(scratch + kMaxBlocks, blocks, sums + 1, stream);
+}
+
+void muon_direction(const Update& pass, Bf16* direction, Stream stream) {
+  launch(muon_direction_kernel, blocks_for(pass.numel), stream, pass, formula_of<Muon>(pass.rule), direction);
+}
+
+void muon_update(const Update& pass, const Bf16* orthogonalised, Stream stream) {
+  with_type(pass.compute_type, [&](auto compute) {
+    launch(muon_update_kernel<decltype(compute)>, blocks_for(pass.numel), stream, pass,
+           formula_of<Muon>(pass.rule), orthogonalised);
+  });
 }
 
 }  // namespace shardrun::kernels::cuda

@@ -40,6 +40,12 @@ void BackendTransport::reduce_scatter(const Call& call, const Summation& sum) {
   }
 }
 
+void BackendTransport::all_to_all(const Call& call, const Exchange& exchange) {
+  if (call.numel == 0) return;
+  const PlainDispatch plain;
+  plain_all_to_all(exchange);
+}
+
 /// Allocated at first use, and so on the stream that uses it.
 at::Tensor BackendTransport::staging(at::Tensor& buffer, std::int64_t numel, at::ScalarType dtype) const {
   if (!buffer.defined()) buffer = at::empty({staging_bytes_}, at::TensorOptions(at::kByte).device(device_));
@@ -75,7 +81,8 @@ std::vector<at::Tensor> BackendTransport::exchange(const at::Tensor& packed) {
     return {total};
   }
   const at::Tensor received = staging(incoming_, packed.numel(), packed.scalar_type());
-  plain_all_to_all(packed, received);
+  const std::vector<std::int64_t> lengths(world_size_, numel);
+  plain_all_to_all({.from = packed, .to = received, .sends = lengths, .receives = lengths});
   std::vector<at::Tensor> parts(world_size_);
   for (int peer = 0; peer < world_size_; ++peer) parts[peer] = slice(received, peer * numel, numel);
   return parts;

@@ -26,6 +26,7 @@ class BackendTransport : public Transport {
 
   void all_gather(const Call& call, const at::Tensor& shard, const at::Tensor& full) final;
   void reduce_scatter(const Call& call, const Summation& sum) final;
+  void all_to_all(const Call& call, const Exchange& exchange) final;
 
  protected:
   const int rank_;
@@ -35,8 +36,7 @@ class BackendTransport : public Transport {
  private:
   /// `own` is this rank's slice of `whole`. All three work on flat tensors and the current stream.
   virtual void plain_all_gather(const at::Tensor& own, const at::Tensor& whole) = 0;
-  /// Slice r of `to` becomes this rank's slice of rank r's `from`.
-  virtual void plain_all_to_all(const at::Tensor& from, const at::Tensor& to) = 0;
+  virtual void plain_all_to_all(const Exchange& exchange) = 0;
   /// `to` becomes the sum of this rank's slice of every rank's `from`. Both are fp32.
   virtual void plain_reduce_scatter(const at::Tensor& from, const at::Tensor& to) = 0;
 

@@ -18,8 +18,8 @@ void Call::follow(const Call& previous) {
 }
 
 std::string Call::describe() const {
-  constexpr std::array kNames{"all_gather",       "reduce_scatter",   "all_reduce (sum)",
-                              "all_reduce (min)", "all_reduce (max)", "all_reduce (or)"};
+  constexpr std::array kNames{"all_gather",       "reduce_scatter",  "all_reduce (sum)", "all_reduce (min)",
+                              "all_reduce (max)", "all_reduce (or)", "all_to_all"};
   return fmt::format("call {}, {} of {} x {}", sequence, kNames.at(static_cast<std::size_t>(kind)), numel,
                      c10::toString(dtype));
 }

@@ -10,11 +10,11 @@ namespace shardrun::comm {
 /// What a rank was asked to do. It travels with every message, so that ranks which disagree get an
 /// error and not each other's bytes.
 struct Call {
-  enum class Kind : std::int8_t { kAllGather, kReduceScatter, kSum, kMin, kMax, kOr };
+  enum class Kind : std::int8_t { kAllGather, kReduceScatter, kSum, kMin, kMax, kOr, kAllToAll };
 
   Kind kind = Kind::kSum;
   c10::ScalarType dtype = c10::ScalarType::Undefined;
-  /// The size of one rank's shard, or the number of values in an all_reduce.
+  /// The size of one rank's shard, an all_to_all's longest message, or the number of values in an all_reduce.
   std::int64_t numel = 0;
   /// Counts the group's calls of every kind, from 1.
   std::int64_t sequence = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/base/error.h"
 #include "runtime/base/profile.h"
@@ -76,6 +77,26 @@ std::unique_ptr<Work> Collectives::reduce_scatter(const at::Tensor& full, const 
   return parts_.runner->start([&transport = *parts_.transport, call, sum] {
     const profile::Span span(profile::Part::kReduction, "reduce_scatter");
     transport.reduce_scatter(call, sum);
+  });
+}
+
+std::unique_ptr<Work> Collectives::all_to_all(const Exchange& exchange, std::int64_t longest) {
+  check_layout(exchange.from);
+  check_layout(exchange.to);
+  const auto divide = [&](const std::vector<std::int64_t>& lengths, const at::Tensor& tensor) {
+    return std::ssize(lengths) == world_size_ && std::ranges::max(lengths) <= longest &&
+           std::reduce(lengths.begin(), lengths.end()) == tensor.numel();
+  };
+  if (!divide(exchange.sends, exchange.from) || !divide(exchange.receives, exchange.to) ||
+      exchange.from.scalar_type() != exchange.to.scalar_type()) {
+    throw Error("all_to_all cannot exchange {} for {} in those messages", describe(exchange.from),
+                describe(exchange.to));
+  }
+  const Call call = next_call(Call::Kind::kAllToAll, exchange.from.scalar_type(), longest);
+  ++activity_.enqueued;
+  return parts_.runner->start([&transport = *parts_.transport, call, exchange] {
+    const profile::Span span(profile::Part::kGathers, "all_to_all");
+    transport.all_to_all(call, exchange);
   });
 }
 

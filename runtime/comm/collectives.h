@@ -49,6 +49,10 @@ class Collectives {
   [[nodiscard]] std::unique_ptr<Work> reduce_scatter(const at::Tensor& full, const at::Tensor& shard,
                                                      ops::Onto onto, const at::Tensor& squares);
 
+  /// Sends each rank a message of its own length. `longest` is at least that of any message between any two
+  /// ranks, and the same on all.
+  [[nodiscard]] std::unique_ptr<Work> all_to_all(const Exchange& exchange, std::int64_t longest);
+
   /// On host memory, in place. Blocks for the other ranks, but not for the device or for tensor
   /// collectives under way. Every rank gets the same bits.
   void all_reduce(std::span<double> values, Reduction reduction);

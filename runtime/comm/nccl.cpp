@@ -88,18 +88,21 @@ class NcclTransport final : public BackendTransport {
             "a gather");
   }
 
-  void plain_all_to_all(const at::Tensor& from, const at::Tensor& to) override {
+  void plain_all_to_all(const Exchange& exchange) override {
     constexpr std::string_view kDuring = "an exchange of gradients";
-    const std::size_t bytes = from.nbytes() / world_size_;
-    const auto* outgoing = static_cast<const std::byte*>(from.const_data_ptr());
-    auto* incoming = static_cast<std::byte*>(to.data_ptr());
+    const auto* outgoing = static_cast<const std::byte*>(exchange.from.const_data_ptr());
+    auto* incoming = static_cast<std::byte*>(exchange.to.data_ptr());
     nccl::Communicator* communicator = open_communicator();
     void* stream = ops::native_stream(device_);
     require(api_.ncclGroupStart(), kDuring);
     // ncclGroupEnd() returns the first error of these.
     for (int peer = 0; peer < world_size_; ++peer) {
-      api_.ncclSend(outgoing + peer * bytes, bytes, nccl::Type::kByte, peer, communicator, stream);
-      api_.ncclRecv(incoming + peer * bytes, bytes, nccl::Type::kByte, peer, communicator, stream);
+      const std::size_t sent = exchange.sends[peer] * exchange.from.itemsize();
+      const std::size_t received = exchange.receives[peer] * exchange.to.itemsize();
+      api_.ncclSend(outgoing, sent, nccl::Type::kByte, peer, communicator, stream);
+      api_.ncclRecv(incoming, received, nccl::Type::kByte, peer, communicator, stream);
+      outgoing += sent;
+      incoming += received;
     }
     require(api_.ncclGroupEnd(), kDuring);
   }

@@ -21,6 +21,10 @@ class SoloTransport final : public Transport {
     if (given > 0) ops::accumulate({sum.full}, slice(sum.shard, 0, given), sum.onto, sum.squares);
     if (rest > 0) ops::accumulate({}, slice(sum.shard, given, rest), sum.onto, sum.squares);
   }
+
+  void all_to_all(const Call& /*call*/, const Exchange& exchange) override {
+    copy_flat(exchange.from, exchange.to);
+  }
 };
 
 class LinkTransport final : public Transport {
@@ -61,11 +65,35 @@ class LinkTransport final : public Transport {
     });
   }
 
+  void all_to_all(const Call& call, const Exchange& exchange) override {
+    const std::vector<at::Tensor> outgoing = messages(exchange.from, exchange.sends);
+    const std::vector<at::Tensor> incoming = messages(exchange.to, exchange.receives);
+    for_each_chunk(call, Pattern::kScatter, [&](std::int64_t begin, std::int64_t numel) {
+      for (int peer = 0; peer < link_->world_size(); ++peer) {
+        const at::Tensor part = slice(outgoing[peer], begin, numel);
+        post(part, link_->outbox(peer), part.nbytes());
+      }
+      link_->exchange(call, Pattern::kScatter, numel * c10::elementSize(call.dtype));
+      for (int peer = 0; peer < link_->world_size(); ++peer) {
+        const at::Tensor part = slice(incoming[peer], begin, numel);
+        copy_flat(view(link_->inbox(peer, Pattern::kScatter), part.numel(), call), part);
+      }
+    });
+  }
+
   void abort() override { link_->abort(); }
 
  private:
   static at::Tensor view(std::byte* box, std::int64_t numel, const Call& call) {
     return at::from_blob(box, {numel}, at::TensorOptions(call.dtype));
+  }
+
+  static std::vector<at::Tensor> messages(const at::Tensor& all, const std::vector<std::int64_t>& lengths) {
+    std::vector<at::Tensor> result(lengths.size());
+    std::int64_t begin = 0;
+    for (std::size_t i = 0; i < lengths.size(); begin += lengths[i++])
+      result[i] = slice(all, begin, lengths[i]);
+    return result;
   }
 
   /// Fills `bytes` of the box: with the part, and then with zeros.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -18,6 +19,15 @@ struct Summation {
   at::Tensor squares;
 };
 
+/// The arguments of Collectives::all_to_all. `from` is the messages to all ranks end to end, and `to` is
+/// those from them. `sends` and `receives` give their lengths, by rank.
+struct Exchange {
+  at::Tensor from;
+  at::Tensor to;
+  std::vector<std::int64_t> sends;
+  std::vector<std::int64_t> receives;
+};
+
 /// Carries out tensor collectives, whose arguments have been checked, on the calling thread and its
 /// current stream. When and where that happens is up to a Runner.
 class Transport {
@@ -26,6 +36,7 @@ class Transport {
 
   virtual void all_gather(const Call& call, const at::Tensor& shard, const at::Tensor& full) = 0;
   virtual void reduce_scatter(const Call& call, const Summation& sum) = 0;
+  virtual void all_to_all(const Call& call, const Exchange& exchange) = 0;
   /// From any thread: makes a call that is blocked on a peer fail.
   virtual void abort() {}
   /// From any thread: throws if a collective that a device has yet to finish never will.

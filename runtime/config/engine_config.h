@@ -28,6 +28,8 @@ struct ZeroConfig {
   Offload offload_param = Offload::kNone;
   std::string optimizer_nvme_path;
   std::string param_nvme_path;
+  /// From stage 2, gradient sums that are not offloaded are rounded to bf16 after each addition.
+  bool bf16_sums = false;
 };
 
 /// Any other optimizer in kernels/optimizers has a value after these, which a configuration's optimizer

@@ -216,6 +216,10 @@ void add_sharding_keys(KeyTable& t) {
   t.honoured("offload_param", kOffloadDevice, "none", "Where the parameters are kept, at stage 3 only",
              &ZeroConfig::offload_param, in_deepspeed("zero_optimization.offload_param.device"),
              in_accelerate("offload_param_device", "none"));
+  t.honoured("gradient_sums", one_of("auto fp32 bf16"), "auto",
+             "The type in which stages 2 and 3 keep gradient sums that are not offloaded. auto is fp32, but "
+             "bf16 for 8-bit AdamW in bf16 when a step has only one micro-batch",
+             Rerun::kCompares);
   t.honoured("nvme_path", kPath, "",
              "The folder for nvme offload. It overrides those in a DeepSpeed or Accelerate file");
   t.harmless("ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph", kBoolean,

@@ -40,6 +40,7 @@ std::string key_in(const std::string& block, std::string_view name) {
 }
 
 std::string default_text(const Hyperparameter& one) {
+  if (one.type == kernels::kChoice) return split(one.choices).at(static_cast<std::size_t>(one.fallback));
   return one.type == kernels::kSwitch ? fmt::to_string(one.fallback != 0) : fmt::to_string(one.fallback);
 }
 
@@ -58,6 +59,7 @@ void add_hyperparameter_keys(KeyTable& t, const std::string& block) {
   };
   std::map<std::string_view, Shared> keys;
   for (const Optimizer& optimizer : kernels::optimizers()) {
+    if (block == kOptimizerParams && optimizer.deepspeed_types.empty()) continue;
     for (const Hyperparameter& one : optimizer.hyperparameters) {
       const std::string job_key = job_key_of(optimizer, one.name, block);
       const bool elsewhere = job_key.starts_with("adam_beta") || (!job_key.empty() && block == kOptimArgs);
@@ -74,11 +76,13 @@ void add_hyperparameter_keys(KeyTable& t, const std::string& block) {
     }
   }
   for (const auto& [name, key] : keys) {
-    t.honoured(name, std::array{kNonNegative, kBeta, kBoolean}[key.first.type],
+    t.honoured(name, std::array{kNonNegative, kBeta, kBoolean, one_of(key.first.choices)}[key.first.type],
                lasting(default_text(key.first)),
                lasting(fmt::format("{}{}For {}", key.meaning, key.meaning.empty() ? "" : ". ",
                                    fmt::join(key.users, ", "))));
   }
+  t.honoured("muon_lr", kNonNegative, "", "The peak rate of the matrices, in place of the job's. For Muon");
+  t.honoured("adam_lr", kNonNegative, "", "The peak rate of all other parameters. For Muon");
 }
 
 /// One of the names in the optimizers' lists. `elsewhere` are those that other trainers have.
@@ -105,15 +109,29 @@ OptimizerKind kind_of(NameList list, const std::string& name) {
 
 /// The key table has only the default of the first optimizer that takes the key.
 double read_hyperparameter(Settings& settings, const std::string& key, const Hyperparameter& one) {
+  if (settings.has(key) && one.type == kernels::kChoice) return settings.choice(key);
   if (settings.has(key)) return one.type == kernels::kSwitch ? settings.boolean(key) : settings.number(key);
   settings.derive(key, default_text(one), "default", Origin::kDefault);
   return one.fallback;
+}
+
+/// Muon's two rates are kept as multiples of the job's, which is the one that a schedule moves.
+void read_muon_rates(Settings& settings, const std::string& block, OptimizerConfig& config) {
+  for (const std::string name : {"muon_lr", "adam_lr"}) {
+    if (!settings.has(block + name)) continue;
+    if (config.learning_rate == 0)
+      settings.refuse("{}, which follows the job's schedule, but {}", block + name, "learning_rate");
+    config.set(name + "_factor", settings.number(block + name) / config.learning_rate);
+  }
 }
 
 void read_hyperparameters(Settings& settings, const std::string& block, OptimizerConfig& config) {
   const Optimizer& optimizer = optimizer_of(config.kind);
   // A peak of "auto" asks for the job's rate, and so for the job's default.
   const bool jobs_rate = settings.is_auto("deepspeed.scheduler.params.warmup_max_lr");
+  const bool own_rate = block == kOptimizerParams && !settings.has(block + "lr") &&
+                        !settings.is_auto(block + "lr") && !settings.given("learning_rate") &&
+                        !settings.has("deepspeed.scheduler.params.warmup_max_lr") && !jobs_rate;
   fmt::dynamic_format_arg_store<fmt::format_context> quotes;
   for (const Hyperparameter& one : optimizer.hyperparameters) {
     if (!may_be_set_in(block, one)) continue;
@@ -128,6 +146,11 @@ void read_hyperparameters(Settings& settings, const std::string& block, Optimize
     quotes.push_back(fmt::arg(std::string(one.name).c_str(),
                               settings.has(source) ? settings.quote(source)
                                                    : fmt::format("{} is {}", source, config.get(one.name))));
+  }
+  if (optimizer.method == kernels::Method::kOrthogonal) {
+    // Only in a DeepSpeed file that names no rate does AdamW have a default of its own.
+    if (!own_rate) config.set("adam_lr_factor", 1);
+    read_muon_rates(settings, block, config);
   }
   const std::string_view conflict =
       optimizer.conflict != nullptr ? optimizer.conflict(values_of(config)) : "";
@@ -175,7 +198,7 @@ void add_optimizer_keys(KeyTable& t) {
       "optim",
       optimizer_choice(
           &Optimizer::optim_names,
-          "adafactor adamw_torch_4bit adamw_torch_8bit adamw_bnb_8bit adamw_8bit paged_adamw_8bit "
+          "adafactor adamw_torch_4bit "
           "lion_8bit paged_lion_8bit ademamix ademamix_8bit paged_ademamix_32bit paged_ademamix_8bit rmsprop "
           "rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit galore_adamw galore_adamw_8bit galore_adafactor "
           "galore_adamw_layerwise galore_adamw_8bit_layerwise galore_adafactor_layerwise lomo adalomo "
@@ -203,7 +226,7 @@ void add_deepspeed_optimizer_keys(KeyTable& t) {
   t.honoured("type",
              optimizer_choice(
                  &Optimizer::deepspeed_types,
-                 "OneBitAdam OneBitLamb ZeroOneAdam Muon MuAdam MuAdamW MuSGD Adadelta Adafactor Adamax ASGD "
+                 "OneBitAdam OneBitLamb ZeroOneAdam MuAdam MuAdamW MuSGD Adadelta Adafactor Adamax ASGD "
                  "LBFGS NAdam RAdam RMSprop Rprop SparseAdam"),
              "", "With an optimizer block, every parameter decays, biases and norms too");
   t.harmless("legacy_fusion", kBoolean, "Every optimizer is fused");
@@ -218,8 +241,18 @@ void add_deepspeed_optimizer_keys(KeyTable& t) {
   t.unsupported("max_grad_norm", "0", "DeepSpeed refuses it too; use gradient_clipping at the top level");
   t.unsupported("amsgrad maximize differentiable lr_decay initial_accumulator_value", "false 0",
                 "The optimizers have their plain form only");
+  t.harmless("ns_method", kText, "Muon iterates as torch.optim.Muon does");
   t.alias("adamw_mode", "adam_w_mode");
   add_hyperparameter_keys(t, kOptimizerParams);
+}
+
+bool resolve_bf16_sums(Settings& settings, const Job& job) {
+  const bool bf16 = job.engine.precision == Precision::kBf16;
+  const std::string choice = settings.text("gradient_sums");
+  if (choice == "bf16" && !bf16) settings.refuse("{}, which needs a job in bf16", "gradient_sums");
+  if (choice != "auto") return choice == "bf16";
+  return bf16 && optimizer_of(job.engine.optimizer.kind).method == kernels::Method::kQuantised &&
+         job.batch.global <= job.batch.micro;
 }
 
 OptimizerConfig resolve_optimizer(Settings& settings) {

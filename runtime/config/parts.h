@@ -49,6 +49,8 @@ BestConfig best_of(Settings& settings, const Job& job);
 BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient);
 
 OptimizerConfig resolve_optimizer(Settings& settings);
+/// After the batch and the engine. A step of one micro-batch has nothing to sum, so bf16 loses nothing there.
+bool resolve_bf16_sums(Settings& settings, const Job& job);
 
 EngineConfig resolve_engine(Settings& settings, const Facts& facts);
 

@@ -52,6 +52,7 @@ Job resolve(const JobSource& source, const Facts& facts) {
   job.best = best_of(settings, job);
   job.batch = resolve_batch(settings, facts, !facts.total_steps && may_resume(job));
   job.engine = resolve_engine(settings, facts);
+  job.engine.zero.bf16_sums = resolve_bf16_sums(settings, job);
   job.schedule =
       resolve_schedule(settings, facts.total_steps.value_or(std::max<std::int64_t>(0, job.max_steps)));
   job.decay_all_parameters = settings.has("deepspeed.optimizer.type");

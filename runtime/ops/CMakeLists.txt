@@ -7,4 +7,5 @@ if(SHARDRUN_CUDA)
   add_dependencies(shardrun_ops cuda_module)
 endif()
 
-shardrun_library(update SOURCES ../optim/update.cpp PUBLIC shardrun::config shardrun::ops)
+shardrun_library(update SOURCES ../optim/methods.cpp ../optim/newton_schulz.cpp ../optim/update.cpp
+  PUBLIC shardrun::config shardrun::ops)

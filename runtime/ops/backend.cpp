@@ -142,6 +142,22 @@ void Backend::add_lamb_norms(const kernels::Update& pass, double* sums) const {
   }
 }
 
+void Backend::update_quantised(const kernels::Update& pass, const kernels::QuantisedMoments& moments) const {
+  static_assert(kBlockNumel % kernels::QuantisedBlock::kNumel == 0);
+  if (gpu_) return enqueue(gpu_->update_quantised, pass, moments);
+  Blocks(pass.numel).for_each([&](Range range) { cpu_->update_quantised(pass, moments, range); });
+}
+
+void Backend::muon_direction(const kernels::Update& pass, kernels::Bf16* direction) const {
+  if (gpu_) return enqueue(gpu_->muon_direction, pass, direction);
+  Blocks(pass.numel).for_each([&](Range range) { cpu_->muon_direction(pass, direction, range); });
+}
+
+void Backend::muon_update(const kernels::Update& pass, const kernels::Bf16* orthogonalised) const {
+  if (gpu_) return enqueue(gpu_->muon_update, pass, orthogonalised);
+  Blocks(pass.numel).for_each([&](Range range) { cpu_->muon_update(pass, orthogonalised, range); });
+}
+
 void Backend::cross_entropy_forward(const kernels::CrossEntropy& pass, float* loss) const {
   if (gpu_) return enqueue(gpu_->cross_entropy_forward, pass, loss, DeviceScratch<double>(pass.rows).get());
   check_labels(pass);

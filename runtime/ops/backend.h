@@ -19,6 +19,9 @@ class Backend {
   void update(const kernels::Update& pass) const;
   /// Adds the master's sum of squares to sums[0], and the direction's to sums[1].
   void add_lamb_norms(const kernels::Update& pass, double* sums) const;
+  void update_quantised(const kernels::Update& pass, const kernels::QuantisedMoments& moments) const;
+  void muon_direction(const kernels::Update& pass, kernels::Bf16* direction) const;
+  void muon_update(const kernels::Update& pass, const kernels::Bf16* orthogonalised) const;
   void cross_entropy_forward(const kernels::CrossEntropy& pass, float* loss) const;
   void cross_entropy_backward(const kernels::CrossEntropy& pass, const float* upstream) const;
 

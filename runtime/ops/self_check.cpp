@@ -277,6 +277,30 @@ struct UpdateArrays {
   }
 };
 
+/// Two steps, so that the second reads the codes that the first wrote.
+void check_quantised_update(const Backend& backend, const UpdateArrays& ours, const UpdateArrays& portable) {
+  using kernels::QuantisedBlock;
+  const at::Tensor expected = at::zeros({QuantisedBlock::count(kNumel), QuantisedBlock::kWords}, at::kInt);
+  const at::Tensor blocks = copy_to(ours.master.device(), expected);
+  for (const std::uint64_t seed : {0x123456789abcdefULL, 0xfedcba987654321ULL}) {
+    backend.update_quantised(ours.pass, {static_cast<QuantisedBlock*>(blocks.data_ptr()), 0, seed});
+    kernels::cpu::kPortable.update_quantised(
+        portable.pass, {static_cast<QuantisedBlock*>(expected.data_ptr()), 0, seed}, {0, kNumel});
+  }
+  expect_close("the 8-bit moments", blocks, expected, 0);
+}
+
+void check_matrix_update(const Backend& backend, const UpdateArrays& ours, const UpdateArrays& portable) {
+  const auto data = [](const at::Tensor& tensor) { return static_cast<kernels::Bf16*>(tensor.data_ptr()); };
+  const at::Tensor direction = at::empty_like(ours.compute);
+  const at::Tensor expected = at::empty_like(portable.compute);
+  backend.muon_direction(ours.pass, data(direction));
+  kernels::cpu::kPortable.muon_direction(portable.pass, data(expected), {0, kNumel});
+  expect_close("the direction", direction, expected, 0);
+  backend.muon_update(ours.pass, data(direction));
+  kernels::cpu::kPortable.muon_update(portable.pass, data(expected), {0, kNumel});
+}
+
 /// ATen lacks most optimizers, so the reference is the portable CPU kernel. tests/ops checks the formulas.
 void check_update(c10::Device device, const kernels::Rule& rule) {
   const UpdateArrays ours(device, rule);
@@ -291,6 +315,9 @@ void check_update(c10::Device device, const kernels::Rule& rule) {
   }
   operands.backend().update(ours.pass);
   kernels::cpu::kPortable.update(portable.pass, {0, kNumel});
+  const kernels::Method method = kernels::optimizers()[rule.optimizer].method;
+  if (method == kernels::Method::kQuantised) check_quantised_update(operands.backend(), ours, portable);
+  if (method == kernels::Method::kOrthogonal) check_matrix_update(operands.backend(), ours, portable);
   expect_close("the master", ours.master, portable.master, kRounding);
   expect_close("the moments", ours.moments, portable.moments, kRounding);
   expect_close("the 16-bit weights", ours.compute, ours.master.cpu().to(at::kBFloat16), 0);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -10,7 +11,7 @@
 
 namespace shardrun::optim {
 
-/// PyTorch's names for the fp32 arrays that this optimizer keeps per element. They start as zeros.
+/// PyTorch's names for the arrays that this optimizer's element-wise update keeps. They start as zeros.
 std::vector<std::string> moment_names(const config::OptimizerConfig& config);
 
 /// Flat, contiguous runs of equal length on one device, at any element offset. All but `compute` are fp32.
@@ -26,6 +27,19 @@ using kernels::Step;
 
 /// One fused pass: unscale, clip, update, and write `compute`. On a GPU it only enqueues.
 void update(const config::OptimizerConfig& config, const Step& step, const Segment& segment);
+
+/// The same for 8-bit AdamW. The segment's only moment is its QuantisedBlocks, as int32. It starts at
+/// `first_element` of its parameter, which is on a block's boundary.
+void update_quantised(const config::OptimizerConfig& config, const Step& step, const Segment& segment,
+                      std::string_view parameter, std::int64_t first_element);
+
+/// Muon's step is these two, with orthogonalise() between them. The first advances the momentum and writes
+/// the bf16 `direction`, and needs only the segment's gradient and one moment. The second needs only its
+/// master, and writes `compute` too.
+void muon_direction(const config::OptimizerConfig& config, const Step& step, const Segment& segment,
+                    const at::Tensor& direction);
+void muon_update(const config::OptimizerConfig& config, const Step& step, const Segment& segment,
+                 const at::Tensor& orthogonalised);
 
 /// Lamb needs norms of whole parameters before it can update. This changes no state, and adds the
 /// segment's sums of squares of the master and of the update to `sums`: two doubles on its device.

@@ -12,7 +12,8 @@ shardrun_library(zero
           gradients/replicated_gradients.cpp gradients/row_gradients.cpp gradients/sharded_gradients.cpp
           gradients/unit_sums.cpp
           rounds/rounds.cpp rounds/user_collectives.cpp
-          state/changes.cpp state/displaced_masters.cpp state/layout.cpp state/piece_gather.cpp state/row_selection.cpp
+          state/changes.cpp state/displaced_masters.cpp state/layout.cpp state/matrix_waves.cpp state/moments.cpp
+          state/piece_gather.cpp state/row_selection.cpp state/sharded_muon.cpp
           state/sharded_optimizer.cpp state/staging.cpp state/state_arrays.cpp
           weights/parameter_storage.cpp weights/replicated_weights.cpp weights/residency.cpp
           weights/sharded_weights.cpp

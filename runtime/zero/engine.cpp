@@ -81,6 +81,10 @@ bool Engine::frozen(int parameter) const { return parts_->context.layout.frozen(
 
 std::vector<std::string> Engine::slots(int parameter) const { return parts_->arrays.slots(parameter); }
 
+const std::vector<std::string>& Engine::moment_names(int parameter) const {
+  return parts_->arrays.moments.names(parameter);
+}
+
 std::vector<StateRange> Engine::owned_state() const {
   const Context& context = parts_->context;
   std::vector<StateRange> ranges;

@@ -145,6 +145,8 @@ class Engine {
   bool frozen(int parameter) const;
   /// Names the parameter's kinds of state: the master, and then the optimizer's.
   std::vector<std::string> slots(int parameter) const;
+  /// Names the moments that the engine's optimizer keeps for the parameter, or would if it were not frozen.
+  const std::vector<std::string>& moment_names(int parameter) const;
   /// Lists the masters and moments that this rank saves. Over all ranks, they cover each element once.
   std::vector<StateRange> owned_state() const;
   /// Reads any part of an owned range. Another thread may call it, except during step() and load_state().

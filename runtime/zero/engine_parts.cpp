@@ -7,6 +7,7 @@
 #include "runtime/offload/pinning.h"
 #include "runtime/zero/gradients/unit_sums.h"
 #include "runtime/zero/rounds/plain_mode.h"
+#include "runtime/zero/state/bf16_array.h"
 #include "runtime/zero/state/row_selection.h"
 
 namespace shardrun::zero {
@@ -18,7 +19,7 @@ void check(const std::vector<Parameter>& parameters, c10::ScalarType dtype, c10:
   if (parameters.empty()) throw InputError("the model has no parameters to train");
   std::unordered_set<const c10::StorageImpl*> storages;
   std::unordered_set<std::string> names;
-  for (const auto& [name, tensor, group, has_state] : parameters) {
+  for (const auto& [name, tensor, group, has_state, in_head] : parameters) {
     if (tensor.scalar_type() != (tensor.is_complex() ? at::kComplexFloat : dtype) ||
         tensor.device() != device) {
       throw InputError("the parameter {} is {} on {}, but the engine computes in {} on {}", name,
@@ -78,7 +79,7 @@ Engine::Parts::Parts(std::vector<Parameter> parameters, config::EngineConfig eng
       scaler(config.loss_scale, config.precision),
       filled(context.parameters.size()),
       arrays{.context = context,
-             .moment_names = optim::moment_names(config.optimizer),
+             .moments = Moments(context, config.optimizer),
              .optimizer_device =
                  config.zero.offload_optimizer == Offload::kNone ? device : c10::Device(c10::kCPU)} {
   for (int i = 0; i < std::ssize(context.parameters); ++i) {
@@ -149,14 +150,18 @@ Context Engine::Parts::make_context(std::vector<Parameter> parameters, Rounds& r
 
 void Engine::Parts::make_state() {
   offload::Pinner pinner(context.device, options.progress, options.notify);
-  const auto make = [&](Offload tier, const std::string& nvme_path, c10::ScalarType dtype,
-                        bool frozen = false) {
-    const Layout& layout = context.layout;
-    const std::int64_t numel = (frozen ? layout.frozen_numel() : layout.numel()) / context.owned.count;
+  const auto allocate = [&](Offload tier, const std::string& nvme_path, c10::ScalarType dtype,
+                            std::int64_t numel) {
     const bool pinned = tier != Offload::kNone && !context.device.is_cpu();
     if (tier == Offload::kNvme && numel > 0) return offload::on_disk(numel, dtype, nvme_path, pinned);
     return offload::in_memory(numel, dtype, tier == Offload::kNone ? context.device : c10::kCPU,
                               pinned ? &pinner : nullptr);
+  };
+  const auto make = [&](Offload tier, const std::string& nvme_path, c10::ScalarType dtype,
+                        bool frozen = false) {
+    const Layout& layout = context.layout;
+    return allocate(tier, nvme_path, dtype,
+                    (frozen ? layout.frozen_numel() : layout.numel()) / context.owned.count);
   };
   const auto keep = [&](auto array) {
     auto* kept = array.get();
@@ -170,8 +175,9 @@ void Engine::Parts::make_state() {
   const std::string& master_path = zero.offload_optimizer == Offload::kNone ? zero.param_nvme_path : path;
   if (tiers.master) arrays.master = keep(make(*tiers.master, master_path, at::kFloat));
   if (tiers.compute) arrays.compute = keep(make(*tiers.compute, zero.param_nvme_path, context.dtype));
-  arrays.moments.resize(arrays.moment_names.size());
-  for (offload::StateArray*& moment : arrays.moments) moment = keep(make(tiers.moments, path, at::kFloat));
+  arrays.moments.allocate([&](std::int64_t numel, c10::ScalarType dtype) {
+    return keep(allocate(tiers.moments, path, dtype, numel));
+  });
 
   if (zero.stage == 3) {
     arrays.frozen = keep(make(zero.offload_param, zero.param_nvme_path, context.dtype, /*frozen=*/true));
@@ -185,6 +191,9 @@ void Engine::Parts::make_state() {
   }
   if (!tiers.gradient) {
     gradients = make_replicated_gradients(context);
+  } else if (tiers.bf16_sums) {
+    gradients = make_sharded_gradients(
+        context, std::make_unique<Bf16Array>(make(Offload::kNone, path, at::kBFloat16)));
   } else if (context.device.is_cpu() && tiers.gradient != Offload::kNvme) {
     gradients = make_sharded_gradients(context, std::make_unique<UnitSums>(context));
   } else {

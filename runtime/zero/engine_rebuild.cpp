@@ -46,7 +46,7 @@ void Engine::rebuild(std::vector<Parameter> parameters, const config::OptimizerC
   const PlainMode plain;
   const std::vector<int> origins = find_origins(parameters, parts_->storages);
   bool same_shards = parameters.size() == parts_->storages.size() &&
-                     optim::moment_names(optimizer) == parts_->arrays.moment_names;
+                     optim::moment_names(optimizer) == optim::moment_names(config().optimizer);
   for (int i = 0; i < std::ssize(parameters); ++i) {
     if (origins[i] != kNew && !frozen(origins[i])) parameters[i].has_state = true;
     same_shards = same_shards && origins[i] == i && parameters[i].frozen() == frozen(i);

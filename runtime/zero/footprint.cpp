@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <optional>
+#include <vector>
 
 #include "runtime/comm/group_options.h"
-#include "runtime/optim/update.h"
+#include "runtime/zero/state/bf16_array.h"
+#include "runtime/zero/state/sharded_muon.h"
 #include "runtime/zero/state/state_arrays.h"
 #include "runtime/zero/weights/residency.h"
 
@@ -36,22 +38,28 @@ std::int64_t resident_numel(const Layout& layout, const config::ZeroConfig& conf
 
 }  // namespace
 
-Footprint footprint(std::span<const std::int64_t> parameter_numels, const config::EngineConfig& config,
-                    int world_size, bool on_gpu, const std::vector<bool>& frozen) {
+Footprint footprint(std::span<const Parameter> parameters, const config::EngineConfig& config, int world_size,
+                    bool on_gpu) {
   const config::ZeroConfig& zero = config.zero;
+  std::vector<std::int64_t> parameter_numels;
+  std::vector<bool> frozen;
+  for (const Parameter& parameter : parameters) {
+    parameter_numels.push_back(parameter.numel());
+    frozen.push_back(parameter.frozen());
+  }
   const Layout layout(parameter_numels, zero, world_size, on_gpu, frozen);
   const Tiers tiers = tiers_for(config);
   const std::int64_t width = config.precision == config::Precision::kFp32 ? 4 : 2;
-  const std::int64_t owned = layout.numel() / (zero.stage == 0 ? 1 : world_size);
-  const std::int64_t moments = std::ssize(optim::moment_names(config.optimizer));
+  const int owners = zero.stage == 0 ? 1 : world_size;
+  const std::int64_t owned = layout.numel() / owners;
 
   Footprint result;
   if (zero.stage < 3) result.state.device += width * (layout.numel() + layout.frozen_numel());
   if (zero.stage == 3) add(result.state, zero.offload_param, width * layout.frozen_numel() / world_size);
   if (!tiers.gradient) result.state.device += kFloatBytes * layout.numel();
-  add(result.state, tiers.gradient, kFloatBytes * owned);
+  add(result.state, tiers.gradient, (tiers.bf16_sums ? 2 : kFloatBytes) * owned);
   add(result.state, tiers.master, kFloatBytes * owned);
-  add(result.state, tiers.moments, kFloatBytes * owned * moments);
+  add(result.state, tiers.moments, Moments::bytes(parameters, layout, config.optimizer) / owners);
   add(result.state, tiers.compute, width * owned);
 
   // One gradient fresh from autograd; and where they are sharded, an open bucket and those in flight.
@@ -70,12 +78,17 @@ Footprint footprint(std::span<const std::int64_t> parameter_numels, const config
   // The largest shard passes through a buffer on its way to the sums.
   const std::int64_t shard = kFloatBytes * std::max(largest, unit) / world_size;
   if (on_gpu && tiers.gradient.value_or(Offload::kNone) != Offload::kNone) result.buffers.device += shard;
+  if (tiers.bf16_sums) {
+    const std::int64_t slice = kFloatBytes * Bf16Array::slice_numel(on_gpu ? c10::kCUDA : c10::kCPU);
+    result.buffers.device += 2 * (world_size == 1 ? std::min(shard, slice) : shard);
+  }
   if (tiers.gradient == Offload::kNvme) result.buffers.host += shard;
   if (result.state.disk > 0 && owned > 0) {
     // A chunk of each array is being read, one updated and one written.
     const std::int64_t chunk = std::min(StateArrays::kChunkNumel, owned);
     result.buffers.host += 3 * chunk * (result.state.disk / owned);
   }
+  result.update = ShardedMuon::buffer_bytes(parameters, config, world_size, on_gpu);
   return result;
 }
 

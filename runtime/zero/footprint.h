@@ -2,11 +2,12 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "runtime/config/engine_config.h"
 
 namespace shardrun::zero {
+
+struct Parameter;
 
 /// Without a GPU, `device` and `host` are the same memory.
 struct Bytes {
@@ -23,9 +24,11 @@ struct Footprint {
   Bytes buffers;
   /// What the device briefly needs besides: the largest parameter's gradient, or at stage 3 that parameter.
   std::int64_t largest_parameter = 0;
+  /// What the device needs during the update, when the activations have gone.
+  std::int64_t update = 0;
 };
 
-Footprint footprint(std::span<const std::int64_t> parameter_numels, const config::EngineConfig& config,
-                    int world_size, bool on_gpu, const std::vector<bool>& frozen = {});
+Footprint footprint(std::span<const Parameter> parameters, const config::EngineConfig& config, int world_size,
+                    bool on_gpu);
 
 }  // namespace shardrun::zero

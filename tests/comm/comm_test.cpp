@@ -120,6 +120,7 @@ TEST_P(CpuCollectives, MatchPlainArithmeticOnOneToFourRanks) {
     const auto ragged = [](int rank) { return (rank + 1) * (kLong - 100'003); };
     check_all_gather(group, c10::kCPU, kLong, at::kFloat, at::kBFloat16, false);
     check_all_gather(group, c10::kCPU, kLong, at::kFloat, at::kFloat, true);
+    check_all_to_all(group, c10::kCPU, kLong);
     check_reduce_scatter(group, c10::kCPU,
                          {.numel = kLong, .dtype = at::kBFloat16, .onto = ops::Onto::kContent});
     check_reduce_scatter(group, c10::kCPU, {.numel = kLong, .in_place = true, .length = ragged});
@@ -299,11 +300,9 @@ class GlooTransport final : public comm::BackendTransport {
     gloo_->_allgather_base(output, input)->wait();
   }
 
-  void plain_all_to_all(const at::Tensor& from, const at::Tensor& to) override {
-    at::Tensor input = from;
-    at::Tensor output = to;
-    std::vector<std::int64_t> even;
-    gloo_->alltoall_base(output, input, even, even)->wait();
+  void plain_all_to_all(const comm::Exchange& exchange) override {
+    comm::Exchange own = exchange;
+    gloo_->alltoall_base(own.to, own.from, own.receives, own.sends)->wait();
   }
 
   void plain_reduce_scatter(const at::Tensor& from, const at::Tensor& to) override {

@@ -6,6 +6,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 #include <gtest/gtest.h>
 
@@ -84,9 +85,29 @@ inline void check_reduce_scatter(comm::Collectives& group, c10::Device device, c
   EXPECT_NEAR(squares.item<double>(), expected_squares, 1e-5 * expected_squares);
 }
 
-/// Every form of both tensor collectives, for shards of `numel`.
+/// The messages have unlike lengths of up to `numel`, and some are empty.
+inline void check_all_to_all(comm::Collectives& group, c10::Device device, std::int64_t numel) {
+  const auto message = [&](int from, int to) {
+    return at::arange(numel * ((from + 2 * to) % 3) / 2, at::kFloat).add(10 * from + to);
+  };
+  comm::Exchange exchange;
+  std::vector<at::Tensor> outgoing;
+  std::vector<at::Tensor> incoming;
+  for (int peer = 0; peer < group.world_size(); ++peer) {
+    exchange.sends.push_back(outgoing.emplace_back(message(group.rank(), peer)).numel());
+    exchange.receives.push_back(incoming.emplace_back(message(peer, group.rank())).numel());
+  }
+  const at::Tensor expected = at::cat(incoming);
+  exchange.from = at::cat(outgoing).to(device);
+  exchange.to = expected.neg().to(device);
+  group.all_to_all(exchange, numel)->wait();
+  EXPECT_TRUE(exchange.to.cpu().equal(expected));
+}
+
+/// Every form of the tensor collectives, for shards of `numel`.
 inline void check_every_form(comm::Collectives& group, c10::Device device, std::int64_t numel,
                              bool in_order = true) {
+  check_all_to_all(group, device, numel);
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
     check_all_gather(group, device, numel, at::kFloat, dtype, false);
     check_all_gather(group, device, numel, dtype, dtype, true);

@@ -92,5 +92,37 @@ TEST_F(EveryOptimizer, QuotesTheValuesThatConflict) {
                   testing::ContainsRegex("min_coeff in .* is 20, but .*max_coeff is 10, which is less")));
 }
 
+TEST_F(EveryOptimizer, MuonHasARateForItsMatricesAndOneForTheRest) {
+  const auto rates = [](const OptimizerConfig& muon) {
+    return std::vector{muon.learning_rate * muon.get("muon_lr_factor"),
+                       muon.learning_rate * muon.get("adam_lr_factor")};
+  };
+  const auto are = [](double matrices, double rest) {
+    return testing::ElementsAre(testing::DoubleEq(matrices), testing::DoubleEq(rest));
+  };
+  EXPECT_THAT(rates(job("--optim muon").engine.optimizer), are(5e-5, 5e-5));
+  EXPECT_THAT(rates(job("--optim muon --optim_args muon_lr=0.01").engine.optimizer), are(0.01, 5e-5));
+  EXPECT_THAT(rates(from_deepspeed("Muon")), are(0.02, 3e-4));
+  EXPECT_THAT(rates(from_deepspeed("Muon", "lr: 0.001")), are(0.001, 0.001));
+  EXPECT_THAT(rates(from_deepspeed("Muon", "muon_lr: 0.01, adam_lr: 0.002")), are(0.01, 0.002));
+}
+
+TEST_F(EveryOptimizer, MuonRefusesWhatItCannotUse) {
+  for (const std::string setting : {"ns_steps=2.5", "momentum=1", "adjust_lr_fn=rms", "dampening=0.1"}) {
+    EXPECT_THAT([&] { job("--optim muon --optim_args " + setting); },
+                testing::ThrowsMessage<InputError>(testing::HasSubstr(setting.substr(0, setting.find('=')))));
+  }
+}
+
+TEST_F(EveryOptimizer, SumsAreBf16UnaskedOnlyWhereNothingIsAdded) {
+  const std::string one_batch = " --per_device_train_batch_size 4 --global_batch_size 4";
+  EXPECT_TRUE(job("--bf16 --optim adamw_8bit" + one_batch).engine.zero.bf16_sums);
+  EXPECT_FALSE(job("--bf16 --optim adamw_8bit --gradient_accumulation_steps 2").engine.zero.bf16_sums);
+  EXPECT_FALSE(job("--bf16 --optim adamw_8bit --gradient_sums fp32" + one_batch).engine.zero.bf16_sums);
+  EXPECT_FALSE(job("--bf16" + one_batch).engine.zero.bf16_sums);
+  EXPECT_FALSE(job("--optim adamw_8bit" + one_batch).engine.zero.bf16_sums);
+  EXPECT_THROW(job("--gradient_sums bf16"), InputError);
+}
+
 }  // namespace
 }  // namespace shardrun::config

@@ -1,4 +1,4 @@
-shardrun_test(kernels LABEL unit SOURCES instruction_sets_test.cpp LIBRARIES shardrun::kernels)
+shardrun_test(kernels LABEL unit SOURCES instruction_sets_test.cpp quantised_test.cpp LIBRARIES shardrun::kernels)
 
 add_test(NAME InstructionSets.ObjectsExportOnlyTheirTable
   COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:shardrun_cpu_loops>"

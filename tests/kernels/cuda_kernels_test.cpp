@@ -184,9 +184,70 @@ TEST_P(CudaKernel, Update) {
   }
 }
 
+Rule sample_rule_of(std::string_view name) {
+  return std::ranges::find(optimizers(), name, &Optimizer::name)
+      ->rule([](auto) { return 0.3; }, {.gradient_scale = 0.3F});
+}
+
+TEST_P(CudaKernel, QuantisedUpdate) {
+  for (const std::int64_t numel : kNumels) {
+    for (const Type type : kTypes) {
+      std::vector<QuantisedBlock> results[2];
+      compare(0, [&](GuardedArrays& arrays, bool gpu) {
+        const Update pass{.numel = numel,
+                          .rule = sample_rule_of("Adam8bit"),
+                          .master = arrays.random(Role::kOutput, numel),
+                          .gradient = arrays.random(Role::kInput, numel),
+                          .compute = numel != 1024 ? arrays.output(numel, type) : nullptr,
+                          .compute_type = type};
+        const std::int64_t count = QuantisedBlock::count(numel);
+        auto* blocks = arrays.scratch<QuantisedBlock>(count);
+        std::fill_n(blocks, count, QuantisedBlock{});
+        for (const std::uint64_t seed : {0x123456789ULL, 0x987654321ULL}) {
+          const QuantisedMoments moments{.blocks = blocks, .first_element = 384, .seed = seed};
+          if (gpu) {
+            EXPECT_EQ(module.update_quantised(queue, pass, moments), kSuccess);
+          } else {
+            kPortable.update_quantised(pass, moments, {0, numel});
+          }
+        }
+        results[gpu ? 0 : 1].assign(blocks, blocks + count);
+      });
+      EXPECT_TRUE(
+          std::ranges::equal(std::as_bytes(std::span(results[0])), std::as_bytes(std::span(results[1]))));
+    }
+  }
+}
+
+TEST_P(CudaKernel, Muon) {
+  const Rule muon = sample_rule_of("Muon");
+  for (const std::int64_t numel : kNumels) {
+    compare(0, [&](GuardedArrays& arrays, bool gpu) {
+      const Update pass{.numel = numel,
+                        .rule = muon,
+                        .gradient = arrays.random(Role::kInput, numel),
+                        .moments = {arrays.random(Role::kOutput, numel)}};
+      auto* direction = static_cast<Bf16*>(arrays.output(numel, Type::kBf16));
+      if (!gpu) return kPortable.muon_direction(pass, direction, {0, numel});
+      EXPECT_EQ(module.muon_direction(queue, pass, direction), kSuccess);
+    });
+    for (const Type type : kTypes) {
+      compare(0, [&](GuardedArrays& arrays, bool gpu) {
+        const Update pass{.numel = numel,
+                          .rule = muon,
+                          .master = arrays.random(Role::kOutput, numel),
+                          .compute = numel != 1024 ? arrays.output(numel, type) : nullptr,
+                          .compute_type = type};
+        const auto* direction = static_cast<const Bf16*>(arrays.input(numel, Type::kBf16));
+        if (!gpu) return kPortable.muon_update(pass, direction, {0, numel});
+        EXPECT_EQ(module.muon_update(queue, pass, direction), kSuccess);
+      });
+    }
+  }
+}
+
 TEST_P(CudaKernel, LambNorms) {
-  const auto optimizer = std::ranges::find(optimizers(), "Lamb", &Optimizer::name);
-  const Rule lamb = optimizer->rule([](auto) { return 0.3; }, {.gradient_scale = 0.3F});
+  const Rule lamb = sample_rule_of("Lamb");
   for (const std::int64_t numel : kNumels) {
     compare(0, [&](GuardedArrays& arrays, bool gpu) {
       const Update pass = make_update(arrays, numel, lamb, Role::kInput);

@@ -107,8 +107,7 @@ std::vector<Mesh::Message> collective(const char* name, Communicator& communicat
   if (++communicator.collectives == simulated::setting("NCCL_FAULT", 0))
     communicator.error = Result::kSystemError;
   if (communicator.error == Result::kSuccess) {
-    auto received =
-        communicator.mesh.exchange(fmt::format("{} of {} bytes", name, sends.front().size()), sends);
+    auto received = communicator.mesh.exchange(name, sends);
     if (received) return std::move(*received);
     communicator.error = Result::kRemoteError;
   }
@@ -209,6 +208,7 @@ Result ncclReduceScatter(const void* from, void* to, std::size_t count, Type typ
       collective("ncclReduceScatter", *communicator, stream, parts, {std::as_writable_bytes(sum)});
   std::ranges::fill(sum, 0.0F);
   for (const Mesh::Message& part : received) {
+    if (part.size() != sum.size_bytes()) simulated::fail("ncclReduceScatter has sizes that differ");
     std::transform(sum.begin(), sum.end(), reinterpret_cast<const float*>(part.data()), sum.begin(),
                    std::plus());
   }

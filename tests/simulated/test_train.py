@@ -1,7 +1,8 @@
 """`shardrun train` on simulated GPUs, against plain PyTorch on the CPU."""
 
 import pytest
-from support import simulated
+from safetensors.torch import load_file
+from support import reference, simulated
 from support.jobs import Job
 from support.parity import FP32_TOLERANCE, TOLERANCE, Case
 
@@ -48,6 +49,38 @@ def test_saves_on_each_ranks_own_gpu_and_resumes_exactly(tmp_path):
     resumed.update(max_steps=4).train(env=simulated.environment())
     assert resumed.metrics("step") == [1, 2, 3, 4]
     assert resumed.model_bytes() == whole.model_bytes()
+
+
+@pytest.mark.parametrize(
+    ("optim", "ranks", "stage", "more"),
+    [
+        ("adamw_8bit", 1, 3, {"gradient_sums": "bf16"}),
+        ("adamw_8bit", 2, 2, {"gradient_sums": "bf16"}),
+        ("adamw_8bit", 2, 3, {"offload_optimizer": "nvme"}),
+        ("muon", 2, 0, {}),
+        ("muon", 2, 2, {"offload_optimizer": "cpu"}),
+        ("muon", 3, 3, {"offload_param": "cpu"}),
+    ],
+)
+def test_8_bit_adamw_and_muon_follow_the_cpu_across_a_resume(tmp_path, optim, ranks, stage, more):
+    model = reference.save_random_model(tmp_path / "model", "gpt2", "causal_lm", n_inner=211)
+    keys = {"model_name_or_path": model, "optim": optim, "nproc_per_node": ranks, "zero_stage": stage} | more
+    keys |= {
+        "bf16": True,
+        "gradient_accumulation_steps": 2,
+        "lr_scheduler_type": "constant",
+        "nvme_path": tmp_path,
+    }
+    on_cpus = Job(tmp_path / "cpu", max_steps=3, **keys).train()
+    job = Job(tmp_path / "gpu", save_steps=2, **keys | ON_GPUS)
+    for steps in (2, 3):
+        job.update(max_steps=steps).train(env=simulated.environment(gpus=ranks))
+    start, expected, found = (
+        load_file(path / "model.safetensors") for path in (model, on_cpus.output, job.output)
+    )
+    for name in (name for name in expected if "mlp" in name and "weight" in name):
+        # Both optimizers enlarge the gradients that are mostly rounding.
+        assert (found[name] - expected[name]).norm() < 0.25 * (expected[name] - start[name]).norm(), name
 
 
 def test_a_fault_of_the_network_is_named_without_a_timeout(tmp_path):

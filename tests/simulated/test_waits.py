@@ -70,6 +70,12 @@ def verify_with_rows(folder, settings):
     assert re.search(r"step 1: loss 1\.\d+,", console), console
 
 
+def train_with_muon(folder, settings):
+    Job(folder, optim="muon", device="cuda", max_restarts=0, max_steps=1).train(
+        env=simulated.environment(**settings)
+    )
+
+
 RUNS = {
     "offload": program("train", 1, stage=3, tier="cpu"),
     "close, alone": program("close_in_a_pass", 1),
@@ -83,6 +89,7 @@ RUNS = {
     "complex": program("complex_weight_in_bf16", 2),
     "nccl_test": nccl_test,
     "verify": verify_with_rows,
+    "muon": train_with_muon,
 }
 
 

@@ -1,6 +1,7 @@
 shardrun_library(train
   SOURCES
     attachments.cpp disk_plan.cpp evaluation.cpp gradient_step.cpp job_command.cpp memory_plan.cpp model_files.cpp
+    optimizer_groups.cpp plan_advice.cpp
     plan_command.cpp profiler.cpp trainer.cpp training_rank.cpp utilization.cpp verify.cpp workload.cpp
     chat_files.cpp
     checkpoints/best_checkpoint.cpp checkpoints/checkpoints.cpp checkpoints/export_command.cpp

@@ -7,7 +7,7 @@
 
 #include "runtime/base/text.h"
 #include "runtime/onnx/trainable_graph.h"
-#include "runtime/optim/update.h"
+#include "worker/train/optimizer_groups.h"
 #include "worker/train/workload.h"
 
 namespace shardrun::worker {
@@ -43,10 +43,13 @@ DiskPlan plan_disk(const Workload& workload, const Notify& notify) {
   if (job.data.train_file.empty()) return {.checkpoints_kept = 0, .kept_bytes = 0, .peak_bytes = 0};
   std::int64_t other_files = workload.graph ? std::ssize(workload.graph->skeleton()) : 0;
   for (const auto& [name, content] : attachments_of(workload, notify)) other_files += std::ssize(content);
-  const std::int64_t trained = workload.parameter_numel(/*trained_only=*/true);
   std::int64_t numel = 0;
   for (const ParameterShape& tensor : saved_shapes(workload)) numel += tensor.numel();
-  const std::int64_t moment_bytes = 4 * trained * std::ssize(optim::moment_names(job.engine.optimizer));
+  std::int64_t moment_bytes = 0;
+  for (const zero::Parameter& parameter : engine_parameters(workload)) {
+    if (!parameter.frozen())
+      moment_bytes += 4 * parameter.numel() * std::ssize(moment_names(workload, parameter));
+  }
   DiskPlan plan{.checkpoint_bytes = 4 * numel + moment_bytes + other_files,
                 .export_bytes = (job.export_dtype == config::Precision::kFp32 ? 4 : 2) * numel + other_files,
                 .checkpoints_kept = checkpoints_kept(workload)};

@@ -10,6 +10,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/host_memory.h"
 #include "runtime/base/text.h"
+#include "worker/train/optimizer_groups.h"
 #include "worker/train/workload.h"
 
 namespace shardrun::worker {
@@ -136,15 +137,10 @@ std::int64_t activation_bytes(const Workload& workload) {
 
 Choice predict_choice(const Workload& workload, const config::ZeroConfig& zero, int world_size,
                       const Capacity& capacity, std::int64_t resident, std::int64_t activations) {
-  std::vector<std::int64_t> numels;
-  std::vector<bool> frozen;
-  for (const models::Parameter& parameter : workload.model->parameters()) {
-    numels.push_back(parameter.tensor.numel());
-    frozen.push_back(!parameter.tensor.requires_grad());
-  }
   config::EngineConfig engine = workload.job.engine;
   engine.zero = zero;
-  const zero::Footprint footprint = zero::footprint(numels, engine, world_size, capacity.on_gpu, frozen);
+  const zero::Footprint footprint =
+      zero::footprint(engine_parameters(workload), engine, world_size, capacity.on_gpu);
 
   Choice choice{.zero = zero,
                 .state = footprint.state,
@@ -156,6 +152,7 @@ Choice predict_choice(const Workload& workload, const config::ZeroConfig& zero, 
   const bool has_head = task == config::Task::kCausalLm || task == config::Task::kMaskedLm;
   choice.buffers.device +=
       std::max<std::int64_t>(0, footprint.largest_parameter - (has_head ? 0 : choice.activations.device));
+  choice.buffers.device = std::max(choice.buffers.device, footprint.update - choice.activations.device);
   if (capacity.on_gpu)
     choice.process.device = kGpuContextBytes + nccl_bytes(world_size) + allocator_slack(choice);
 
@@ -254,6 +251,11 @@ std::string table(const MemoryPlan& plan) {
   return text;
 }
 
+std::string ranks_of(const MemoryPlan& plan) {
+  return fmt::format("{} {} rank{}", plan.world_size, plan.capacity.on_gpu ? "GPU" : "CPU",
+                     plan.world_size == 1 ? "" : "s");
+}
+
 std::string flags_for(const Choice& choice, const MemoryPlan& plan) {
   const config::ZeroConfig& own = plan.choices[plan.of_job].zero;
   std::string flags = fmt::format("--zero_stage {}", choice.zero.stage);
@@ -276,7 +278,8 @@ std::string needs(const MemoryPlan& plan) {
 std::string verdict(const MemoryPlan& plan) {
   if (plan.capacity.lacks_device_size()) return needs(plan);
   if (!plan.fastest) {
-    return needs(plan) + ". No choice fits: use more ranks, a smaller batch or gradient_checkpointing";
+    return needs(plan) +
+           ". No choice fits: use more ranks, a smaller batch, gradient_checkpointing or optim adamw_8bit";
   }
   return needs(plan) + ". The fastest choice that fits is " + flags_for(plan.choices[*plan.fastest], plan);
 }

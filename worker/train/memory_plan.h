@@ -61,6 +61,8 @@ MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity&
 bool plainly_too_large(const MemoryPlan& plan);
 
 std::string_view name_of(config::Offload offload);
+/// "2 GPU ranks".
+std::string ranks_of(const MemoryPlan& plan);
 /// The flags that turn the job's own choice into `choice`.
 std::string flags_for(const Choice& choice, const MemoryPlan& plan);
 /// "each rank needs about ..., and has ...", for the job's own choice.

@@ -8,11 +8,13 @@
 #include "runtime/base/error.h"
 #include "runtime/base/numbers.h"
 #include "runtime/base/text.h"
+#include "runtime/config/hyperparameters.h"
 #include "runtime/config/source.h"
 #include "worker/doctor/gpus.h"
 #include "worker/train/commands.h"
 #include "worker/train/disk_plan.h"
 #include "worker/train/memory_plan.h"
+#include "worker/train/plan_advice.h"
 #include "worker/train/workload.h"
 
 namespace shardrun::worker {
@@ -108,61 +110,13 @@ Json json_of(const Choice& choice) {
           {"fits", choice.fits}};
 }
 
-std::string ranks_of(const MemoryPlan& plan) {
-  return fmt::format("{} {} rank{}", plan.world_size, plan.capacity.on_gpu ? "GPU" : "CPU",
-                     plan.world_size == 1 ? "" : "s");
-}
-
-/// The flags for the fastest choice that fits, if there is one.
-std::optional<std::string> best_flags(const MemoryPlan& plan) {
-  if (!plan.fastest) return std::nullopt;
-  const Choice& choice = plan.choices[*plan.fastest];
-  const bool needs_path = choice.state.disk > 0 && choice.zero.optimizer_nvme_path.empty();
-  return flags_for(choice, plan) + (needs_path ? " --nvme_path FOLDER" : "");
-}
-
-/// For a job that fits at no stage: tries gradient checkpointing, and then ever smaller batches with it. The
-/// workload is left as it was.
-std::optional<std::string> flags_for_fewer_activations(Workload& workload, const MemoryPlan& plan) {
-  const Capacity& capacity = plan.capacity;
-  auto model =
-      std::exchange(workload.model, workload.build_model(capacity.on_gpu ? c10::kMeta : c10::kCPU, true));
-  config::BatchConfig& batch = workload.job.batch;
-  const config::BatchConfig given = batch;
-  std::optional<std::string> flags;
-  for (std::int64_t rows = std::max(batch.micro, batch.eval); rows > 0 && !flags; rows /= 2) {
-    batch.micro = std::min(given.micro, rows);
-    batch.eval = std::min(given.eval, rows);
-    flags = best_flags(plan_memory(workload, plan.world_size, capacity));
-  }
-  if (flags && !workload.job.model.gradient_checkpointing) *flags += " --gradient_checkpointing";
-  if (flags && batch.micro < given.micro)
-    *flags += fmt::format(" --per_device_train_batch_size {}", batch.micro);
-  if (flags && batch.eval < given.eval) *flags += fmt::format(" --per_device_eval_batch_size {}", batch.eval);
-  workload.model = std::move(model);
-  batch = given;
-  return flags;
-}
-
-/// The sentence that says whether the job fits.
-std::string answer_of(Workload& workload, const MemoryPlan& plan) {
-  const Choice& own = plan.choices[plan.of_job];
-  const std::string where = fmt::format("on {} with {}", ranks_of(plan), flags_for(own, plan));
-  if (plan.capacity.lacks_device_size()) return "Give --device_memory to see whether the job fits " + where;
-  if (own.fits) return "The job fits " + where;
-  std::optional<std::string> flags = best_flags(plan);
-  if (!flags) flags = flags_for_fewer_activations(workload, plan);
-  return fmt::format(
-      "The job does not fit {}. {}", where,
-      flags ? "It fits with " + *flags : "It needs more memory for each rank, or shorter rows");
-}
-
 void print_json(const Workload& workload, const MemoryPlan& plan, const DiskPlan& disk,
-                const std::string& answer) {
+                const Advice& advice) {
   const auto or_null = [](std::optional<std::int64_t> number) { return number ? Json(*number) : Json(); };
   const std::int64_t assumed_length = workload.data.assumed_length;
   Json report{
-      {"answer", answer},
+      {"answer", advice.answer},
+      {"with_8_bits", advice.with_8_bits.empty() ? Json() : Json(advice.with_8_bits)},
       {"model_type", workload.description.model_type},
       {"parameters", workload.parameter_numel()},
       {"world_size", plan.world_size},
@@ -188,10 +142,19 @@ void print_json(const Workload& workload, const MemoryPlan& plan, const DiskPlan
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
+std::string state_types(const config::EngineConfig& engine) {
+  const bool quantised = config::optimizer_of(engine.optimizer.kind).method == kernels::Method::kQuantised;
+  return fmt::format("masters are fp32, {}, and gradient sums {}",
+                     quantised ? "most moments 8-bit" : "moments fp32",
+                     engine.zero.bf16_sums ? "bf16 from stage 2 unless offloaded" : "fp32");
+}
+
 void print_text(const Workload& workload, const MemoryPlan& plan, const DiskPlan& disk,
-                const std::string& answer) {
+                const Advice& advice) {
   const zero::Bytes kept_free = headroom(plan.capacity);
-  fmt::print("{}\n\nJob:      {}\n", answer, workload.summary());
+  fmt::print("{}\n", advice.answer);
+  if (!advice.with_8_bits.empty()) fmt::print("It needs no offload with {}\n", advice.with_8_bits);
+  fmt::print("\nJob:      {}\n", workload.summary());
   if (const data::Data& data = workload.data; data.assumed_length > 0) {
     fmt::print(
         "Assumed:  the job names no data, so its rows are taken to have {} tokens{}. Set task and "
@@ -212,7 +175,7 @@ void print_text(const Workload& workload, const MemoryPlan& plan, const DiskPlan
   }
   fmt::print("\n");
   for (const std::string& note : workload.job.notes) fmt::print("{}\n", note);
-  fmt::print("{}; gradient sums, masters and moments are fp32\n\n{}\n\nAs it stands, {}\n", ranks_of(plan),
+  fmt::print("{}; {}\n\n{}\n\nAs it stands, {}\n", ranks_of(plan), state_types(workload.job.engine),
              table(plan), verdict(plan));
 }
 
@@ -248,11 +211,11 @@ int plan_command(const std::vector<std::string>& words) {
 
   const MemoryPlan plan = plan_memory(workload, world_size, capacity);
   const DiskPlan disk = plan_disk(workload, notify);
-  const std::string answer = answer_of(workload, plan);
+  const Advice advice = advise(workload, plan);
   std::ranges::copy(notes, std::back_inserter(workload.job.notes));
   if (!has_data)
     std::erase_if(workload.job.settings, [](const auto& one) { return one.key == "train_file"; });
-  (arguments.json ? print_json : print_text)(workload, plan, disk, answer);
+  (arguments.json ? print_json : print_text)(workload, plan, disk, advice);
   return 0;
 }
 

@@ -20,12 +20,10 @@
 #include "runtime/optim/schedule.h"
 #include "worker/rank/device.h"
 #include "worker/train/memory_plan.h"
+#include "worker/train/optimizer_groups.h"
 
 namespace shardrun::worker {
 namespace {
-
-constexpr int kDecayingGroup = 0;
-constexpr int kExemptGroup = 1;
 
 void make_deterministic() {
   // cuBLAS repeats its results only with a fixed workspace.
@@ -58,16 +56,11 @@ void connect(TrainingRank& rank, const config::Job& job) {
 }
 
 std::unique_ptr<zero::Engine> make_engine(TrainingRank& rank, zero::EngineOptions options) {
-  std::vector<zero::Parameter> parameters;
-  for (const models::Parameter& parameter : rank.workload.model->parameters()) {
-    const bool decays = parameter.decays || rank.job().decay_all_parameters;
-    parameters.push_back({parameter.name, parameter.tensor, decays ? kDecayingGroup : kExemptGroup});
-  }
   config::EngineConfig config = rank.job().engine;
   config.zero.stage = rank.control.assignment().zero_stage;
   config.precision = rank.control.assignment().precision;
-  return std::make_unique<zero::Engine>(std::move(parameters), config, *rank.collectives, rank.device,
-                                        std::move(options));
+  return std::make_unique<zero::Engine>(engine_parameters(rank.workload), config, *rank.collectives,
+                                        rank.device, std::move(options));
 }
 
 /// Ranks read their files on their own, and a file or a hub's branch can change in between.

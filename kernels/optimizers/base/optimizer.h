@@ -22,8 +22,9 @@
 namespace shardrun::kernels {
 
 struct Hyperparameter {
-  /// A number is at least 0, a fraction is also below 1, and a switch is 0 or 1.
-  enum Type { kNumber, kFraction, kSwitch };
+  /// A number is at least 0, a fraction is also below 1, and a switch is 0 or 1. A choice is a position among
+  /// `choices`.
+  enum Type { kNumber, kFraction, kSwitch, kChoice };
   /// Which of optim_args, a DeepSpeed file and a Python parameter group may set it.
   enum Scope { kEverywhere, kDeepSpeedAndPython, kPython };
 
@@ -35,12 +36,24 @@ struct Hyperparameter {
   /// For docs/keys.md.
   std::string_view meaning;
   Scope scope = kEverywhere;
+  /// Words, divided by spaces.
+  std::string_view choices;
 };
 
 using enum Hyperparameter::Type;
 
 /// Gives a hyperparameter's present value, by its name.
 using Hyperparameters = std::function<double(std::string_view)>;
+
+/// How a parameter is updated.
+enum class Method {
+  /// By the optimizer's update(), over fp32 moments.
+  kElementwise,
+  /// By Adam8bit's, over blocks of 8-bit moments.
+  kQuantised,
+  /// As one or more of Muon's matrices.
+  kOrthogonal,
+};
 
 struct Description {
   /// Checkpoints record it, so it must not change.
@@ -53,6 +66,8 @@ struct Description {
   std::vector<Hyperparameter> hyperparameters;
   /// Optional: says why the values cannot go together, or returns "". {NAME} quotes a value with its source.
   const char* (*conflict)(const Hyperparameters&) = nullptr;
+  /// For the parameters that suit it, which optim::method_for() chooses. The others are element-wise.
+  Method method = Method::kElementwise;
 };
 
 struct Step {
@@ -62,6 +77,9 @@ struct Step {
   float gradient_scale = 1;
   /// Lamb only.
   float trust_ratio = 1;
+  /// Muon only: the shape of the matrix.
+  std::int64_t rows = 1;
+  std::int64_t columns = 1;
 
   /// How much of its true value an average that started at zero has reached.
   double bias(double beta) const { return 1 - std::pow(beta, static_cast<double>(count)); }

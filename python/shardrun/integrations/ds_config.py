@@ -20,7 +20,7 @@ GATHERS_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
 _STRING = r'("(?:\\.|[^"\\])*")'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*|#[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
-# The engine makes or refuses an optimizer block of these types. DeepSpeed's Muon is not PyTorch's.
+# The engine makes an optimizer block of these types. Unlike PyTorch's, its Muon has AdamW for the rest.
 _ENGINES_TYPES = {"adam", "adamw", "sgd", "adagrad", "muon"}
 
 

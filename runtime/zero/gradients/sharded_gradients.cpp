@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 
 #include "runtime/zero/gradients/gradients.h"
+#include "runtime/zero/state/bf16_array.h"
 
 namespace shardrun::zero {
 namespace {
@@ -111,6 +112,7 @@ class ShardedGradients final : public Gradients {
  private:
   struct Reduction {
     int unit;
+    offload::Range range;
     /// On a GPU, held for the copy stream's sake. On a CPU the work holds it for as long as it needs it.
     at::Tensor bucket;
     at::Tensor shard;
@@ -120,7 +122,10 @@ class ShardedGradients final : public Gradients {
 
   bool accumulates_locally() const override { return false; }
 
-  RowGradients* rows() override { return &rows_; }
+  /// A range of such sums is widened into a buffer, which for a whole embedding would be very large.
+  bool widens() const { return dynamic_cast<const Bf16Array*>(sums_.get()) != nullptr; }
+
+  RowGradients* rows() override { return widens() ? nullptr : &rows_; }
 
   void expect_gradient(int parameter) {
     const int unit = context_.layout.unit_of(parameter);
@@ -138,10 +143,22 @@ class ShardedGradients final : public Gradients {
   void start_reduction(int unit, const at::Tensor& squares) override {
     if (in_flight_.size() == kMaxInFlight) finish_oldest();
     const offload::Range range = context_.shard_range(unit);
+    rows_.forget(unit);
+    if (!widens() || context_.shard.count > 1) return start(unit, range, buckets_.close(unit), squares);
+    // A rank that is alone can take any slice of the bucket by itself.
+    const at::Tensor bucket = buckets_.close(unit);
+    const std::int64_t most = Bf16Array::slice_numel(context_.device);
+    for (std::int64_t begin = 0; begin < range.numel; begin += most) {
+      if (in_flight_.size() == kMaxInFlight) finish_oldest();
+      start(unit, {range.begin + begin, std::min(most, range.numel - begin)},
+            comm::slice(bucket, begin, most), squares);
+    }
+  }
+
+  void start(int unit, offload::Range range, at::Tensor bucket, const at::Tensor& squares) {
     const ops::Onto onto = reduced(unit) ? ops::Onto::kContent : ops::Onto::kZeros;
     Staging& staging = context_.staging;
-    Reduction reduction{.unit = unit, .bucket = buckets_.close(unit)};
-    rows_.forget(unit);
+    Reduction reduction{.unit = unit, .range = range, .bucket = std::move(bucket)};
     reduction.staged = staging.on_copy_stream([&] {
       reduction.shard = reduced(unit) ? staging.fetch(*sums_, range, context_.device)
                                       : staging.blank(*sums_, range, at::kFloat, context_.device);
@@ -165,7 +182,7 @@ class ShardedGradients final : public Gradients {
     in_flight_.pop_front();
     oldest.staged.block_current_stream();
     oldest.work->wait();
-    context_.staging.put_back(*sums_, context_.shard_range(oldest.unit), oldest.shard);
+    context_.staging.put_back(*sums_, oldest.range, oldest.shard);
   }
 
   std::unique_ptr<offload::StateArray> sums_;

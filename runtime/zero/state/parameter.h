@@ -32,6 +32,8 @@ struct Parameter {
   int group = 0;
   /// Gives it a master, a gradient and moments even while it is in no group or needs no gradient.
   bool has_state = false;
+  /// Whether it is known to belong to the task's head, whatever its name. Muon leaves a head to AdamW.
+  bool in_head = false;
 };
 
 /// A tensor's values in one dimension, with a complex number as two.

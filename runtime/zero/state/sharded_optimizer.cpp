@@ -5,6 +5,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "runtime/zero/state/bf16_array.h"
+
 namespace shardrun::zero {
 namespace {
 
@@ -25,9 +27,12 @@ optim::Segment part_of(const optim::Segment& whole, const Chunk& chunk, const Pi
   return part;
 }
 
-std::int64_t chunk_numel(const config::ZeroConfig& zero) {
+std::int64_t chunk_numel(const config::EngineConfig& config, c10::Device device) {
+  const config::ZeroConfig& zero = config.zero;
   const bool offloaded = zero.offload_optimizer != Offload::kNone || zero.offload_param != Offload::kNone;
-  return offloaded ? StateArrays::kChunkNumel : std::numeric_limits<std::int64_t>::max();
+  if (offloaded) return StateArrays::kChunkNumel;
+  return tiers_for(config).bf16_sums ? Bf16Array::slice_numel(device)
+                                     : std::numeric_limits<std::int64_t>::max();
 }
 
 }  // namespace
@@ -37,7 +42,12 @@ ShardedOptimizer::ShardedOptimizer(Context& context, const config::EngineConfig&
     : context_(context),
       arrays_(arrays),
       device_(arrays.optimizer_device),
-      chunks_(context.layout.chunks(context.owned, chunk_numel(config.zero))) {}
+      chunks_(arrays.moments.chunks(chunk_numel(config, device_))),
+      muon_(context, config.zero, arrays, chunk_numel(config, device_)) {
+  std::erase_if(chunks_, [&](const Chunk& chunk) {
+    return arrays.moments.group_of(chunk).method == optim::Method::kOrthogonal;
+  });
+}
 
 void ShardedOptimizer::update(std::span<const config::OptimizerConfig> groups,
                               std::span<const std::int64_t> counts, float gradient_scale) {
@@ -62,6 +72,11 @@ void ShardedOptimizer::update(std::span<const config::OptimizerConfig> groups,
   };
 
   walk(counts, Access::kUpdate, [&](const Chunk& chunk, const optim::Segment& whole) {
+    if (arrays_.moments.group_of(chunk).method == optim::Method::kQuantised) {
+      const Piece& piece = chunk.pieces.front();
+      return optim::update_quantised(group_of(piece.parameter), step_of(piece.parameter), whole,
+                                     context_.parameters[piece.parameter].name, piece.begin);
+    }
     for (auto first = chunk.pieces.begin(); first != chunk.pieces.end();) {
       const auto last =
           std::min(std::adjacent_find(first, chunk.pieces.end(), differ), chunk.pieces.end() - 1);
@@ -82,6 +97,7 @@ void ShardedOptimizer::update(std::span<const config::OptimizerConfig> groups,
       first = last + 1;
     }
   });
+  muon_.update(groups, counts, gradient_scale);
 }
 
 void ShardedOptimizer::walk(std::span<const std::int64_t> counts, Access access, const Visit& visit) {
@@ -96,9 +112,10 @@ void ShardedOptimizer::walk(std::span<const std::int64_t> counts, Access access,
     const offload::Range range = range_of(chunk);
     optim::Segment segment{.master = staging.fetch(*arrays_.master, range, device_),
                            .gradient = staging.fetch(*arrays_.gradient, range, device_)};
-    for (offload::StateArray* moment : arrays_.moments) {
-      segment.moments.push_back(staging.fetch(*moment, range, device_));
-    }
+    const std::vector<offload::StateArray*>& moments = arrays_.moments.group_of(chunk).arrays;
+    const offload::Range moment_range = arrays_.moments.range(chunk);
+    for (offload::StateArray* moment : moments)
+      segment.moments.push_back(staging.fetch(*moment, moment_range, device_));
     // Its padding may be left as garbage: no parameter points there.
     if (writes_compute) segment.compute = staging.blank(*arrays_.compute, range, context_.dtype, device_);
     next = std::find_if(next + 1, chunks_.end(), wanted);
@@ -109,7 +126,7 @@ void ShardedOptimizer::walk(std::span<const std::int64_t> counts, Access access,
     if (access == Access::kRead) continue;
     staging.put_back(*arrays_.master, range, segment.master);
     for (std::size_t i = 0; i < segment.moments.size(); ++i) {
-      staging.put_back(*arrays_.moments[i], range, segment.moments[i]);
+      staging.put_back(*moments[i], moment_range, segment.moments[i]);
     }
     if (writes_compute) staging.put_back(*arrays_.compute, range, segment.compute);
   }
@@ -119,7 +136,8 @@ void ShardedOptimizer::walk(std::span<const std::int64_t> counts, Access access,
 void ShardedOptimizer::prefetch(const Chunk& chunk) {
   arrays_.master->prefetch(range_of(chunk));
   arrays_.gradient->prefetch(range_of(chunk));
-  for (offload::StateArray* moment : arrays_.moments) moment->prefetch(range_of(chunk));
+  for (offload::StateArray* moment : arrays_.moments.group_of(chunk).arrays)
+    moment->prefetch(arrays_.moments.range(chunk));
 }
 
 std::vector<double> ShardedOptimizer::sum_by_parameter(

@@ -6,6 +6,7 @@
 
 #include "runtime/config/engine_config.h"
 #include "runtime/optim/update.h"
+#include "runtime/zero/state/sharded_muon.h"
 #include "runtime/zero/state/state_arrays.h"
 
 namespace shardrun::zero {
@@ -36,7 +37,9 @@ class ShardedOptimizer {
   const StateArrays& arrays_;
   /// Where the update runs.
   c10::Device device_;
+  /// All but those of Muon's matrices.
   std::vector<Chunk> chunks_;
+  ShardedMuon muon_;
 };
 
 }  // namespace shardrun::zero

@@ -1,6 +1,7 @@
 #include "runtime/zero/state/state_arrays.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -10,18 +11,19 @@
 namespace shardrun::zero {
 namespace {
 
-/// Null for a slot that is in no array.
+/// Null for a moment, and for a slot that is in no array.
 offload::StateArray* find_array(const StateArrays& arrays, int parameter, const std::string& slot) {
   const bool frozen = arrays.context.layout.frozen(parameter);
   if (slot == kMasterSlot) return frozen ? arrays.frozen : arrays.master;
-  if (frozen) return nullptr;
-  if (slot == kGradientSlot) return arrays.gradient;
-  const auto found = std::ranges::find(arrays.moment_names, slot);
-  return found == arrays.moment_names.end() ? nullptr : arrays.moments[found - arrays.moment_names.begin()];
+  return !frozen && slot == kGradientSlot ? arrays.gradient : nullptr;
 }
 
-offload::StateArray& array_of(const StateArrays& arrays, int parameter, const std::string& slot) {
-  if (offload::StateArray* array = find_array(arrays, parameter, slot)) return *array;
+bool is_in_array(const StateArrays& arrays, int parameter, const std::string& slot) {
+  return find_array(arrays, parameter, slot) != nullptr || arrays.moments.has(parameter, slot);
+}
+
+void check_in_array(const StateArrays& arrays, int parameter, const std::string& slot) {
+  if (is_in_array(arrays, parameter, slot)) return;
   throw InputError("the parameter {} has no state named {}", arrays.context.parameters[parameter].name, slot);
 }
 
@@ -30,9 +32,13 @@ at::Tensor load_part(const StateArrays& arrays, int parameter, const std::string
                      std::int64_t numel) {
   const auto own = arrays.own_slots[parameter].find(slot);
   if (own != arrays.own_slots[parameter].end()) return own->second.narrow(0, offset, numel);
-  offload::StateArray& array = array_of(arrays, parameter, slot);
-  if (numel == 0) return at::empty({0}, at::TensorOptions(at::kFloat).device(array.device()));
-  return array.load({arrays.context.layout.piece(parameter, arrays.context.owned).position + offset, numel});
+  check_in_array(arrays, parameter, slot);
+  const Piece owned = arrays.context.layout.piece(parameter, arrays.context.owned);
+  const Piece part{parameter, owned.begin + offset, numel, owned.position + offset};
+  offload::StateArray* array = find_array(arrays, parameter, slot);
+  if (array == nullptr) return arrays.moments.load(part, slot);
+  if (numel == 0) return at::empty({0}, at::TensorOptions(at::kFloat).device(array->device()));
+  return array->load({part.position, numel});
 }
 
 void store_piece(offload::StateArray& array, const Piece& piece, const at::Tensor& values) {
@@ -85,6 +91,7 @@ Tiers tiers_for(const config::EngineConfig& config) {
 
   Tiers tiers{.moments = zero.offload_optimizer};
   if (zero.stage >= 2) tiers.gradient = zero.offload_optimizer;
+  tiers.bf16_sums = zero.bf16_sums && tiers.gradient == Offload::kNone;
   if (zero.stage < 3) {
     if (offloaded || !fp32) tiers.master = zero.offload_optimizer;
     return tiers;
@@ -98,7 +105,8 @@ Tiers tiers_for(const config::EngineConfig& config) {
 
 std::vector<std::string> StateArrays::slots(int parameter) const {
   std::vector<std::string> names{kMasterSlot};
-  if (!context.layout.frozen(parameter)) names.insert(names.end(), moment_names.begin(), moment_names.end());
+  if (!context.layout.frozen(parameter))
+    std::ranges::copy(moments.names(parameter), std::back_inserter(names));
   for (const auto& [name, values] : own_slots[parameter]) {
     if (name != kMasterSlot) names.push_back(name);
   }
@@ -107,13 +115,15 @@ std::vector<std::string> StateArrays::slots(int parameter) const {
 
 at::Tensor StateArrays::piece(int parameter, const std::string& slot) const {
   const std::int64_t numel = context.layout.piece(parameter, context.owned).numel;
-  return load_part(*this, parameter, slot, 0, numel).to(at::kFloat);
+  const at::Tensor values = load_part(*this, parameter, slot, 0, numel);
+  return values.to(moments.has(parameter, slot) ? optimizer_device : values.device(), at::kFloat);
 }
 
 void StateArrays::store(int parameter, const std::string& slot, const at::Tensor& values) {
   const Piece piece = context.layout.piece(parameter, context.owned);
   TORCH_CHECK(values.dim() == 1 && values.numel() == piece.numel, "that is not this rank's piece of ",
               context.parameters[parameter].name);
+  if (moments.has(parameter, slot)) return moments.store(piece, slot, values);
   offload::StateArray* array = find_array(*this, parameter, slot);
   if (array == nullptr) {
     own_slots[parameter][slot] = values.to(optimizer_device, at::kFloat).contiguous();
@@ -131,7 +141,7 @@ void StateArrays::store(int parameter, const std::string& slot, const at::Tensor
 }
 
 void StateArrays::remove(int parameter, const std::string& slot) {
-  if (find_array(*this, parameter, slot) == nullptr) {
+  if (!is_in_array(*this, parameter, slot)) {
     own_slots[parameter].erase(slot);
   } else {
     store(parameter, slot, piece(parameter, slot).zero_());
@@ -160,10 +170,10 @@ void StateArrays::read(int parameter, const std::string& slot, std::int64_t begi
 void StateArrays::write(int parameter, const std::string& slot, const Change& change) {
   const Piece owned = context.layout.piece(parameter, context.owned);
   // This throws on every rank alike, whatever it owns.
-  if (!own_slots[parameter].contains(slot)) array_of(*this, parameter, slot);
+  if (!own_slots[parameter].contains(slot)) check_in_array(*this, parameter, slot);
   if (!change.mask.defined()) {
     const at::Tensor part = change.values.narrow(0, owned.begin, owned.numel);
-    return store(parameter, slot, find_array(*this, parameter, slot) != nullptr ? part : part.clone());
+    return store(parameter, slot, is_in_array(*this, parameter, slot) ? part : part.clone());
   }
   const at::Tensor values = piece(parameter, slot);
   if (context.dtype_of(context.layout.unit_of(parameter)) != at::kFloat)
@@ -175,26 +185,37 @@ void StateArrays::write(int parameter, const std::string& slot, const Change& ch
 void StateArrays::load(const StateReader& read, bool with_moments, const Progress& progress) {
   displaced.clear();
   Staging& staging = context.staging;
-  const auto load_slot = [&](offload::StateArray& array, const std::string& slot, const Chunk& chunk) {
-    const offload::Range range{chunk.position, chunk.numel};
+  const auto load_slot = [&](offload::StateArray& array, offload::Range range, const std::string& slot,
+                             const Chunk& chunk) {
     return read_chunk(context, read, slot, chunk, staging.blank(array, range, at::kFloat, c10::kCPU));
+  };
+  const auto load_moments = [&](const Chunk& chunk) {
+    const Moments::Group& group = moments.group_of(chunk);
+    for (std::size_t i = 0; i < group.names.size(); ++i) {
+      const std::string& slot = group.names[i];
+      if (group.method == optim::Method::kQuantised) {
+        moments.store(chunk.pieces.front(), slot,
+                      read_chunk(context, read, slot, chunk, at::empty({chunk.numel}, at::kFloat)));
+      } else {
+        const offload::Range range = moments.range(chunk);
+        staging.put_back(*group.arrays[i], range, load_slot(*group.arrays[i], range, slot, chunk));
+      }
+    }
   };
 
   const Layout& layout = context.layout;
   const std::int64_t total = (layout.numel() + layout.frozen_numel()) / context.owned.count;
   std::int64_t done = 0;
-  for (const Chunk& chunk : layout.chunks(context.owned, kChunkNumel)) {
+  for (const Chunk& chunk : moments.chunks(kChunkNumel)) {
     const offload::Range range{chunk.position, chunk.numel};
-    const at::Tensor values = load_slot(*master, kMasterSlot, chunk);
+    const at::Tensor values = load_slot(*master, range, kMasterSlot, chunk);
     if (compute != nullptr) {
       const at::Tensor rounded = staging.blank(*compute, range, context.dtype, c10::kCPU);
       ops::convert(values, rounded);
       staging.put_back(*compute, range, rounded);
     }
     staging.put_back(*master, range, values);
-    for (std::size_t i = 0; with_moments && i < moments.size(); ++i) {
-      staging.put_back(*moments[i], range, load_slot(*moments[i], moment_names[i], chunk));
-    }
+    if (with_moments) load_moments(chunk);
     progress("loading weights", done += chunk.numel, total);
   }
   for (int i = 0; i < std::ssize(context.parameters); ++i) {

@@ -12,6 +12,7 @@
 #include "runtime/zero/state/changes.h"
 #include "runtime/zero/state/context.h"
 #include "runtime/zero/state/displaced_masters.h"
+#include "runtime/zero/state/moments.h"
 
 namespace shardrun::zero {
 
@@ -25,6 +26,8 @@ struct Tiers {
   /// A copy of the shard in the compute type, for stage 3 to gather from. If unset, it gathers from the
   /// masters.
   std::optional<config::Offload> compute;
+  /// Whether the gradient's array is a Bf16Array.
+  bool bf16_sums = false;
 };
 
 Tiers tiers_for(const config::EngineConfig& config);
@@ -55,8 +58,7 @@ struct StateArrays {
 
   Context& context;
   offload::StateArray* master = nullptr;
-  std::vector<std::string> moment_names;
-  std::vector<offload::StateArray*> moments;
+  Moments moments;
   offload::StateArray* gradient = nullptr;
   /// A copy of the masters in the compute type, which the optimizer keeps current. It may be null.
   offload::StateArray* compute = nullptr;

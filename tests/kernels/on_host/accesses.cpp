@@ -83,6 +83,28 @@ void of_lamb_norms(Stream stream, const Update& pass, double* sums, double* scra
   report.writes(scratch, 2 * kMaxBlocks);
 }
 
+void of_quantised_update(Stream stream, const Update& pass, const QuantisedMoments& moments) {
+  const Report report{stream, "the kernel of 8-bit AdamW"};
+  report.reads(pass.gradient, pass.numel);
+  report.writes(pass.master, pass.numel);
+  report.writes(moments.blocks, QuantisedBlock::count(pass.numel));
+  report.writes(pass.compute, pass.numel, pass.compute_type);
+}
+
+void of_muon_direction(Stream stream, const Update& pass, Bf16* direction) {
+  const Report report{stream, "the kernel of Muon's direction"};
+  report.reads(pass.gradient, pass.numel);
+  report.writes(pass.moments[0], pass.numel);
+  report.writes(direction, pass.numel);
+}
+
+void of_muon_update(Stream stream, const Update& pass, const Bf16* orthogonalised) {
+  const Report report{stream, "the kernel of Muon's update"};
+  report.reads(orthogonalised, pass.numel);
+  report.writes(pass.master, pass.numel);
+  report.writes(pass.compute, pass.numel, pass.compute_type);
+}
+
 std::int64_t extent_of_logits(const CrossEntropy& pass) {
   return pass.rows == 0 ? 0 : (pass.rows - 1) * pass.row_stride + pass.classes;
 }
@@ -175,6 +197,9 @@ Module wrap(Module module) {
   module.accumulate = report_and_run<&Module::accumulate, of_accumulate>;
   module.update = report_and_run<&Module::update, of_update>;
   module.add_lamb_norms = report_and_run<&Module::add_lamb_norms, of_lamb_norms>;
+  module.update_quantised = report_and_run<&Module::update_quantised, of_quantised_update>;
+  module.muon_direction = report_and_run<&Module::muon_direction, of_muon_direction>;
+  module.muon_update = report_and_run<&Module::muon_update, of_muon_update>;
   module.cross_entropy_forward = report_and_run<&Module::cross_entropy_forward, of_loss>;
   module.cross_entropy_backward = report_and_run<&Module::cross_entropy_backward, of_loss_backward>;
   module.norm_forward = report_and_run<&Module::norm_forward, of_norm>;

@@ -7,6 +7,7 @@
 #include "kernels/cuda/flat.cu"
 #include "kernels/cuda/module.cu"
 #include "kernels/cuda/norms.cu"
+#include "kernels/cuda/quantised.cu"
 #include "kernels/cuda/rotate.cu"
 #include "kernels/cuda/sums.cu"
 #include "kernels/cuda/update.cu"

@@ -19,8 +19,8 @@
 #include "runtime/onnx/file/graph_export.h"
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/optim/schedule.h"
-#include "runtime/optim/update.h"
 #include "worker/train/checkpoints/adapter_export.h"
+#include "worker/train/optimizer_groups.h"
 
 namespace shardrun::worker {
 namespace {
@@ -228,15 +228,23 @@ std::string RunIdentity::training_difference(const Manifest& manifest) const {
         "was trained with a global batch of {}, and this job's {} would repeat or skip samples",
         manifest.global_batch, run_.job.batch.global);
   }
-  std::vector<std::string> slots = optim::moment_names(run_.job.engine.optimizer);
-  slots.insert(slots.begin(), kMasterSlot);
-  // A frozen parameter has only its master, so the fullest tensor shows what the optimizer kept.
-  const auto fullest = std::ranges::max_element(
-      manifest.tensors, {}, [](const checkpoint::TensorRecord& one) { return one.slots.size(); });
-  if (fullest == manifest.tensors.end() || std::ranges::is_permutation(fullest->slots, slots)) return "";
-  return fmt::format("holds the state of the optimizer {} ({}), and this job's {} keeps ({})",
-                     fact(manifest.run, kOptimizer), fmt::join(fullest->slots, ", "), facts_.at(kOptimizer),
-                     fmt::join(slots, ", "));
+  std::map<std::string, std::vector<std::string>> needed;
+  for (const zero::Parameter& parameter : engine_parameters(run_)) {
+    std::vector<std::string>& slots = needed[parameter.name] = moment_names(run_, parameter);
+    slots.insert(slots.begin(), kMasterSlot);
+  }
+  // A frozen parameter has only its master, so it shows nothing unless all the others have no more.
+  const auto has_moments = [](const checkpoint::TensorRecord& tensor) { return tensor.slots.size() > 1; };
+  const bool any_moments = std::ranges::any_of(manifest.tensors, has_moments);
+  for (const checkpoint::TensorRecord& tensor : manifest.tensors) {
+    const auto slots = needed.find(tensor.parameter.name);
+    if (slots == needed.end() || (any_moments && !has_moments(tensor))) continue;
+    if (std::ranges::is_permutation(tensor.slots, slots->second)) continue;
+    return fmt::format("holds the state of the optimizer {} ({}), and this job's {} keeps ({})",
+                       fact(manifest.run, kOptimizer), fmt::join(tensor.slots, ", "), facts_.at(kOptimizer),
+                       fmt::join(slots->second, ", "));
+  }
+  return "";
 }
 
 std::string RunIdentity::obstacle(const checkpoint::Reader& checkpoint) const {
