@@ -14,7 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // Patterns of names, as in Bash with extglob.
-constexpr const char* kPredictions = "predict_results.txt";
+constexpr const char* kPredictions = "predict_results.@(txt|jsonl)";
+constexpr const char* kScriptPredictions = "?(generated_)predictions.txt";
 constexpr const char* kProfiles = "rank-+([0-9])?(.trace).json";
 
 std::vector<fs::path> matching(const fs::path& folder, const std::string& pattern) {
@@ -92,8 +93,8 @@ void publish_file(const fs::path& output_dir, const char* name, std::string_view
 
 void remove_partial_files(const fs::path& output_dir) {
   const auto partial = [](const std::string& names) { return "@(" + names + ").+([0-9]).partial"; };
-  const std::string published =
-      fmt::format("{}|{}|{}|{}", kReportFile, kResultsFile, kFailureFile, kPredictions);
+  const std::string published = fmt::format("{}|{}|{}|{}|{}", kReportFile, kResultsFile, kFailureFile,
+                                            kPredictions, kScriptPredictions);
   remove_files(matching(output_dir, partial(published)));
   remove_files(matching(ControlFiles(output_dir).folder, partial("*")));
   remove_files(matching(log_folder(output_dir), partial("memory.txt")));
@@ -103,6 +104,9 @@ void remove_partial_files(const fs::path& output_dir) {
 std::vector<fs::path> worker_results(const fs::path& output_dir) {
   std::vector<fs::path> paths = matching(output_dir / "profile", kProfiles);
   for (const fs::path& path : matching(output_dir, kPredictions)) paths.push_back(path);
+  // Users name files so too. These are ours only if the last predictions were of a task that writes them.
+  if (matching(output_dir, kPredictions) == std::vector{output_dir / "predict_results.jsonl"})
+    std::ranges::copy(matching(output_dir, kScriptPredictions), std::back_inserter(paths));
   return paths;
 }
 

@@ -90,6 +90,8 @@ struct Measure {
 
 /// Unless the user has named one, the first that a run has is its main result.
 constexpr auto kMeasures = std::to_array<Measure>({
+    {"eval_rougeL", "ROUGE-L", "Higher is better, and 100 would be perfect."},
+    {"eval_bleu", "BLEU", "Higher is better, and 100 would be perfect."},
     {"perplexity", "Perplexity", "Lower is better, and 1 would be perfect."},
     {"eval_accuracy", "Accuracy", "It is the share of right answers."},
     {"eval_mse", "Mean squared error", "Lower is better."},

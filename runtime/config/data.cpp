@@ -105,10 +105,12 @@ void match_keys_to_task(Settings& settings) {
 }  // namespace
 
 void infer_task(Settings& settings) {
+  translate_task_keys(settings);
   if (is_set_to(settings, "do_regression", true)) settings.imply("task", "regression", "do_regression");
   if (is_set_to(settings, "do_regression", false)) {
     const bool language = settings.has("task") && settings.text("task").ends_with("_lm");
-    if (!language) settings.imply("task", "classification", "do_regression");
+    if (!language && !settings.is("task", "multi_label"))
+      settings.imply("task", "classification", "do_regression");
   }
   infer_task_from_chat_keys(settings);
   match_keys_to_task(settings);
@@ -118,6 +120,7 @@ DataConfig data_of(Settings& settings) {
   auto data = read_fields<DataConfig>(settings);
   choose_files(settings, data);
   read_chat_keys(settings, data);
+  data.seq2seq = read_fields<Seq2SeqConfig>(settings);
   for (const LanguageKey& key : kLanguageKeys) {
     if (!settings.has(key.name)) continue;
     const bool decides = !key.task.empty() || is_changed(settings, key.name);

@@ -71,7 +71,7 @@ void add_data_keys(KeyTable& t) {
              {.shape = Shape::kNumber, .min = 0, .max = 100, .excludes_max = true}, "5",
              "The percentage held out, if this key, do_eval or eval_strategy asks for evaluation");
   t.honoured("text_column_names", kList, "", "The column of the text, or the two columns of a pair",
-             &DataConfig::text_column_names);
+             &DataConfig::text_column_names, Also{"text_column_name text_column"});
   t.honoured("text_column_delimiter", kText, "", "Join the text columns with this between them",
              &DataConfig::text_column_delimiter);
   t.honoured("label_column_name", kText, "", "The column of the label", &DataConfig::label_column_name);
@@ -112,6 +112,7 @@ void add_data_keys(KeyTable& t) {
              "The share of tokens that are masked", &DataConfig::mlm_probability, kCompares);
 
   add_chat_keys(t);
+  add_task_keys(t);
 
   t.group("Seeds and the order of rows", kSkips);
   t.honoured("seed", kSeed, "42", "The seed of new weights, dropout and the order of rows", &Job::seed,

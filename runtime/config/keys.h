@@ -178,6 +178,7 @@ const KeyTable& key_table();
 void add_job_keys(KeyTable& t);
 void add_lora_keys(KeyTable& t);
 void add_chat_keys(KeyTable& t);
+void add_task_keys(KeyTable& t);
 void add_optimizer_keys(KeyTable& t);
 void add_deepspeed_optimizer_keys(KeyTable& t);
 void add_deepspeed_keys(KeyTable& table);

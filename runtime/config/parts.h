@@ -29,6 +29,8 @@ void translate_sharding(Settings& settings);
 void translate_deepspeed(Settings& settings);
 /// Sets `task` from a key that only one task has.
 void infer_task(Settings& settings);
+/// The part of that for the keys of sequence to sequence and token classification.
+void translate_task_keys(Settings& settings);
 
 LaunchConfig launch_of(Settings& settings);
 ClusterConfig cluster_of(Settings& settings);

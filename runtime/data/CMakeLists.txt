@@ -7,7 +7,7 @@ find_library(SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)
 shardrun_library(data
   SOURCES
     classes.cpp collate.cpp dataset.cpp label_checks.cpp labels.cpp layout.cpp parallel_reader.cpp preparation.cpp
-    row_builder.cpp sampler.cpp unicode.cpp
+    row_builder.cpp row_ids.cpp sampler.cpp unicode.cpp
     chat/chat_rows.cpp chat/columns.cpp chat/renderer.cpp chat/spellings.cpp chat/templates.cpp packing.cpp
     cache/folder.cpp cache/key.cpp cache/row_file.cpp
     formats/byte_stream.cpp formats/delimited.cpp formats/fields.cpp formats/header.cpp formats/json_records.cpp
@@ -15,6 +15,10 @@ shardrun_library(data
     tokenizer/added_tokens.cpp tokenizer/characters.cpp tokenizer/family.cpp tokenizer/files.cpp
     tokenizer/normalizer.cpp tokenizer/pattern.cpp tokenizer/post_processor.cpp tokenizer/pre_tokenizer.cpp
     tokenizer/spec.cpp tokenizer/tokenizer.cpp tokenizer/vocabulary_files.cpp tokenizer/word_model.cpp
+    tokenizer/detokenizer.cpp tokenizer/marian.cpp
+    lists/cells.cpp lists/generation.cpp lists/list_classes.cpp lists/list_rows.cpp lists/multi_label_rows.cpp
+    lists/seq2seq_rows.cpp lists/tagged_rows.cpp
+    scores/entities.cpp scores/stemmer.cpp scores/text_scores.cpp
   PUBLIC shardrun::base
   PRIVATE PkgConfig::text_libraries ${SENTENCEPIECE_LIBRARY} protobuf::libprotobuf absl::strings ${CMAKE_DL_LIBS})
 

@@ -50,9 +50,13 @@ struct Head {
   bool binding = false;
 };
 
+bool has_classes(std::optional<Task> task) {
+  return task == Task::kClassification || task == Task::kTokenClassification || task == Task::kMultiLabel;
+}
+
 Head head_of(const ModelFacts& model) {
   // transformers leaves its default of two classes out of the file.
-  const std::int64_t unstated = model.saved_task == Task::kClassification ? 2 : 0;
+  const std::int64_t unstated = has_classes(model.saved_task) ? 2 : 0;
   const std::int64_t count =
       model.num_labels.value_or(std::max<std::int64_t>(model.label2id.size(), unstated));
   if (count > std::int64_t{kMaxClasses}) {
@@ -61,7 +65,8 @@ Head head_of(const ModelFacts& model) {
   }
   if (count < 2) return {};
   Head head{.aliases = model.label_aliases,
-            .binding = !is_language_task(model.saved_task) && !model.new_head_allowed};
+            .binding = !is_language_task(model.saved_task) && model.saved_task != Task::kSeq2Seq &&
+                       !model.new_head_allowed};
   for (std::int64_t id = 0; id < count; ++id) head.names.push_back(fmt::format("LABEL_{}", id));
   for (const auto& [name, id] : model.label2id) {
     if (id < 0 || id >= count || head.names[id] == name) continue;
@@ -341,8 +346,10 @@ Classes find_classes(const LabelList& labels, const ClassOptions& options, const
   return classes;
 }
 
+Names class_names_of(const ModelFacts& model) { return head_of(model).names; }
+
 bool has_unnamed_classes(const ModelFacts& model) {
-  return model.saved_task == Task::kClassification && !head_of(model).named;
+  return has_classes(model.saved_task) && !head_of(model).named;
 }
 
 }  // namespace shardrun::data

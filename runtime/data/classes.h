@@ -31,6 +31,9 @@ struct ClassOptions {
 /// labels, the classes are the model's. Throws InputError.
 Classes find_classes(const std::vector<Label>& labels, const ClassOptions& options, const Notify& notify);
 
+/// The names of the classes in config.json, by id. Empty if it has fewer than two. Throws InputError.
+std::vector<std::string> class_names_of(const ModelFacts& model);
+
 /// A classifier whose config.json has only LABEL_0 and so on, so that the training data must name its
 /// classes.
 bool has_unnamed_classes(const ModelFacts& model);

@@ -90,6 +90,39 @@ void label_tokens(const std::vector<Sample>& samples, const Summary& summary, do
   }
 }
 
+/// In rows to predict, token classification has the word that each token starts in place of its label.
+void label_from_lists(const std::vector<Sample>& samples, const Summary& summary, bool labelled,
+                      Batch& batch) {
+  const bool several = summary.task == Task::kMultiLabel;
+  if (several && !labelled) return;
+  if (summary.task == Task::kSeq2Seq) {
+    for (const Sample& sample : samples)
+      batch.target_length = std::max<std::int64_t>(batch.target_length, sample.label);
+  }
+  const std::int64_t width = several                          ? std::ssize(summary.label_names)
+                             : summary.task == Task::kSeq2Seq ? batch.target_length
+                                                              : batch.length;
+  if (several) batch.targets.assign(batch.rows * width, 0);
+  if (!several) batch.labels.assign(batch.rows * width, kNoLabel);
+  for (std::int64_t i = 0; i < batch.rows; ++i) {
+    const std::span<const Word> list = std::span(samples[i].words).last(samples[i].label);
+    for (std::int64_t at = 0, cell = i * width; at < std::ssize(list); ++at, ++cell) {
+      const auto value = std::bit_cast<std::int32_t>(list[at]);
+      if (summary.task == Task::kSeq2Seq) {
+        batch.labels[cell] = value;
+      } else if (!several) {
+        batch.labels[cell] = labelled ? summary.list_meanings[value] : value > 0 ? value - 1 : kNoLabel;
+      } else if (summary.format.multi_hot) {
+        batch.targets[cell] = static_cast<float>(summary.list_meanings[value]);
+      } else {
+        batch.targets[(i * width) + summary.list_meanings[value]] = 1;
+      }
+    }
+  }
+  batch.loss_terms =
+      several ? batch.rows : std::ssize(batch.labels) - std::ranges::count(batch.labels, kNoLabel);
+}
+
 }  // namespace
 
 Batch Dataset::batch(std::span<const std::int64_t> indices, std::uint64_t seed) const {
@@ -119,6 +152,8 @@ Batch Dataset::batch(std::span<const std::int64_t> indices, std::uint64_t seed) 
   }
   if (summary.task == Task::kCausalLm || summary.task == Task::kMaskedLm) {
     label_tokens(samples, summary, collation_.mask_probability, seed, batch);
+  } else if (summary.format.label_lists) {
+    label_from_lists(samples, summary, collation_.labelled, batch);
   } else if (collation_.labelled) {
     label_rows(samples, summary.task, batch);
   }

@@ -10,6 +10,7 @@
 #include "runtime/data/chat/templates.h"
 #include "runtime/data/layout.h"
 #include "runtime/data/limits.h"
+#include "runtime/data/lists/generation.h"
 #include "runtime/data/preparation.h"
 
 namespace shardrun::data {
@@ -80,6 +81,9 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
                               .labelled = labelled};
     return std::make_unique<Dataset>(file, part, collation);
   };
+  const bool generates =
+      summary.task == config::Task::kSeq2Seq &&
+      (summary.test.rows > 0 || (summary.validation.rows > 0 && config.seq2seq.predict_with_generate));
   return {summary.task,
           dataset(summary.train, true),
           dataset(summary.validation, true),
@@ -87,8 +91,13 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
           summary.label_names,
           summary.vocab_size,
           summary.ready_rows,
-          0,
-          summary.chat};
+          /*assumed_length=*/0,
+          summary.chat,
+          summary.test_ids,
+          summary.test_has_targets,
+          generates ? std::make_shared<GenerationPlan>(
+                          plan_generation(config.seq2seq, tokenizer_folder, summary.ready_rows))
+                    : nullptr};
 }
 
 Data assume(const config::DataConfig& config, std::optional<config::Task> task, const ModelFacts& model) {
@@ -99,11 +108,13 @@ Data assume(const config::DataConfig& config, std::optional<config::Task> task, 
       .task = task.value_or(model.saved_task.value_or(generates ? Task::kCausalLm : Task::kClassification)),
       .vocab_size = model.vocab_size,
       .ready_rows = true};
-  if (data.task == Task::kClassification) {
+  if (data.task == Task::kClassification || (is_list_task(data.task) && data.task != Task::kSeq2Seq)) {
     const std::int64_t classes = std::clamp<std::int64_t>(model.num_labels.value_or(0), 2, kMaxClasses);
     for (std::int64_t id = 0; id < classes; ++id) data.label_names.push_back(fmt::format("LABEL_{}", id));
   }
-  const std::int64_t usual = is_language_task(data.task) ? kUsualBlockLength : kUsualSampleLength;
+  const std::int64_t usual = is_language_task(data.task)   ? kUsualBlockLength
+                             : data.task == Task::kSeq2Seq ? kUsualSourceLength
+                                                           : kUsualSampleLength;
   const std::int64_t wanted = config.block_size.value_or(config.max_seq_length.value_or(usual));
   data.assumed_length = model.fixed_length > 0 ? model.fixed_length : std::min(wanted, length_limit(model));
   return data;

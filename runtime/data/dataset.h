@@ -47,13 +47,16 @@ class Dataset {
   Collation collation_;
 };
 
+struct GenerationPlan;
+
 struct Data {
   config::Task task{};
-  /// Any may be null. Batches of `test` have no labels and no loss terms.
+  /// Any may be null. Batches of `test` have no labels and no loss terms, but for two tasks. In token
+  /// classification a word's first token has the word's position as its label. Targets stay if there are any.
   std::unique_ptr<Dataset> train;
   std::unique_ptr<Dataset> validation;
   std::unique_ptr<Dataset> test;
-  /// Classification: the name of each class, by id.
+  /// The name of each class, by id.
   std::vector<std::string> label_names;
   /// The model's, or more if it must grow to hold the tokenizer's ids.
   std::int64_t vocab_size = 0;
@@ -62,6 +65,11 @@ struct Data {
   /// Not 0: no file was read, and rows are assumed to be this long.
   std::int64_t assumed_length = 0;
   ChatSummary chat;
+  RowIds test_ids;
+  /// Sequence to sequence: every row of `test` has a target.
+  bool test_has_targets = false;
+  /// Set if the job generates text.
+  std::shared_ptr<const GenerationPlan> generation;
 };
 
 /// Reads, tokenises and checks every row, or maps the cache of an earlier call. Throws InputError.

@@ -186,7 +186,7 @@ void refuse_several_in_one(const std::vector<Label>& labels) {
         !std::ranges::all_of(items, [&](std::string_view item) { return known.contains(bare(item)); }))
       continue;
     label.first_seen.fail(
-        "the label {:?} is several labels, which is not supported; give each row one. If it is {}, {}",
+        "the label {:?} is several labels; give each row one, or set task to multi_label. If it is {}, {}",
         excerpt(label.text), label.number ? "a number" : "a class",
         label.number ? "set task to regression" : kListClasses);
   }

@@ -50,16 +50,45 @@ bool count_from_zero(const std::vector<Label>& labels) {
 
 }  // namespace
 
+void DeclaredClasses::read(const Record& record, const std::string& column) {
+  if (!record.features || record.features == features_) return;
+  features_ = record.features;
+  check_json_limits(*features_, "the metadata of " + record.place.file->string());
+  const auto described = nlohmann::json::parse(*features_, nullptr, /*allow_exceptions=*/false);
+  const std::string& stored_name = record.columns[&record.at(column) - record.cells.data()];
+  auto place = nlohmann::json::json_pointer("/info/features") / stored_name;
+  // A list describes its items in one of two ways, by the library's version.
+  if (described.contains(place / "feature")) place /= "feature";
+  if (described.contains(place) && described[place].is_array()) place /= std::size_t{0};
+  place /= "names";
+  if (!described.contains(place) || !described[place].is_array()) return;
+  std::vector<std::string> names;
+  for (const nlohmann::json& name : described[place]) {
+    if (!name.is_string()) return;
+    names.push_back(name.get<std::string>());
+  }
+  // label2id could not tell them apart.
+  if (std::set(names.begin(), names.end()).size() != names.size()) return;
+  if (!names_.empty() && names != names_) {
+    record.place.fail(
+        "the file names its classes {}, but an earlier one has {}; save them with the same names",
+        excerpt(fmt::format("{}", names), 100), excerpt(fmt::format("{}", names_), 100));
+  }
+  names_ = std::move(names);
+}
+
 Labels::Reference Labels::add(const Record& record, const std::string& column) {
   const Cell& cell = record.at(column);
   std::string text(trim(cell.text));
   if (cell.kind == Cell::Kind::kNumbers && cell.numbers.size() == 1) {
     text = fmt::to_string(cell.numbers[0]);
   } else if (cell.kind != Cell::Kind::kScalar || cell.as_integers()) {
-    record.place.fail("{:?} is {}; each row needs one class name or one number", column, cell.shown());
+    record.place.fail(
+        "{:?} is {}; each row needs one class name or one number. For several, set task to multi_label",
+        column, cell.shown());
   }
   if (text.empty()) record.place.fail("{:?} is empty; give the row a label, or remove it", column);
-  if (record.features && record.features != features_) read_class_names(record, column);
+  declared_.read(record, column);
   auto entry = index_.find(text);
   if (entry == index_.end()) {
     const Label label{.text = text, .number = parse_number(text), .first_seen = record.place};
@@ -80,28 +109,6 @@ Labels::Reference Labels::add(const Record& record, const std::string& column) {
   ++labels_[entry->second].rows;
   if (in_training_) ++labels_[entry->second].training_rows;
   return {.index = entry->second};
-}
-
-void Labels::read_class_names(const Record& record, const std::string& column) {
-  features_ = record.features;
-  check_json_limits(*features_, "the metadata of " + record.place.file->string());
-  const auto described = nlohmann::json::parse(*features_, nullptr, /*allow_exceptions=*/false);
-  const std::string& stored_name = record.columns[&record.at(column) - record.cells.data()];
-  const auto place = nlohmann::json::json_pointer("/info/features") / stored_name / "names";
-  if (!described.contains(place) || !described[place].is_array()) return;
-  std::vector<std::string> names;
-  for (const nlohmann::json& name : described[place]) {
-    if (!name.is_string()) return;
-    names.push_back(name.get<std::string>());
-  }
-  // label2id could not tell them apart.
-  if (std::set(names.begin(), names.end()).size() != names.size()) return;
-  if (!declared_.empty() && names != declared_) {
-    record.place.fail(
-        "the file names its classes {}, but an earlier one has {}; save them with the same names",
-        excerpt(fmt::format("{}", names), 100), excerpt(fmt::format("{}", declared_), 100));
-  }
-  declared_ = std::move(names);
 }
 
 Task Labels::infer_task(const ModelFacts& model, bool trains) const {
@@ -160,7 +167,7 @@ Classes Labels::classes(ClassOptions options, const Notify& notify) const {
   if (unkept_rows_ > 0) {
     throw InputError("over {} different labels are fractions; set task to regression", kKeptQuantities);
   }
-  options.declared = declared_;
+  options.declared = declared_.names();
   return find_classes(labels_, options, notify);
 }
 

@@ -13,6 +13,19 @@
 
 namespace shardrun::data {
 
+/// The names that files give the classes 0, 1 and so on of a column, as a ClassLabel of `datasets` does.
+class DeclaredClasses {
+ public:
+  /// Throws InputError if the record's file has other names than an earlier one.
+  void read(const Record& record, const std::string& column);
+  const std::vector<std::string>& names() const { return names_; }
+
+ private:
+  /// Record::features of the last file that had any.
+  std::shared_ptr<const std::string> features_;
+  std::vector<std::string> names_;
+};
+
 /// The distinct labels of a job's files. What they mean is known only once all have been seen.
 class Labels {
  public:
@@ -37,15 +50,11 @@ class Labels {
   Classes classes(ClassOptions options, const Notify& notify) const;
 
  private:
-  void read_class_names(const Record& record, const std::string& column);
-
   bool quantities_;
   std::vector<Label> labels_;
   std::unordered_map<std::string, std::int32_t> index_;
   bool in_training_ = true;
-  /// Record::features of the last file that had any, and the classes' names in them.
-  std::shared_ptr<const std::string> features_;
-  std::vector<std::string> declared_;
+  DeclaredClasses declared_;
   /// The quantities that are kept, without a decimal comma and with one, and then by their sign.
   std::array<std::array<std::int64_t, 2>, 2> kept_{};
   std::int64_t unkept_rows_ = 0;

@@ -26,18 +26,6 @@ void require_column(const Record& first, std::string_view key, const std::string
                    meant ? fmt::format("did you mean {:?}?", excerpt(*meant)) : "name one of those");
 }
 
-/// The columns that are neither in use nor the usual bookkeeping.
-Names spare_columns(const Record& first, const Layout& layout) {
-  const Names bookkeeping{"",           "id",    "idx",   "index", "Unnamed: 0", "label_text",
-                          "label_name", "#1 ID", "#2 ID", "qid1",  "qid2",       "__index_level_0__"};
-  Names spare;
-  std::ranges::copy_if(first.columns, std::back_inserter(spare), [&](const std::string& name) {
-    return !among(bookkeeping, name) && !among(layout.input_columns, name) &&
-           !same_name(layout.label_column, name);
-  });
-  return spare;
-}
-
 std::vector<Names> usual_texts() {
   return {Names{"sentence1", "sentence2"},
           {"premise", "hypothesis"},
@@ -97,9 +85,11 @@ bool infer_language_model(const Record& first, const Layout& layout, const Model
   }
   if (saved_for_labels || !model.unsupported_class.empty()) {
     throw InputError(
-        "the model is {}, but the rows of {} have no single label, and labels for tokens or spans are not "
-        "supported; set label_column_name, or to train a language model, set task to causal_lm or masked_lm",
-        saved_for_labels ? "for one label a row" : "a " + model.unsupported_class,
+        "the model is {}, but the rows of {} have no single label, nor words with their tags; set task and "
+        "label_column_name, or to train a language model, set task to causal_lm or masked_lm",
+        is_list_task(model.saved_task) ? "for lists of labels"
+        : saved_for_labels             ? "for one label a row"
+                                       : "a " + model.unsupported_class,
         first.place.file->string());
   }
   if (layout.ready()) {
@@ -297,6 +287,17 @@ std::string describe_columns(const Layout& layout, bool labelled) {
 
 }  // namespace
 
+Names spare_columns(const Record& first, const Layout& layout) {
+  const Names bookkeeping{"",           "id",    "idx",   "index", "Unnamed: 0", "label_text",
+                          "label_name", "#1 ID", "#2 ID", "qid1",  "qid2",       "__index_level_0__"};
+  Names spare;
+  std::ranges::copy_if(first.columns, std::back_inserter(spare), [&](const std::string& name) {
+    return !among(bookkeeping, name) && !among(layout.input_columns, name) &&
+           !same_name(layout.label_column, name);
+  });
+  return spare;
+}
+
 Task language_task_of(const ModelFacts& model, std::string_view reason) {
   if (is_language_task(model.saved_task)) return *model.saved_task;
   const auto found = std::ranges::find_if(model.tasks, is_language_task);
@@ -356,7 +357,8 @@ void check_passed_over(const Record& record, const Layout& layout) {
 
 Names usual_columns() {
   Names names{"label", "labels", "input_ids", "features", "prompt", "completion", "id", "idx", "index"};
-  names.insert(names.end(), {"messages", "conversations", "instruction"});
+  names.insert(names.end(),
+               {"messages", "conversations", "instruction", "tokens", "ner_tags", "summary", "translation"});
   for (const Names& texts : usual_texts()) {
     std::ranges::copy_if(texts, std::back_inserter(names),
                          [&](const auto& name) { return !among(names, name); });

@@ -40,6 +40,9 @@ struct Layout {
 /// only predicts is not `labelled`. Throws InputError.
 Layout find_layout(const Record& first, const Request& request, bool labelled, const Notify& notify);
 
+/// The columns that are neither in use nor the usual bookkeeping.
+std::vector<std::string> spare_columns(const Record& first, const Layout& layout);
+
 /// Refuses a record that has more text in a column that is passed over.
 void check_passed_over(const Record& record, const Layout& layout);
 
@@ -51,6 +54,12 @@ std::vector<std::string> usual_columns();
 
 inline bool is_language_task(std::optional<config::Task> task) {
   return task == config::Task::kCausalLm || task == config::Task::kMaskedLm;
+}
+
+/// Whether each row has a list of labels.
+inline bool is_list_task(std::optional<config::Task> task) {
+  return task == config::Task::kSeq2Seq || task == config::Task::kTokenClassification ||
+         task == config::Task::kMultiLabel;
 }
 
 /// One more than the highest id that the model takes.

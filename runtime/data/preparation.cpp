@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "runtime/base/host_cores.h"
 #include "runtime/data/cache/row_file.h"
@@ -12,6 +13,7 @@
 #include "runtime/data/formats/open.h"
 #include "runtime/data/labels.h"
 #include "runtime/data/layout.h"
+#include "runtime/data/lists/list_rows.h"
 #include "runtime/data/packing.h"
 #include "runtime/data/parallel_reader.h"
 #include "runtime/data/row_builder.h"
@@ -67,17 +69,17 @@ class Preparation {
   void run() {
     const bool reads_train_file =
         trains() || config_.validation_split_percentage > 0 || has_unnamed_classes(model_);
-    Selection train = reads_train_file ? read(train_file(), true) : Selection();
+    Selection train = reads_train_file ? read(train_file(), Purpose::kTraining) : Selection();
     labels_.end_training();
-    Selection validation = read(config_.validation_file, true);
-    const Selection test = read(config_.test_file, false);
+    Selection validation = read(config_.validation_file, Purpose::kValidation);
+    const Selection test = read(config_.test_file, Purpose::kPrediction);
     if (!layout_) throw InputError("the job has no data; set train_file or validation_file");
+    summary_.format = layout_->format;
     settle_task_and_labels(train.size() + validation.size() > 0);
     if (train.size() > 0 && validation.size() == 0 && config_.validation_split_percentage > 0) {
       validation = hold_out(train);
     }
     if (summary_.task == Task::kMaskedLm && !layout_->format.token_labels) summary_.masking = masking();
-    summary_.format = layout_->format;
     settle_vocabulary();
 
     writer_.end_words(layout_->format);
@@ -115,11 +117,13 @@ class Preparation {
     return options;
   }
 
-  Selection read(const config::DataFiles& files, bool labelled) {
+  Selection read(const config::DataFiles& files, Purpose purpose) {
+    const bool labelled = purpose != Purpose::kPrediction;
     const std::int64_t first = draft_count_;
     if (files.empty()) return {first, first};
     RecordSource source(files, read_options(labelled));
     const std::string name = std::filesystem::path(files.string()).filename().string();
+    bool is_first = true;
     const auto next = [&](Record& record) {
       if (!source.next(record)) return false;
       if (!layout_) plan(record, labelled);
@@ -127,19 +131,26 @@ class Preparation {
         throw InputError(
             "test_file is for classification and regression; for a language model, use validation_file");
       }
+      if (!labelled) summary_.test_ids.add(record, std::exchange(is_first, false));
       return true;
     };
     const auto collect = [&](std::span<const Record> records, const Rows& rows) {
       if (records.empty()) return;
       tell_of(rows);
-      add_drafts(records, rows, labelled && !layout_->language_task);
+      add_drafts(records, rows, labelled && !layout_->language_task && !lists_);
       progress_((layout_->ready() ? "reading " : "tokenising ") + name, source.bytes_read(), source.bytes());
     };
-    read_in_parallel(std::ssize(tokenizers_), {next, std::bind_front(&Preparation::convert, this), collect});
+    read_in_parallel(std::ssize(tokenizers_),
+                     {next, std::bind_front(&Preparation::convert, this, purpose), collect});
     return {first, draft_count_};
   }
 
-  void convert(const Record& record, std::int64_t thread, Rows& rows) {
+  void convert(Purpose purpose, const Record& record, std::int64_t thread, Rows& rows) {
+    if (lists_) {
+      std::optional<Tokenizer>& own = tokenizers_[thread];
+      if (tokenizer_ && !own) own.emplace(*tokenizer_);
+      return lists_->add(record, {purpose, thread, model_, text_options_, own ? &*own : nullptr}, rows);
+    }
     if (layout_->input == Input::kIds) return add_ready_row(record, *layout_, model_, rows);
     if (layout_->input == Input::kVectors) return add_vector_row(record, *layout_, model_, rows);
     std::optional<Tokenizer>& tokenizer = tokenizers_[thread];
@@ -166,7 +177,7 @@ class Preparation {
       if (layout_->ready()) check_ready_length(records[i], draft.facts.length);
       if (row_labels) draft.label = labels_.add(records[i], layout_->label_column);
       draft_out_.append_one(draft);
-      word_count_ += layout_->format.words(draft.facts.length);
+      word_count_ += layout_->format.words(draft.facts.length) + draft.facts.list_length;
       ++draft_count_;
     }
     if (added_ids_unused_) {
@@ -207,7 +218,8 @@ class Preparation {
   }
 
   void plan(const Record& first, bool labelled) {
-    layout_ = find_layout(first, request_, labelled, notify_);
+    lists_ = find_list_rows(first, request_, labelled, notify_);
+    layout_ = lists_ ? lists_->layout() : find_layout(first, request_, labelled, notify_);
     first_columns_ = first.columns;
     if (layout_->format.features == ModelFacts::kAnyFeatures)
       layout_->format.features = count_features(first, *layout_);
@@ -218,7 +230,7 @@ class Preparation {
     summary_.ready_rows = layout_->ready();
     summary_.chat = chat_replacements(config_.chat);
     if (layout_->ready()) return;
-    tokenizer_.emplace(request_.tokenizer_folder);
+    tokenizer_.emplace(request_.tokenizer_folder, lists_ ? lists_->tokenizer_options() : TokenizerOptions());
     make_room_for_added_tokens();
     if (std::ranges::count(model_.tasks, Task::kCausalLm) > 0) find_frame(*tokenizer_, text_options_);
     check_borrowed_tokens(config_.chat, summary_.chat.chat_template, *tokenizer_);
@@ -228,6 +240,8 @@ class Preparation {
       notify_("the tokenizer has no eos_token, so nothing marks the end of a completion");
     }
     text_options_.delimiter = config_.text_column_delimiter;
+    if (lists_) text_options_.max_length = lists_->start(*tokenizer_, tokenizers_.size());
+    if (text_options_.max_length) return;
     const bool in_blocks = layout_->input == Input::kText && layout_->language_task &&
                            !config_.line_by_line && !text_options_.whole_texts;
     (in_blocks ? block_length_ : text_options_.max_length) = row_length();
@@ -245,6 +259,7 @@ class Preparation {
   }
 
   std::string_view length_key() const {
+    if (summary_.task == Task::kSeq2Seq) return "max_source_length";
     const bool as_in_trl = layout_->input == Input::kChat || text_options_.whole_texts;
     if (as_in_trl && !config_.block_size && !config_.max_seq_length) return "max_length";
     const bool block_size = layout_->language_task == Task::kCausalLm
@@ -270,6 +285,7 @@ class Preparation {
   }
 
   void settle_task_and_labels(bool labelled) {
+    if (lists_) return lists_->settle(summary_, notify_);
     if (layout_->language_task) {
       summary_.task = *layout_->language_task;
       return;
@@ -343,13 +359,14 @@ class Preparation {
   Part write_part(const Selection& drafts, std::optional<std::int64_t> max_rows, std::string_view purpose,
                   bool labelled) {
     if (drafts.size() == 0) return {};
-    const bool row_labels = labelled && !layout_->language_task;
+    const bool row_labels = labelled && !layout_->language_task && !lists_;
     if (block_length_) {
       write_blocks(drafts, max_rows.value_or(INT64_MAX), purpose);
     } else {
       write_samples(drafts, max_rows.value_or(INT64_MAX), purpose, row_labels);
     }
-    return writer_.end_part(row_labels);
+    return writer_.end_part(row_labels,
+                            labelled ? std::span(summary_.list_meanings) : std::span<std::int32_t>());
   }
 
   void write_blocks(const Selection& lines, std::int64_t max_rows, std::string_view purpose) {
@@ -395,7 +412,8 @@ class Preparation {
     for (std::int64_t index = drafts.begin; index < drafts.end && rows < max_rows; ++index) {
       const Draft draft = draft_at(index);
       if (!drafts.has(index) || draft.facts.length == 0) continue;
-      const Row row{draft.begin, draft.facts.length, row_labels ? label_of(draft.label) : 0};
+      const Row row{draft.begin, draft.facts.length,
+                    row_labels ? label_of(draft.label) : draft.facts.list_length};
       if (!chats || !draft.facts.unlabelled) packer ? packer->add(row) : writer_.add_row(row);
       ++rows;
       cut += draft.facts.cut ? 1 : 0;
@@ -416,7 +434,7 @@ class Preparation {
         chats ? "keep none of their answer, and are left out" : "keep none of their completion";
     notify_(fmt::format("{} of the {} {} rows are cut to {} tokens ({}){}", cut, rows, purpose,
                         *text_options_.max_length, length_key(),
-                        unlabelled > 0 ? fmt::format("; {} {}", unlabelled, fate) : ""));
+                        unlabelled > 0 && !lists_ ? fmt::format("; {} {}", unlabelled, fate) : ""));
   }
 
   const Request& request_;
@@ -429,6 +447,8 @@ class Preparation {
 
   /// These follow from the first record.
   std::optional<Layout> layout_;
+  /// Null unless each row has a list of labels.
+  std::unique_ptr<ListRows> lists_;
   std::vector<std::string> first_columns_;
   std::optional<Tokenizer> tokenizer_;
   TextOptions text_options_;

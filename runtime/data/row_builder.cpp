@@ -124,6 +124,19 @@ bool encode_framed(std::string_view first, std::optional<std::string_view> secon
   return cut;
 }
 
+/// A CSV file holds them as JSON text.
+Cell vectors_of(const Record& record, const std::string& column) {
+  const Cell& given = record.at(column);
+  Cell cell = given.kind == Cell::Kind::kScalar ? parse_cell(given.text) : given;
+  if (cell.kind != Cell::Kind::kNumbers || cell.numbers.empty()) {
+    record.place.fail("{:?} is {}; it must be a list of vectors, such as [[0.5, 1], [2, 0]]", column,
+                      (cell.kind == Cell::Kind::kOther ? cell : given).shown());
+  }
+  return cell;
+}
+
+}  // namespace
+
 const std::string& text_of(const Record& record, const std::string& column) {
   const Cell& cell = record.at(column);
   if (cell.kind == Cell::Kind::kOther && has_messages(&cell)) {
@@ -159,8 +172,6 @@ bool end_and_cut(const TextOptions& options, std::vector<Token>& tokens) {
   return cut;
 }
 
-}  // namespace
-
 void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token> tokens) {
   for (Token& token : tokens) {
     if (token.id >= id_limit(model)) {
@@ -183,6 +194,12 @@ void add_row(std::span<const Token> tokens, const Integers& labels, bool cut, Ro
   for (const std::int64_t label : labels) rows.words.push_back(static_cast<Word>(label));
   const bool unlabelled = !labels.empty() && std::ranges::count(labels, kNoLabel) == std::ssize(labels);
   rows.facts.push_back({static_cast<std::uint32_t>(tokens.size()), cut, unlabelled});
+}
+
+Integers label_ids(const Record& record, const std::string& column, const ModelFacts& model) {
+  Integers labels = integers(record, column);
+  check_range(record, column, labels, id_limit(model), "the model's vocab_size", kNoLabel);
+  return labels;
 }
 
 void find_frame(Tokenizer& tokenizer, TextOptions& options) {

@@ -14,6 +14,11 @@
 /// Each adds a record as one row, and throws InputError for anything that the model could not take.
 namespace shardrun::data {
 
+const std::string& text_of(const Record& record, const std::string& column);
+
+/// A list of the model's ids and kNoLabel.
+std::vector<std::int64_t> label_ids(const Record& record, const std::string& column, const ModelFacts& model);
+
 /// Refuses ids and types that the model lacks, and clears the types for a model without any.
 void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token> tokens);
 

@@ -27,6 +27,10 @@ struct RowFormat {
   /// The numbers in a vector; 0 for tokens.
   std::int64_t features = 0;
   bool token_labels = false;
+  /// A list of labels follows the tokens, with a length of its own.
+  bool label_lists = false;
+  /// Such a list has a 0 or a 1 for every class.
+  bool multi_hot = false;
 
   std::int64_t words(std::int64_t length) const {
     return length * (features > 0 ? features : token_labels ? 2 : 1);
@@ -40,6 +44,8 @@ struct RowFacts {
   bool cut = false;
   /// It has labels for its tokens, and all are kNoLabel.
   bool unlabelled = false;
+  /// Of its list of labels.
+  std::uint32_t list_length = 0;
 };
 
 /// A few rows, as they are made.

@@ -9,6 +9,9 @@
 
 #include "runtime/base/error.h"
 #include "runtime/data/dataset.h"
+#include "runtime/data/lists/generation.h"
+#include "runtime/data/scores/entities.h"
+#include "runtime/data/scores/text_scores.h"
 #include "runtime/data/tokenizer/tokenizer.h"
 
 namespace shardrun::data {
@@ -17,10 +20,14 @@ namespace {
 using Json = nlohmann::json;
 using config::Task;
 
-constexpr std::array<std::pair<const char*, Task>, 4> kTasks{{{"classification", Task::kClassification},
-                                                              {"regression", Task::kRegression},
-                                                              {"causal_lm", Task::kCausalLm},
-                                                              {"masked_lm", Task::kMaskedLm}}};
+constexpr std::array<std::pair<const char*, Task>, 7> kTasks{
+    {{"classification", Task::kClassification},
+     {"regression", Task::kRegression},
+     {"causal_lm", Task::kCausalLm},
+     {"masked_lm", Task::kMaskedLm},
+     {"seq2seq", Task::kSeq2Seq},
+     {"token_classification", Task::kTokenClassification},
+     {"multi_label", Task::kMultiLabel}}};
 
 template <typename Value>
 std::optional<Value> maybe(const Json& object, const char* key) {
@@ -55,6 +62,33 @@ Json tokenise(const Json& request) {
   return answer;
 }
 
+Json decode(const Json& request) {
+  const Detokenizer detokenizer(read_tokenizer_spec(request.at("tokenizer").get<std::string>()));
+  Json texts = Json::array();
+  for (const Json& ids : request.at("decode"))
+    texts.push_back(detokenizer.decode(ids.get<std::vector<std::int64_t>>(), request.value("tidy", false)));
+  return texts;
+}
+
+/// Each item is a prediction and its target.
+Json score(const Json& request) {
+  TextScores scores;
+  for (const Json& pair : request.at("score"))
+    scores.add(pair[0].get<std::string>(), pair[1].get<std::string>());
+  return scores.results();
+}
+
+Json find_entities(const Json& request) {
+  const EntityFinder finder(request.at("classes").get<std::vector<std::string>>());
+  Json rows = Json::array();
+  for (const Json& row : request.at("entities")) {
+    Json& found = rows.emplace_back(Json::array());
+    for (const auto& [type, begin, end] : finder.find(row.get<std::vector<std::int64_t>>()))
+      found.push_back({finder.types()[type], begin, end});
+  }
+  return rows;
+}
+
 config::DataFiles files_of(const Json& job, const char* key) {
   if (!job.contains(key)) return {};
   const std::vector<std::string> paths = job[key].is_array() ? job[key] : Json::array({job[key]});
@@ -82,12 +116,19 @@ config::DataConfig config_of(const Json& job) {
           .validation_split_percentage = job.value("validation_split_percentage", 0.0),
           .completion_only_loss = maybe<bool>(job, "completion_only_loss"),
           .packing = job.value("packing", false),
+          .label_all_tokens = job.value("label_all_tokens", false),
           .chat = config::ChatConfig{.assistant_only_loss = job.value("assistant_only_loss", false),
                                      .template_path = job.value("chat_template_path", ""),
                                      .eos_token = job.value("eos_token", ""),
                                      .text_field = job.value("dataset_text_field", ""),
                                      .whole_texts = job.value("whole_texts", false),
                                      .date = job.value("date", "")},
+          .seq2seq = config::Seq2SeqConfig{.source_prefix = job.value("source_prefix", ""),
+                                           .source_lang = job.value("source_lang", ""),
+                                           .target_lang = job.value("target_lang", ""),
+                                           .max_target_length = maybe<std::int64_t>(job, "max_target_length"),
+                                           .val_max_target_length =
+                                               maybe<std::int64_t>(job, "val_max_target_length")},
           .cache_folders = files_of(job, "cache").paths,
           .overwrite_cache = job.value("overwrite_cache", false),
           .threads = job.value("threads", 2)};
@@ -109,7 +150,8 @@ ModelFacts facts_of(const Json& model) {
                    .may_grow = model.value("may_grow", false),
                    .positions_after_padding = model.value("positions_after_padding", false),
                    .types_are_words = model.value("types_are_words", false),
-                   .unsupported_class = model.value("unsupported_class", "")};
+                   .unsupported_class = model.value("unsupported_class", ""),
+                   .model_type = model.value("model_type", "")};
   for (const Json& name : model.at("tasks")) facts.tasks.push_back(*task_named(name.get<std::string>()));
   return facts;
 }
@@ -144,6 +186,7 @@ Json describe(const Dataset* dataset, const Json& request) {
           {"attention_mask", batch.attention_mask},
           {"token_type_ids", batch.token_type_ids},
           {"labels", batch.labels},
+          {"target_length", batch.target_length},
           {"targets", batch.targets},
           {"features", batch.features},
           {"feature_count", batch.feature_count},
@@ -170,9 +213,19 @@ Json load_data(const Json& request) {
           {"train", describe(data.train.get(), request)},
           {"validation", describe(data.validation.get(), request)},
           {"test", describe(data.test.get(), request)},
+          {"test_ids", data.test_ids.values},
+          {"start_id", data.generation ? data.generation->start_id.value_or(-1) : -1},
+          {"forced_first_id", data.generation ? data.generation->forced_first_id.value_or(-1) : -1},
           {"progress", reports},
           {"bytes_written", own_figure("io", "wchar:")},
           {"peak_bytes", own_figure("status", "VmHWM:") << 10}};
+}
+
+Json respond(const Json& request) {
+  if (request.contains("texts")) return tokenise(request);
+  if (request.contains("decode")) return decode(request);
+  if (request.contains("score")) return score(request);
+  return request.contains("entities") ? find_entities(request) : load_data(request);
 }
 
 }  // namespace
@@ -182,8 +235,7 @@ int main() {
   std::ios::sync_with_stdio(false);
   const nlohmann::json request = nlohmann::json::parse(std::cin);
   try {
-    std::cout << (request.contains("texts") ? shardrun::data::tokenise(request)
-                                            : shardrun::data::load_data(request));
+    std::cout << shardrun::data::respond(request);
     return 0;
   } catch (const shardrun::InputError& error) {
     std::cerr << error.what() << '\n';

@@ -1,6 +1,7 @@
 """A classifier's scores and the predictions for a test file, against PyTorch and torchmetrics."""
 
 import csv
+import json
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ def trained(folder, task, rows, **keys):
     """Returns the job, and its model's outputs for the rows."""
     model = reference.save_random_model(folder / "model", "bert", task)
     file = write_rows(folder / "rows.jsonl", rows)
-    unlabelled = write_rows(folder / "test.jsonl", [{"input_ids": row["input_ids"]} for row in rows])
+    tests = [{"idx": 100 + i, "input_ids": row["input_ids"]} for i, row in enumerate(rows)]
+    unlabelled = write_rows(folder / "test.jsonl", tests)
     files = {"train_file": file, "validation_file": file, "test_file": unlabelled}
     sizes = {"nproc_per_node": 3, "per_device_eval_batch_size": 4, "max_steps": 30, "zero_stage": 3}
     job = Job(folder, task=task, model_name_or_path=model, **files, **sizes, **keys).train()
@@ -41,6 +43,16 @@ def test_a_classifier(tmp_path, classes):
     answers = logits.argmax(1)
     assert len(set(predictions(job))) == classes
     assert predictions(job) == [names[answer].replace("=", "'=") for answer in answers]
+    lines = (job.output / "predict_results.jsonl").read_text().splitlines()
+    for i, (line, row) in enumerate(zip(lines, logits.softmax(1).tolist(), strict=True)):
+        probabilities = pytest.approx(dict(zip(names, row, strict=True)), abs=1e-5)
+        expected = {
+            "index": i,
+            "idx": 100 + i,
+            "prediction": names[answers[i]],
+            "probabilities": probabilities,
+        }
+        assert json.loads(line) == expected
 
     kind = {"task": "binary"} if classes == 2 else {"task": "multiclass", "num_classes": classes}
     f1 = functional.f1_score(answers, labels, average="macro", **kind).item()

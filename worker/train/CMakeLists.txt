@@ -3,7 +3,7 @@ shardrun_library(train
     attachments.cpp disk_plan.cpp evaluation.cpp gradient_step.cpp job_command.cpp memory_plan.cpp model_files.cpp
     optimizer_groups.cpp plan_advice.cpp
     plan_command.cpp profiler.cpp trainer.cpp training_rank.cpp utilization.cpp verify.cpp workload.cpp
-    chat_files.cpp
+    chat_files.cpp predictions.cpp scores.cpp
     checkpoints/best_checkpoint.cpp checkpoints/checkpoints.cpp checkpoints/export_command.cpp
     checkpoints/folder_model.cpp checkpoints/run_identity.cpp checkpoints/run_record.cpp checkpoints/run_start.cpp
     checkpoints/training_settings.cpp

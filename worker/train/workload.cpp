@@ -14,7 +14,7 @@
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
 #include "worker/train/chat_files.h"
-#include "worker/train/evaluation.h"
+#include "worker/train/scores.h"
 
 namespace shardrun::worker {
 namespace {
@@ -99,7 +99,7 @@ void count_steps(Workload& workload) {
 /// Where a metric only guards a checkpoint from pruning, the job can do without it.
 void check_best_metric(config::Job& job, const data::Data& data) {
   if (job.best.metric.empty()) return;
-  const std::vector<std::string_view> names = score_names(data.task);
+  const std::vector<std::string> names = score_names(data, job.data);
   if (data.validation && std::ranges::count(names, job.best.metric) > 0) return;
   const std::string cause =
       data.validation ? fmt::format("metric_for_best_model asks for {}, and this job's evaluations give {}",

@@ -45,7 +45,9 @@ std::string settings_of(const config::DataConfig& config) {
                overwrite_cache, threads] = config;
   return listed(train.paths, validation.paths, test.paths, idle_train.paths, texts, delimiter, label,
                 max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line, keep_linebreaks,
-                held_out, completion_only_loss, packing, settings_of(chat), default_language_key.empty());
+                label_all_tokens, seq2seq.source_prefix, seq2seq.source_lang, seq2seq.target_lang,
+                seq2seq.max_target_length, seq2seq.val_max_target_length, held_out, completion_only_loss,
+                packing, settings_of(chat), default_language_key.empty());
 }
 
 std::string facts_of(const ModelFacts& model) {

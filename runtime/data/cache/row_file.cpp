@@ -15,12 +15,14 @@
 
 namespace shardrun::data {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RowFormat, features, token_labels)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RowFormat, features, token_labels, label_lists, multi_hot)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RowIds, column, values, numbers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Masking, mask_id, vocabulary, special_ids)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Part, offset, rows, max_length, fingerprint, bins)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ChatSummary, chat_template, eos_token, stop_ids, date)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Summary, task, format, masking, label_names, vocab_size, ready_rows, chat,
-                                   notes, train, validation, test)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Summary, task, format, masking, label_names, list_meanings,
+                                   test_has_targets, test_ids, vocab_size, ready_rows, chat, notes, train,
+                                   validation, test)
 
 namespace {
 
@@ -34,8 +36,12 @@ struct Footer {
   std::uint64_t check = 0;
 };
 
+std::int64_t word_count(RowFormat format, const Row& row) {
+  return format.words(row.length) + (format.label_lists ? row.label : 0);
+}
+
 std::span<const Word> words_of(const Mapping& mapping, RowFormat format, const Row& row) {
-  return mapping.view<Word>(row.begin * kWordBytes, format.words(row.length));
+  return mapping.view<Word>(row.begin * kWordBytes, word_count(format, row));
 }
 
 std::uint64_t check_of(const Row& row, std::span<const Word> words) {
@@ -76,7 +82,7 @@ std::pair<std::int64_t, std::int64_t> RowFile::bin(const Part& part, std::int64_
 }
 
 std::span<const Word> RowFile::words(const Row& row) const {
-  const std::int64_t last_begin = mapping_.size() / kWordBytes - summary_.format.words(row.length);
+  const std::int64_t last_begin = mapping_.size() / kWordBytes - word_count(summary_.format, row);
   if (row.begin >= 0 && row.begin <= last_begin) {
     const std::span<const Word> words = words_of(mapping_, summary_.format, row);
     if (check_of(row, words) == row.check) return words;
@@ -139,7 +145,7 @@ void RowWriter::add_bin(std::span<const Row> rows) {
   bin_ends_.push_back(part_.rows);
 }
 
-Part RowWriter::end_part(bool row_labels) {
+Part RowWriter::end_part(bool row_labels, std::span<const std::int32_t> list_meanings) {
   part_.bins = std::ssize(bin_ends_);
   out_.append(std::as_bytes(std::span(bin_ends_)));
   out_.flush();
@@ -151,7 +157,7 @@ Part RowWriter::end_part(bool row_labels) {
   const auto for_each_row = [&](const auto& use) {
     for (const Row& row : mapping.view<Row>(part_.offset, part_.rows)) {
       use(row, words_of(mapping, format_, row));
-      note_read(mapping, format_.words(row.length));
+      note_read(mapping, word_count(format_, row));
     }
   };
   std::int64_t end = 0;
@@ -163,6 +169,12 @@ Part RowWriter::end_part(bool row_labels) {
   if (format_.token_labels) {
     for_each_row([&](const Row& row, std::span<const Word> words) {
       for (const Word word : words.last(row.length)) add(std::bit_cast<std::int32_t>(word));
+    });
+  }
+  if (format_.label_lists) {
+    for_each_row([&](const Row& row, std::span<const Word> words) {
+      add(row.label);
+      for (const Word word : words.last(row.label)) add(list_meanings.empty() ? word : list_meanings[word]);
     });
   }
   if (row_labels) for_each_row([&](const Row& row, std::span<const Word>) { add(row.label); });

@@ -12,6 +12,7 @@
 #include "runtime/base/progress.h"
 #include "runtime/config/task.h"
 #include "runtime/data/chat/summary.h"
+#include "runtime/data/row_ids.h"
 #include "runtime/data/rows.h"
 
 /// A job's rows in one file: the words of every record, a table of rows for each part, and the Summary. A row
@@ -22,7 +23,7 @@ struct Row {
   /// In words.
   std::int64_t begin = 0;
   std::uint32_t length = 0;
-  /// A class, or the bits of a regression's target.
+  /// A class, the bits of a regression's target, or the length of its list of labels.
   Word label = 0;
   /// A hash of the rest and of its words.
   std::uint64_t check = 0;
@@ -57,6 +58,11 @@ struct Summary {
   /// For a masked language model whose rows bring no labels.
   Masking masking;
   std::vector<std::string> label_names;
+  /// The label that each value in a list of labels stands for. Empty if the values are the labels.
+  std::vector<std::int32_t> list_meanings;
+  /// Sequence to sequence: each row to predict has a target too.
+  bool test_has_targets = false;
+  RowIds test_ids;
   /// The model's, or more if it must grow.
   std::int64_t vocab_size = 0;
   /// The rows came as ids or vectors, so no tokenizer was used.
@@ -131,7 +137,8 @@ class RowWriter {
   void add_row(Row row);
   /// In place of add_row(), for all rows of a part that is packed.
   void add_bin(std::span<const Row> rows);
-  Part end_part(bool row_labels);
+  /// `list_meanings` is as in Summary, and empty for rows to predict.
+  Part end_part(bool row_labels, std::span<const std::int32_t> list_meanings);
 
   void finish(const Summary& summary);
 

@@ -202,12 +202,15 @@ std::vector<RowList> find_row_lists(std::string_view object, const ReadOptions& 
   return lists;
 }
 
-/// No wrapper has a label, a completion, ids or messages of its own.
+/// No wrapper has a label, a completion, ids, words, a translation or messages of its own.
 bool is_surely_row(const Record& outer) {
   for (std::size_t i = 0; i < outer.cells.size(); ++i) {
     const Cell& cell = outer.cells[i];
     const bool has_answer =
         cell.kind == Cell::Kind::kScalar && among({"label", "completion"}, outer.columns[i]);
+    const bool has_words = among({"tokens", "words"}, outer.columns[i]) && cell.json.starts_with('[') &&
+                           trim_start(std::string_view(cell.json).substr(1)).starts_with('"');
+    if (has_words || (outer.columns[i] == "translation" && cell.json.starts_with('{'))) return true;
     if (has_answer || outer.columns[i] == "input_ids" || cell.text == Cell::kMessages) return true;
   }
   return false;

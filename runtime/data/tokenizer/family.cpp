@@ -18,24 +18,70 @@ constexpr const char* kQwen2Words =
     R"(|\s+(?!\S)|\s+)";
 
 /// A family's first name is the one to write.
-constexpr std::array<std::pair<std::string_view, Family>, 14> kClassNames{
-    {{"PreTrainedTokenizerFast", Family::kGeneric},
-     {"PreTrainedTokenizer", Family::kGeneric},
-     {"TokenizersBackend", Family::kGeneric},
-     {"BloomTokenizer", Family::kGeneric},
-     {"BertTokenizer", Family::kBert},
-     {"ElectraTokenizer", Family::kBert},
-     {"DistilBertTokenizer", Family::kDistilBert},
-     {"GPT2Tokenizer", Family::kGpt2},
-     {"RobertaTokenizer", Family::kRoberta},
-     {"Qwen2Tokenizer", Family::kQwen2},
-     {"LlamaTokenizer", Family::kLlama},
-     {"DebertaV2Tokenizer", Family::kDebertaV2},
-     {"T5Tokenizer", Family::kT5},
-     {"XLMRobertaTokenizer", Family::kXlmRoberta}}};
+constexpr auto kClassNames =
+    std::to_array<std::pair<std::string_view, Family>>({{"PreTrainedTokenizerFast", Family::kGeneric},
+                                                        {"PreTrainedTokenizer", Family::kGeneric},
+                                                        {"TokenizersBackend", Family::kGeneric},
+                                                        {"BloomTokenizer", Family::kGeneric},
+                                                        {"BertTokenizer", Family::kBert},
+                                                        {"ElectraTokenizer", Family::kBert},
+                                                        {"DistilBertTokenizer", Family::kDistilBert},
+                                                        {"GPT2Tokenizer", Family::kGpt2},
+                                                        {"RobertaTokenizer", Family::kRoberta},
+                                                        {"Qwen2Tokenizer", Family::kQwen2},
+                                                        {"LlamaTokenizer", Family::kLlama},
+                                                        {"DebertaV2Tokenizer", Family::kDebertaV2},
+                                                        {"T5Tokenizer", Family::kT5},
+                                                        {"XLMRobertaTokenizer", Family::kXlmRoberta},
+                                                        {"MobileBertTokenizer", Family::kBert},
+                                                        {"SqueezeBertTokenizer", Family::kBert},
+                                                        {"BartTokenizer", Family::kRoberta},
+                                                        {"LEDTokenizer", Family::kRoberta},
+                                                        {"MvpTokenizer", Family::kRoberta},
+                                                        {"GemmaTokenizer", Family::kGemma},
+                                                        {"MBartTokenizer", Family::kMBart},
+                                                        {"MBart50Tokenizer", Family::kMBart50},
+                                                        {"NllbTokenizer", Family::kNllb},
+                                                        {"MarianTokenizer", Family::kMarian}});
+
+/// The types of model, divided by spaces, that get each class when the files name none.
+constexpr auto kUsualClasses = std::to_array<std::pair<Family, std::string_view>>(
+    {{Family::kGeneric, "llama"},
+     {Family::kBert,
+      "bert convbert distilbert electra ernie megatron-bert mobilebert nomic_bert squeezebert"},
+     {Family::kGpt2, "codegen dbrx gpt2 gpt_neo gptj opt phi starcoder2"},
+     {Family::kRoberta, "bart data2vec-text ibert led longformer mra mvp roberta roberta-prelayernorm"},
+     {Family::kQwen2, "qwen2_moe qwen3 qwen3_moe qwen3_next"},
+     {Family::kDebertaV2, "deberta-v2"},
+     {Family::kXlmRoberta, "xlm-roberta xmod"},
+     {Family::kT5, "mt5 switch_transformers t5"},
+     {Family::kGemma, "gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text recurrent_gemma t5gemma"},
+     {Family::kMBart, "mbart"},
+     {Family::kNllb, "nllb-moe"},
+     {Family::kMarian, "marian"},
+     // Their older files have the names of another class's, whose rules would give wrong ids.
+     {Family::kOther,
+      "albert big_bird biogpt blenderbot blenderbot-small camembert ctrl deberta esm flaubert fnet fsmt "
+      "funnel "
+      "gpt-sw3 m2m_100 mpnet openai-gpt pegasus plbart reformer rembert roformer xglm xlm xlnet"}});
+
+/// AutoTokenizer follows the tokenizer.json of these types of model, whichever class their files name.
+constexpr std::string_view kAlwaysGeneric =
+    "bigbird_pegasus deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 ernie4_5 ernie4_5_moe flex_olmo glm "
+    "glm4 "
+    "glm4_moe glm4_moe_lite gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared hyperclovax "
+    "jamba "
+    "kimi_linear mimo_v2_flash minicpm3 minimax_m2 ministral ministral3 mistral mistral3 mixtral modernbert "
+    "nemotron nystromformer olmo2 olmo3 olmo_hybrid pegasus_x persimmon phi3 phimoe stablelm umt5 "
+    "xlm-roberta-xl";
 
 std::string text_field(const Json& object, const char* key) {
   return object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
+}
+
+bool has_model_type(std::string_view model_types, const Json& model_config) {
+  return (' ' + std::string(model_types) + ' ').find(' ' + text_field(model_config, "model_type") + ' ') !=
+         std::string::npos;
 }
 
 bool flag(const Json& settings, const char* key, bool otherwise) {
@@ -53,8 +99,11 @@ Texts usual_tokens(Family family) {
   if (family == Family::kGpt2) return {{"unk", kEnd}, {"bos", kEnd}, {"eos", kEnd}};
   if (family == Family::kQwen2) return {{"unk", kEnd}, {"pad", kEnd}, {"eos", kEnd}};
   if (family == Family::kLlama) return {{"unk", "<unk>"}, {"bos", "<s>"}, {"eos", "</s>"}};
-  if (family == Family::kT5) return {{"unk", "<unk>"}, {"pad", "<pad>"}, {"eos", "</s>"}};
-  if (family == Family::kRoberta || family == Family::kXlmRoberta) {
+  if (family == Family::kT5 || family == Family::kMarian)
+    return {{"unk", "<unk>"}, {"pad", "<pad>"}, {"eos", "</s>"}};
+  if (family == Family::kGemma)
+    return {{"unk", "<unk>"}, {"bos", "<bos>"}, {"eos", "<eos>"}, {"pad", "<pad>"}, {"mask", "<mask>"}};
+  if (family == Family::kRoberta || family == Family::kXlmRoberta || has_languages(family)) {
     return {{"bos", "<s>"},   {"eos", "</s>"}, {"unk", "<unk>"},  {"sep", "</s>"},
             {"pad", "<pad>"}, {"cls", "<s>"},  {"mask", "<mask>"}};
   }
@@ -160,6 +209,36 @@ void unigram_rules(int unknown_id, bool prefix_space, Json& spec) {
       in_turn(stage("WhitespaceSplit"), metaspace_spec(prefix_space ? "always" : "never"));
 }
 
+/// A BPE model in which a run of unknown characters is one token.
+void fuse_unknown(const Json& settings, bool byte_fallback, Json& model) {
+  set_bpe_options(model, byte_fallback);
+  const Json& unknown = settings.at("unk_token");
+  model.update({{"unk_token", unknown.is_object() ? unknown.at("content") : unknown}, {"fuse_unk", true}});
+}
+
+void gemma_rules(const Json& settings, Json& spec) {
+  fuse_unknown(settings, true, spec["model"]);
+  spec["normalizer"] = stage("Replace", {{"pattern", {{"String", " "}}}, {"content", "▁"}});
+  spec["pre_tokenizer"] = nullptr;
+}
+
+void multilingual_rules(Family family, Json& settings, Json& spec) {
+  if (!settings["src_lang"].is_string())
+    settings["src_lang"] = family == Family::kNllb ? "eng_Latn" : "en_XX";
+  unigram_rules(3, true, spec);
+  if (family == Family::kNllb) fuse_unknown(settings, false, spec["model"]);
+  Json& normalizer = spec["normalizer"];
+  if (family == Family::kMBart) {
+    normalizer = nullptr;
+    return;
+  }
+  if (family == Family::kMBart50 || !normalizer.is_null()) {
+    const Json one_space = stage("Replace", {{"pattern", {{"Regex", " {2,}"}}}, {"content", " "}});
+    normalizer = stage("Sequence", {{"normalizers", Json::array({normalizer, one_space})}});
+  }
+  spec["pre_tokenizer"] = metaspace_spec("always");
+}
+
 /// For a class whose stages are those of the file.
 void apply_settings(const Json& settings, Json& spec) {
   const auto apply = [&](const char* part, const char* type, const char* setting, const char* key) {
@@ -181,9 +260,8 @@ std::string named_class(const Json& settings, const Json& model_config) {
 }
 
 std::optional<Family> forced_family(const Json& model_config) {
-  const std::string model_type = text_field(model_config, "model_type");
-  if (model_type == "mistral") return Family::kGeneric;
-  return model_type == "qwen2" ? std::optional(Family::kQwen2) : std::nullopt;
+  if (has_model_type(kAlwaysGeneric, model_config)) return Family::kGeneric;
+  return has_model_type("qwen2", model_config) ? std::optional(Family::kQwen2) : std::nullopt;
 }
 
 Family choose_family(const Json& settings, const Json& model_config) {
@@ -196,17 +274,10 @@ Family choose_family(const Json& settings, const Json& model_config) {
     if (name == known || name == std::string(known) + "Fast") return family;
   }
   if (!name.empty()) return Family::kOther;
-  const std::map<std::string, Family> by_model{{"bert", Family::kBert},
-                                               {"distilbert", Family::kBert},
-                                               {"electra", Family::kBert},
-                                               {"gpt2", Family::kGpt2},
-                                               {"llama", Family::kGeneric},
-                                               {"roberta", Family::kRoberta},
-                                               {"deberta-v2", Family::kDebertaV2},
-                                               {"xlm-roberta", Family::kXlmRoberta},
-                                               {"t5", Family::kT5}};
-  const auto found = by_model.find(text_field(model_config, "model_type"));
-  return found != by_model.end() ? found->second : Family::kUnnamed;
+  for (const auto& [family, model_types] : kUsualClasses) {
+    if (has_model_type(model_types, model_config)) return family;
+  }
+  return Family::kUnnamed;
 }
 
 std::string class_name(Family family) {
@@ -229,8 +300,11 @@ bool fits(Family family, const Json& settings, const Json& spec) {
            !is_byte_level(spec) && knows(family, "unk", settings, spec) &&
            knows(family, "cls", settings, spec) && knows(family, "sep", settings, spec);
   }
-  if (family == Family::kLlama) return model.contains("merges") && !is_byte_level(spec);
-  const bool unigram = family == Family::kDebertaV2 || family == Family::kXlmRoberta || family == Family::kT5;
+  if (family == Family::kLlama || family == Family::kGemma || family == Family::kNllb)
+    return model.contains("merges") && !is_byte_level(spec);
+  if (family == Family::kMarian) return false;
+  const bool unigram = family == Family::kDebertaV2 || family == Family::kXlmRoberta ||
+                       family == Family::kT5 || has_languages(family);
   return !unigram || model.at("vocab").is_array();
 }
 
@@ -249,6 +323,8 @@ void apply_rules(Family family, Json& settings, Json& spec) {
   if (family == Family::kDebertaV2) return deberta_rules(settings, spec);
   if (family == Family::kXlmRoberta) return unigram_rules(3, flag(settings, "add_prefix_space", true), spec);
   if (family == Family::kT5) return unigram_rules(2, true, spec);
+  if (family == Family::kGemma) return gemma_rules(settings, spec);
+  if (has_languages(family)) return multilingual_rules(family, settings, spec);
   if (family != Family::kGeneric) apply_settings(settings, spec);
 }
 
@@ -261,7 +337,14 @@ Json decoder_of(Family family) {
   return stage("Sequence", {{"decoders", steps}});
 }
 
+bool language_comes_last(Family family, const Json& settings) {
+  return family == Family::kMBart || (family == Family::kNllb && flag(settings, "legacy_behaviour", false));
+}
+
 TemplateText template_of(Family family, const Json& settings, bool has_tokenizer_json) {
+  if (language_comes_last(family, settings)) return {"A eos_token src_lang", "A B eos_token src_lang"};
+  if (has_languages(family)) return {"src_lang A eos_token", "src_lang A B eos_token"};
+  if (family == Family::kMarian) return {"A eos_token", "A B eos_token"};
   if (is_bert(family) || family == Family::kDebertaV2) {
     return {"cls_token A sep_token", "cls_token A sep_token B:1 sep_token:1"};
   }

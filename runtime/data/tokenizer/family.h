@@ -24,7 +24,17 @@ enum class Family {
   kDebertaV2,
   kXlmRoberta,
   kT5,
+  kGemma,
+  kMBart,
+  kMBart50,
+  kNllb,
+  kMarian,
 };
+
+/// Whether the class marks each text with a token for its language, which the setting "src_lang" names.
+inline bool has_languages(Family family) {
+  return family == Family::kMBart || family == Family::kMBart50 || family == Family::kNllb;
+}
 
 /// The class that AutoTokenizer chooses, from the contents of tokenizer_config.json and config.json.
 Family choose_family(const nlohmann::json& settings, const nlohmann::json& model_config);
@@ -43,6 +53,9 @@ void apply_rules(Family family, nlohmann::json& settings, nlohmann::json& spec);
 
 /// What turns the class's tokens back into text, for a tokenizer.json that is made from older files.
 nlohmann::json decoder_of(Family family);
+
+/// Whether the language's token ends a text, and does not start it.
+bool language_comes_last(Family family, const nlohmann::json& settings);
 
 /// A template is words divided by spaces. Each is A or B for a text, or the setting that names a special
 /// token, and ends in ":1" if it has the second token type.

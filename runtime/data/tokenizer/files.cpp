@@ -77,7 +77,7 @@ class Exporter {
   Exporter(const fs::path& folder, const TokenizerUse& use)
       : folder_(folder),
         use_(use),
-        spec_(read_tokenizer_spec(folder)),
+        spec_(read_tokenizer_spec(folder, {.language = use.language, .words = use.words})),
         trained_(spec_.at("settings")),
         family_(spec_.at("family").get<Family>()),
         settings_(read_object(folder / kSettingsFile)),
@@ -94,6 +94,9 @@ class Exporter {
     if (!use_.eos_token.empty()) replace_eos();
     const std::optional<Json> whole = choose_class();
     choose_inputs();
+    if (use_.words && trained_.value("add_prefix_space", false)) settings_["add_prefix_space"] = true;
+    if (has_languages(family_) && !use_.target_language.empty())
+      settings_.update({{"src_lang", trained_.at("src_lang")}, {"tgt_lang", use_.target_language}});
     if (use_.pad_on_the_right && trained_.value("padding_side", "") == "left")
       settings_["padding_side"] = "right";
     const ExportedTokenizer::Ids ids{id_of("bos_token"), id_of("eos_token"), choose_pad()};

@@ -32,6 +32,10 @@ struct TokenizerUse {
   /// The model would act on token types, and was trained without them.
   bool drop_token_types = false;
   bool pad_on_the_right = false;
+  /// As in TokenizerOptions, for the texts that the model reads.
+  bool words = false;
+  std::string language;
+  std::string target_language;
   /// Set for a model that needs a pad token and cannot take just any.
   std::function<bool(std::int64_t id)> may_pad;
   /// The first to try if the tokenizer's own pad token will not do.

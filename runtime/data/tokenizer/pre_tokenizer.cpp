@@ -79,15 +79,9 @@ PreTokenizer chain(PreTokenizer first, PreTokenizer second) {
 
 PreTokenizer at_spaces() { return split(character_pattern(is_space), Behavior::kRemoved); }
 
-/// GPT-2 spells each byte as a visible character: itself if it is one, or else the next from U+0100.
 PreTokenizer spell_bytes() {
-  std::array<char32_t, 256> letters{};
-  char32_t spare = 0x100;
-  for (char32_t byte = 0; byte < letters.size(); ++byte) {
-    const bool visible = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
-    letters[byte] = visible ? byte : spare++;
-  }
-  return [letters, spelled = std::string()](std::string_view text, bool at_start, const Emit& emit) mutable {
+  return [letters = letters_of_bytes(), spelled = std::string()](std::string_view text, bool at_start,
+                                                                 const Emit& emit) mutable {
     spelled.resize(std::max(spelled.size(), 2 * text.size()));
     char* out = spelled.data();
     for (const char byte : text) {
@@ -131,6 +125,16 @@ PreTokenizer metaspace(const Json& spec) {
 }
 
 }  // namespace
+
+std::array<char32_t, 256> letters_of_bytes() {
+  std::array<char32_t, 256> letters{};
+  char32_t spare = 0x100;
+  for (char32_t byte = 0; byte < letters.size(); ++byte) {
+    const bool visible = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
+    letters[byte] = visible ? byte : spare++;
+  }
+  return letters;
+}
 
 PreTokenizer make_pre_tokenizer(const Json& spec) {
   if (spec.is_null()) return whole();

@@ -1,5 +1,6 @@
 #include "runtime/data/tokenizer/spec.h"
 
+#include <algorithm>
 #include <map>
 #include <sstream>
 #include <string_view>
@@ -9,8 +10,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/base/error.h"
+#include "runtime/base/text.h"
 #include "runtime/data/rows.h"
 #include "runtime/data/tokenizer/family.h"
+#include "runtime/data/tokenizer/marian.h"
 #include "runtime/data/tokenizer/vocabulary_files.h"
 
 namespace shardrun::data {
@@ -166,17 +170,38 @@ Json post_processor_for(const TemplateText& text, const Json& settings, const To
   return processor;
 }
 
+void check_language(const fs::path& folder, const std::string& language, const TokenList& tokens) {
+  std::vector<std::string> known;
+  for (const Json& token : tokens.list()) {
+    const std::string text = token.at("content");
+    if (!text.starts_with('<')) known.push_back(text);
+  }
+  if (std::ranges::count(known, language) > 0) return;
+  const auto longer =
+      std::ranges::find_if(known, [&](const auto& code) { return code.starts_with(language); });
+  throw InputError(
+      "the tokenizer in {} has no token for the language {:?}; use one of its codes, such as {:?}",
+      folder.string(), language, longer != known.end() ? *longer : nearest(language, known));
+}
+
 }  // namespace
 
-Json read_tokenizer_spec(const fs::path& folder) {
+Json read_tokenizer_spec(const fs::path& folder, const TokenizerOptions& options) {
   Json settings = read_settings(folder);
   const bool complete = fs::exists(folder / "tokenizer.json");
   const Json config = read_object(folder / "config.json");
   Family family = choose_family(settings, config);
-  Json spec = complete
-                  ? read_object(folder / "tokenizer.json")
-                  : spec_from_vocabulary(folder, !named_class(settings, config).empty(), family, settings);
+  const bool named = !named_class(settings, config).empty() || family == Family::kOther ||
+                     family == Family::kGemma || has_languages(family);
+  Json spec = complete                    ? read_object(folder / "tokenizer.json")
+              : family == Family::kMarian ? marian_spec(folder, settings, options.targets)
+                                          : spec_from_vocabulary(folder, named, family, settings);
   if (complete && !fits(family, settings, spec)) family = Family::kOther;
+  if (has_languages(family) && !options.language.empty()) settings["src_lang"] = options.language;
+  if (options.words && (family == Family::kGpt2 || family == Family::kRoberta ||
+                        (family == Family::kOther && config.value("model_type", Json()) == "deberta"))) {
+    settings["add_prefix_space"] = true;
+  }
   apply_rules(family, settings, spec);
   if (spec["truncation"].is_object() && spec["truncation"]["direction"] == "Left") {
     settings.emplace("truncation_side", "left");
@@ -185,11 +210,12 @@ Json read_tokenizer_spec(const fs::path& folder) {
     settings.emplace("pad_token", padding["pad_token"]);
     settings.emplace("padding_side", padding["direction"] == "Left" ? "left" : "right");
   }
-  if (family == Family::kLlama) settings.emplace("padding_side", "left");
+  if (family == Family::kLlama || family == Family::kGemma) settings.emplace("padding_side", "left");
   std::erase_if(settings.get_ref<Json::object_t&>(),
                 [](const auto& entry) { return entry.second.is_null(); });
   const TokenList tokens = gather_added_tokens(folder, family, spec, settings);
   guess_special_tokens(family, tokens, settings);
+  if (has_languages(family)) check_language(folder, settings.at("src_lang"), tokens);
   if (const TemplateText text = template_of(family, settings, complete); !text.single.empty()) {
     spec["post_processor"] = post_processor_for(text, settings, tokens);
   }

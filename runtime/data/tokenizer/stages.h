@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -22,6 +23,9 @@ Normalizer make_normalizer(const nlohmann::json& spec);
 using Emit = std::function<void(std::string_view piece, bool at_start)>;
 using PreTokenizer = std::function<void(std::string_view text, bool at_start, const Emit& emit)>;
 PreTokenizer make_pre_tokenizer(const nlohmann::json& spec);
+
+/// GPT-2 spells each byte as a visible character: itself if it is one, or else the next from U+0100.
+std::array<char32_t, 256> letters_of_bytes();
 
 /// Appends a word's ids. Unlike the other stages, it is safe from several threads.
 using WordModel = std::function<void(std::string_view word, std::vector<std::int32_t>& ids)>;

@@ -8,7 +8,6 @@
 
 #include "runtime/base/error.h"
 #include "runtime/data/limits.h"
-#include "runtime/data/tokenizer/spec.h"
 
 namespace shardrun::data {
 namespace {
@@ -56,8 +55,8 @@ bool may_cut_at_marks(const Json& model) {
 
 }  // namespace
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder) try {
-  Json spec = read_tokenizer_spec(folder);
+Tokenizer::Tokenizer(const std::filesystem::path& folder, const TokenizerOptions& options) try {
+  Json spec = read_tokenizer_spec(folder, options);
   try {
     build(std::move(spec));
   } catch (const InputError& error) {
@@ -68,6 +67,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) try {
 }
 
 void Tokenizer::build(Json spec) {
+  family_ = spec.at("family");
   model_ = std::make_shared<const WordModel>(make_word_model(spec.at("model")));
   for (const char* part : {"normalizer", "pre_tokenizer", "post_processor"}) {
     if (count_stages(spec[part]) > kMaxStages)
@@ -112,6 +112,30 @@ bool Tokenizer::encode(std::string_view first, std::optional<std::string_view> s
     for (const std::int32_t id :
          piece.text < 0 ? std::span(&piece.id, 1) : std::span(std::as_const(texts_[piece.text]))) {
       out.push_back({.id = static_cast<std::uint32_t>(id), .type = typed_ ? piece.type : 0});
+    }
+  }
+  return cut;
+}
+
+bool Tokenizer::encode_words(std::span<const std::string> words, std::int64_t max_length,
+                             std::vector<Token>& out, Ids& owners) {
+  auto& [ids, scratch] = texts_;
+  ids.clear();
+  Ids word_of;
+  for (std::int32_t word = 0; word < std::ssize(words); ++word) {
+    encode_text(words[word], scratch);
+    ids.insert(ids.end(), scratch.begin(), scratch.end());
+    word_of.resize(ids.size(), word);
+  }
+  scratch.clear();
+  const bool cut = truncate(max_length, std::ranges::count(templates_.single, -1, &Templates::Piece::text));
+  const std::size_t first = cut_left_ ? word_of.size() - ids.size() : 0;
+  for (const Templates::Piece& piece : templates_.single) {
+    const bool added = piece.text < 0;
+    for (std::size_t i = 0; i < (added ? 1 : ids.size()); ++i) {
+      out.push_back(
+          {.id = static_cast<std::uint32_t>(added ? piece.id : ids[i]), .type = typed_ ? piece.type : 0});
+      owners.push_back(added ? -1 : word_of[first + i]);
     }
   }
   return cut;

@@ -6,12 +6,15 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "runtime/data/rows.h"
 #include "runtime/data/tokenizer/added_tokens.h"
+#include "runtime/data/tokenizer/family.h"
+#include "runtime/data/tokenizer/spec.h"
 #include "runtime/data/tokenizer/word_cache.h"
 
 namespace shardrun::data {
@@ -21,7 +24,7 @@ namespace shardrun::data {
 class Tokenizer {
  public:
   /// Throws InputError, which names any part that is not supported.
-  explicit Tokenizer(const std::filesystem::path& folder);
+  explicit Tokenizer(const std::filesystem::path& folder, const TokenizerOptions& options = {});
 
   /// Appends the tokens of a text or a pair, with the special tokens around them. The texts are valid
   /// UTF-8. To keep within `max_length`, the longer one is cut first. Returns whether anything was cut.
@@ -35,6 +38,12 @@ class Tokenizer {
     return ids;
   }
 
+  /// The same for a text that comes as words, into an empty `out`. Each token's word is in `owners`, or -1
+  /// for one that the tokenizer added.
+  bool encode_words(std::span<const std::string> words, std::int64_t max_length, std::vector<Token>& out,
+                    std::vector<std::int32_t>& owners);
+
+  Family family() const { return family_; }
   /// One more than the highest id.
   std::int64_t size() const { return size_; }
   /// Its model_max_length.
@@ -52,6 +61,7 @@ class Tokenizer {
   void encode_text(std::string_view text, std::vector<std::int32_t>& ids);
   bool truncate(std::int64_t limit, std::int64_t specials);
 
+  Family family_{};
   std::int64_t size_ = 0;
   std::int64_t max_length_ = 0;
   std::optional<std::int32_t> mask_id_;

@@ -7,6 +7,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/data/tokenizer/marian.h"
 #include "runtime/data/tokenizer/stages.h"
 #include "runtime/data/unicode.h"
 
@@ -320,6 +321,7 @@ WordModel make_word_model(const Json& spec) {
   if (type == "WordPiece") return word_piece(spec);
   if (type == "BPE") return Bpe(spec);
   if (type == "Unigram") return Unigram(spec);
+  if (type == "Marian" && spec.at("pieces").is_binary()) return marian_model(spec);
   if (type != "WordLevel") refuse_stage("model", type);
   return [vocabulary = Vocabulary(spec)](std::string_view word, Ids& ids) {
     const std::optional<std::int32_t> id = vocabulary.find(word);
