@@ -135,6 +135,16 @@ Cell vectors_of(const Record& record, const std::string& column) {
   return cell;
 }
 
+/// Appends the EOS token if it is missing, and then cuts the row. Returns whether anything was cut.
+bool end_and_cut(const TextOptions& options, std::vector<Token>& tokens) {
+  const std::optional<std::int32_t> end = options.eos_id;
+  if (end && (tokens.empty() || tokens.back().id != *end))
+    tokens.push_back({.id = static_cast<std::uint32_t>(*end)});
+  const bool cut = std::ssize(tokens) > *options.max_length;
+  if (cut) tokens.resize(*options.max_length);
+  return cut;
+}
+
 }  // namespace
 
 const std::string& text_of(const Record& record, const std::string& column) {
@@ -151,25 +161,10 @@ const std::string& text_of(const Record& record, const std::string& column) {
   return cell.text;
 }
 
-/// A CSV file holds them as JSON text.
-Cell vectors_of(const Record& record, const std::string& column) {
-  const Cell& given = record.at(column);
-  Cell cell = given.kind == Cell::Kind::kScalar ? parse_cell(given.text) : given;
-  if (cell.kind != Cell::Kind::kNumbers || cell.numbers.empty()) {
-    record.place.fail("{:?} is {}; it must be a list of vectors, such as [[0.5, 1], [2, 0]]", column,
-                      (cell.kind == Cell::Kind::kOther ? cell : given).shown());
-  }
-  return cell;
-}
-
-/// Appends the EOS token if it is missing, and then cuts the row. Returns whether anything was cut.
-bool end_and_cut(const TextOptions& options, std::vector<Token>& tokens) {
-  const std::optional<std::int32_t> end = options.eos_id;
-  if (end && (tokens.empty() || tokens.back().id != *end))
-    tokens.push_back({.id = static_cast<std::uint32_t>(*end)});
-  const bool cut = std::ssize(tokens) > *options.max_length;
-  if (cut) tokens.resize(*options.max_length);
-  return cut;
+Integers label_ids(const Record& record, const std::string& column, const ModelFacts& model) {
+  Integers labels = integers(record, column);
+  check_range(record, column, labels, id_limit(model), "the model's vocab_size", kNoLabel);
+  return labels;
 }
 
 void fit_to_model(const Record& record, const ModelFacts& model, std::span<Token> tokens) {
@@ -194,12 +189,6 @@ void add_row(std::span<const Token> tokens, const Integers& labels, bool cut, Ro
   for (const std::int64_t label : labels) rows.words.push_back(static_cast<Word>(label));
   const bool unlabelled = !labels.empty() && std::ranges::count(labels, kNoLabel) == std::ssize(labels);
   rows.facts.push_back({static_cast<std::uint32_t>(tokens.size()), cut, unlabelled});
-}
-
-Integers label_ids(const Record& record, const std::string& column, const ModelFacts& model) {
-  Integers labels = integers(record, column);
-  check_range(record, column, labels, id_limit(model), "the model's vocab_size", kNoLabel);
-  return labels;
 }
 
 void find_frame(Tokenizer& tokenizer, TextOptions& options) {
