@@ -19,7 +19,7 @@ foreach(headers ${SHARDRUN_PYTHON_HEADERS})
   # pybind11 must be the one that PyTorch was built with, and lies among its headers.
   add_library(${module} MODULE binding.cpp)
   target_include_directories(${module} SYSTEM BEFORE PRIVATE ${headers})
-  target_link_libraries(${module} PRIVATE shardrun::engine ${TORCH_PYTHON_LIBRARY})
+  target_link_libraries(${module} PRIVATE shardrun::engine ${TORCH_PYTHON_LIBRARY} ${CMAKE_DL_LIBS})
   # It only passes calls on.
   target_compile_options(${module} PRIVATE -O1)
   set_target_properties(${module} PROPERTIES PREFIX "" OUTPUT_NAME _native.cpython-${version}-${CMAKE_SYSTEM_PROCESSOR}-linux-gnu
@@ -45,6 +45,9 @@ list(APPEND folders ${source_dir}/facade)
 list(REMOVE_DUPLICATES folders)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folders})
 add_custom_target(python ALL DEPENDS ${modules} ${copies})
+if(TARGET shardrun_python_worker)
+  add_dependencies(python shardrun_python_worker)
+endif()
 
 install(TARGETS ${modules} LIBRARY DESTINATION ${SHARDRUN_PYTHON_INSTALL_DIR}/shardrun)
 install(DIRECTORY shardrun DESTINATION ${SHARDRUN_PYTHON_INSTALL_DIR} USE_SOURCE_PERMISSIONS

@@ -2,6 +2,7 @@
 
 #include "shardrun/binding.h"
 
+#include <dlfcn.h>
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl/filesystem.h>
@@ -241,6 +242,20 @@ void bind_shards(py::module_& module) {
       .def("publish_update", &ParameterShards::publish_update, Blocks());
 }
 
+/// These two are repeated in runtime/hosted/python_call.h.
+using Packet = std::pair<std::string, std::map<std::string, at::Tensor>>;
+using Python = std::function<Packet(const Packet&)>;
+
+/// Runs worker/python_main.cpp, which is a library so that other programs need not load it.
+int run_worker(const std::filesystem::path& library, const std::vector<std::string>& words,
+               const Python& python) {
+  void* loaded = ::dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = loaded != nullptr ? ::dlsym(loaded, "shardrun_run_worker") : nullptr;
+  if (entry == nullptr) throw Error("cannot load the worker: {}; install shardrun again", ::dlerror());
+  const py::gil_scoped_release released;
+  return reinterpret_cast<int (*)(const std::vector<std::string>&, const Python&)>(entry)(words, python);
+}
+
 void bind_engine(py::module_& module) {
   py::class_<StepResult>(module, "StepResult")
       .def_readonly("grad_norm", &StepResult::grad_norm)
@@ -310,4 +325,5 @@ PYBIND11_MODULE(_native, module) {
   shardrun::bind_engine(module);
   shardrun::bind_checkpoints(module);
   shardrun::bind_shards(module);
+  module.def("run_worker", &shardrun::run_worker);
 }

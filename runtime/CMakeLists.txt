@@ -3,6 +3,7 @@ foreach(library base config memory ops comm optim offload zero checkpoint models
 endforeach()
 if(NOT SHARDRUN_ENGINE_ONLY)
   add_subdirectory(data)
+  add_subdirectory(hosted)
   add_subdirectory(hub)
   add_subdirectory(onnx)
 endif()

@@ -80,17 +80,17 @@ def _showing_only(model: nn.Module, wanted: set[torch.Tensor]) -> Iterator[None]
             place[name] = tensor
 
 
-def _blank(like: torch.Tensor) -> torch.Tensor:
+def blank(like: torch.Tensor) -> torch.Tensor:
     """All its bits are set, which in a floating-point type is a NaN."""
-    blank = torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    blank.view(-1).view(torch.uint8).fill_(1 if like.dtype == torch.bool else 255)
-    return blank
+    made = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    made.view(-1).view(torch.uint8).fill_(1 if like.dtype == torch.bool else 255)
+    return made
 
 
-def _is_unset(tensor: torch.Tensor, version: int | None) -> bool:
+def is_unset(tensor: torch.Tensor, version: int | None) -> bool:
     if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
         return tensor.is_meta or bool(tensor.isnan().any())
-    return bool(tensor.numel() > 0 and tensor._version == version and tensor.equal(_blank(tensor)))
+    return bool(tensor.numel() > 0 and tensor._version == version and tensor.equal(blank(tensor)))
 
 
 def initialise(model: nn.Module, named: dict[str, torch.Tensor]) -> None:
@@ -99,7 +99,7 @@ def initialise(model: nn.Module, named: dict[str, torch.Tensor]) -> None:
     adapters.check_can_initialise(model, wanted)
     with init_hooks.sharding(), torch.no_grad():
         for name, tensor in named.items():
-            become(tensor, _blank(tensor))
+            become(tensor, blank(tensor))
             if isinstance(tensor, nn.Parameter):
                 init_hooks.offer(tensor, name)
         versions = {tensor: tensor._version for tensor in wanted}
@@ -108,7 +108,7 @@ def initialise(model: nn.Module, named: dict[str, torch.Tensor]) -> None:
             _apply_init_weights(model, wanted)
             adapters.initialise_lora(model)
         for name, tensor in named_tensors(model).items():
-            if name in named and _is_unset(tensor, versions.get(tensor)):
+            if name in named and is_unset(tensor, versions.get(tensor)):
                 # A second attempt must not take what is there now for values.
                 for made in wanted:
                     become(made, torch.empty(made.shape, dtype=made.dtype, device="meta"))

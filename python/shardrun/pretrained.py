@@ -31,7 +31,7 @@ def find_folder(name: str | Path) -> Path:
     return folder
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, required: bool = True) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]
@@ -39,13 +39,18 @@ def _weight_files(folder: Path) -> list[Path]:
             return [
                 folder / file for file in sorted(set(json.loads(index.read_text())["weight_map"].values()))
             ]
+    if not required:
+        return []
     raise InputError(f"{folder} has neither model.safetensors nor pytorch_model.bin, nor an index of either")
 
 
-def _converted(
-    model: Any, wanted: Mapping[str, Any], loaders: dict[str, Loader]
-) -> Iterator[tuple[str, Loader]]:
-    """Applies transformers' own table of old names and of tensors that a model keeps fused."""
+def stored_matches(
+    model: Any, wanted: Mapping[str, Any], keys: Iterable[str]
+) -> Iterator[tuple[str, str, Any, str]]:
+    """Applies transformers' own table of old names and of tensors that a model keeps fused.
+
+    Gives each key that the model uses, its name there, and any converter with the pattern that matched.
+    """
     from transformers import conversion_mapping, core_model_loading
 
     transforms = conversion_mapping.get_model_conversion_mapping(model)
@@ -57,17 +62,23 @@ def _converted(
         base_model_prefix=model.base_model_prefix,
         meta_state_dict=wanted,
     )
-    conversions: dict[str, Any] = {}
-    for key in sorted(loaders, key=core_model_loading.dot_natural_key):
+    for key in sorted(keys, key=core_model_loading.dot_natural_key):
         name, pattern = rename(key, renamings, converters)
         if name not in wanted:
             name, pattern = rename(key, [], [])
-        if name not in wanted:
-            continue
-        if pattern is None:
+        if name in wanted:
+            yield key, name, by_pattern.get(pattern), pattern
+
+
+def _converted(
+    model: Any, wanted: Mapping[str, Any], loaders: dict[str, Loader]
+) -> Iterator[tuple[str, Loader]]:
+    conversions: dict[str, Any] = {}
+    for key, name, converter, pattern in stored_matches(model, wanted, loaders):
+        if converter is None:
             yield name, loaders[key]
         else:
-            conversion = conversions.setdefault(name, copy.deepcopy(by_pattern[pattern]))
+            conversion = conversions.setdefault(name, copy.deepcopy(converter))
             conversion.add_tensor(name, key, pattern, loaders[key])
     for first, conversion in conversions.items():
         for name, tensor in conversion.convert(first, model=model, config=model.config).items():
@@ -86,7 +97,7 @@ class Pretrained:
     ) -> None:
         allowed = missing_weights.patterns_of(allow_missing)
         self.folder = find_folder(name)
-        self._stored = stored_tensors(_weight_files(self.folder))
+        self._stored = stored_tensors(weight_files(self.folder))
         self._base = adapters.base_model(model)
         plain = adapters.tensors_by_plain_name(model)
         # A folder that was saved from the adapted model has the longer names, and the adapters too.

@@ -3,7 +3,7 @@ find_package(Iconv REQUIRED)
 
 shardrun_library(base
   SOURCES checkpoint_folders.cpp encoding.cpp files.cpp gpu_peaks.cpp host_cores.cpp host_memory.cpp
-          host_network.cpp input_limits.cpp model_folder.cpp profile.cpp python.cpp text.cpp
+          host_network.cpp input_limits.cpp model_folder.cpp profile.cpp program.cpp python.cpp text.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE Iconv::Iconv ${CMAKE_DL_LIBS})
 

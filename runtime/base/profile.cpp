@@ -115,6 +115,8 @@ void detail::close() { own_recorder().close(); }
 
 void name_thread(const char* name) { thread_name = name; }
 
+std::atomic<bool> detail::recording = false;
+
 void set_recording(bool on) { detail::recording = on; }
 
 void clear_totals() {

@@ -21,7 +21,8 @@ enum class Part : std::uint8_t {
 
 namespace detail {
 
-inline std::atomic<bool> recording = false;
+/// Not inline, since a worker in Python and libshardrun.so would then each have their own.
+extern std::atomic<bool> recording;
 
 void open(std::string_view name);
 void open(Part part, std::string_view name);

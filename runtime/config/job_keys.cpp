@@ -26,6 +26,9 @@ void add_model_keys(KeyTable& t) {
   t.honoured("task",
              one_of("classification regression causal_lm masked_lm seq2seq token_classification multi_label"),
              "", "What to train for. By default it is inferred from the model and the data", &Job::task);
+  t.honoured("model_impl", one_of("auto builtin transformers"), "auto",
+             "Whose code computes the model. auto is the built-in model, if there is one that can do the job",
+             &ModelConfig::implementation, kCompares);
   t.honoured("do_regression", kBoolean, "", "True sets the task to regression");
   t.honoured("config_name", kModel, "", "Where config.json is, if not with the model",
              &ModelConfig::config_name);
@@ -46,7 +49,7 @@ void add_model_keys(KeyTable& t) {
              "What a new head reads from an ONNX graph that ends in hidden states. The default is mean",
              &ModelConfig::pooling);
   t.honoured("trust_remote_code", kBoolean, "false",
-             "True is refused if the model or tokenizer has code of its own, which transformers would run",
+             "Run the model's own Python code. True is refused if the tokenizer has code of its own",
              &ModelConfig::trust_remote_code);
   t.harmless("token hub_token use_auth_token push_to_hub_token", kAnything,
              "Set HF_TOKEN for a private model");

@@ -97,7 +97,7 @@ BlockPtr activation(const std::string& name) {
 BlockPtr activation(const Settings& settings, const std::string& key) {
   const std::string name = settings.text(key);
   if (!formulas().contains(name)) {
-    settings.reject(key, fmt::format("use one of {}", fmt::join(std::views::keys(formulas()), ", ")));
+    settings.lack(key, fmt::format("use one of {}", fmt::join(std::views::keys(formulas()), ", ")));
   }
   return activation(name);
 }

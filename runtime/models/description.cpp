@@ -60,7 +60,9 @@ const Architecture& architecture_of(const Settings& settings) {
     if (architecture.model_type == type) return architecture;
     known.push_back(architecture.model_type);
   }
-  settings.reject("model_type", fmt::format("the supported ones are {}", fmt::join(known, ", ")));
+  const std::string advice = fmt::format("the supported ones are {}", fmt::join(known, ", "));
+  if (type.empty()) settings.reject("model_type", advice);
+  settings.lack("model_type", advice);
 }
 
 Document parse(const std::string& text, const std::string& source = "config.json") {
@@ -146,7 +148,7 @@ std::string apply_override(Document& document, const std::string& item) {
 
 void refuse_unsupported(const Document& document, const Settings& settings, const Traits& traits) {
   if (settings.flag("add_cross_attention")) {
-    settings.reject("add_cross_attention", "cross-attention is not supported, so set it to false");
+    settings.lack("add_cross_attention", "cross-attention is not supported, so set it to false");
   }
   if (!document.fields.value("pruned_heads", json()).empty()) {
     settings.reject("pruned_heads", "pruned attention heads are not supported, so use the unpruned model");
@@ -155,8 +157,7 @@ void refuse_unsupported(const Document& document, const Settings& settings, cons
     settings.reject("quantization_config", "a quantised model cannot be trained, so use the original one");
   }
   if (settings.has("is_causal") && settings.flag("is_causal") != traits.causal) {
-    settings.reject("is_causal",
-                    "changing the direction of attention this way is not supported, so remove it");
+    settings.lack("is_causal", "changing the direction of attention this way is not supported, so remove it");
   }
 }
 
@@ -281,7 +282,7 @@ Description check(const Document& document) {
 }
 
 void set_labels(json& fields, const char* problem, const std::vector<std::string>& names) {
-  fields["problem_type"] = problem;
+  if (problem != nullptr) fields["problem_type"] = problem;
   for (std::size_t id = 0; id < names.size(); ++id) {
     fields["id2label"][std::to_string(id)] = names[id];
     fields["label2id"][names[id]] = id;
@@ -344,16 +345,19 @@ void check_task(const Description& description, Task task) {
     refuse_task(parse(description.config_json), task);
 }
 
-Description for_task(const Description& description, Task task, const std::vector<std::string>& label_names,
-                     std::int64_t vocab_size) {
-  check_task(description, task);
-  Document document = parse(description.config_json);
-  const json before = document.fields;
-  if (task == Task::kClassification && problem_type(document.settings()) == kMultiLabel) {
-    document.settings().reject(
-        "problem_type", fmt::format("that is not supported, so for one label a row set config_overrides to "
-                                    "\"problem_type={}\"",
-                                    kSingleLabel));
+void read_labels(const json& fields, data::ModelFacts& facts) {
+  read_labels(fields, Settings(fields, "config.json"), facts);
+}
+
+void set_head(json& fields, Task task, const std::vector<std::string>& label_names,
+              const std::vector<std::string>& overridden) {
+  const json before = fields;
+  if (const Settings settings(fields, "config.json");
+      task == Task::kClassification && problem_type(settings) == kMultiLabel) {
+    settings.reject("problem_type",
+                    fmt::format("for one label a row set config_overrides to \"problem_type={}\", and for "
+                                "several set task to multi_label",
+                                kSingleLabel));
   }
   if (task == Task::kClassification && label_names.size() < 2) {
     throw InputError("classification needs two classes or more, and the data has {}; check label_column_name",
@@ -362,13 +366,24 @@ Description for_task(const Description& description, Task task, const std::vecto
   // from_pretrained would cast the export to a type named here, whatever type it was written in.
   for (const char* stale :
        {"dtype", "torch_dtype", "num_labels", "_num_labels", "id2label", "label2id", "problem_type"}) {
-    document.fields.erase(stale);
+    fields.erase(stale);
   }
+  if (task == Task::kClassification) set_labels(fields, kSingleLabel, label_names);
+  if (task == Task::kRegression) set_labels(fields, "regression", {"LABEL_0"});
+  if (task == Task::kMultiLabel) set_labels(fields, kMultiLabel, label_names);
+  if (task == Task::kTokenClassification) set_labels(fields, nullptr, label_names);
+  refuse_undone_overrides(overridden, before, fields);
+}
+
+Description for_task(const Description& description, Task task, const std::vector<std::string>& label_names,
+                     std::int64_t vocab_size) {
+  check_task(description, task);
+  Document document = parse(description.config_json);
+  const json before = document.fields;
+  set_head(document.fields, task, label_names, description.overridden);
   drop_remote_code(document.fields);
   if (vocab_size > description.facts.vocab_size) document.fields["vocab_size"] = vocab_size;
   document.fields["architectures"] = json::array({class_name(*document.architecture, task)});
-  if (task == Task::kClassification) set_labels(document.fields, kSingleLabel, label_names);
-  if (task == Task::kRegression) set_labels(document.fields, "regression", {"LABEL_0"});
   refuse_undone_overrides(description.overridden, before, document.fields);
   return check(document);
 }

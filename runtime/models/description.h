@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "runtime/config/task.h"
 #include "runtime/data/dataset.h"
 
@@ -30,5 +32,11 @@ Description for_task(const Description& description, config::Task task,
 
 /// Throws unless the model can do the task.
 void check_task(const Description& description, config::Task task);
+
+/// These two serve the config.json of any model_type. The first reads its classes. The second writes those of
+/// a task, and refuses to undo a field in `overridden`.
+void read_labels(const nlohmann::json& fields, data::ModelFacts& facts);
+void set_head(nlohmann::json& fields, config::Task task, const std::vector<std::string>& label_names,
+              const std::vector<std::string>& overridden);
 
 }  // namespace shardrun::models

@@ -42,18 +42,18 @@ class Reader {
     if (type == "dynamic") return dynamic();
     if (type == "llama3") return llama3();
     if (type == "yarn") return yarn();
-    rope_.reject(key, "use default, linear, dynamic, llama3 or yarn");
+    rope_.lack(key, "use default, linear, dynamic, llama3 or yarn");
   }
 
  private:
   void refuse_unsupported() const {
     for (const Settings* place : {&rope_, &model_}) {
       if (place->has("partial_rotary_factor") && place->number("partial_rotary_factor") != 1) {
-        place->reject("partial_rotary_factor", "only 1 is supported");
+        place->lack("partial_rotary_factor", "only 1 is supported");
       }
     }
     for (const char* key : {"full_attention", "sliding_attention"}) {
-      if (rope_.has(key)) rope_.reject(key, "a rotation for each type of layer is not supported");
+      if (rope_.has(key)) rope_.lack(key, "a rotation for each type of layer is not supported");
     }
   }
 

@@ -25,11 +25,19 @@ const json& Settings::field(const std::string& key) const {
   return found == fields_->end() ? absent : *found;
 }
 
-void Settings::reject(const std::string& key, std::string_view advice) const {
+std::string Settings::complaint(const std::string& key, std::string_view advice) const {
   constexpr std::size_t kLongest = 80;
   std::string value = fields_->contains(key) ? field(key).dump(-1, ' ', true) : "missing";
   if (value.size() > kLongest) value = value.substr(0, kLongest) + "...";
-  throw InputError("{}: {}{} is {}; {}", source_, prefix_, key, value, advice);
+  return fmt::format("{}: {}{} is {}; {}", source_, prefix_, key, value, advice);
+}
+
+void Settings::reject(const std::string& key, std::string_view advice) const {
+  throw InputError("{}", complaint(key, advice));
+}
+
+void Settings::lack(const std::string& key, std::string_view advice) const {
+  throw NotBuiltIn("{}", complaint(key, advice));
 }
 
 Settings Settings::section(const std::string& key) const {

@@ -10,7 +10,15 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "runtime/base/error.h"
+
 namespace shardrun::models {
+
+/// A config.json asks for something that the built-in models lack, and that transformers may have.
+class NotBuiltIn : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 /// The fields of a config.json, read with their types and ranges checked. A bad one is an InputError.
 class Settings {
@@ -48,8 +56,11 @@ class Settings {
 
   /// Throws "SOURCE: KEY is VALUE; ADVICE".
   [[noreturn]] void reject(const std::string& key, std::string_view advice) const;
+  /// The same, as NotBuiltIn.
+  [[noreturn]] void lack(const std::string& key, std::string_view advice) const;
 
  private:
+  std::string complaint(const std::string& key, std::string_view advice) const;
   const nlohmann::json& field(const std::string& key) const;
 
   std::shared_ptr<const nlohmann::json> fields_;

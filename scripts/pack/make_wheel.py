@@ -12,6 +12,7 @@ from bundle import Bundle
 from project import ROOT
 
 PLATFORM = "manylinux_2_28_x86_64"
+PYTHON_WORKER = Path("python/shardrun/libshardrun-worker.so")
 ENTRY_POINTS = """[console_scripts]
 shardrun = _shardrun.commands:launcher
 shardrun-worker = _shardrun.commands:worker
@@ -24,6 +25,7 @@ def add_binaries(bundle: Bundle, builds: list[Path], pythons: list[str]) -> None
     for build in builds:
         release = build.name.removeprefix("torch-")
         bundle.add(build / "bin/shardrun-worker", f"bin/shardrun-worker-{release}")
+        bundle.add(build / PYTHON_WORKER, f"python/{release}/{PYTHON_WORKER.name}")
         for python in pythons:
             (module,) = build.glob(f"python/shardrun/_native.cpython-{python}-*.so")
             bundle.add(module, f"python/{release}/{module.name}")

@@ -61,6 +61,22 @@ TEST(Coordinator, ARestartBeforeTrainingDoesNotClaimThatTrainingBegan) {
   EXPECT_FALSE(job.all<Assignment>().back().training_began);
 }
 
+TEST(Coordinator, AWorkerThatGoesBackToItsStartJoinsAgainAndMayBeSilentMeanwhile) {
+  SimulatedJob job(2);
+  job.join_all();
+  for (const protocol::Phase phase : {protocol::Phase::kData, protocol::Phase::kStarting}) {
+    EXPECT_FALSE(job.core.admits(0, 1));
+    job.report(1, protocol::Heartbeat{.position = {.phase = phase}, .moves = ++job.beats[1].moves});
+  }
+  job.beating[1] = false;
+  job.pass(30);
+  ASSERT_TRUE(job.core.admits(0, 1));
+
+  job.join(1);
+  EXPECT_EQ(job.all<Assignment>().back().generation, 0);
+  EXPECT_TRUE(job.core.status().faults.empty());
+}
+
 TEST(Coordinator, AnOlderGenerationIsRefused) {
   SimulatedJob job(2);
   job.train(1, 4);

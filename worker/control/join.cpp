@@ -2,9 +2,11 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <tuple>
 
 #include <boost/scope/scope_exit.hpp>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -12,9 +14,14 @@
 #include "runtime/base/error.h"
 #include "worker/control/control.h"
 #include "worker/control/injection.h"
+#include "worker/control/rejoin.h"
 
 namespace shardrun::worker {
 namespace {
+
+constexpr const char* kRejoinedVariable = "SHARDRUN_REJOINED";
+/// A worker takes it out of its environment, so that its children do not get it.
+std::string worker_token;
 
 std::string required_variable(const char* name) {
   const char* value = std::getenv(name);
@@ -28,7 +35,7 @@ protocol::SharedPosition* map_shared_position() {
                         protocol::kPositionDescriptor, 0);
   if (memory == MAP_FAILED)
     throw Error("the agent's shared memory is missing; was this worker started by hand?");
-  ::close(protocol::kPositionDescriptor);
+  ::fcntl(protocol::kPositionDescriptor, F_SETFD, FD_CLOEXEC);
   return static_cast<protocol::SharedPosition*>(memory);
 }
 
@@ -45,7 +52,11 @@ std::unique_ptr<Control> open_control(bool is_worker) {
                         .rank = std::stoi(required_variable(protocol::kRankVariable)),
                         // A program is its agent's to end.
                         .on_loss = is_worker ? die_with_children : +[] {}};
-  if (is_worker) ::unsetenv(protocol::kTokenVariable);
+  if (is_worker) {
+    worker_token = options.token;
+    if (std::getenv(kRejoinedVariable) != nullptr) options.key_prefix = "rejoined/";
+    for (const char* name : {protocol::kTokenVariable, kRejoinedVariable}) ::unsetenv(name);
+  }
   auto control =
       std::make_unique<Control>(Link::open(std::move(options)), is_worker ? map_shared_position() : nullptr);
   try {
@@ -73,6 +84,20 @@ std::unique_ptr<Control> join_job() {
   // The log is a file, which would otherwise lose its last lines in a crash.
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   return open_control(/*is_worker=*/true);
+}
+
+void prepare_to_rejoin(Control& control) {
+  // The coordinator goes by the return to the first phase, so it must have seen a later one.
+  control.flush();
+  control.enter(Phase::kStarting, 0);
+  control.flush();
+  // Libraries leave some sockets open across an exec.
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int descriptor = std::stoi(entry.path().filename());
+    ::fcntl(descriptor, F_SETFD, descriptor <= protocol::kLifelineDescriptor ? 0 : FD_CLOEXEC);
+  }
+  ::setenv(protocol::kTokenVariable, worker_token.c_str(), /*overwrite=*/1);
+  ::setenv(kRejoinedVariable, "1", /*overwrite=*/1);
 }
 
 Control* attach_to_job() {

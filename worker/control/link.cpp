@@ -115,7 +115,7 @@ class GrpcLink final : public Link {
     Request request;
     request.set_generation(options_.generation);
     request.set_operation(operation);
-    request.set_key(key);
+    request.set_key(options_.key_prefix + key);
     request.set_value(value);
     request.set_amount(amount);
     v1::StoreReply reply;

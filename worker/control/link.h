@@ -17,6 +17,8 @@ class Link : public KeyValueStore {
     std::string token;
     int generation = 0;
     int rank = 0;
+    /// Goes before every key in the store.
+    std::string key_prefix;
     /// Called, on the link's thread, if the coordinator goes away or ends the stream.
     std::function<void()> on_loss;
   };

@@ -152,6 +152,7 @@ void settle_adapter(Workload& run, c10::Device device, bool downloaded) {
       if (adapter.start) adapter.given = match_stored(run, *adapter.start);
       adapter.in_base = run.stored_names();
     }
+    std::erase_if(adapter.in_base, [](const auto& entry) { return entry.second.empty(); });
   } else {
     if (has_weights) {
       run.job.notes.emplace_back(

@@ -58,13 +58,16 @@ constexpr std::array kGenerationKeys{"bos_token_id",
                                      "begin_suppress_tokens"};
 
 /// In transformers, their classifiers find a row's last token by pad_token_id, not by the mask.
-bool is_decoder(std::string_view model_type) {
+bool is_decoder(const Workload& workload) {
+  if (workload.hosted) return workload.hosted->is_decoder();
+  const std::string& model_type = workload.description.model_type;
   return model_type == "gpt2" || model_type == "llama" || model_type == "mistral" || model_type == "qwen2" ||
          model_type == "qwen3";
 }
 
-/// RoBERTa counts positions from it, and a graph may have it built in.
+/// RoBERTa counts positions from it, and a graph may have it built in. So may any encoder of transformers.
 bool computes_with_pad_id(const Workload& workload) {
+  if (workload.hosted) return !is_decoder(workload) && workload.description.facts.pad_token_id;
   return workload.graph || workload.description.model_type.ends_with("roberta");
 }
 
@@ -89,7 +92,7 @@ std::set<std::int64_t> last_tokens(const data::Data& data) {
 }
 
 bool reads_last_token(const Workload& workload) {
-  return is_decoder(workload.description.model_type) && workload.data.task != config::Task::kCausalLm;
+  return is_decoder(workload) && workload.data.task != config::Task::kCausalLm;
 }
 
 bool is_overridden(const Workload& workload, std::string_view key) {
@@ -101,7 +104,7 @@ data::TokenizerUse tokenizer_use(const Workload& workload) {
   data::TokenizerUse use{.config_json = model.config_json,
                          .vocab_size = model.facts.vocab_size,
                          .ready_rows = workload.data.ready_rows,
-                         .drop_token_types = is_decoder(model.model_type),
+                         .drop_token_types = is_decoder(workload),
                          .pad_on_the_right = workload.data.task != config::Task::kCausalLm,
                          .usual_pad = model.facts.pad_token_id,
                          .chat_template = workload.data.chat.chat_template,
@@ -190,6 +193,12 @@ checkpoint::Attachments attachments_of(const Workload& workload, const Notify& n
     align_generation_config(workload, config, tokenizer.ids, generation);
     if (!generation.empty()) files[kGenerationFile] = generation.dump(2) + "\n";
   }
+  if (workload.data.task == config::Task::kSeq2Seq) {
+    const std::filesystem::path stored = workload.weights_folder / kGenerationFile;
+    if (std::filesystem::exists(stored))
+      files[kGenerationFile] = stored_generation_config(workload, config, notify).dump(2) + "\n";
+  }
+  if (workload.hosted) files.insert(workload.hosted->code().begin(), workload.hosted->code().end());
   if (tokenizer.ids) align_config(workload, *tokenizer.ids, config);
   files[checkpoint::kConfigFile] = config.dump(2) + "\n";
   return files;

@@ -34,8 +34,16 @@ std::vector<MicroBatch> micro_batches(Workload& workload, std::int64_t step, int
   std::vector<MicroBatch> result;
   for (std::int64_t j = first; j * size < std::ssize(rows); j += stride) {
     const auto part = std::span(rows).subspan(j * size, std::min(size, std::ssize(rows) - j * size));
-    result.push_back({.batch = workload.data.train->batch(part, derive_seed(seed, "masking", step, j)),
-                      .dropout_seed = derive_seed(seed, "dropout", step, j)});
+    data::Batch batch = workload.data.train->batch(part, derive_seed(seed, "masking", step, j));
+    std::uint64_t dropout_seed = derive_seed(seed, "dropout", step, j);
+    if (!workload.hosted) {
+      result.push_back({.batch = std::move(batch), .dropout_seed = dropout_seed});
+      continue;
+    }
+    for (data::Batch& group : workload.hosted_model()->split(std::move(batch))) {
+      result.push_back({.batch = std::move(group), .dropout_seed = dropout_seed});
+      dropout_seed = mix(dropout_seed);
+    }
   }
   return result;
 }
@@ -52,6 +60,11 @@ StepTotals compute_gradient(TrainingRank& rank, std::int64_t step) {
     pairs += token_pairs(micro.batch);
   }
   rank.collectives->all_reduce(std::span(sums), comm::Reduction::kSum);
+  // Each rank splits its packed batches in its own way.
+  if (rank.workload.hosted && rank.job().data.packing) {
+    passes = std::ssize(mine);
+    rank.collectives->all_reduce(std::span(&passes, 1), comm::Reduction::kMax);
+  }
   const double weight = 1.0 / static_cast<double>(std::max<std::int64_t>(loss_terms, 1));
   rank.workload.model->expect_loss_weight(weight * rank.engine->counters().loss_scaler.scale);
 

@@ -5,7 +5,9 @@
 #include <c10/util/Exception.h>
 
 #include "runtime/base/error.h"
+#include "worker/control/rejoin.h"
 #include "worker/train/commands.h"
+#include "worker/train/python_process.h"
 #include "worker/train/training_rank.h"
 
 namespace shardrun::worker {
@@ -31,11 +33,23 @@ int report_error(Control& control, std::string_view message) {
   return 2;
 }
 
+/// All ranks find at the same point that the model needs Python, before they have changed anything.
+void start_here_or_in_python(TrainingRank& rank) {
+  try {
+    start_up(rank);
+  } catch (const hosted::NeedsPython&) {
+    PythonProcess python({"job"});
+    rank.leave(std::nullopt, {});
+    prepare_to_rejoin(rank.control);
+    python.become();
+  }
+}
+
 /// Returns the exit code.
 int run_and_report(TrainingRank& rank) {
   Control& control = rank.control;
   try {
-    start_up(rank);
+    start_here_or_in_python(rank);
     std::optional<Results> results = Results{};
     if (control.assignment().command == Command::kVerify) {
       verify(rank);

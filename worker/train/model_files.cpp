@@ -110,7 +110,8 @@ class Locator {
 
   static bool generates(const fs::path& config) {
     const std::string text = fs::is_regular_file(config) ? read_json_file(config) : "";
-    return text.find("ForCausalLM\"") != std::string::npos || text.find("LMHeadModel\"") != std::string::npos;
+    const auto has = [&](const char* head) { return text.find(head) != std::string::npos; };
+    return has("ForCausalLM\"") || has("LMHeadModel\"") || has("ForConditionalGeneration\"");
   }
 
   hub::Repository& open(const std::string& name) {

@@ -15,6 +15,7 @@
 #include "worker/train/disk_plan.h"
 #include "worker/train/memory_plan.h"
 #include "worker/train/plan_advice.h"
+#include "worker/train/python_process.h"
 #include "worker/train/workload.h"
 
 namespace shardrun::worker {
@@ -186,7 +187,7 @@ bool names_data(const config::JobSource& source) {
 
 }  // namespace
 
-int plan_command(const std::vector<std::string>& words) {
+int plan_command(const std::vector<std::string>& words) try {
   Arguments arguments = parse(words);
   config::JobSource source = config::read_job(arguments.job);
   const bool has_data = names_data(source);
@@ -217,6 +218,10 @@ int plan_command(const std::vector<std::string>& words) {
     std::erase_if(workload.job.settings, [](const auto& one) { return one.key == "train_file"; });
   (arguments.json ? print_json : print_text)(workload, plan, disk, advice);
   return 0;
+} catch (const hosted::NeedsPython&) {
+  std::vector<std::string> command{"plan"};
+  command.insert(command.end(), words.begin(), words.end());
+  PythonProcess(command).become();
 }
 
 }  // namespace shardrun::worker

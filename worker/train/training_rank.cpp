@@ -147,6 +147,10 @@ void start_up(TrainingRank& rank) {
   rank.engine = make_engine(rank, {.progress = progress, .notify = notify});
   if (rank.checkpoints) rank.checkpoints->load(*rank.engine);
   if (weights) rank.engine->load_state(weights, /*with_moments=*/false, progress);
+  if (workload.hosted) {
+    workload.hosted_model()->probe(notify);
+    rank.engine->end_forward();
+  }
   memory::release_cached_memory();
   if (rank.checkpoints && rank.leads()) {
     write_file_atomically(protocol::memory_table_file(workload.job.output_dir), rank.memory_table + '\n');

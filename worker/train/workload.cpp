@@ -14,6 +14,7 @@
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
 #include "worker/train/chat_files.h"
+#include "worker/train/implementation.h"
 #include "worker/train/scores.h"
 
 namespace shardrun::worker {
@@ -52,6 +53,8 @@ void freeze(const std::vector<models::Parameter>& parameters, const std::vector<
 }
 
 std::shared_ptr<onnx::TrainableGraph> open_graph(const config::Job& job, const ModelFiles& files) {
+  if (job.model.implementation == config::Implementation::kTransformers)
+    throw InputError("model_impl is transformers, but {} is an ONNX graph; remove it", files.graph.string());
   if (!job.model.config_overrides.empty()) {
     throw InputError("config_overrides cannot change the graph {}; export the model again",
                      files.graph.string());
@@ -61,17 +64,6 @@ std::shared_ptr<onnx::TrainableGraph> open_graph(const config::Job& job, const M
         "export_dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
   }
   return std::make_shared<onnx::TrainableGraph>(files.graph, files.config);
-}
-
-models::Description describe_built_in(const config::Job& job, const ModelFiles& files) {
-  models::Description stored = models::describe(files.config, job.model.config_overrides);
-  if (job.model.pooling) {
-    throw InputError(
-        "pooling is for the new head of an ONNX graph, and a {} model has a head of its own; remove it",
-        stored.model_type);
-  }
-  if (job.task) models::check_task(stored, *job.task);
-  return stored;
 }
 
 void count_steps(Workload& workload) {
@@ -112,6 +104,14 @@ void check_best_metric(config::Job& job, const data::Data& data) {
   job.best = {};
 }
 
+/// The most tokens in a micro-batch of packed rows; 0 without packing.
+std::int64_t packed_tokens(const Workload& workload) {
+  const data::Data& data = workload.data;
+  const data::Dataset* rows = data.train ? data.train.get() : data.validation.get();
+  if (!workload.job.data.packing || data.task != config::Task::kCausalLm || rows == nullptr) return 0;
+  return (data.train ? workload.job.batch.micro : workload.job.batch.eval) * rows->max_length();
+}
+
 }  // namespace
 
 std::unique_ptr<models::Model> Workload::build_model(c10::Device device, bool gradient_checkpointing) const {
@@ -120,17 +120,26 @@ std::unique_ptr<models::Model> Workload::build_model(c10::Device device, bool gr
                                      .dtype = zero::compute_type(job.engine.precision),
                                      .gradient_checkpointing = gradient_checkpointing,
                                      .lora = job.model.lora};
-  std::unique_ptr<models::Model> built =
-      graph ? onnx::build(graph->compiled(), options) : models::build(description, options);
+  std::unique_ptr<models::Model> built;
+  if (hosted) {
+    built = hosted->build(options, weight_options(), packed_tokens(*this));
+  } else {
+    built = graph ? onnx::build(graph->compiled(), options) : models::build(description, options);
+  }
   freeze(built->parameters(), job.model.freeze_parameters);
   return built;
 }
+
+hosted::Model* Workload::hosted_model() const { return dynamic_cast<hosted::Model*>(model.get()); }
+
+hosted::Tensors Workload::buffers() const { return hosted ? hosted_model()->buffers() : hosted::Tensors(); }
 
 std::vector<ParameterShape> Workload::shapes() const {
   std::vector<ParameterShape> result;
   for (const models::Parameter& parameter : model->parameters()) {
     result.push_back({parameter.name, parameter.tensor.sizes().vec()});
   }
+  for (const auto& [name, buffer] : buffers()) result.push_back({name, buffer.sizes().vec()});
   return result;
 }
 
@@ -146,7 +155,8 @@ std::string Workload::summary() const {
   const std::string task = config::name_of(data.task);
   const std::int64_t frozen = parameter_numel() - parameter_numel(/*trained_only=*/true);
   std::string line =
-      fmt::format("{} with {} parameters{}, in {} at stage {}; task {}", description.model_type,
+      fmt::format("{} with {} parameters{}, in {} at stage {}; task {}",
+                  description.model_type + (hosted ? " of transformers" : ""),
                   format_count(parameter_numel()), frozen > 0 ? " (" + format_count(frozen) + " frozen)" : "",
                   precision, job.engine.zero.stage, task);
   if (const auto& train = data.train) {
@@ -191,10 +201,13 @@ models::WeightOptions Workload::weight_options() const {
 
 StateReader Workload::initial_weights(const Notify& notify) const {
   if (graph) return graph->initial_weights(notify);
-  return with_stored_adapter(*this, models::initial_weights(*model, weight_options(), notify));
+  return with_stored_adapter(*this, hosted ? hosted_model()->initial_weights(weight_options(), notify)
+                                           : models::initial_weights(*model, weight_options(), notify));
 }
 
-models::StoredNames Workload::stored_names() const { return models::stored_names(*model, weight_options()); }
+models::StoredNames Workload::stored_names() const {
+  return hosted ? hosted_model()->stored_names() : models::stored_names(*model, weight_options());
+}
 
 Workload load_workload(const config::JobSource& source, const WorkloadOptions& options) {
   config::Facts facts = options.facts;
@@ -206,7 +219,8 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   workload.tokenizer_folder = files.tokenizer_folder;
   workload.commits = files.commits;
   const auto& graph = workload.graph = files.graph.empty() ? nullptr : open_graph(job, files);
-  models::Description stored = graph ? graph->description(job.task) : describe_built_in(job, files);
+  models::Description stored =
+      graph ? graph->description(job.task) : describe_model(job, files, workload.hosted);
   const bool trains = !job.data.train_file.empty();
   stored.facts.new_head_allowed = trains && job.model.ignore_mismatched_sizes;
   workload.stored_vocab_size = stored.facts.vocab_size;
@@ -217,13 +231,21 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
           : data::assume(job.data, job.task, stored.facts);
   const data::Data& data = workload.data;
   if (!data.chat.date.empty()) workload.commits[kTemplateDate] = data.chat.date;
+  auto& hosted = workload.hosted;
+  if (!graph && !hosted) hosted = host_for_task(job, files, data.task);
+  const bool trusted = job.model.trust_remote_code;
   // A graph already holds what the model's own code computes.
-  for (const auto& file :
-       {graph ? std::filesystem::path() : files.config, files.tokenizer_folder / "tokenizer_config.json"}) {
-    models::check_remote_code(file, data.task, job.model.trust_remote_code, options.notify);
+  if (!graph && !trusted) models::check_remote_code(files.config, data.task, trusted, options.notify);
+  if (!hosted || !data.ready_rows) {
+    models::check_remote_code(files.tokenizer_folder / "tokenizer_config.json", data.task, trusted,
+                              options.notify);
   }
-  workload.description = graph ? graph->fit(data.task, data.label_names, job.model, job.seed, trains)
-                               : models::for_task(stored, data.task, data.label_names, data.vocab_size);
+  if (hosted) {
+    workload.description = hosted->fit(data.task, data.label_names, data.vocab_size);
+  } else {
+    workload.description = graph ? graph->fit(data.task, data.label_names, job.model, job.seed, trains)
+                                 : models::for_task(stored, data.task, data.label_names, data.vocab_size);
+  }
   workload.description.overridden = stored.overridden;
   if (workload.data.train) count_steps(workload);
   if (!options.read_data) workload.total_steps = std::max<std::int64_t>(job.max_steps, 0);
@@ -234,11 +256,13 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   job = config::resolve(source, facts);
   job.model = model;
   if (workload.data.train) check_best_metric(job, workload.data);
-  workload.model = workload.build_model(options.device, job.model.gradient_checkpointing);
+  if (!hosted) workload.model = workload.build_model(options.device, job.model.gradient_checkpointing);
 
   // Last, so that nobody waits for gigabytes only to hear of a bad row.
   workload.weights_folder =
       locate_weights(job.model, files, options.fetch_weights, options.progress, options.notify, options.team);
+  // transformers does not tie weights that differ in the files.
+  if (hosted) workload.model = workload.build_model(options.device, job.model.gradient_checkpointing);
   if (workload.adapter) settle_adapter(workload, options.device, options.fetch_weights);
   return workload;
 }

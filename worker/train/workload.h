@@ -15,6 +15,7 @@
 #include "runtime/config/resolve.h"
 #include "runtime/data/dataset.h"
 #include "runtime/data/sampler.h"
+#include "runtime/hosted/source.h"
 #include "runtime/models/pretrained.h"
 #include "worker/train/adapter.h"
 #include "worker/train/model_files.h"
@@ -31,6 +32,8 @@ struct Workload {
   models::Description description;
   /// Null unless the model is an ONNX file.
   std::shared_ptr<onnx::TrainableGraph> graph;
+  /// Null unless transformers computes the model.
+  std::shared_ptr<hosted::Source> hosted;
   data::Data data;
   std::unique_ptr<models::Model> model;
   std::filesystem::path weights_folder;
@@ -46,6 +49,11 @@ struct Workload {
 
   /// A model like `model`, with the job's parameters frozen. Throws InputError.
   std::unique_ptr<models::Model> build_model(c10::Device device, bool gradient_checkpointing) const;
+  /// `model`, if it is one of transformers.
+  hosted::Model* hosted_model() const;
+  /// What checkpoints and exports hold beside the parameters.
+  hosted::Tensors buffers() const;
+  /// Of the parameters and those buffers.
   std::vector<ParameterShape> shapes() const;
   models::WeightOptions weight_options() const;
   std::int64_t parameter_numel(bool trained_only = false) const;

@@ -9,6 +9,7 @@
 #include <xxhash.h>
 
 #include "runtime/base/files.h"
+#include "runtime/base/program.h"
 #include "runtime/data/tokenizer/files.h"
 
 namespace shardrun::data {
@@ -82,7 +83,7 @@ std::optional<CacheKey> cache_key(const Request& request) {
     }
     return true;
   };
-  if (!add("/proc/self/exe", false)) return std::nullopt;
+  if (!add(program_path(), false)) return std::nullopt;
   for (const fs::path& home : {request.tokenizer_folder, fs::path(config.chat.template_path)}) {
     if (home.empty() || add(home)) continue;
     // It may name the tokenizer's class.

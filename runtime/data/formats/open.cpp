@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include "runtime/base/program.h"
 #include "runtime/base/text.h"
 #include "runtime/data/formats/readers.h"
 #include "runtime/data/unicode.h"
@@ -46,7 +47,7 @@ bool is_parquet(const fs::path& path) {
 
 /// Arrow brings dozens of libraries, which would slow the start of every worker.
 std::unique_ptr<RecordReader> read_parquet(const fs::path& file) {
-  const fs::path module = fs::read_symlink("/proc/self/exe").parent_path() / SHARDRUN_PARQUET_MODULE;
+  const fs::path module = program_path().parent_path() / SHARDRUN_PARQUET_MODULE;
   void* library = ::dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? ::dlsym(library, "shardrun_read_parquet") : nullptr;
   if (entry == nullptr) {

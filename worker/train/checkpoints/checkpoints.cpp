@@ -8,6 +8,7 @@
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/checkpointing.h"
 #include "worker/train/checkpoints/adapter_export.h"
+#include "worker/train/checkpoints/buffers.h"
 
 namespace shardrun::worker {
 namespace {
@@ -58,6 +59,7 @@ void Checkpoints::load(zero::Engine& engine) {
   if (start != nullptr) {
     const std::int64_t step = start->manifest().step;
     zero::restore(engine, *start, rank_.progress, base_ ? base_->reader() : StateReader());
+    restore_buffers(*run_, *start);
     if (group_.any(start_->continues_here())) saved_step_ = step;
     rank_.notify(fmt::format("continuing from {}, after step {}", start->folder().string(), step));
   }
@@ -93,8 +95,9 @@ void Checkpoints::save(std::int64_t step, const LoopValues& values, bool tempora
   manifest.values = values;
   if (base_) base_->leave_out(manifest);
   if (best_) best_->record(manifest);
-  rank_.writer->save(
-      {.manifest = std::move(manifest), .best = best_ ? best_->step_in_folder() : std::nullopt});
+  Save whole{.manifest = std::move(manifest), .best = best_ ? best_->step_in_folder() : std::nullopt};
+  save_buffers(*run_, rank_.leads(), whole);
+  rank_.writer->save(std::move(whole));
   saved_step_ = step;
 }
 
@@ -135,11 +138,13 @@ void Checkpoints::load_best() {
     engine_->load_state(std::bind_front(&checkpoint::Reader::read, reader.get()), /*with_moments=*/false,
                         rank_.progress);
   }
+  restore_buffers(*run_, *reader);
 }
 
 checkpoint::ModelExport Checkpoints::model_export() const {
   checkpoint::ModelExport model{
       .parameters = run_->shapes(), .type = float_type(job_.export_dtype), .attachments = attachments_};
+  for (const auto& [name, buffer] : run_->buffers()) model.in_fp32.insert(name);
   if (run_->graph) onnx::export_as_graph(model, skeleton_);
   if (run_->adapter) export_only_adapter(*run_, model);
   return model;
@@ -150,6 +155,7 @@ void Checkpoints::export_model(std::int64_t step) {
   checkpoint::FileClaims unused;
   std::vector<StateRange> owned = engine_->owned_state();
   StateReader read = std::bind_front(&zero::Engine::read_state, engine_);
+  if (rank_.leads()) export_buffers(*run_, owned, read);
   if (run_->adapter) export_only_adapter(*run_, owned, read);
   checkpoint::export_model(folder_, model_export(), owned, read, group_, model_ ? model_->claims() : unused,
                            rank_.progress, rank_.notify);

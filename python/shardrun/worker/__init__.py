@@ -1,0 +1,1 @@
+"""The models of transformers, for `shardrun train`. runtime/hosted/python_call.h describes the process."""

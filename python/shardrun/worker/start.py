@@ -1,0 +1,15 @@
+"""A worker replaces itself with this script, and gives it its own command line."""
+
+import os
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    # The package that came with the worker, whatever else is installed.
+    sys.path[0] = str(Path(__file__).parents[2])
+    from shardrun import _native
+    from shardrun.worker import calls
+
+    del sys.path[0]
+    library = Path(_native.__file__).with_name("libshardrun-worker.so")
+    sys.exit(_native.run_worker(library, [os.fsencode(word) for word in sys.argv[1:]], calls.answer))

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/config/model_config.h"
+#include "runtime/hosted/model.h"
+#include "runtime/models/description.h"
+
+namespace shardrun::hosted {
+
+/// A model's configuration as transformers reads it; see Note [Hosted models]. All its methods throw
+/// InputError.
+class Source {
+ public:
+  /// `commit` is that of a model on the hub. `reason` says why no built-in model is used.
+  Source(const config::ModelConfig& model, const std::filesystem::path& config_file,
+         const std::string& commit, const std::string& reason);
+
+  /// Checks that the model can do the task, if one is given.
+  models::Description description(std::optional<config::Task> task) const;
+  /// As models::for_task(). The calls below come after it.
+  models::Description fit(config::Task task, const std::vector<std::string>& label_names,
+                          std::int64_t vocab_size);
+
+  /// It allocates no weights, but which are tied depends on the files in `weights.folder`.
+  std::unique_ptr<Model> build(const models::BuildOptions& options, const models::WeightOptions& weights,
+                               std::int64_t packed_tokens) const;
+
+  /// Whether a token sees only those before it, so that a classifier reads a row's last one.
+  bool is_decoder() const { return is_decoder_; }
+  /// The model's own Python files, under trust_remote_code.
+  const std::map<std::string, std::string>& code() const { return code_; }
+
+ private:
+  int object_ = 0;
+  models::Description stored_;
+  bool is_decoder_ = false;
+  std::map<std::string, std::string> code_;
+};
+
+}  // namespace shardrun::hosted
