@@ -10,7 +10,8 @@ shardrun_library(launcher
     core/watchdog.cpp
     output/console.cpp output/console_queue.cpp output/contact.cpp output/folder_claim.cpp
     output/metrics.cpp output/output_folder.cpp output/own_files.cpp
-    output/records.cpp output/status_text.cpp output/step_log.cpp system/network.cpp system/this_host.cpp
+    output/records.cpp output/status_text.cpp output/step_log.cpp output/trackers.cpp
+    system/network.cpp system/this_host.cpp
   PUBLIC shardrun::protocol
   PRIVATE shardrun::config rt ${CMAKE_DL_LIBS})
 set_source_files_properties(agent/inventory.cpp PROPERTIES

@@ -43,7 +43,8 @@ class ScratchFolder {
 
 /// The files and folders of this host that the workers read.
 std::vector<fs::path> inputs_of(const config::Job& job) {
-  std::vector<fs::path> inputs = {job.model.name_or_path, job.model.config_name, job.model.tokenizer_name};
+  std::vector<fs::path> inputs = {job.model.name_or_path, job.model.config_name, job.model.tokenizer_name,
+                                  job.data.dataset.name};
   // A run that has saved may have pruned the checkpoint that it began from.
   if (fs::exists(job.save.resume_from)) inputs.push_back(job.save.resume_from);
   for (const config::DataFiles* files :
@@ -89,7 +90,8 @@ Launch prepare(protocol::Command command, const std::vector<std::string>& argume
           .site = find_site(config::resolve_cluster(source), job.launch),
           .output_dir = job.output_dir,
           .inputs = inputs_of(job),
-          .logging_steps = job.logging_steps};
+          .logging_steps = job.logging_steps,
+          .trackers = job.trackers};
 }
 
 ExitCode run_in(const fs::path& output_dir, Launch launch) {
@@ -101,6 +103,7 @@ ExitCode run_in(const fs::path& output_dir, Launch launch) {
 /// Verifying keeps no files. Several nodes need a folder that they all see, and find one beside output_dir.
 ExitCode verify(Launch launch) {
   launch.temporary_output = true;
+  launch.trackers.clear();
   launch.plan.launch.max_restarts = 0;
   Site& site = launch.site;
   site.on_end = nullptr;

@@ -21,6 +21,7 @@
 #include "launcher/output/output_folder.h"
 #include "launcher/output/own_files.h"
 #include "launcher/output/status_text.h"
+#include "launcher/output/trackers.h"
 #include "launcher/report/run_reports.h"
 #include "launcher/security/listener.h"
 #include "proto/names.h"
@@ -82,6 +83,7 @@ class JobRunner final : public ServedJob {
     // The streams that closed last have yet to delete themselves.
     io_.restart();
     io_.poll();
+    trackers_.finish([] { return await_stop_signal(std::chrono::milliseconds(20)) != 0; });
     return ending_;
   }
 
@@ -125,6 +127,7 @@ class JobRunner final : public ServedJob {
       } catch (const std::exception& error) {
         problem = error.what();
       }
+      trackers_.observe(action);
     }
     if (problem) decide(CoordinatorFailed{*problem});
   }
@@ -216,6 +219,7 @@ class JobRunner final : public ServedJob {
     timer_.async_wait([this](const boost::system::error_code& cancelled) {
       if (cancelled) return;
       switchboard_->tick();
+      trackers_.poll();
       handle(Tick{});
       await_tick();
     });
@@ -349,6 +353,8 @@ class JobRunner final : public ServedJob {
   /// Claimed only once signals are caught, so that none can leave it littered.
   std::optional<OutputFolder> folder_;
   std::unique_ptr<RunReports> reports_;
+  Trackers trackers_{launch_.trackers, launch_.output_dir,
+                     [this](const std::string& line) { console_.say(line); }};
   std::unique_ptr<Switchboard> switchboard_;
   Journal journal_;
   Narrator narrator_{journal_, [this] { return status(); }};

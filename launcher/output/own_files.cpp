@@ -14,7 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // Patterns of names, as in Bash with extglob.
-constexpr const char* kPredictions = "predict_results.@(txt|jsonl)";
+constexpr const char* kPredictions =
+    "predict_results?(_@(cola|mnli?(-mm)|mrpc|qnli|qqp|rte|sst2|stsb|wnli)).@(txt|jsonl)";
 constexpr const char* kScriptPredictions = "?(generated_)predictions.txt";
 constexpr const char* kProfiles = "rank-+([0-9])?(.trace).json";
 

@@ -94,6 +94,7 @@ constexpr auto kMeasures = std::to_array<Measure>({
     {"eval_bleu", "BLEU", "Higher is better, and 100 would be perfect."},
     {"perplexity", "Perplexity", "Lower is better, and 1 would be perfect."},
     {"eval_accuracy", "Accuracy", "It is the share of right answers."},
+    {"eval_pearson", "Pearson correlation", "1 would be perfect, and guessing gives 0."},
     {"eval_mse", "Mean squared error", "Lower is better."},
     {"eval_loss", "Evaluation loss", "Lower is better."},
     {"eval_f1", "F1 score", "Higher is better, and 1 would be perfect."},

@@ -47,7 +47,7 @@ bool wants_training(Settings& settings) {
   if (settings.has("do_train")) return settings.boolean("do_train");
   for (const char* stage : {"do_eval", "do_predict"}) {
     if (!is_set_to(settings, stage, true)) continue;
-    if (settings.has("train_file")) {
+    if (settings.has("train_file") || settings.has("dataset_name") || settings.has("task_name")) {
       settings.note("{} is set and do_train is not, so as in the Trainer nothing is trained", stage);
     }
     return false;
@@ -59,15 +59,17 @@ void choose_files(Settings& settings, DataConfig& data) {
   // As in the Trainer, an evaluation strategy overrides do_eval.
   const bool asked = is_set_to(settings, "do_eval", true) || settings.text("eval_strategy") != "no";
   const bool declined = !asked && is_set_to(settings, "do_eval", false);
-  (wants_training(settings) ? data.train_file : data.idle_train_file) = files_of(settings, "train_file");
+  const bool trains = wants_training(settings);
+  (trains ? data.train_file : data.idle_train_file) = files_of(settings, "train_file");
   if (!declined) data.validation_file = files_of(settings, "validation_file");
   if (!is_set_to(settings, "do_predict", false)) data.test_file = files_of(settings, "test_file");
-  if (data.test_file.empty() && is_set_to(settings, "do_predict", true)) {
-    settings.refuse("{}, but the job has no test_file", "do_predict");
-  }
   const bool holds_out = settings.has("train_file") && data.validation_file.empty() && !declined &&
                          (asked || settings.has("validation_split_percentage"));
   data.validation_split_percentage = holds_out ? settings.number("validation_split_percentage") : 0;
+  choose_splits(settings, {trains, asked || declined ? std::optional(asked) : std::nullopt}, data);
+  if (data.test_file.empty() && is_set_to(settings, "do_predict", true)) {
+    settings.refuse("{}, but the job has no test_file", "do_predict");
+  }
   if (data.train_file.empty() && data.validation_file.empty() && data.test_file.empty() &&
       data.validation_split_percentage == 0) {
     throw InputError(

@@ -96,10 +96,6 @@ void add_data_keys(KeyTable& t) {
   t.harmless("dataloader_pin_memory dataloader_persistent_workers dataloader_in_order", kBoolean, kLoader);
   t.harmless("dataloader_num_workers dataloader_prefetch_factor", kNumber, kLoader);
   t.harmless("dataloader_multiprocessing_context length_column_name", kText, kLoader);
-  t.unsupported(
-      "dataset_name dataset_config_name task_name train_split_name validation_split_name test_split_name "
-      "remove_splits",
-      "", "Save the data set to files, and name them in train_file and validation_file");
   t.unsupported("remove_columns", "", "Choose columns with text_column_names and label_column_name");
   t.unsupported("label_names", "labels", "Choose columns with text_column_names and label_column_name");
 
@@ -128,6 +124,22 @@ void add_data_keys(KeyTable& t) {
   t.honoured("shuffle_seed", kSeed, "42", "With shuffle_train_dataset, another value gives another order");
   t.unsupported("streaming group_by_length ignore_data_skip", "false",
                 "Rows come in the order that train_sampling_strategy gives");
+}
+
+void add_dataset_keys(KeyTable& t) {
+  t.group("Data sets on the hub", kSkips);
+  t.honoured("dataset_name", kModel, "", "A data set's hub id or folder, in place of train_file");
+  t.honoured("dataset_config_name", kText, "", "Its subset, if it has several", Also{"dataset_config"});
+  t.honoured("dataset_revision", kText, "main", "Its branch, tag or commit");
+  t.honoured("task_name", kText, "", "One of GLUE's tasks, such as mrpc, with its data and metrics");
+  t.honoured("train_split_name", kText, "train", "The split to train on", Also{"dataset_train_split"});
+  t.honoured("validation_split_name", kText, "",
+             "The split to evaluate. If evaluation is asked for, the default is validation, or else test",
+             Also{"dataset_test_split"});
+  t.honoured("test_split_name", kText, "",
+             "The split to predict labels for. With do_predict, the default is test");
+  t.honoured("remove_splits", kList, "", "Splits that are never chosen by default");
+  t.unsupported("dataset_streaming", "false", "The splits that a job uses are downloaded whole");
 }
 
 void add_step_keys(KeyTable& t) {
@@ -290,6 +302,8 @@ void add_output_keys(KeyTable& t) {
   t.honoured("logging_steps", kSteps, "500",
              "Steps between lines if the output is not a terminal. Below 1, it is a fraction of all steps");
   t.honoured("profile", kBoolean, "false", "Write a Chrome trace, and show where time goes", &Job::profile);
+  t.honoured("report_to", kList, "none", "Also send metrics and settings to these trackers: wandb, mlflow");
+  t.honoured("run_name", kText, "", "The run's name in those trackers");
   constexpr std::string_view kReporting = "They change what is reported, not what is trained";
   t.harmless(
       "logging_first_step log_on_each_node logging_nan_inf_filter disable_tqdm skip_memory_metrics "
@@ -297,11 +311,10 @@ void add_output_keys(KeyTable& t) {
       "eval_use_gather_object batch_eval_metrics include_inputs_for_metrics use_legacy_prediction_loop",
       kBoolean, kReporting);
   t.harmless("eval_accumulation_steps", kNumber, kReporting);
+  t.harmless("logging_strategy logging_dir log_level log_level_replica project metric_name ray_scope", kText,
+             kReporting);
   t.harmless(
-      "logging_strategy logging_dir log_level log_level_replica run_name project metric_name ray_scope",
-      kText, kReporting);
-  t.harmless(
-      "report_to debug include_num_input_tokens_seen include_for_metrics trackio_space_id trackio_bucket_id "
+      "debug include_num_input_tokens_seen include_for_metrics trackio_space_id trackio_bucket_id "
       "trackio_static_space_id",
       kAnything, kReporting);
   t.harmless(
@@ -331,6 +344,13 @@ void add_evaluation_keys(KeyTable& t) {
   t.honoured("metric_for_best_model", kText, "",
              "The metric that ranks evaluations, such as f1. By default load_best_model_at_end uses loss");
   t.honoured("greater_is_better", kBoolean, "", "The default is true, except for loss, mse and perplexity");
+  t.honoured(
+      "early_stopping_patience", kCount, "0",
+      "Stop after this many evaluations in a row in which metric_for_best_model, or else the loss, does "
+      "not improve. 0 never stops",
+      kCompares);
+  t.honoured("early_stopping_threshold", kNonNegative, "0",
+             "An improvement counts only if it is more than this", kCompares);
 }
 
 void add_worker_keys(KeyTable& t) {
@@ -443,6 +463,7 @@ void add_supervision_keys(KeyTable& t) {
 void add_job_keys(KeyTable& t) {
   add_model_keys(t);
   add_data_keys(t);
+  add_dataset_keys(t);
   add_step_keys(t);
   t.group("The optimizer", kCompares);
   add_optimizer_keys(t);

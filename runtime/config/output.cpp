@@ -1,7 +1,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include <fmt/ranges.h>
+
 #include "runtime/base/error.h"
+#include "runtime/base/text.h"
 #include "runtime/config/parts.h"
 #include "runtime/config/syntax.h"
 
@@ -31,6 +34,34 @@ void check_saves_follow_evaluations(Settings& settings, const Job& job) {
   throw InputError("{}, so save_steps ({}) must be a multiple of eval_steps ({}){}",
                    settings.quote("load_best_model_at_end"), job.save.steps, job.eval_steps,
                    same_unit ? "" : "; give both as steps, or both as fractions");
+}
+
+/// The result that ranks evaluations, and whether a greater one is better.
+std::pair<std::string, bool> criterion_of(Settings& settings) {
+  std::string name = settings.has("metric_for_best_model") ? settings.text("metric_for_best_model") : "loss";
+  if (name.starts_with("eval_")) name.erase(0, name.find('_') + 1);
+  const bool is_error = name.ends_with("loss") || name == "mse" || name == "perplexity";
+  return {name == "perplexity" ? name : "eval_" + name,
+          settings.has("greater_is_better") ? settings.boolean("greater_is_better") : !is_error};
+}
+
+/// The Trainer takes `all` for every tracker that is installed, and once wrote that as its default. Here a
+/// tracker gets nothing unless it is named.
+std::vector<std::string> trackers_of(Settings& settings) {
+  std::vector<std::string> trackers;
+  std::vector<std::string> others;
+  for (const std::string& name : split(lower_case(settings.text("report_to")), "\n []\"'")) {
+    if (name == "wandb" || name == "mlflow") {
+      if (std::ranges::count(trackers, name) == 0) trackers.push_back(name);
+    } else if (name != "none" && name != "tensorboard") {
+      others.push_back(name);
+    }
+  }
+  if (!others.empty()) {
+    settings.note("report_to has {}, which sends nothing; name wandb or mlflow to report there",
+                  fmt::join(others, ", "));
+  }
+  return trackers;
 }
 
 }  // namespace
@@ -71,6 +102,8 @@ void resolve_reporting(Settings& settings, Job& job) {
   const bool own_interval = settings.has("eval_steps") && settings.number("eval_steps") > 0;
   job.eval_steps = own_interval ? interval_of(settings, "eval_steps", true) : job.logging_steps;
   job.tensorboard_dir = tensorboard_dir_of(settings);
+  job.trackers = trackers_of(settings);
+  if (!job.trackers.empty()) job.run_name = settings.text("run_name");
   const std::int64_t steps_per_print = steps_per_print_of(settings);
   if (steps_per_print > 0 && !settings.has("logging_steps")) job.logging_steps = steps_per_print;
 }
@@ -88,14 +121,21 @@ BestConfig best_of(Settings& settings, const Job& job) {
                   job.eval_strategy == Interval::kNever ? "eval_strategy" : "save_strategy");
     return {};
   }
-  std::string name = named ? settings.text("metric_for_best_model") : "loss";
-  if (name.starts_with("eval_")) name.erase(0, name.find('_') + 1);
-  const bool is_error = name.ends_with("loss") || name == "mse" || name == "perplexity";
-  const bool greater_is_better =
-      settings.has("greater_is_better") ? settings.boolean("greater_is_better") : !is_error;
-  return {.metric = name == "perplexity" ? name : "eval_" + name,
+  const auto [metric, greater_is_better] = criterion_of(settings);
+  return {.metric = metric, .greater_is_better = greater_is_better, .load_at_end = load_at_end};
+}
+
+EarlyStoppingConfig early_stopping_of(Settings& settings, const Job& job) {
+  if (!settings.has("early_stopping_patience") || settings.integer("early_stopping_patience") == 0) return {};
+  if (job.eval_strategy == Interval::kNever) {
+    settings.refuse("{}, which counts evaluations, but {}; set it to steps or epoch",
+                    "early_stopping_patience", "eval_strategy");
+  }
+  const auto [metric, greater_is_better] = criterion_of(settings);
+  return {.metric = metric,
           .greater_is_better = greater_is_better,
-          .load_at_end = load_at_end};
+          .patience = settings.integer("early_stopping_patience"),
+          .threshold = settings.number("early_stopping_threshold")};
 }
 
 }  // namespace shardrun::config

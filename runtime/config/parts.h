@@ -27,6 +27,8 @@ inline bool has_deepspeed_block(const Settings& settings, const std::string& nam
 void translate_sharding(Settings& settings);
 /// The same for `dtype`, and for each key of a DeepSpeed file that stands for a job key.
 void translate_deepspeed(Settings& settings);
+/// The same for task_name.
+void translate_glue(Settings& settings);
 /// Sets `task` from a key that only one task has.
 void infer_task(Settings& settings);
 /// The part of that for the keys of sequence to sequence and token classification.
@@ -40,12 +42,22 @@ void read_chat_keys(Settings& settings, DataConfig& data);
 DataConfig data_of(Settings& settings);
 /// Unset without use_peft.
 std::optional<LoraConfig> lora_of(Settings& settings);
+
+struct Stages {
+  bool trains = true;
+  /// Unset if the job neither asks for evaluation nor declines it.
+  std::optional<bool> evaluates;
+};
+/// Fills from the job's data set each part that has no file of its own.
+void choose_splits(Settings& settings, const Stages& stages, DataConfig& data);
+
 SaveConfig save_of(Settings& settings);
 std::filesystem::path tensorboard_dir_of(Settings& settings);
 std::int64_t steps_per_print_of(Settings& settings);
 void resolve_reporting(Settings& settings, Job& job);
 /// After those two.
 BestConfig best_of(Settings& settings, const Job& job);
+EarlyStoppingConfig early_stopping_of(Settings& settings, const Job& job);
 
 /// With `lenient`, a batch triad that does not multiply out is left for a later call to judge.
 BatchConfig resolve_batch(Settings& settings, const Facts& facts, bool lenient);

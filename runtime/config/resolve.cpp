@@ -41,6 +41,7 @@ Job resolve(const JobSource& source, const Facts& facts) {
         "train from scratch)");
   }
   translate_deepspeed(settings);
+  translate_glue(settings);
   infer_task(settings);
   auto job = read_fields<Job>(settings);
   job.model = read_fields<ModelConfig>(settings);
@@ -50,6 +51,7 @@ Job resolve(const JobSource& source, const Facts& facts) {
   job.save = save_of(settings);
   resolve_reporting(settings, job);
   job.best = best_of(settings, job);
+  job.early_stopping = early_stopping_of(settings, job);
   job.batch = resolve_batch(settings, facts, !facts.total_steps && may_resume(job));
   job.engine = resolve_engine(settings, facts);
   job.engine.zero.bf16_sums = resolve_bf16_sums(settings, job);

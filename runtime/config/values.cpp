@@ -140,10 +140,8 @@ std::string checked_model(const std::string& name, const std::string& source, co
   const fs::path path = absolute_path(name, folder);
   if (path_exists(path)) return path.string();
   if (!could_be_hub_id(name)) {
-    throw InputError(
-        "{} is \"{}\", but {} does not exist; name a model's folder, or a hub id such as "
-        "distilbert/distilgpt2",
-        source, name, path.string());
+    throw InputError("{} is \"{}\", but {} does not exist; name a folder, or a hub id such as owner/name",
+                     source, name, path.string());
   }
   return name;
 }

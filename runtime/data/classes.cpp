@@ -282,6 +282,8 @@ Classes choose_classes(const LabelList& labels, Head head, const ClassOptions& o
                               fraction->text);
   }
   if (head.binding) refuse_strays(labels, head, ids, options.trains);
+  if (const std::vector<std::int32_t> declared = ids_by_name(texts, {options.declared}); all_found(declared))
+    return {options.declared, declared};
   refuse_several_in_one(labels);
   refuse_missing_labels(labels, options.task_given);
   refuse_free_text(labels, options.task_given);

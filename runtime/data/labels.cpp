@@ -167,7 +167,7 @@ Classes Labels::classes(ClassOptions options, const Notify& notify) const {
   if (unkept_rows_ > 0) {
     throw InputError("over {} different labels are fractions; set task to regression", kKeptQuantities);
   }
-  options.declared = declared_.names();
+  if (!declared_.names().empty()) options.declared = declared_.names();
   return find_classes(labels_, options, notify);
 }
 

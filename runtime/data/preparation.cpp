@@ -114,6 +114,8 @@ class Preparation {
         .notify = notify_};
     if (labelled && !config_.label_column_name.empty())
       options.named_columns.push_back(config_.label_column_name);
+    if (const std::string& features = config_.dataset.features; !features.empty())
+      options.features = std::make_shared<const std::string>(features);
     return options;
   }
 
@@ -299,7 +301,8 @@ class Preparation {
       Classes classes = labels_.classes({.model = model_,
                                          .trains = trains(),
                                          .integers_are_ids = layout_->ready(),
-                                         .task_given = request_.task.has_value()},
+                                         .task_given = request_.task.has_value(),
+                                         .declared = config_.dataset.class_names},
                                         notify_);
       class_ids_ = std::move(classes.ids);
       summary_.label_names = std::move(classes.names);

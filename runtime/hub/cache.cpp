@@ -29,9 +29,17 @@ constexpr const char* kPartialSuffix = ".incomplete";
 constexpr std::size_t kSha1Digits = 40;
 constexpr std::size_t kSha256Digits = 64;
 
-std::string folder_name(std::string id) {
+std::string folder_name(Kind kind, std::string id) {
   if (const std::size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");
-  return "models--" + id;
+  return fmt::format("{}--{}", plural_of(kind), id);
+}
+
+std::optional<std::vector<std::string>> read_list(const fs::path& file) {
+  std::ifstream lines(file);
+  if (!lines) return std::nullopt;
+  std::vector<std::string> names;
+  for (std::string line; std::getline(lines, line);) names.push_back(line);
+  return names;
 }
 
 void link(const fs::path& blob, const fs::path& pointer) {
@@ -132,9 +140,9 @@ bool download_blob(const fs::path& blob, const Cache::Complete& complete, const 
 
 }  // namespace
 
-Cache::Cache(const fs::path& root, const std::string& id)
-    : folder_(fs::absolute(root) / folder_name(id)),
-      locks_(fs::absolute(root) / ".locks" / folder_name(id)) {}
+Cache::Cache(const fs::path& root, Kind kind, const std::string& id)
+    : folder_(fs::absolute(root) / folder_name(kind, id)),
+      locks_(fs::absolute(root) / ".locks" / folder_name(kind, id)) {}
 
 std::optional<std::string> Cache::commit_of(const std::string& revision) const {
   if (is_commit(revision)) return revision;
@@ -167,11 +175,15 @@ bool Cache::was_missing(const std::string& commit, const std::string& name) cons
 std::optional<std::vector<std::string>> Cache::listing(const std::string& commit,
                                                        const std::string& subfolder) const {
   std::optional<std::vector<std::string>> names = tree(commit);
-  if (std::ifstream lines(folder_ / kOwnFolder / commit / (subfolder + ".list")); !names && lines) {
-    names.emplace();
-    for (std::string line; std::getline(lines, line);) names->push_back(line);
-  }
+  if (!names) names = read_list(folder_ / kOwnFolder / commit / (subfolder + ".list"));
   if (names) std::erase_if(*names, [&](const std::string& name) { return !lies_in(name, subfolder); });
+  return names;
+}
+
+std::optional<std::vector<std::string>> Cache::all_files(const std::string& commit) const {
+  std::optional<std::vector<std::string>> names = tree(commit);
+  if (!names) names = read_list(folder_ / kOwnFolder / (commit + ".list"));
+  if (names) std::erase_if(*names, [](const std::string& name) { return !stays_inside(name); });
   return names;
 }
 
@@ -195,6 +207,10 @@ void Cache::note_listing(const std::string& commit, const std::string& subfolder
                          const std::vector<std::string>& names) const {
   write_if_possible(folder_ / kOwnFolder / commit / (subfolder + ".list"),
                     fmt::to_string(fmt::join(names, "\n")));
+}
+
+void Cache::note_all_files(const std::string& commit, const std::vector<std::string>& names) const {
+  write_if_possible(folder_ / kOwnFolder / (commit + ".list"), fmt::to_string(fmt::join(names, "\n")));
 }
 
 bool Cache::add(const std::string& commit, const std::string& name, const std::string& etag,

@@ -8,10 +8,11 @@
 #include <vector>
 
 #include "runtime/base/files.h"
+#include "runtime/hub/hub.h"
 
 namespace shardrun::hub {
 
-/// One repository in huggingface_hub's cache:
+/// One repository in huggingface_hub's cache, where a data set has `datasets` in place of `models`:
 ///   models--OWNER--NAME/blobs/ETAG                a file's content
 ///   models--OWNER--NAME/snapshots/COMMIT/FILE     a link to it
 ///   models--OWNER--NAME/refs/REVISION             the commit of a branch or tag
@@ -19,10 +20,11 @@ namespace shardrun::hub {
 ///   models--OWNER--NAME/trees/COMMIT.json         all its files, which `hf download` writes and we only read
 ///   models--OWNER--NAME/.shardrun/COMMIT/NAME     ours: the mark of a 404 that gave no reason
 ///   models--OWNER--NAME/.shardrun/COMMIT/DIR.list ours: the files of a subfolder
+///   models--OWNER--NAME/.shardrun/COMMIT.list     ours: all its files
 ///   .locks/models--OWNER--NAME/ETAG.lock          held by whoever downloads the blob
 class Cache {
  public:
-  Cache(const std::filesystem::path& root, const std::string& id);
+  Cache(const std::filesystem::path& root, Kind kind, const std::string& id);
 
   std::optional<std::string> commit_of(const std::string& revision) const;
   std::filesystem::path snapshot(const std::string& commit) const;
@@ -31,6 +33,7 @@ class Cache {
   bool was_missing(const std::string& commit, const std::string& name) const;
   std::optional<std::vector<std::string>> listing(const std::string& commit,
                                                   const std::string& subfolder) const;
+  std::optional<std::vector<std::string>> all_files(const std::string& commit) const;
 
   /// These only save requests, so they pass over a cache that is read-only.
   void note_commit(const std::string& revision, const std::string& commit) const;
@@ -38,6 +41,7 @@ class Cache {
   void forget_absent(const std::string& commit, const std::string& name) const;
   void note_listing(const std::string& commit, const std::string& subfolder,
                     const std::vector<std::string>& names) const;
+  void note_all_files(const std::string& commit, const std::vector<std::string>& names) const;
 
   /// Puts a file into a snapshot. If its blob is missing, one process calls `complete` on the part that
   /// is there, and the others wait. False if even a fresh download lacks the hash that the ETag gives.
@@ -52,6 +56,11 @@ class Cache {
   std::filesystem::path folder_;
   std::filesystem::path locks_;
 };
+
+/// As the hub's URLs and the cache's folders have it.
+inline const char* plural_of(Kind kind) { return kind == Kind::kModel ? "models" : "datasets"; }
+/// For messages.
+inline const char* noun_of(Kind kind) { return kind == Kind::kModel ? "model" : "data set"; }
 
 /// False too for a path that cannot be looked at.
 bool is_there(const std::filesystem::path& path);

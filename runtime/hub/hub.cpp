@@ -51,6 +51,24 @@ Names files_in(const fs::path& folder, const std::string& subfolder) {
   return names;
 }
 
+Names files_below(const fs::path& folder) {
+  Names names;
+  std::error_code failure;
+  const auto options =
+      fs::directory_options::follow_directory_symlink | fs::directory_options::skip_permission_denied;
+  for (fs::recursive_directory_iterator entry(folder, options, failure), end; !failure && entry != end;
+       entry.increment(failure)) {
+    std::error_code ignored;
+    if (entry->path().filename() == ".git") entry.disable_recursion_pending();
+    // A broken link stays, to be refused by name.
+    if (!entry->is_directory(ignored)) names.push_back(entry->path().lexically_relative(folder));
+  }
+  if (failure) throw InputError("cannot list {}: {}", folder.string(), failure.message());
+  return names;
+}
+
+const char* revision_key(Kind kind) { return kind == Kind::kModel ? "model_revision" : "dataset_revision"; }
+
 class LocalFolder final : public Repository {
  public:
   explicit LocalFolder(fs::path path) : path_(std::move(path)) {}
@@ -59,8 +77,10 @@ class LocalFolder final : public Repository {
   std::string outage() const override { return ""; }
   bool has(const std::string& name) override { return is_there(path_ / name); }
   fs::path fetch(const Names& /*names*/) override { return path_; }
+  fs::path fetch_all(const Names& /*names*/) override { return path_; }
   void fetch_if_reachable(const Names& /*names*/) override {}
   Names list(const std::string& subfolder) override { return files_in(path_, subfolder); }
+  Listing list_all() override { return {files_below(path_)}; }
   void fetch_weights() override {}
 
  private:
@@ -74,8 +94,8 @@ class HubRepository final : public Repository {
         settings_(std::move(settings)),
         progress_(progress),
         notify_(notify),
-        cache_(settings_.cache, request_.name_or_path),
-        remote_(settings_, request_.name_or_path, progress, notify) {
+        cache_(settings_.cache, request_.kind, request_.name_or_path),
+        remote_(settings_, request_.kind, request_.name_or_path, progress, notify) {
     const bool pinned = !request_.commit.empty() || is_commit(request_.revision);
     commit_ = request_.commit.empty() ? cache_.commit_of(request_.revision).value_or("") : request_.commit;
     const bool cached = !commit_.empty() && in_cache("");
@@ -104,6 +124,17 @@ class HubRepository final : public Repository {
     return snapshot();
   }
 
+  fs::path fetch_all(const Names& names) override {
+    for (const std::string& name : names) {
+      if (get(name)) continue;
+      if (settings_.offline) fail_offline(name.c_str());
+      cache_.forget_absent(commit_, name);
+      throw InputError("the hub lists {} in {}, but does not serve it; check HF_ENDPOINT and any proxy", name,
+                       request_.name_or_path);
+    }
+    return snapshot();
+  }
+
   void fetch_if_reachable(const Names& names) override {
     for (const std::string& name : names) {
       if (!in_cache(name) && !cache_.known_absent(commit_, name) && reachable()) get(name);
@@ -122,6 +153,15 @@ class HubRepository final : public Repository {
       }
     }
     return names ? *names : files_in(snapshot(), subfolder);
+  }
+
+  Listing list_all() override {
+    if (const std::optional<Names> names = cache_.all_files(commit_)) return {*names};
+    if (in_cache("") && !reachable()) return {.files = files_below(snapshot()), .is_whole = false};
+    const std::optional<Names> names = remote_.list_all(commit_);
+    if (!names) fail_commit_gone("files");
+    cache_.note_all_files(commit_, *names);
+    return {*names};
   }
 
   void fetch_weights() override {
@@ -145,18 +185,20 @@ class HubRepository final : public Repository {
 
   [[noreturn]] void fail_offline(const char* what) const {
     throw InputError(
-        "{:?} is not a folder, and the cache in {} lacks {} of its revision {}{}; unset HF_HUB_OFFLINE to "
+        "{:?} is not a folder, and the cache in {} lacks {} of its revision {}{}; unset {} to "
         "download it",
         request_.name_or_path, settings_.cache.string(), what, request_.revision,
-        request_.commit.empty() ? "" : " at commit " + request_.commit);
+        request_.commit.empty() ? "" : " at commit " + request_.commit,
+        request_.kind == Kind::kDataset && settings_.datasets_offline ? "HF_DATASETS_OFFLINE"
+                                                                      : "HF_HUB_OFFLINE");
   }
 
   [[noreturn]] void fail_commit_gone(const std::string& name) const {
     throw InputError(
         "this run began from commit {} of {}, which the hub no longer has, and the cache in {} lacks its {}. "
-        "Restore that cache, or set model_revision to a commit with the same files; to start a new run, use "
+        "Restore that cache, or set {} to a commit with the same files; to start a new run, use "
         "another output_dir",
-        commit_, request_.name_or_path, settings_.cache.string(), name);
+        commit_, request_.name_or_path, settings_.cache.string(), name, revision_key(request_.kind));
   }
 
   /// Runs `write`, and reports its failure as one of the cache's folder.
@@ -172,13 +214,15 @@ class HubRepository final : public Repository {
   }
 
   std::string resolve(Patience patience) {
-    Names names{"config.json"};
+    Names names{request_.kind == Kind::kModel ? "config.json" : "README.md"};
     names.insert(names.end(), request_.files.begin(), request_.files.end());
     for (const std::string& name : names) {
       const FileInfo info = describe(request_.revision, name, patience);
       if (!info.commit.empty()) return info.commit;
     }
-    remote_.fail_not_found();
+    if (request_.kind == Kind::kModel) remote_.fail_not_found();
+    // A data set needs no card, and no other name of its files is known.
+    return *(newest_ = remote_.commit_of(request_.revision, patience));
   }
 
   /// Whether the hub answers. It is asked briefly, unless an earlier request has shown that.
@@ -205,8 +249,8 @@ class HubRepository final : public Repository {
     const bool as_given = revision == request_.revision;
     if (info.no_such_revision) {
       if (!as_given) fail_commit_gone(name);
-      throw InputError("{} has no branch, tag or commit {:?}; check model_revision", request_.name_or_path,
-                       revision);
+      throw InputError("{} has no branch, tag or commit {:?}; check {}", request_.name_or_path, revision,
+                       revision_key(request_.kind));
     }
     if ((!as_given || is_commit(revision)) && !info.commit.empty() && info.commit != revision) {
       throw InputError(
@@ -285,13 +329,24 @@ std::unique_ptr<Repository> open(const Request& request, const Progress& progres
   const std::string& name = request.name_or_path;
   std::error_code ignored;
   if (fs::is_directory(name, ignored)) return std::make_unique<LocalFolder>(name);
-  if (is_there(name)) throw InputError("{} is a file; give the folder with config.json, or a hub id", name);
-  if (!is_hub_id(name))
-    throw InputError("there is no folder {}; give a model's folder, or a hub id such as owner/name", name);
+  const bool is_model = request.kind == Kind::kModel;
+  if (is_there(name)) {
+    if (is_model) throw InputError("{} is a file; give the folder with config.json, or a hub id", name);
+    throw InputError("dataset_name is {}, which is {}", name,
+                     name.ends_with(".py")
+                         ? "a loading script, and no script is run; name files of rows in train_file"
+                         : "a file; name it in train_file");
+  }
+  if (!is_hub_id(name)) {
+    throw InputError("there is no folder {}; give a {}'s folder, or a hub id such as owner/name", name,
+                     noun_of(request.kind));
+  }
   if (!stays_inside(request.revision)) {
-    throw InputError("model_revision is {:?}; give a branch, a tag or a commit", request.revision);
+    throw InputError("{} is {:?}; give a branch, a tag or a commit", revision_key(request.kind),
+                     request.revision);
   }
   Settings settings = settings_from_environment();
+  settings.offline = settings.offline || (!is_model && settings.datasets_offline);
   if (!request.cache_dir.empty()) settings.cache = request.cache_dir;
   return std::make_unique<HubRepository>(request, std::move(settings), progress, notify);
 }

@@ -9,6 +9,8 @@
 
 namespace shardrun::hub {
 
+enum class Kind { kModel, kDataset };
+
 struct Request {
   /// A folder, or a hub id.
   std::string name_or_path;
@@ -23,6 +25,13 @@ struct Request {
   std::string commit;
   /// If false, a revision that the cache knows keeps its commit there, and so stays usable offline.
   bool moves_ref = true;
+  Kind kind = Kind::kModel;
+};
+
+struct Listing {
+  std::vector<std::string> files;
+  /// False if the hub could not be asked, and these are the files that the cache holds.
+  bool is_whole = true;
 };
 
 /// A folder, or one commit of a repository, whose files go into the standard cache. Many processes may use it
@@ -42,10 +51,14 @@ class Repository {
   virtual bool has(const std::string& name) = 0;
   /// Returns the folder or the snapshot, with those of the files that exist.
   virtual std::filesystem::path fetch(const std::vector<std::string>& names) = 0;
+  /// The same for files that must exist.
+  virtual std::filesystem::path fetch_all(const std::vector<std::string>& names) = 0;
   /// Fetches optional files, whose absence during an outage is no reason to stop.
   virtual void fetch_if_reachable(const std::vector<std::string>& names) = 0;
   /// The files directly in a subfolder. If the hub does not list them, those that the cache knows of.
   virtual std::vector<std::string> list(const std::string& subfolder) = 0;
+  /// The files at any depth.
+  virtual Listing list_all() = 0;
   virtual void fetch_weights() = 0;
 };
 

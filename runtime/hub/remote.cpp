@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <regex>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -42,10 +43,12 @@ std::string unquoted(std::string etag) {
 
 }  // namespace
 
-Remote::Remote(const Settings& settings, std::string id, Progress progress, Notify notify)
+Remote::Remote(const Settings& settings, Kind kind, std::string id, Progress progress, Notify notify)
     : endpoint_(settings.endpoint),
       shown_endpoint_(without_password(settings.endpoint)),
+      kind_(kind),
       id_(std::move(id)),
+      page_(kind == Kind::kModel ? id_ : "datasets/" + id_),
       has_token_(!settings.token.empty()),
       timeout_(settings.metadata_timeout),
       progress_(std::move(progress)),
@@ -54,7 +57,7 @@ Remote::Remote(const Settings& settings, std::string id, Progress progress, Noti
 
 FileInfo Remote::describe(const std::string& revision, const std::string& name, Patience patience) {
   std::string url =
-      fmt::format("{}/{}/resolve/{}/{}", endpoint_, id_, url_escape(revision), url_escape(name, "/"));
+      fmt::format("{}/{}/resolve/{}/{}", endpoint_, page_, url_escape(revision), url_escape(name, "/"));
   const auto timeout = patience == Patience::kBrief ? std::min(timeout_, kBriefTimeout) : timeout_;
   const Http::Outcome outcome =
       ask(url, [&](const std::string& place) { return http_.head(place, timeout); }, patience);
@@ -68,8 +71,8 @@ FileInfo Remote::describe(const std::string& revision, const std::string& name, 
 }
 
 std::vector<std::string> Remote::list(const std::string& revision, const std::string& subfolder) {
-  std::string url =
-      fmt::format("{}/api/models/{}/tree/{}/{}", endpoint_, id_, url_escape(revision), url_escape(subfolder));
+  std::string url = fmt::format("{}/api/{}/{}/tree/{}/{}", endpoint_, plural_of(kind_), id_,
+                                url_escape(revision), url_escape(subfolder));
   std::string text;
   const Http::Outcome outcome =
       ask(url, [&](const std::string& place) { return http_.read(place, text); }, Patience::kFull);
@@ -82,6 +85,72 @@ std::vector<std::string> Remote::list(const std::string& revision, const std::st
   for (nlohmann::json& entry : entries) {
     if (!entry.is_object() || entry["type"] != "file" || !entry["path"].is_string()) continue;
     if (std::string name = entry["path"]; lies_in(name, subfolder)) names.push_back(std::move(name));
+  }
+  return names;
+}
+
+nlohmann::json Remote::call_api(const std::string& path, Patience patience) {
+  std::string url = fmt::format("{}/api/{}/{}/{}", endpoint_, plural_of(kind_), id_, path);
+  std::string text;
+  const Http::Outcome outcome =
+      ask(url, [&](const std::string& place) { return http_.read(place, text); }, patience);
+  if (outcome.status == 404) return nullptr;
+  if (outcome.status != 200) fail("the list of files", outcome);
+  check_json_limits(text, "the hub's list of files");
+  return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+}
+
+std::string Remote::commit_of(const std::string& revision, Patience patience) {
+  nlohmann::json info = call_api("revision/" + url_escape(revision), patience);
+  if (!info.is_object() || !info["sha"].is_string() || !is_plain_name(info["sha"].get<std::string>()))
+    fail_not_found();
+  return info["sha"].get<std::string>();
+}
+
+bool Remote::list_below(const std::string& commit, const std::string& folder,
+                        std::vector<std::string>& names) {
+  const std::string path =
+      fmt::format("tree/{}{}{}", commit, folder.empty() ? "" : "/", url_escape(folder, "/"));
+  // The link to the next page may name another host, which must not get the token. So only its query is used.
+  const std::regex next_page(R"(<[^>?]*(\?[^>]*)>\s*;\s*rel="?next)");
+  std::set<std::string> asked;
+  std::vector<std::string> folders;
+  bool is_recursive = false;
+  for (std::string query = "?recursive=true"; !query.empty();) {
+    nlohmann::json entries = call_api(path + query, Patience::kFull);
+    if (entries.is_null() && asked.empty()) return false;
+    if (!entries.is_array() || !asked.insert(query).second)
+      fail("the list of files", {.cause = "the answer is no list"});
+    for (nlohmann::json& entry : entries) {
+      if (!entry.is_object() || !entry["path"].is_string()) continue;
+      const auto name = entry["path"].get<std::string>();
+      if (!stays_inside(name) || name.find('\n') != std::string::npos) continue;
+      is_recursive = is_recursive || !lies_in(name, folder);
+      (entry["type"] == "directory" ? folders : names).push_back(name);
+    }
+    progress_("listing " + id_, std::ssize(names), 0);
+    const std::string links = http_.header("Link").substr(0, 4000);
+    std::smatch match;
+    query = std::regex_search(links, match, next_page) ? match.str(1) : "";
+  }
+  // Some mirrors list one folder at a time.
+  for (const std::string& below : is_recursive ? std::vector<std::string>() : folders) {
+    if (!list_below(commit, below, names))
+      fail("the list of files", {.cause = "it lacks the folder " + below});
+  }
+  return true;
+}
+
+std::optional<std::vector<std::string>> Remote::list_all(const std::string& commit) {
+  std::vector<std::string> names;
+  if (list_below(commit, "", names)) return names;
+  // Some mirrors have only the repository's description, which also lists the files.
+  nlohmann::json info = call_api("revision/" + commit, Patience::kFull);
+  if (!info.is_object() || !info["siblings"].is_array()) return std::nullopt;
+  for (nlohmann::json& file : info["siblings"]) {
+    const bool is_named = file.is_object() && file["rfilename"].is_string();
+    const std::string name = is_named ? file["rfilename"].get<std::string>() : "";
+    if (stays_inside(name) && name.find('\n') == std::string::npos) names.push_back(name);
   }
   return names;
 }
@@ -208,14 +277,15 @@ void Remote::fail_damaged(const std::string& name, const FileInfo& info) const {
 
 void Remote::fail_not_found() const {
   throw InputError(
-      "{:?} is neither a folder nor a model on {}; check the name, and for a private model {}, or {}", id_,
-      shown_endpoint_, has_token_ ? "that HF_TOKEN is valid and may read it" : "set HF_TOKEN", kOfflineHint);
+      "{0:?} is neither a folder nor a {1} on {2}; check the name, and for a private {1} {3}, or {4}", id_,
+      noun_of(kind_), shown_endpoint_, has_token_ ? "that HF_TOKEN is valid and may read it" : "set HF_TOKEN",
+      kOfflineHint);
 }
 
 void Remote::fail(const std::string& name, const Http::Outcome& outcome) const {
   const std::string code = http_.header("X-Error-Code");
   if (code == "GatedRepo") {
-    throw InputError("{} is gated; ask for access at {}/{}, and {}. Or {}", id_, shown_endpoint_, id_,
+    throw InputError("{} is gated; ask for access at {}/{}, and {}. Or {}", id_, shown_endpoint_, page_,
                      has_token_ ? "check that HF_TOKEN is that account's" : "set HF_TOKEN", kOfflineHint);
   }
   if (code == "RepoNotFound" || outcome.status == 401 || outcome.status == 403) fail_not_found();

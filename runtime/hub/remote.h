@@ -7,9 +7,12 @@
 #include <string>
 #include <vector>
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "runtime/base/files.h"
 #include "runtime/base/progress.h"
 #include "runtime/hub/http.h"
+#include "runtime/hub/hub.h"
 
 namespace shardrun::hub {
 
@@ -33,11 +36,14 @@ enum class Patience { kBrief, kFull };
 /// One repository on the hub. Everything here throws InputError.
 class Remote {
  public:
-  Remote(const Settings& settings, std::string id, Progress progress, Notify notify);
+  Remote(const Settings& settings, Kind kind, std::string id, Progress progress, Notify notify);
 
   FileInfo describe(const std::string& revision, const std::string& name, Patience patience);
   /// The files directly in a subfolder.
   std::vector<std::string> list(const std::string& revision, const std::string& subfolder);
+  /// The files at any depth. Unset if the hub does not have the commit.
+  std::optional<std::vector<std::string>> list_all(const std::string& commit);
+  std::string commit_of(const std::string& revision, Patience patience);
   /// Completes `partial`, which holds the start of the file.
   void download(const std::string& name, const FileInfo& info, const File& partial);
 
@@ -49,6 +55,11 @@ class Remote {
 
  private:
   using Send = std::function<Http::Outcome(const std::string& url)>;
+
+  /// `path` follows the repository's own in the API. Null if the answer is 404.
+  nlohmann::json call_api(const std::string& path, Patience patience);
+  /// Returns false if the hub has no such folder.
+  bool list_below(const std::string& commit, const std::string& folder, std::vector<std::string>& names);
 
   /// Both leave in `url` the place that answered.
   Http::Outcome ask(std::string& url, const Send& send, Patience patience);
@@ -64,7 +75,10 @@ class Remote {
   std::string endpoint_;
   /// Without a password.
   std::string shown_endpoint_;
+  Kind kind_;
   std::string id_;
+  /// Its page on the hub, without the endpoint.
+  std::string page_;
   bool has_token_;
   std::chrono::seconds timeout_;
   bool asks_to_wait_ = false;

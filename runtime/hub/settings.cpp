@@ -75,6 +75,7 @@ Settings settings_from_environment() {
           .cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"),
           .token = find_token(home),
           .offline = switched_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
+          .datasets_offline = switched_on({"HF_DATASETS_OFFLINE"}),
           // libcurl reads every proxy variable but this spelling of this one.
           .proxy = endpoint.starts_with("http://") && variable({"http_proxy"}).empty()
                        ? variable({"HTTP_PROXY"})

@@ -14,6 +14,7 @@ struct Settings {
   /// Empty for none. It never goes into a message.
   std::string token;
   bool offline = false;
+  bool datasets_offline = false;
   /// Empty: libcurl's own choice.
   std::string proxy;
   std::string ca_file;

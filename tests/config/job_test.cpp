@@ -146,9 +146,9 @@ TEST_F(JobFile, TheBestModelIsChosenAsTheTrainerChoosesIt) {
 }
 
 TEST_F(JobFile, HarmlessKeysShareOneLineAndKeepNoValue) {
-  const std::string flags = "--report_to wandb tensorboard --torch_compile --token hf_secret";
+  const std::string flags = "--debug underflow_overflow tpu_metrics_debug --torch_compile --token hf_secret";
   ASSERT_EQ(job(flags).notes.size(), 1);
-  EXPECT_TRUE(mentions(job(flags).notes, {"report_to", "torch_compile", "token"}));
+  EXPECT_TRUE(mentions(job(flags).notes, {"debug", "torch_compile", "token"}));
   EXPECT_EQ(source(flags).json.find("hf_secret"), std::string::npos);
 }
 
@@ -306,7 +306,7 @@ TEST(Reference, ThePageIsCurrent) {
 
 TEST(Reference, HelpListsTheHonouredKeysOnly) {
   EXPECT_NE(job_keys_help(80).find("--learning_rate"), std::string::npos);
-  EXPECT_EQ(job_keys_help(80).find("--report_to"), std::string::npos);
+  EXPECT_EQ(job_keys_help(80).find("--disable_tqdm"), std::string::npos);
 }
 
 }  // namespace

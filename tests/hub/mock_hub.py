@@ -5,6 +5,7 @@ import http.server
 import json
 import threading
 import urllib.parse
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 
@@ -128,3 +129,65 @@ class MockHub:
             request.reply(206, headers | span, content[start:], cut_at)
         else:
             request.reply(200, headers, content, cut_at)
+
+
+class MockDataset(MockHub):
+    """Serves a data set, and lists its files a few at a time."""
+
+    PAGE = 4
+
+    def __init__(self, files, name="owner/rows"):
+        super().__init__(files)
+        self.name = name
+        # The files of earlier commits.
+        self.history = {}
+        # "recursive" as the hub, or as some mirrors: "flat" for one folder at a time, or "none".
+        self.tree = "recursive"
+
+    def publish(self, files, commit):
+        self.history[self.commit] = self.files
+        self.files, self.commit = files, commit
+
+    def downloads(self):
+        """The names of the files that were fetched, once for each time."""
+        paths = [seen.path for seen in self.hub.seen if seen.method == "GET" and "/resolve/" in seen.path]
+        return sorted(urllib.parse.unquote(path.split("/", 6)[6]) for path in paths)
+
+    def answer(self, request):
+        url = urllib.parse.urlsplit(request.path)
+        parts = [urllib.parse.unquote(part) for part in url.path.removeprefix("/api").split("/")]
+        action, revision, name = parts[4], parts[5], "/".join(parts[6:])
+        commit = self.commit if revision in ["main", "refs/convert/parquet"] else revision
+        files = (self.history | {self.commit: self.files}).get(commit)
+        if self.failures:
+            request.reply(self.failures.pop(0))
+        elif "/".join(parts[1:4]) != f"datasets/{self.name}":
+            request.reply(401, {"X-Error-Code": "RepoNotFound"})
+        elif self.token and request.headers["Authorization"] != f"Bearer {self.token}":
+            request.reply(401, {"X-Error-Code": "GatedRepo"})
+        elif files is None:
+            request.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        elif action == "revision":
+            info = {"sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            request.reply(200, body=json.dumps(info).encode())
+        elif action == "tree" and self.tree != "none":
+            self.list_page(request, files, name, int(urllib.parse.parse_qs(url.query).get("cursor", [0])[0]))
+        elif action == "resolve" and name in files:
+            etag = hashlib.sha256(files[name]).hexdigest()
+            request.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
+        else:
+            request.reply(
+                404, {} if self.bare_404 else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            )
+
+    def list_page(self, request, files, folder, start):
+        folders = {str(parent) for path in files for parent in PurePosixPath(path).parents[:-1]}
+        entries = [
+            {"type": "file" if path in files else "directory", "path": path}
+            for path in sorted(folders | set(files))
+            if self.tree == "recursive" or path.rpartition("/")[0] == folder
+        ]
+        end = start + self.PAGE
+        # Mirrors pass on the hub's own link, so its host is not the one to ask.
+        link = {"Link": f'<{self.store.url}/next?recursive=true&cursor={end}>; rel="next"'}
+        request.reply(200, link if end < len(entries) else {}, json.dumps(entries[start:end]).encode())

@@ -12,6 +12,7 @@
 
 #include "runtime/base/seeds.h"
 #include "runtime/data/lists/generation.h"
+#include "worker/train/glue.h"
 #include "worker/train/predictions.h"
 #include "worker/train/scores.h"
 
@@ -72,12 +73,13 @@ class Measurement {
         correct_sum_(loss_sum_.clone()),
         scores_(make_scores(rank.workload.data, rank.job().data, generates)) {}
 
-  void add(const data::Batch& batch, const Generated& generated) {
-    const models::Output output = rank_.workload.model->forward(batch, /*training=*/false);
+  models::Output add(const data::Batch& batch, const Generated& generated) {
+    models::Output output = rank_.workload.model->forward(batch, /*training=*/false);
     loss_sum_.add_(output.loss_sum);
     if (output.correct.defined()) correct_sum_.add_(output.correct);
     terms_ += static_cast<double>(batch.loss_terms);
     if (scores_) scores_->add(batch, output, generated);
+    return output;
   }
 
   /// Every rank calls it, once.
@@ -136,26 +138,36 @@ std::string joined_over_ranks(TrainingRank& rank, const std::string& own) {
 
 }  // namespace
 
-std::optional<Results> evaluate(TrainingRank& rank, std::int64_t step,
+std::optional<Results> evaluate(TrainingRank& rank, const data::Data& data, std::int64_t step,
                                 const std::function<bool()>& interrupted) {
   rank.control.enter(Phase::kEvaluating, step);
-  const data::Data& data = rank.workload.data;
   const bool generates = data.generation && rank.job().data.seq2seq.predict_with_generate;
   Measurement measurement(rank, generates);
-  const Visitor visit = [&](std::int64_t /*first_row*/, const data::Batch& batch) {
-    measurement.add(batch, generates ? generate_for(rank, batch) : Generated());
+  const std::string& glue_task = rank.job().data.dataset.glue_task;
+  std::vector<double> answers(has_correlations(glue_task) ? data.validation->size() : 0);
+  std::vector<double> targets(answers.size());
+  const Visitor visit = [&](std::int64_t first_row, const data::Batch& batch) {
+    const models::Output output = measurement.add(batch, generates ? generate_for(rank, batch) : Generated());
+    if (answers.empty()) return;
+    const at::Tensor host = output.logits.cpu().to(at::kDouble).contiguous();
+    std::copy_n(host.const_data_ptr<double>(), batch.rows, answers.begin() + first_row);
+    std::ranges::copy(batch.targets, targets.begin() + first_row);
   };
   std::optional<Results> results = sweep(rank, *data.validation, "eval", interrupted, visit);
-  if (results) measurement.report("eval", *results);
+  if (!results) return std::nullopt;
+  measurement.report("eval", *results);
+  for (std::vector<double>* values : {&answers, &targets}) {
+    if (!values->empty()) rank.collectives->all_reduce(std::span(*values), comm::Reduction::kSum);
+  }
+  add_glue_scores(glue_task, answers, targets, *results);
   return results;
 }
 
-std::optional<Results> predict(TrainingRank& rank, std::int64_t step,
-                               const std::function<bool()>& interrupted) {
+std::optional<Results> predict(TrainingRank& rank, const data::Data& data, const std::string& suffix,
+                               std::int64_t step, const std::function<bool()>& interrupted) {
   rank.control.enter(Phase::kEvaluating, step);
-  const data::Data& data = rank.workload.data;
   std::optional<PredictionFiles> files;
-  if (rank.leads()) files.emplace(rank.job().output_dir, data.task);
+  if (rank.leads()) files.emplace(rank.job().output_dir, data.task, suffix);
   std::optional<Measurement> measurement;
   if (data.test_has_targets) measurement.emplace(rank, /*generates=*/true);
   PredictionTexts texts;

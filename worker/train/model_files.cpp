@@ -34,31 +34,6 @@ std::string commit_of(const Commits& commits, const std::string& key) {
   return commits.contains(key) ? commits.at(key) : "";
 }
 
-/// A job that loads its workload again gets the same files, unless it now continues another run, or none.
-std::string store_key(const Team& team, std::string_view topic) {
-  return fmt::format("hub/{}/{}{}", team.pinned, team.scope, topic);
-}
-
-/// The first rank of a node does the work, and the others and later calls take its result.
-Names once_per_node(const Team& team, std::string_view topic, const std::function<Names()>& work) {
-  if (team.store == nullptr) return work();
-  const std::string key = store_key(team, fmt::format("{}/{}", topic, team.rank - team.local_rank));
-  if (team.local_rank == 0 && !team.store->try_get(key)) {
-    Names result = work();
-    team.store->set(key, fmt::to_string(fmt::join(result, std::string_view("\0", 1))) + '\0');
-    return result;
-  }
-  Names result;
-  std::istringstream fields(team.store->get(key));
-  for (std::string field; std::getline(fields, field, '\0');) result.push_back(field);
-  // Agents on one host may each have a container, and so a cache, of their own.
-  const auto unseen = [](const std::string& field) {
-    std::error_code ignored;
-    return field.starts_with('/') && !fs::exists(field, ignored);
-  };
-  return std::ranges::any_of(result, unseen) ? work() : result;
-}
-
 class Locator {
  public:
   Locator(const config::ModelConfig& model, const Progress& progress, const Notify& notify, const Team& team)
@@ -214,6 +189,29 @@ ModelFiles locate_one(const config::ModelConfig& model, const Progress& progress
 }
 
 }  // namespace
+
+std::string store_key(const Team& team, std::string_view topic) {
+  return fmt::format("hub/{}/{}{}", team.pinned, team.scope, topic);
+}
+
+Names once_per_node(const Team& team, std::string_view topic, const std::function<Names()>& work) {
+  if (team.store == nullptr) return work();
+  const std::string key = store_key(team, fmt::format("{}/{}", topic, team.rank - team.local_rank));
+  if (team.local_rank == 0 && !team.store->try_get(key)) {
+    Names result = work();
+    team.store->set(key, fmt::to_string(fmt::join(result, std::string_view("\0", 1))) + '\0');
+    return result;
+  }
+  Names result;
+  std::istringstream fields(team.store->get(key));
+  for (std::string field; std::getline(fields, field, '\0');) result.push_back(field);
+  // Agents on one host may each have a container, and so a cache, of their own.
+  const auto unseen = [](const std::string& field) {
+    std::error_code ignored;
+    return field.starts_with('/') && !fs::exists(field, ignored);
+  };
+  return std::ranges::any_of(result, unseen) ? work() : result;
+}
 
 ModelFiles locate(const config::ModelConfig& model, const Progress& progress, const Notify& notify,
                   const Team& team) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -40,6 +41,13 @@ struct Team {
   /// Keeps the ranks' messages about two models apart.
   std::string scope;
 };
+
+/// A job that loads its workload again gets the same files, unless it now continues another run, or none.
+std::string store_key(const Team& team, std::string_view topic);
+
+/// The first rank of a node does the work, and the others and later calls take its result.
+std::vector<std::string> once_per_node(const Team& team, std::string_view topic,
+                                       const std::function<std::vector<std::string>()>& work);
 
 /// Downloads what it must. A folder or a repository stands for its graph only if it has no other weights.
 /// Throws InputError.

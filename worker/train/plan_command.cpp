@@ -182,7 +182,8 @@ void print_text(const Workload& workload, const MemoryPlan& plan, const DiskPlan
 
 bool names_data(const config::JobSource& source) {
   const config::Settings settings = config::unpack(source);
-  return settings.has("train_file") || settings.has("validation_file") || settings.has("test_file");
+  return settings.has("train_file") || settings.has("validation_file") || settings.has("test_file") ||
+         settings.has("dataset_name") || settings.has("task_name");
 }
 
 }  // namespace

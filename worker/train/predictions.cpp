@@ -174,8 +174,9 @@ PredictionTexts describe_predictions(const data::Data& data, std::int64_t first_
   return texts;
 }
 
-PredictionFiles::PredictionFiles(const std::filesystem::path& folder, Task task)
-    : paths_{folder / script_file_of(task), folder / "predict_results.jsonl"},
+PredictionFiles::PredictionFiles(const std::filesystem::path& folder, Task task, const std::string& suffix)
+    : paths_{folder / (std::filesystem::path(script_file_of(task)).stem().string() + suffix + ".txt"),
+             folder / ("predict_results" + suffix + ".jsonl")},
       drafts_{open_draft(paths_[0]), open_draft(paths_[1])} {}
 
 PredictionFiles::~PredictionFiles() {

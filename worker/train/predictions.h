@@ -23,7 +23,7 @@ PredictionTexts describe_predictions(const data::Data& data, std::int64_t first_
 /// The two files. They appear only once they are whole. Throws StorageError.
 class PredictionFiles {
  public:
-  PredictionFiles(const std::filesystem::path& folder, config::Task task);
+  PredictionFiles(const std::filesystem::path& folder, config::Task task, const std::string& suffix);
   PredictionFiles(const PredictionFiles&) = delete;
   PredictionFiles& operator=(const PredictionFiles&) = delete;
   ~PredictionFiles();

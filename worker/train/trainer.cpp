@@ -6,6 +6,7 @@
 
 #include "runtime/memory/cpu_allocator.h"
 #include "runtime/zero/engine.h"
+#include "worker/train/early_stopping.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/gradient_step.h"
 #include "worker/train/profiler.h"
@@ -23,12 +24,13 @@ class Trainer {
         total_steps_(rank.workload.total_steps),
         step_(rank.resumed_step),
         streak_(rank.engine->counters().skipped_in_a_row),
-        totals_(rank.resumed_values) {}
+        totals_(rank.resumed_values),
+        stopping_(rank.workload, totals_) {}
 
   std::optional<Results> run() {
     if (rank_.checkpoints) {
       rank_.begin_training({.finished_steps = step_,
-                            .total_steps = std::max(step_, total_steps_),
+                            .total_steps = at_end() ? step_ : total_steps_,
                             .summary = rank_.workload.report_summary(),
                             .tensorboard_dir = job_.tensorboard_dir});
       if (step_ > 0 && step_ >= total_steps_) {
@@ -39,18 +41,15 @@ class Trainer {
       }
     }
     if (job_.eval_on_start && step_ == 0 && total_steps_ > 0 && !run_evaluation()) return std::nullopt;
-    if (best_ != nullptr && step_ > 0 && !judge_step()) return std::nullopt;
-    while (step_ < total_steps_) {
+    const bool judges = best_ != nullptr || stopping_.is_on();
+    if (judges && step_ > 0 && !judge_step()) return std::nullopt;
+    while (!at_end()) {
       take_step();
-      if (!(best_ != nullptr ? end_judged_step() : end_step())) return std::nullopt;
+      if (!(judges ? end_judged_step() : end_step())) return std::nullopt;
     }
+    if (step_ < total_steps_) note_early_stop();
     std::optional<Results> results = finish();
-    if (!results) return std::nullopt;
-    if (rank_.workload.data.test) {
-      std::optional<Results> predicted = predict(rank_, step_, [this] { return interrupts_evaluation(); });
-      if (!predicted) return std::nullopt;
-      results->merge(*predicted);
-    }
+    if (!results || !add_predictions(*results) || !add_mismatched(*results)) return std::nullopt;
     if (!rank_.checkpoints) return results;
     rank_.checkpoints->conclude(/*discard_last=*/saves_only_to_export());
     results->merge(training_results());
@@ -153,7 +152,8 @@ class Trainer {
     return at_end() || !evaluation_is_due() || run_evaluation().has_value();
   }
 
-  /// The evaluation comes first, so that the checkpoint knows whether it is the best.
+  /// The evaluation comes first, so that the checkpoint knows whether it is the best, and how much patience
+  /// is left.
   bool end_judged_step() {
     if (!judge_step()) return false;
     if (save_is_due()) save(/*temporary=*/false);
@@ -162,12 +162,27 @@ class Trainer {
 
   bool judge_step() {
     step_results_.reset();
-    if (best_->has_judged(step_) || !(at_end() || evaluation_is_due())) return true;
+    const bool counts = stopping_.is_on() && !stopping_.has_counted(step_) && evaluation_is_due();
+    const bool ranks = best_ != nullptr && !best_->has_judged(step_) && (at_end() || evaluation_is_due());
+    if (!counts && !ranks) return true;
     step_results_ = run_evaluation();
     if (!step_results_) return false;
+    if (counts) {
+      // Ranks that disagreed by a rounding would stop at different steps.
+      double value = rank_.leads() ? step_results_->at(job_.early_stopping.metric) : 0;
+      rank_.collectives->all_reduce(std::span(&value, 1), comm::Reduction::kSum);
+      stopping_.count(step_, value);
+    }
+    if (!ranks) return true;
     const bool lasting = job_.save.strategy == config::Interval::kBest || at_end() || save_is_due();
     if ((lasting || job_.best.load_at_end) && best_->judge(step_, *step_results_)) save(!lasting);
     return true;
+  }
+
+  void note_early_stop() {
+    rank_.control.note(fmt::format(
+        "training stopped early, after step {} of {}: {}{}", step_, total_steps_, stopping_.reason(),
+        step_ == rank_.resumed_step ? ". To go on, raise early_stopping_patience" : ""));
   }
 
   /// Agrees with the other ranks on what has been asked, and does it. Returns whether to stop.
@@ -191,13 +206,38 @@ class Trainer {
   /// Unset if the job is to stop.
   std::optional<Results> run_evaluation() {
     if (!rank_.workload.data.validation) return Results{};
-    std::optional<Results> results = evaluate(rank_, step_, [this] { return interrupts_evaluation(); });
+    std::optional<Results> results =
+        evaluate(rank_, rank_.workload.data, step_, [this] { return interrupts_evaluation(); });
     if (results && rank_.leads()) rank_.control.report_evaluation(step_, *results);
     return results;
   }
 
+  // These two return false if the job is to stop. Their names for GLUE's files and results are run_glue.py's.
+
+  bool add_predictions(Results& results) {
+    if (!rank_.workload.data.test) return true;
+    const std::string& task = job_.data.dataset.glue_task;
+    std::optional<Results> predicted = predict(rank_, rank_.workload.data, task.empty() ? "" : '_' + task,
+                                               step_, [this] { return interrupts_evaluation(); });
+    if (predicted) results.merge(*predicted);
+    return predicted.has_value();
+  }
+
+  bool add_mismatched(Results& results) {
+    const data::Data* data = rank_.workload.mismatched.get();
+    const auto interrupted = [this] { return interrupts_evaluation(); };
+    const auto add = [&](const std::optional<Results>& more) {
+      for (const auto& [name, value] : more.value_or(Results())) results[name + "_mm"] = value;
+      return more.has_value();
+    };
+    if (data == nullptr) return true;
+    return (!data->validation || add(evaluate(rank_, *data, step_, interrupted))) &&
+           (!data->test || add(predict(rank_, *data, "_mnli-mm", step_, interrupted)));
+  }
+
   void save(bool temporary) {
     rank_.control.enter(Phase::kSaving, step_);
+    stopping_.record(totals_);
     rank_.checkpoints->save(step_, totals_, temporary);
     rank_.policy->note_save();
   }
@@ -220,7 +260,8 @@ class Trainer {
     const bool went_back = job_.best.load_at_end && load_best();
     export_model(went_back);
     // These figures belong to an earlier step, so they are not reported as this one's.
-    if (went_back) return evaluate(rank_, step_, [this] { return interrupts_evaluation(); });
+    if (went_back)
+      return evaluate(rank_, rank_.workload.data, step_, [this] { return interrupts_evaluation(); });
     return step_results_ ? step_results_ : run_evaluation();
   }
 
@@ -271,7 +312,7 @@ class Trainer {
     return due(job_.eval_strategy, job_.eval_steps) && done >= job_.eval_delay;
   }
 
-  bool at_end() const { return step_ >= total_steps_; }
+  bool at_end() const { return step_ >= total_steps_ || stopping_.has_stopped(); }
 
   double epoch() const {
     return static_cast<double>(step_) / static_cast<double>(rank_.workload.sampler->steps_per_epoch());
@@ -305,6 +346,7 @@ class Trainer {
   double last_loss_ = 0;
   /// Running sums over the whole run, carried by its checkpoints.
   LoopValues totals_;
+  EarlyStopping stopping_;
   /// Set if this step has been evaluated in order to judge it.
   std::optional<Results> step_results_;
   Profiler profiler_{rank_};

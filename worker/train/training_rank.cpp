@@ -21,6 +21,7 @@
 #include "worker/rank/device.h"
 #include "worker/train/memory_plan.h"
 #include "worker/train/optimizer_groups.h"
+#include "worker/train/tracker_settings.h"
 
 namespace shardrun::worker {
 namespace {
@@ -155,6 +156,8 @@ void start_up(TrainingRank& rank) {
   if (rank.checkpoints && rank.leads()) {
     write_file_atomically(protocol::memory_table_file(workload.job.output_dir), rank.memory_table + '\n');
   }
+  if (rank.leads() && assignment.command == Command::kTrain && !workload.job.trackers.empty())
+    write_tracker_settings(workload, rank.checkpoints ? run_id(rank.checkpoints->facts()) : "", notify);
 }
 
 }  // namespace shardrun::worker

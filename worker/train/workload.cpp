@@ -10,10 +10,13 @@
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
 #include "runtime/config/keys.h"
+#include "runtime/data/classes.h"
 #include "runtime/models/remote_code.h"
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/zero/engine.h"
 #include "worker/train/chat_files.h"
+#include "worker/train/dataset_files.h"
+#include "worker/train/glue.h"
 #include "worker/train/implementation.h"
 #include "worker/train/scores.h"
 
@@ -88,10 +91,16 @@ void count_steps(Workload& workload) {
   workload.total_steps = job.max_steps > 0 ? job.max_steps : static_cast<std::int64_t>(by_epochs);
 }
 
+std::vector<std::string> scores_of(const config::Job& job, const data::Data& data) {
+  std::vector<std::string> names = score_names(data, job.data);
+  for (const std::string_view name : glue_score_names(job.data.dataset.glue_task)) names.emplace_back(name);
+  return names;
+}
+
 /// Where a metric only guards a checkpoint from pruning, the job can do without it.
 void check_best_metric(config::Job& job, const data::Data& data) {
   if (job.best.metric.empty()) return;
-  const std::vector<std::string> names = score_names(data, job.data);
+  const std::vector<std::string> names = scores_of(job, data);
   if (data.validation && std::ranges::count(names, job.best.metric) > 0) return;
   const std::string cause =
       data.validation ? fmt::format("metric_for_best_model asks for {}, and this job's evaluations give {}",
@@ -110,6 +119,18 @@ std::int64_t packed_tokens(const Workload& workload) {
   const data::Dataset* rows = data.train ? data.train.get() : data.validation.get();
   if (!workload.job.data.packing || data.task != config::Task::kCausalLm || rows == nullptr) return 0;
   return (data.train ? workload.job.batch.micro : workload.job.batch.eval) * rows->max_length();
+}
+
+void check_stopping_metric(const config::Job& job, const data::Data& data) {
+  const std::string& metric = job.early_stopping.metric;
+  if (metric.empty()) return;
+  if (!data.validation)
+    throw InputError("early_stopping_patience counts evaluations, but the job has no validation_file");
+  if (const auto names = scores_of(job, data); std::ranges::count(names, metric) == 0) {
+    throw InputError(
+        "early stopping cannot watch {}, since this job's evaluations give {}; set metric_for_best_model",
+        metric, fmt::join(names, ", "));
+  }
 }
 
 }  // namespace
@@ -224,11 +245,17 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   const bool trains = !job.data.train_file.empty();
   stored.facts.new_head_allowed = trains && job.model.ignore_mismatched_sizes;
   workload.stored_vocab_size = stored.facts.vocab_size;
-  workload.data =
-      options.read_data
-          ? data::load(with_chat_files(job, options.progress, options.notify, options.team, workload.commits),
-                       job.task, stored.facts, workload.tokenizer_folder, options.progress, options.notify)
-          : data::assume(job.data, job.task, stored.facts);
+  DatasetFiles dataset{.config = job.data};
+  if (options.read_data) {
+    dataset = locate_dataset(
+        with_chat_files(job, options.progress, options.notify, options.team, workload.commits), job,
+        data::has_unnamed_classes(stored.facts), options.progress, options.notify, options.team);
+  }
+  workload.commits.insert(dataset.commits.begin(), dataset.commits.end());
+  workload.data = options.read_data ? data::load(dataset.config, job.task, stored.facts,
+                                                 workload.tokenizer_folder, options.progress, options.notify)
+                                    : data::assume(job.data, job.task, stored.facts);
+  workload.mismatched = load_mismatched(workload, dataset, stored.facts, options.progress);
   const data::Data& data = workload.data;
   if (!data.chat.date.empty()) workload.commits[kTemplateDate] = data.chat.date;
   auto& hosted = workload.hosted;
@@ -255,6 +282,7 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
   const config::ModelConfig model = job.model;
   job = config::resolve(source, facts);
   job.model = model;
+  if (workload.data.train) check_stopping_metric(job, workload.data);
   if (workload.data.train) check_best_metric(job, workload.data);
   if (!hosted) workload.model = workload.build_model(options.device, job.model.gradient_checkpointing);
 

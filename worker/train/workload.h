@@ -35,6 +35,8 @@ struct Workload {
   /// Null unless transformers computes the model.
   std::shared_ptr<hosted::Source> hosted;
   data::Data data;
+  /// MNLI's second validation and test rows; otherwise null.
+  std::unique_ptr<data::Data> mismatched;
   std::unique_ptr<models::Model> model;
   std::filesystem::path weights_folder;
   std::filesystem::path tokenizer_folder;

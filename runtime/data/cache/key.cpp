@@ -48,7 +48,8 @@ std::string settings_of(const config::DataConfig& config) {
                 max_seq_length, block_size, max_train, max_eval, max_predict, line_by_line, keep_linebreaks,
                 label_all_tokens, seq2seq.source_prefix, seq2seq.source_lang, seq2seq.target_lang,
                 seq2seq.max_target_length, seq2seq.val_max_target_length, held_out, completion_only_loss,
-                packing, settings_of(chat), default_language_key.empty());
+                packing, settings_of(chat), default_language_key.empty(), dataset.features,
+                dataset.class_names);
 }
 
 std::string facts_of(const ModelFacts& model) {

@@ -110,6 +110,7 @@ bool RecordSource::next(Record& record) {
     if (fresh) reader_ = open_records(files_.paths[file_], options_);
     if (reader_->next(record)) {
       if (options_.earlier_columns.empty()) options_.earlier_columns = record.columns;
+      if (options_.features) record.features = options_.features;
       any_record_ = true;
       return true;
     }

@@ -101,6 +101,8 @@ struct ReadOptions {
   bool needs_labels = false;
   bool may_have_labels = false;
   bool keep_linebreaks = false;
+  /// If set, it takes the place of each file's own Record::features.
+  std::shared_ptr<const std::string> features;
   Progress progress = ignore_progress;
   Notify notify = [](const std::string& /*line*/) {};
 };

@@ -37,6 +37,9 @@ class Checkpoints {
   /// work in the way is an InputError.
   void load(zero::Engine& engine);
 
+  /// On rank 0, after load(): what the run's checkpoints say about it.
+  const RunFacts& facts() const { return identity_->facts(); }
+
   /// Starts to save the engine as it is after `step`, and returns at once, unless the save before is
   /// still under way. Does nothing if that step is already saved. Rank 0 reports the step's metrics first.
   /// A `temporary` checkpoint goes once a later one is whole, and does not count towards save_total_limit.

@@ -20,6 +20,7 @@
 #include "runtime/onnx/trainable_graph.h"
 #include "runtime/optim/schedule.h"
 #include "worker/train/checkpoints/adapter_export.h"
+#include "worker/train/early_stopping.h"
 #include "worker/train/optimizer_groups.h"
 
 namespace shardrun::worker {
@@ -258,6 +259,11 @@ std::vector<std::string> RunIdentity::changes(const checkpoint::Reader& checkpoi
   const RunFacts& facts = checkpoint.manifest().run;
   return TrainingSettings::are_in(facts) ? settings_.changes_from(facts, length)
                                          : rate_changes(checkpoint, run_.job);
+}
+
+bool RunIdentity::has_steps_after(const checkpoint::Reader& checkpoint) const {
+  const Manifest& manifest = checkpoint.manifest();
+  return manifest.step < run_.total_steps && !EarlyStopping(run_, manifest.values).has_stopped();
 }
 
 bool RunIdentity::was_trained_in_place_on_these_rows(const RunFacts& facts) const {

@@ -36,9 +36,7 @@ class RunIdentity {
   /// The settings in which this job differs from the one that saved the checkpoint.
   std::vector<std::string> changes(const checkpoint::Reader& checkpoint,
                                    TrainingSettings::Length length = TrainingSettings::Length::kCounts) const;
-  bool has_steps_after(const checkpoint::Reader& checkpoint) const {
-    return checkpoint.manifest().step < run_.total_steps;
-  }
+  bool has_steps_after(const checkpoint::Reader& checkpoint) const;
 
   /// Throws an InputError that names the obstacle and the way out.
   void check_same_run(const checkpoint::Reader& checkpoint) const;
