@@ -3,6 +3,8 @@
 import csv
 import json
 from itertools import groupby
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from data.probe import GPT2, Refused, load, unpadded, write
@@ -23,6 +25,7 @@ FAMILIES = [
     "smollm2",
     "llama3",
     "llama3_1",
+    "llama3_1_v2",
     "llama3_2",
     "qwen2_5",
     "qwen3",
@@ -117,6 +120,25 @@ def test_ids_and_labels_are_those_of_trl(tmp_path, name):
     assert chats.rows(pairs) == rows_of_trl(chats, pairs)
 
 
+def test_the_published_smollm2_has_the_ids_and_labels_of_trl(tmp_path):
+    import huggingface_hub
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        folder = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"needs {name} from the hub: {error}")
+    rows = as_rows(CHATS)
+    file = write(tmp_path / "a.jsonl", rows)
+    batch = load(file, MODEL | {"vocab_size": len(tokenizer)}, folder, assistant_only_loss=True)["train"]
+    expected = rows_of_trl(
+        SimpleNamespace(folder=tmp_path, tokenizer=tokenizer), rows, assistant_only_loss=True
+    )
+    assert list(zip(unpadded(batch), unpadded(batch, "labels"), strict=True)) == expected
+
+
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3_instruct_2507"])
 def test_tool_calls_are_learnt_and_their_results_are_not(tmp_path, name):
     chats = family(tmp_path, name)
@@ -168,6 +190,12 @@ def test_a_template_that_moves_the_system_prompt(tmp_path):
         chats.tokenizer.decode([label for label in labels if label != -100])
         == " ok</s>[INST]Be brief. ok[/INST] ok</s>"
     )
+
+
+def test_a_template_that_writes_the_system_prompt_only_when_it_asks_for_an_answer(tmp_path):
+    chats = Chats(tmp_path, MOVING_SYSTEM.replace("asked[-1]", "asked[-1] and add_generation_prompt"))
+    assert chats.learnt(CHATS[1]) == [" ok</s>"] * 3
+    assert "some system messages" in chats.load(as_rows(CHATS[1:2]))["notes"][-1]
 
 
 def test_a_turn_that_the_next_role_ends_learns_that_token(tmp_path):

@@ -144,8 +144,12 @@ def omissions(template: Template, conversation: Conversation, text: str) -> list
                 notes.append(
                     "the chat template leaves out the reasoning of some turns, so that is not learnt"
                 )
-        elif role not in USUAL_ROLES and isinstance(content, str) and content.strip() not in text:
-            if role != "system":
+        elif role not in USUAL_ROLES:
+            kept = not isinstance(content, str) or content.strip() in text
+            if role == "system":
+                notes += [] if kept else ["the chat template leaves out or rewrites some system messages"]
+            elif kept:
+                notes.append("some messages have a role other than system, user, assistant and tool")
+            else:
                 raise Refusal(f"the chat template leaves out the role {shown(role)}; use user or assistant")
-            notes.append("the chat template leaves out or rewrites the system message of some rows")
     return notes

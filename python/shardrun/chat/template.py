@@ -19,6 +19,8 @@ Span = tuple[int, int]
 # These noncharacters stand around the output of a generation block, until its place has been read off.
 OPENING = "\ufdd0\ufdef\ufdd0"
 CLOSING = "\ufdd0\ufdef\ufdd1"
+# Such as <|im_end|>, [INST] or <｜User｜>.
+TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 # The texts of a trial chat. A template that changes the case of letters leaves them alone.
 QUESTION = "40172 95"
 REPLY = "58361 27"
@@ -146,9 +148,19 @@ class Template:
         return QUESTION in text and REPLY in text and not re.search(f"['\"]({QUESTION}|{REPLY})['\"]", text)
 
     @cached_property
-    def ending(self) -> str:
-        """What follows the text of the last answer."""
+    def _after_answer(self) -> str:
         text = self._sample(str if self.takes_strings or not self.takes_parts else as_parts)
         if text and REPLY not in text:
             raise Refusal("leaves out the assistant's answer, so there is nothing to learn")
         return text.rpartition(REPLY)[2]
+
+    @cached_property
+    def unasked_prompt(self) -> str:
+        """The generation prompt of a template that always writes one, as an early one of Llama 3.1 does."""
+        rest = re.sub(rf"\A\s*({TAG})?\s*", "", self._after_answer)
+        return rest if re.search("assistant|model", rest, re.IGNORECASE) else ""
+
+    @property
+    def ending(self) -> str:
+        """What ends the last answer."""
+        return self._after_answer.removesuffix(self.unasked_prompt)

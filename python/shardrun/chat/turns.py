@@ -13,12 +13,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardrun.chat.fitting import function_of, is_parts, with_function
-from shardrun.chat.template import Message, Refusal, Span, Template, TemplateFailure
+from shardrun.chat.template import TAG, Message, Refusal, Span, Template, TemplateFailure
 
 # Digits pass unchanged through filters of case and of JSON.
 ANCHOR = re.compile(r"7304918265(\d{7})5628194037")
-# Such as <|im_end|>, [INST] or <｜User｜>.
-TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 OPEN_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
 LONGEST_TAG = 64
 
@@ -90,17 +88,10 @@ class Turns:
     def start(self, index: int) -> int:
         """Where the assistant would begin to write, after this many messages."""
         for messages, anchor in self._attempts(index - 1) if index > 0 else ():
-            try:
-                prompt = self._tail(messages[:index], anchor, prompting=True)
-                agreed = agreement(prompt, self._text[anchor or 0 :])
-                # A generation prompt may open a block of reasoning that the turn does not have.
-                if agreed == len(prompt) or agreed >= agreement(self._tail(messages[:index], anchor), prompt):
-                    start = (anchor or 0) + agreed
-                    # Where the turn has no reasoning, the space in that block is all the template's.
-                    written = self._after_space(start)
-                    return written if self._text.startswith("</think>", written) else start
-            except (TemplateFailure, LookupError):
-                continue
+            if (start := self._prompt_end(messages[:index], anchor)) is not None:
+                # Where the turn has no reasoning, the space in that block is all the template's.
+                written = self._after_space(start)
+                return written if self._text.startswith("</think>", written) else start
         # If the assistant speaks first, there may be no prompt, and the turn starts with its content.
         message = self._messages[index]
         if isinstance(message.get("content"), str) and not any(
@@ -111,12 +102,26 @@ class Turns:
                 return positions[index]
         raise self._lost("starts", index)
 
+    def _prompt_end(self, messages: list[Message], anchor: int | None) -> int | None:
+        """None if the whole text differs from that of these messages before their generation prompt."""
+        try:
+            prompt = self._tail(messages, anchor, prompting=True)
+            agreed = agreement(prompt, self._text[anchor or 0 :])
+            if agreed < len(prompt):
+                # A generation prompt may open a block of reasoning that the turn does not have.
+                unprompted = self._tail(messages, anchor)
+                if agreed < (len(unprompted) if anchor is None else agreement(unprompted, prompt)):
+                    return None
+        except (TemplateFailure, LookupError):
+            return None
+        return (anchor or 0) + agreed
+
     def _end(self, index: int) -> int:
         if index == len(self._messages) - 1:
-            return len(self._text)
+            return len(self._text.removesuffix(self._template.unasked_prompt))
         for messages, anchor in self._attempts(index):
             try:
-                turn = self._tail(messages[: index + 1], anchor)
+                turn = self._tail(messages[: index + 1], anchor).removesuffix(self._template.unasked_prompt)
             except (TemplateFailure, LookupError):
                 continue
             agreed = agreement(turn, self._text[anchor or 0 :])
