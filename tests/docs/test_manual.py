@@ -8,6 +8,9 @@ never run. A comment on the line before a block changes what happens to it:
     <!-- needs: Slurm -->    It runs on a cluster of two nodes, as does a block that `needs: ssh`.
     <!-- file: NAME -->      It is saved under that name, for the commands below it.
     <!-- prints -->          The block before it must print these lines in order. `...` stands for any text.
+
+Tiny models stand in for those of the hub. `<!-- the real model prints -->` is checked only if
+SHARDRUN_TEST_REAL_MODELS is set, which takes a download and a minute or two.
 """
 
 import json
@@ -20,7 +23,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+import huggingface_hub
 import pytest
+from support import chats, models
 from support.hosts import Host, network, start_sshd
 from support.jobs import DEADLINE, ROOT
 from support.slurm import Slurm
@@ -28,9 +33,13 @@ from support.slurm import Slurm
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 README = ROOT / "README.md"
 TUTORIALS = ROOT / "docs/tutorials"
+CHAT_TUTORIAL = TUTORIALS / "teach-a-chat-model.md"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FENCE = re.compile(r"(?:^<!-- ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 CLUSTERS = ("Slurm", "ssh")
-REMARK = re.compile(rf"|prints|not run: .+|exit code: \d+|file: \S+|needs: ({'|'.join(CLUSTERS)})")
+REMARK = re.compile(
+    rf"|(the real model )?prints|not run: .+|exit code: \d+|file: \S+|needs: ({'|'.join(CLUSTERS)})"
+)
 LANGUAGES = {"sh", "console", "text", "json", "yaml", "python", "cpp", "cmake"}
 
 # The caller has built everything and entered the environment, and is itself scripts/test.
@@ -60,10 +69,10 @@ class Block:
         return value if name == key else ""
 
 
-def blocks(page: Path) -> list[Block]:
+def blocks(page: Path, real_model: bool = False) -> list[Block]:
     found = [Block(*parts) for parts in FENCE.findall(page.read_text())]
     for command, output in pairwise(found):
-        if output.remark == "prints":
+        if output.remark == "prints" or (real_model and output.remark == "the real model prints"):
             assert command.runs, f"no command prints:\n{output.text}"
             command.prints = output.text
     return found
@@ -118,6 +127,14 @@ def run(block: Block, folder: Path, host: Host | None = None) -> None:
     check_output(block.prints, done.stdout)
 
 
+def run_blocks(found: list[Block], folder: Path) -> None:
+    for block in found:
+        if name := block.value_of("file"):
+            (folder / name).write_text(block.text)
+        elif block.runs and not block.value_of("needs") and block != quick_start():
+            run(block, folder)
+
+
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """After the quick start, whose model also stands in for those of the hub."""
@@ -152,11 +169,21 @@ def test_commands_run(page: Path, checkout: Path, tmp_path: Path) -> None:
     # A tutorial may not count on the quick start's results.
     ignored = shutil.ignore_patterns("out") if page.parent == TUTORIALS else None
     folder = shutil.copytree(checkout, tmp_path / "checkout", ignore=ignored)
-    for block in blocks(page):
-        if name := block.value_of("file"):
-            (folder / name).write_text(block.text)
-        elif block.runs and not block.value_of("needs") and block != quick_start():
-            run(block, folder)
+    if page == CHAT_TUTORIAL:
+        models.pretrained(
+            folder / CHAT_MODEL, "llama", "causal_lm", vocab_size=420, max_position_embeddings=256
+        )
+        chats.save_tokenizer(folder / CHAT_MODEL, chats.template_file("smollm2").read_text())
+    run_blocks(blocks(page), folder)
+
+
+@pytest.mark.skipif("SHARDRUN_TEST_REAL_MODELS" not in os.environ, reason="needs SHARDRUN_TEST_REAL_MODELS")
+def test_the_chat_tutorial_teaches_the_real_model(tmp_path: Path) -> None:
+    huggingface_hub.snapshot_download(
+        CHAT_MODEL, allow_patterns=["*config.json", "*token*.json", "model.safetensors"]
+    )
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    run_blocks(blocks(CHAT_TUTORIAL, real_model=True), tmp_path)
 
 
 @pytest.mark.parametrize("launcher", CLUSTERS)
