@@ -184,8 +184,9 @@ void Coordinator::hear(WorkerState& worker, const protocol::Heartbeat& beat) {
       generation_.longest_standstill = std::max(generation_.longest_standstill, standstill);
   }
   // A worker that goes back to its start is about to replace its program, and then joins again.
-  if (beat.position.phase == protocol::Phase::kStarting && worker.beat.position.phase != beat.position.phase &&
-      beat.moves > worker.beat.moves && !runs_program()) {
+  if (beat.position.phase == protocol::Phase::kStarting &&
+      worker.beat.position.phase != beat.position.phase && beat.moves > worker.beat.moves &&
+      !runs_program()) {
     worker.joined = false;
   }
   worker.beat = beat;

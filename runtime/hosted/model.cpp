@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 
+#include <ATen/Context.h>
 #include <ATen/ops/binary_cross_entropy_with_logits.h>
 #include <ATen/ops/zeros.h>
 #include <nlohmann/json.hpp>
@@ -28,6 +30,13 @@ bool predicts_words(Task task) {
 }
 
 bool labels_tokens(Task task) { return predicts_words(task) || task == Task::kTokenClassification; }
+
+/// The caller seeds only the device's generator, and LayerDrop draws on the host.
+void seed_host_like(c10::Device device) {
+  at::Generator host = at::globalContext().defaultGenerator(c10::kCPU);
+  const std::lock_guard lock(host.mutex());
+  host.set_current_seed(at::globalContext().defaultGenerator(device).current_seed());
+}
 
 models::Output multi_label_loss(const at::Tensor& logits, const data::Batch& batch) {
   const at::Tensor targets = ops::upload(batch.targets, logits.device()).view_as(logits);
@@ -76,6 +85,7 @@ models::Output Model::run(const data::Batch& batch, bool training) {
 
   Tensors tensors = inputs_of(batch);
   if (labels_tokens(task)) tensors["positions"] = ops::upload(tokens.positions, options_.device);
+  if (training && !options_.device.is_cpu()) seed_host_like(options_.device);
   call(object_, "forward", {{"training", training}}, &tensors);
 
   models::Output output;
@@ -107,7 +117,6 @@ models::Output Model::forward(const data::Batch& batch, bool training) {
 }
 
 void Model::probe(const Notify& notify) {
-  if (options_.task != Task::kCausalLm) return;
   const json found = call(object_, "probe", json::object());
   separable_length_ = found.at("separable_length");
   if (found.at("sees_ahead")) {
@@ -162,9 +171,10 @@ models::Arithmetic Model::arithmetic(std::int64_t /*length*/) const {
 
 StateReader Model::initial_weights(const models::WeightOptions& options, const Notify& notify) const {
   if (checkpoint::ModelWeights::exist(options.folder)) {
-    const json notes =
-        call(object_, "check_weights",
-             {{"trains", options.trains}, {"given", options.given}, {"ignore_mismatched_sizes", options.ignore_mismatched_sizes}});
+    const json notes = call(object_, "check_weights",
+                            {{"trains", options.trains},
+                             {"given", options.given},
+                             {"ignore_mismatched_sizes", options.ignore_mismatched_sizes}});
     for (const json& note : notes.at("notes")) notify(note);
   } else {
     // This decides whether the folder is meant to train from scratch.
@@ -184,6 +194,8 @@ StateReader Model::initial_weights(const models::WeightOptions& options, const N
 models::StoredNames Model::stored_names() const {
   return call(object_, "stored_names", json::object()).at("names");
 }
+
+json Model::adapted_parameters() const { return call(object_, "adapted_parameters", json::object()); }
 
 Tensors Model::buffers() const {
   Tensors tensors;

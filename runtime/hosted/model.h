@@ -27,7 +27,8 @@ class Model final : public models::Model {
   std::int64_t activation_bytes(std::int64_t rows, std::int64_t length, bool training) const override;
   models::Arithmetic arithmetic(std::int64_t length) const override;
 
-  /// Once the model has its weights: a forward pass that finds whether split() would change its loss.
+  /// Once the model has its weights: a forward pass that finds whether split() would change its loss, and
+  /// whether the logits of the labelled tokens can be computed alone. Until then it does neither.
   void probe(const Notify& notify);
   /// Batches whose losses add up to this one's, each for a pass of its own. Packed rows are very uneven, and
   /// transformers computes padding like any token, so they are grouped by length.
@@ -38,6 +39,10 @@ class Model final : public models::Model {
   /// As models::stored_names(). The list is empty for a constant, and for a parameter that is stored in
   /// another layout.
   models::StoredNames stored_names() const;
+
+  /// PEFT adapts fused experts and their routers as parameters, not as modules. If it has done so, this has
+  /// the fields of adapter_config.json under "config", and by parameter the "edits" of the export's plan.
+  nlohmann::json adapted_parameters() const;
 
   /// The tensors of the state_dict that are no parameters. Each rank has them whole.
   Tensors buffers() const;

@@ -54,16 +54,16 @@ json settings_of(const std::optional<config::LoraConfig>& lora) {
 
 }  // namespace
 
-Source::Source(const config::ModelConfig& model, const std::filesystem::path& config_file,
-               const std::string& commit, const std::string& reason) {
+Source::Source(const config::ModelConfig& model, const Options& options) {
   const json reply = call(0, "open_source",
-                          {{"reason", reason},
-                           {"file", config_file.string()},
-                           {"text", read_json_file(config_file)},
+                          {{"reason", options.reason},
+                           {"attention", options.attention},
+                           {"file", options.config_file.string()},
+                           {"text", read_json_file(options.config_file)},
                            {"overrides", model.config_overrides},
                            {"trusted", model.trust_remote_code},
                            {"repository", model.config_name.empty() ? model.name_or_path : model.config_name},
-                           {"revision", commit.empty() ? model.revision : commit},
+                           {"revision", options.commit.empty() ? model.revision : options.commit},
                            {"cache_dir", std::string(model.cache_dir)}});
   object_ = reply.at("object");
   stored_ = description_in(call(object_, "describe", json::object()));
@@ -81,7 +81,7 @@ models::Description Source::fit(Task task, const std::vector<std::string>& label
   const json reply =
       call(object_, "fit", {{"task", task_name(task)}, {"fields", fields}, {"vocab_size", vocab_size}});
   is_decoder_ = reply.at("is_decoder");
-  code_ = reply.at("code");
+  files_ = reply.at("files");
   return description_in(reply);
 }
 

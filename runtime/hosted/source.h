@@ -18,9 +18,17 @@ namespace shardrun::hosted {
 /// InputError.
 class Source {
  public:
-  /// `commit` is that of a model on the hub. `reason` says why no built-in model is used.
-  Source(const config::ModelConfig& model, const std::filesystem::path& config_file,
-         const std::string& commit, const std::string& reason);
+  struct Options {
+    std::filesystem::path config_file;
+    /// Why no built-in model is used.
+    std::string reason;
+    /// That of a model on the hub.
+    std::string commit;
+    /// attn_implementation; empty for the model's default.
+    std::string attention;
+  };
+
+  Source(const config::ModelConfig& model, const Options& options);
 
   /// Checks that the model can do the task, if one is given.
   models::Description description(std::optional<config::Task> task) const;
@@ -34,14 +42,14 @@ class Source {
 
   /// Whether a token sees only those before it, so that a classifier reads a row's last one.
   bool is_decoder() const { return is_decoder_; }
-  /// The model's own Python files, under trust_remote_code.
-  const std::map<std::string, std::string>& code() const { return code_; }
+  /// What else the export needs: a processor's settings, and the model's own code under trust_remote_code.
+  const std::map<std::string, std::string>& files() const { return files_; }
 
  private:
   int object_ = 0;
   models::Description stored_;
   bool is_decoder_ = false;
-  std::map<std::string, std::string> code_;
+  std::map<std::string, std::string> files_;
 };
 
 }  // namespace shardrun::hosted

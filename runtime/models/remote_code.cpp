@@ -40,7 +40,8 @@ void check_remote_code(const std::filesystem::path& file, config::Task task, boo
   if (own.empty()) return;
   if (trusted) {
     throw InputError(
-        "trust_remote_code is true, and the auto_map of {} names {}, but `shardrun train` runs no tokenizer's "
+        "trust_remote_code is true, and the auto_map of {} names {}, but `shardrun train` runs no "
+        "tokenizer's "
         "own code. Set tokenizer_name to a tokenizer that needs none, or remove the key",
         file.string(), own);
   }

@@ -1,12 +1,16 @@
-"""A plain loop over a model of transformers and PEFT, with the model's own loss, and a job to compare it with."""
+"""A plain loop over transformers and PEFT, with the model's own loss, and a job to compare with it."""
+
+import os
 
 import pytest
 import torch
+from shardrun.worker import lora
 from support import reference, tiny
 from support.jobs import Job, random_rows, write_rows
 from support.parity import FP32_TOLERANCE, tight_zero
 
-from shardrun.worker import lora
+# Each rank spends seconds on importing transformers, so most jobs run only if asked.
+sweep = pytest.mark.skipif(not os.environ.get("SHARDRUN_SWEEP"), reason="runs under SHARDRUN_SWEEP=1")
 
 STEPS = 3
 RATE = 0.05
@@ -120,6 +124,10 @@ class Case:
         job, run = self.job.train(**options), self.plain_run()
         assert job.metrics("loss") == pytest.approx(run.losses, rel=tolerance)
         assert job.metrics("grad_norm") == pytest.approx(run.norms, rel=tolerance)
-        weights = {name: one.detach() for name, one in self.exported().named_parameters() if name in run.final}
+        weights = {
+            name: one.detach() for name, one in self.exported().named_parameters() if name in run.final
+        }
         errors = reference.errors_of(weights, run)
-        assert max(errors.values()) <= tolerance, {name: one for name, one in errors.items() if one > tolerance}
+        assert max(errors.values()) <= tolerance, {
+            name: one for name, one in errors.items() if one > tolerance
+        }

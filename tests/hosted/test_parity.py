@@ -1,25 +1,28 @@
-"""Jobs on models that are not built in follow a plain loop over transformers and PEFT.
-
-Each rank spends seconds on importing transformers, so the wide sweep runs only under SHARDRUN_SWEEP=1.
-"""
-
-import os
+"""Jobs on models that are not built in follow a plain loop over transformers and PEFT."""
 
 import pytest
-from hosted.plain_loop import Case
+from hosted.plain_loop import Case, sweep
 
-sweep = pytest.mark.skipif(not os.environ.get("SHARDRUN_SWEEP"), reason="set SHARDRUN_SWEEP=1")
 PACKED, LORA, RECOMPUTED = {"packing": True}, {"use_peft": True}, {"gradient_checkpointing": True}
 ROUTER_LOSS = {"changes": {"output_router_logits": True, "router_aux_loss_coef": 0.1}}
 
 QUICK = [
     ("mixtral", "causal_lm", 3, 2, ROUTER_LOSS | RECOMPUTED),
+    ("qwen3_moe", "causal_lm", 3, 1, LORA | PACKED),
 ]
 WIDE = [
-    ("gemma2", "causal_lm", 0, 1, {}),
-    ("mamba", "causal_lm", 3, 2, {}),
+    ("gemma2", "causal_lm", 0, 3, PACKED),
+    ("gemma3", "causal_lm", 3, 1, LORA | {"lora_target_modules": ["q_proj", "v_proj"]}),
+    ("mamba", "causal_lm", 3, 2, PACKED),
+    ("jamba", "causal_lm", 2, 1, PACKED | RECOMPUTED),
+    ("glm4_moe", "causal_lm", 1, 2, {}),
+    ("gpt_oss", "causal_lm", 2, 1, {}),
+    ("phi3", "causal_lm", 1, 1, LORA),
+    ("gpt_neox", "classification", 2, 1, LORA),
     ("modernbert", "masked_lm", 2, 2, {}),
-    ("gemma3", "causal_lm", 3, 1, {}),
+    ("electra", "regression", 0, 1, {}),
+    ("t5", "seq2seq", 3, 3, {}),
+    ("bart", "seq2seq", 0, 1, LORA),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Makes a tiny model of any type that transformers has, by shrinking the sizes in its default configuration."""
+"""Makes a tiny model of any type that transformers has, by shrinking its default configuration."""
 
 import re
 

@@ -52,6 +52,15 @@ def test_it_needs_only_pytorch_and_numpy():
     assert sorted(metadata.requires("shardrun")) == ["numpy", "torch"]
 
 
+def test_a_model_that_is_not_built_in_trains(tmp_path):
+    sizes = {"hidden_size": 8, "n_layer": 1, "n_head": 2, "vocab_size": 101}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bloom"} | sizes))
+    rows = write_rows(tmp_path / "rows.jsonl", random_rows(8))
+    flags = ["--train_file", rows, "--max_steps", 2, "--device", "cpu", "--output_dir", tmp_path / "out"]
+    assert "bloom of transformers" in shardrun("train", "--model_name_or_path", tmp_path, *flags)
+    assert len(losses(tmp_path / "out")) == 2
+
+
 def test_no_binary_seeks_libraries_outside_the_package():
     root = Path(importlib.util.find_spec("_shardrun").origin).parent
     binaries = [*root.glob("bin/*"), *root.glob("**/*.so")]

@@ -7,6 +7,7 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
 #include "runtime/base/text.h"
@@ -97,7 +98,9 @@ void note_idle_names(Workload& run) {
           fmt::format("{} has names without effect in this model: {}", key, some_of(names)));
   };
   const Names adapted = adapted_modules(run);
-  note("lora_target_modules", models::has_target_pattern(lora) ? Names() : lora.target_modules,
+  // PEFT takes the old names of experts' layers for those of the fused parameters.
+  const bool renames = run.hosted && !run.hosted_model()->adapted_parameters().at("edits").empty();
+  note("lora_target_modules", renames || models::has_target_pattern(lora) ? Names() : lora.target_modules,
        [&](const std::string& ending) {
          return std::ranges::any_of(adapted,
                                     [&](const std::string& name) { return models::ends_in(name, ending); });

@@ -198,7 +198,7 @@ checkpoint::Attachments attachments_of(const Workload& workload, const Notify& n
     if (std::filesystem::exists(stored))
       files[kGenerationFile] = stored_generation_config(workload, config, notify).dump(2) + "\n";
   }
-  if (workload.hosted) files.insert(workload.hosted->code().begin(), workload.hosted->code().end());
+  if (workload.hosted) files.insert(workload.hosted->files().begin(), workload.hosted->files().end());
   if (tokenizer.ids) align_config(workload, *tokenizer.ids, config);
   files[checkpoint::kConfigFile] = config.dump(2) + "\n";
   return files;

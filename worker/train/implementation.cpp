@@ -18,11 +18,15 @@ std::shared_ptr<hosted::Source> open_hosted(const config::Job& job, const ModelF
   const config::ModelConfig& model = job.model;
   if (model.implementation == Implementation::kBuiltIn)
     throw InputError("{}, or remove model_impl so that transformers computes the model", reason);
-  const auto commit =
-      files.commits.find((model.config_name.empty() ? model.name_or_path : model.config_name) + '@' +
-                         model.revision);
-  return std::make_shared<hosted::Source>(model, files.config,
-                                          commit == files.commits.end() ? "" : commit->second, reason);
+  const auto commit = files.commits.find(
+      (model.config_name.empty() ? model.name_or_path : model.config_name) + '@' + model.revision);
+  hosted::Source::Options options{.config_file = files.config, .reason = reason};
+  if (commit != files.commits.end()) options.commit = commit->second;
+  for (const config::Setting& setting : job.settings) {
+    if (setting.key == "attn_implementation" && setting.origin != config::Origin::kDefault)
+      options.attention = setting.value;
+  }
+  return std::make_shared<hosted::Source>(model, options);
 }
 
 /// Empty if the built-in models can do the task.
@@ -77,9 +81,10 @@ std::shared_ptr<hosted::Source> host_for_task(const config::Job& job, const Mode
   std::string reason = task_obstacle(task);
   if (const std::string own = models::remote_class(files.config, task);
       job.model.trust_remote_code && !own.empty()) {
-    reason = fmt::format("{} names {} in its auto_map, and no built-in model runs that; remove "
-                         "trust_remote_code",
-                         files.config.string(), own);
+    reason = fmt::format(
+        "{} names {} in its auto_map, and no built-in model runs that; remove "
+        "trust_remote_code",
+        files.config.string(), own);
   }
   return reason.empty() ? nullptr : open_hosted(job, files, reason);
 }

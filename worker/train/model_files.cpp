@@ -80,7 +80,15 @@ class Locator {
     // A cache that transformers filled knows of this file only for a model that generates.
     if (generates(files.config)) open(name).fetch({kGenerationFile});
     open(name).fetch_if_reachable({kGenerationFile});
+    if (has_other_media(files.config)) {
+      open(name).fetch_if_reachable(
+          {"preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"});
+    }
     return files;
+  }
+
+  static bool has_other_media(const fs::path& config) {
+    return fs::is_regular_file(config) && read_json_file(config).find("\"text_config\"") != std::string::npos;
   }
 
   static bool generates(const fs::path& config) {

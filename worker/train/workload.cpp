@@ -175,11 +175,10 @@ std::string Workload::summary() const {
   const std::string precision = config::name_of(job.engine.precision);
   const std::string task = config::name_of(data.task);
   const std::int64_t frozen = parameter_numel() - parameter_numel(/*trained_only=*/true);
-  std::string line =
-      fmt::format("{} with {} parameters{}, in {} at stage {}; task {}",
-                  description.model_type + (hosted ? " of transformers" : ""),
-                  format_count(parameter_numel()), frozen > 0 ? " (" + format_count(frozen) + " frozen)" : "",
-                  precision, job.engine.zero.stage, task);
+  std::string line = fmt::format(
+      "{} with {} parameters{}, in {} at stage {}; task {}",
+      description.model_type + (hosted ? " of transformers" : ""), format_count(parameter_numel()),
+      frozen > 0 ? " (" + format_count(frozen) + " frozen)" : "", precision, job.engine.zero.stage, task);
   if (const auto& train = data.train) {
     line += fmt::format("; {} training samples, {} a step, {} steps", train->size(), job.batch.global,
                         total_steps);

@@ -1,7 +1,7 @@
 """Estimates what a pass of a model takes in memory and in arithmetic.
 
-Memory is measured in a pass over one short row on the meta device, which computes nothing. Each tensor's shape
-then says what it grows with.
+Memory is measured in a pass over one short row on the meta device, which computes nothing. Each tensor's
+shape then says what it grows with.
 """
 
 import weakref
@@ -43,7 +43,9 @@ class _FusedAttention(torch.autograd.Function):
 def _fused_attention(on_cpu: bool) -> Iterator[None]:
     plain = nn.functional.scaled_dot_product_attention
 
-    def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, **rest: Any) -> Any:
+    def attend(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, **rest: Any
+    ) -> Any:
         if on_cpu and (dropout_p > 0 or getattr(attn_mask, "requires_grad", False)):
             return plain(query, key, value, attn_mask, dropout_p, **rest)
         mask = attn_mask if attn_mask is None else attn_mask.to(query.dtype)
@@ -58,7 +60,8 @@ def _fused_attention(on_cpu: bool) -> Iterator[None]:
 
 def _without_values(operator: Any, arguments: Any, options: Any) -> Any:
     """Stands in for the operators whose results depend on values."""
-    first, kind = arguments[0] if arguments else None, operator.overloadpacket
+    first: Any = arguments[0] if arguments else None
+    kind = operator.overloadpacket
     if not getattr(first, "is_meta", False):
         return operator(*arguments, **options)
     if kind in (_aten._local_scalar_dense, _aten.equal):
@@ -77,7 +80,9 @@ class _Peaks(TorchDispatchMode):
     def __init__(self, model: Any, length: int, words: int, in_chunks: bool) -> None:
         super().__init__()
         self._length, self._words, self._in_chunks = length, words, in_chunks
-        self._weight_shapes = {tuple(sorted(weight.shape)) for weight in model.parameters() if weight.dim() > 1}
+        self._weight_shapes = {
+            tuple(sorted(weight.shape)) for weight in model.parameters() if weight.dim() > 1
+        }
         self._known = {tensor.untyped_storage()._cdata for tensor in (*model.parameters(), *model.buffers())}
         self._live: Footprint = dict.fromkeys(_KINDS, 0)
         self.peaks = self._live.copy()
@@ -123,7 +128,7 @@ def _measured(model: Any, task: str, training: bool, on_cpu: bool) -> Footprint:
     labelled = {} if task in TASKS_OF_ROWS else {"labels": ids, "positions": ids[0]}
     peaks = _Peaks(model, length, number(text, "vocab_size"), chunk > 0)
     with _fused_attention(on_cpu), torch.set_grad_enabled(training), torch.random.fork_rng(devices=[]), peaks:
-        result = next(iter(passes.run(input_ids=ids, **labelled).values()))
+        result = next(iter(passes.run(selects=True, input_ids=ids, **labelled).values()))
         if training:
             # The worker's loss overwrites the logits with their gradient.
             result.backward(result.detach())

@@ -72,7 +72,9 @@ class InitialValues:
             if type(modules[-1]).__module__.startswith("torch.") and hasattr(modules[-1], "reset_parameters"):
                 modules[-1].reset_parameters()
             for depth in reversed(range(len(modules))):
-                models = [one for one in modules[: depth + 1] if isinstance(one, transformers.PreTrainedModel)]
+                models = [
+                    one for one in modules[: depth + 1] if isinstance(one, transformers.PreTrainedModel)
+                ]
                 models[-1]._init_weights(modules[depth])
 
     def _from_constructor(self, name: str, shape: torch.Size) -> torch.Tensor:

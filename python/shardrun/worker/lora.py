@@ -22,7 +22,8 @@ _FACTOR = re.compile(r"\.(lora_(?:embedding_)?[AB])\.default\b")
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save\.default)(?=\.)")
 
 
-def inject(model: Any, task: str, settings: dict[str, Any]) -> None:
+def inject(model: Any, task: str, settings: dict[str, Any]) -> Any:
+    """Returns the configuration as PEFT has completed it."""
     import peft
 
     targets = settings["target_modules"]
@@ -35,12 +36,36 @@ def inject(model: Any, task: str, settings: dict[str, Any]) -> None:
     try:
         with torch.device("meta"):
             config = peft.LoraConfig(task_type=_TASK_TYPES.get(task), **settings)
-            peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+            return peft.get_peft_model(model, config, autocast_adapter_dtype=False).peft_config["default"]
     except ValueError as error:
+        advice = "Set lora_target_modules to the ends of its linear layers' names, or to all-linear"
+        if "lora_dropout" in str(error):
+            advice = "Set lora_dropout to 0, or leave the experts out of lora_target_modules"
+        cause = str(error).splitlines()[0][:300].rstrip(".")
         raise InputError(
-            f"PEFT cannot adapt this {model.config.model_type} model: {str(error).splitlines()[0][:300]} "
-            "Set lora_target_modules to the ends of its linear layers' names, or to all-linear"
+            f"PEFT cannot adapt this {model.config.model_type} model: {cause}. {advice}"
         ) from error
+
+
+def adapted_parameters(model: Any, config: Any) -> dict[str, Any]:
+    """As hosted::Model::adapted_parameters."""
+    edits = {}
+    for path, layer in model.named_modules():
+        if type(layer).__name__ != "ParamWrapper":
+            continue
+        edit = {
+            "kind": "lora",
+            "tensors": [f"{path}.lora_A.weight", f"{path}.lora_B.weight"],
+            "scale": layer.scaling["default"],
+            "experts": layer.num_experts,
+            "transposed": layer.num_experts > 1 and not getattr(layer, "_did_swap_in_out_features", False),
+        }
+        edits[plain_name(f"{path}.{layer.parameter_name}")] = [edit]
+    if not edits:
+        return {"config": {}, "edits": {}}
+    targets = {key: sorted(getattr(config, key)) for key in ("target_modules", "target_parameters")}
+    patterns = {key: getattr(config, key) for key in ("rank_pattern", "alpha_pattern")}
+    return {"config": targets | patterns, "edits": edits}
 
 
 def plain_name(name: str) -> str | None:

@@ -74,7 +74,9 @@ class Model:
     ) -> None:
         self._source, self._adapter, self._seed, self._folder = source, adapter, seed, Path(folder)
         self._device, self._dtype = torch.device(device), _DTYPES[dtype]
-        self._recomputes = gradient_checkpointing
+        self._recomputes, self._adapter_config = gradient_checkpointing, None
+        # Until Python has used a GPU, recomputation does not restore its random state.
+        torch.empty(0, device=self._device)
         self._model = model = source.skeleton(dtype=self._dtype)
         self._weights = Weights(model, source, self._folder, seed, grown)
         self._adapt(model)
@@ -89,7 +91,7 @@ class Model:
     def _adapt(self, model: Any) -> None:
         _freeze_other_media(model)
         if self._adapter is not None:
-            lora.inject(model, self._source.task, self._adapter)
+            self._adapter_config = lora.inject(model, self._source.task, self._adapter)
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.to(self._dtype)
@@ -165,7 +167,9 @@ class Model:
         return {"notes": self._weights.check(trains, set(given), ignore_mismatched_sizes)}
 
     def stored_names(self) -> dict[str, Any]:
-        found = {name: self._weights.stored_names(name) for name in self._parameters if not lora.is_factor(name)}
+        found = {
+            name: self._weights.stored_names(name) for name in self._parameters if not lora.is_factor(name)
+        }
         return {"names": {name: pieces for name, pieces in found.items() if pieces is not None}}
 
     def read_weight(self, name: str, begin: int, numel: int) -> dict[str, Any]:
@@ -180,9 +184,14 @@ class Model:
             )
         return {"values": values.float().contiguous()}
 
+    def adapted_parameters(self) -> dict[str, Any]:
+        return lora.adapted_parameters(self._model, self._adapter_config)
+
     def buffers(self) -> dict[str, Any]:
         """They are looked up each time, since a module may put a new tensor in a buffer's place."""
-        return {plain: self._model.get_parameter_or_buffer(name).detach() for plain, name in self._buffers.items()}
+        return {
+            plain: self._model.get_parameter_or_buffer(name).detach() for plain, name in self._buffers.items()
+        }
 
     def _begin_pass(self, training: bool) -> None:
         if self._mode is None:
@@ -195,15 +204,15 @@ class Model:
         if self._mode != training:
             self._model.train(training)
             self._mode = training
-        if self._device.type == "cuda":
-            # The worker seeds only the device's generator, and LayerDrop draws on the CPU.
-            torch.default_generator.manual_seed(torch.cuda.initial_seed())
         pointer_scopes.end_at_engine_call()
 
-    @torch.no_grad()
     def probe(self) -> dict[str, Any]:
         self._begin_pass(training=False)
-        sees_ahead, sees_padding = self._passes.probe(self._device, 1e-4 if self._dtype.itemsize == 4 else 0.1)
+        sees_ahead = sees_padding = False
+        with torch.no_grad():
+            self._source.selects = self._passes.can_select(self._device, self._dtype)
+            if self._source.task == "causal_lm":
+                sees_ahead, sees_padding = self._passes.dependence(self._device, self._dtype)
         pointer_scopes.end_at_engine_call()
         # An auxiliary loss is no sum over rows.
         whole = sees_ahead or sees_padding or self._passes.has_own_loss
@@ -211,7 +220,7 @@ class Model:
 
     def forward(self, training: bool, **batch: torch.Tensor) -> dict[str, Any]:
         self._begin_pass(training)
-        outputs = self._passes.run(**batch)
+        outputs = self._passes.run(self._source.selects, **batch)
         pointer_scopes.end_at_engine_call()
         return outputs
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers import dynamic_module_utils, initialization
 
 from .._native import InputError
@@ -105,13 +104,16 @@ def number(config: Any, *names: str) -> int:
 
 class Source:
     def __init__(
-        self, reason: str, file: str, text: str, overrides: str, trusted: bool, **origin: str
+        self, reason: str, file: str, text: str, overrides: str, attention: str, trusted: bool, **origin: str
     ) -> None:
         transformers.logging.set_verbosity_error()
         self._reason, self._file, self._trusted, self._origin = reason, Path(file), trusted, origin
+        self._kernels = {"attn_implementation": attention} if attention else {}
         self._classes: dict[str, Any] = {}
         self._overridden: list[str] = []
         self.task = ""
+        # Whether the output layer may get only the labelled tokens. It holds for each model that is built.
+        self.selects = False
         try:
             self._fields = json.loads(text)
         except ValueError as error:
@@ -223,9 +225,8 @@ class Source:
             return max(limit, round(base * (rope.get("factor") or 1))) if stretches else limit
         # RoBERTa's relatives count positions from after the pad token's id.
         for name, module in self.skeleton(task).named_modules() if limit else ():
-            if name.endswith("position_embeddings") and isinstance(module, nn.Embedding):
-                if module.padding_idx is not None:
-                    return min(limit, module.num_embeddings - module.padding_idx - 1)
+            if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+                return min(limit, len(module.weight) - int(module.padding_idx) - 1)
         return limit
 
     def describe(self) -> Fields:
@@ -277,9 +278,13 @@ class Source:
                 if getattr(getattr(config, name), "vocab_size", None) == old_size:
                     fields.setdefault(name, {})["vocab_size"] = vocab_size
         fields["architectures"] = [kind.__name__]
-        code = self._export_code(fields, task)
+        files = self._export_code(fields, task)
+        if "text_config" in self._config_class.sub_configs:
+            files |= {
+                file.name: file.read_text() for file in self._file.parent.glob("*processor_config.json")
+            }
         self.task, self._fields, self.config = task, fields, self._read(fields)
-        return self.describe() | {"is_decoder": is_decoder, "code": code}
+        return self.describe() | {"is_decoder": is_decoder, "files": files}
 
     def _export_code(self, fields: Fields, task: str) -> dict[str, str]:
         """Returns the files of the model's own classes, and leaves only those in the auto_map."""
@@ -289,7 +294,10 @@ class Source:
         for name in ("AutoConfig", *_AUTO_CLASSES[task]):
             if own := self._remote(name):
                 fields.setdefault("auto_map", {})[name] = self._own_code[name].rpartition("--")[2]
-                files += [inspect.getfile(own), *dynamic_module_utils.get_relative_import_files(inspect.getfile(own))]
+                files += [
+                    inspect.getfile(own),
+                    *dynamic_module_utils.get_relative_import_files(inspect.getfile(own)),
+                ]
         return {Path(file).name: Path(file).read_text() for file in files}
 
     def generation_fields(self) -> Fields:
@@ -307,4 +315,4 @@ class Source:
         kind, config = self._class_for(task or self.task), copy.deepcopy(self.config)
         if kind.config_class is config.sub_configs.get("text_config") is not None:
             config = config.get_text_config()
-        return kind._from_config(config, dtype=dtype)
+        return kind._from_config(config, dtype=dtype, **self._kernels)

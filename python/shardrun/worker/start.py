@@ -1,10 +1,13 @@
 """A worker replaces itself with this script, and gives it its own command line."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
+    # Python would look at Ctrl-C only when the worker next calls it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The package that came with the worker, whatever else is installed.
     sys.path[0] = str(Path(__file__).parents[2])
     from shardrun import _native

@@ -47,11 +47,12 @@ class Stored:
 
     @functools.cached_property
     def mean_row(self) -> torch.Tensor:
-        width = self.numel // self.shape[0]
+        rows = self.shape[0] if self.shape[0] > 1 else self.numel
+        width = self.numel // rows
         step = max(_BLOCK_NUMEL // width, 1) * width
         blocks = (self.read(at, min(at + step, self.numel)) for at in range(0, self.numel, step))
         sums = torch.stack([block.view(-1, width).sum(0, dtype=torch.float64) for block in blocks])
-        return (sums.sum(0) / self.shape[0]).float()
+        return (sums.sum(0) / rows).float()
 
 
 def _read_piece(piece: StoredTensor, begin: int, end: int) -> torch.Tensor:

@@ -55,12 +55,16 @@ class Weights:
             if one is None or other is None or torch.equal(one.sample(), other.sample()):
                 continue
             path, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(model.get_parameter(name))))
+            setattr(
+                model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(model.get_parameter(name)))
+            )
             del model.all_tied_weights_keys[name]
 
     def _fits(self, stored: Stored, name: str) -> bool:
-        grown = (self._grown[1], *stored.shape[1:]) if stored.shape[:1] == (self._grown[0],) else None
-        return self._shapes[name] in (stored.shape, grown)
+        """An output layer's bias may be a matrix of one row."""
+        old, new = self._grown
+        grown = (new, *stored.shape[1:]) if stored.shape[:1] == (old,) else None
+        return self._shapes[name] in (stored.shape, (1, new) if stored.shape == (1, old) else grown)
 
     def check(self, trains: bool, given: set[str], ignore_mismatched_sizes: bool) -> list[str]:
         """For a folder that has weights. Those `given` come from elsewhere. Returns lines for the console."""
@@ -71,8 +75,8 @@ class Weights:
         }
         for name, (old, new) in changes.items() if not ignore_mismatched_sizes else ():
             raise InputError(
-                f"{name} has shape {old} in {self._folder}, but the model needs {new}; correct config.json or "
-                "the labels, or set ignore_mismatched_sizes to start that tensor from scratch"
+                f"{name} has shape {old} in {self._folder}, but the model needs {new}; correct config.json "
+                "or the labels, or set ignore_mismatched_sizes to start that tensor from scratch"
             )
         missing = self._missing - given
         missing_body, missing_head = sorted(missing - self.heads), sorted(missing & self.heads)

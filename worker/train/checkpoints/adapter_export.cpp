@@ -92,6 +92,11 @@ NameSet target_names(const Workload& run) {
   return names;
 }
 
+/// Empty unless PEFT has adapted parameters, such as fused experts.
+json adapted_parameters(const Workload& run, const char* part) {
+  return run.hosted ? run.hosted_model()->adapted_parameters().at(part) : json::object();
+}
+
 json task_type(Task task) {
   if (task == Task::kMaskedLm) return nullptr;
   if (task == Task::kCausalLm) return "CAUSAL_LM";
@@ -121,6 +126,7 @@ json adapter_config(const Workload& run, const json& model_config) {
               {"fan_in_fan_out", transposed},
               {"target_modules", target_names(run)},
               {"modules_to_save", saved.empty() ? json() : json(saved)}};
+  config.update(adapted_parameters(run, "config"));
   // PEFT has no type for the task, so AutoPeftModel needs the class.
   if (run.data.task == Task::kMaskedLm) {
     config["auto_mapping"] = {{"base_model_class", model_config.at("architectures").at(0)},
@@ -164,6 +170,7 @@ json merged_model(const Workload& run, const std::map<std::string, std::int64_t>
            (tensor.parameter != nullptr && names.contains(tensor.parameter->origin.fallback_name));
   });
 
+  const json edits = adapted_parameters(run, "edits");
   json model{{"tensors", json::array()}};
   if (unties) model["config"] = {{"tie_word_embeddings", false}};
   for (const ModelTensor& tensor : tensors) {
@@ -173,7 +180,9 @@ json merged_model(const Workload& run, const std::map<std::string, std::int64_t>
         entry["base"] = json::array({json(run.adapter->in_base.at(tensor.stored.name))});
         entry["checksum"] = checksums.at(tensor.stored.name);
       }
-      if (!is_adapted(name)) continue;
+      if (tensor.parameter == nullptr) entry["integer"] = true;
+      if (edits.contains(name)) entry["edits"] = edits[name];
+      if (edits.contains(name) || !is_adapted(name)) continue;
       const std::string module = models::parent_of(name);
       const bool embeds = names.contains(module + models::kEmbeddingFactors.a);
       const models::FactorNames factors = embeds ? models::kEmbeddingFactors : models::kLinearFactors;

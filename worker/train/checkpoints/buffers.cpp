@@ -4,6 +4,9 @@
 #include <utility>
 
 #include <ATen/ops/empty.h>
+#include <nlohmann/json.hpp>
+
+#include "runtime/checkpoint/export_plan.h"
 
 namespace shardrun::worker {
 namespace {
@@ -33,6 +36,16 @@ void restore_buffers(const Workload& run, const checkpoint::Reader& checkpoint) 
                     std::span(values.mutable_data_ptr<float>(), values.numel()));
     buffer.copy_(values);
   }
+}
+
+std::string plan_with_buffers(const Workload& run) {
+  const hosted::Tensors buffers = run.buffers();
+  nlohmann::json plan{{"version", checkpoint::kPlanVersion}};
+  for (const auto& [name, shape] : run.shapes()) {
+    plan["model"]["tensors"].push_back(
+        {{"name", name}, {"source", name}, {"shape", shape}, {"integer", buffers.contains(name)}});
+  }
+  return plan.dump();
 }
 
 void export_buffers(const Workload& run, std::vector<StateRange>& owned, StateReader& read) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "runtime/checkpoint/reader.h"
@@ -12,6 +13,9 @@ namespace shardrun::worker {
 
 void save_buffers(const Workload& run, bool leads, Save& save);
 void restore_buffers(const Workload& run, const checkpoint::Reader& checkpoint);
+
+/// For a checkpoint without an adapter: the export's plan, by which they stay in fp32 under any --dtype.
+std::string plan_with_buffers(const Workload& run);
 
 /// Adds them to what rank 0 exports.
 void export_buffers(const Workload& run, std::vector<StateRange>& owned, StateReader& read);

@@ -80,6 +80,7 @@ void Checkpoints::load(zero::Engine& engine) {
                                    .drops_old_moments = job_.save.only_model,
                                    .before_publish = [this] { record_->check_folder(); }};
   if (run_->graph) options.attachments[onnx::kSkeletonFile] = skeleton_;
+  if (!run_->buffers().empty()) options.attachments[checkpoint::kPlanFile] = plan_with_buffers(*run_);
   if (base_ && rank_.leads())
     options.attachments[checkpoint::kPlanFile] = adapter_export_plan(*run_, base_->checksums());
   rank_.writer->open(engine, folder_, std::move(options));
