@@ -3,9 +3,9 @@
     scripts/env python scripts/bench/compare_trl.py
 
 Both train the same adapter of SmolLM2-135M-Instruct on the assistant's turns, for one epoch of the same
-generated chats, in equally many steps. The first step is not timed, and padding does not count. Memory is the
-sum of the resident peaks of a job's processes. A search first changes one of TRL's settings at a time, on fewer
-chats, and keeps each change that is faster.
+generated chats, in equally many steps. The first step is not timed, and padding does not count. Memory is
+the sum of the resident peaks of a job's processes. A search first changes one of TRL's settings at a time, on
+fewer chats, and keeps each change that is faster.
 """
 
 import json

@@ -19,6 +19,9 @@ from support.adapters import (
 )
 from support.jobs import Job, random_rows, shardrun, write_rows
 from support.parity import TOLERANCE, Case
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -163,6 +166,44 @@ def test_a_new_head_is_saved_whole_with_its_labels_and_tokenizer(tmp_path):
     assert again.results()["eval_loss"] == pytest.approx(job.results()["eval_loss"], rel=1e-6)
 
 
+def test_added_tokens_train_the_embedding_and_the_output_layer(tmp_path):
+    base = reference.save_random_model(tmp_path / "base", "llama", "causal_lm", vocab_size=4, **TIED)
+    words = Tokenizer(WordLevel({"<pad>": 0, "</s>": 1, "a": 2, "b": 3}, "<pad>"))
+    words.pre_tokenizer = WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    tokenizer.add_tokens(["new"])
+    tokenizer.save_pretrained(base)
+    texts = ["a new b new", "new new a b"]
+    rows = [{"input_ids": ids} for ids in tokenizer(texts)["input_ids"]]
+    file = write_rows(tmp_path / "rows.jsonl", [{"text": text} for text in texts])
+    keys = {"validation_file": file, "block_size": 4}
+    job = Job(tmp_path, model_name_or_path=base, train_file=file, use_peft=True, **keys).train()
+    assert "saved in the adapter: lm_head, model.embed_tokens" in job.console
+    shardrun("export", job.output, tmp_path / "merged", "--merge")
+    for model in (load_adapter(job.output, "causal_lm"), reference.load(tmp_path / "merged", "causal_lm")):
+        loss = reference.mean_loss(model, "causal_lm", rows).item()
+        assert loss == pytest.approx(job.results()["eval_loss"], rel=1e-5)
+    again = Job(tmp_path / "again", model_name_or_path=job.output, **keys).update(train_file=None)
+    assert again.train().results()["eval_loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_an_adapter_and_its_base_may_both_be_on_the_hub(llama, tmp_path):
+    model = new_adapter(llama)
+    model.peft_config["default"].base_model_name_or_path = "owner/base"
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    for name, folder, commit in (("base", llama.model, 40 * "a"), ("tuned", tmp_path / "adapter", 40 * "b")):
+        repository = tmp_path / "cache" / f"models--owner--{name}"
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+    job = llama.job(tmp_path, 3, model_name_or_path="owner/tuned", cache_dir=tmp_path / "cache")
+    assert_trains_as_peft(llama, job.train(env={"HF_HUB_OFFLINE": "1"}), model)
+    assert peft.PeftConfig.from_pretrained(job.output).base_model_name_or_path == "owner/base"
+    assert "no checkpoint to export" in shardrun(
+        "export", job.output, tmp_path / "merged", "--merge", expect=2
+    )
+
+
 @pytest.mark.parametrize("zero", [{"stage": 1}, {"stage": 3, "offload_param": {"device": "cpu"}}], ids=str)
 def test_checkpoints_lack_the_base_and_recovery_is_exact(llama, tmp_path, zero):
     keys = {"model_name_or_path": llama.model, "deepspeed": {"zero_optimization": zero}, "bf16": True}
@@ -170,7 +211,7 @@ def test_checkpoints_lack_the_base_and_recovery_is_exact(llama, tmp_path, zero):
     keys["deepspeed"]["bf16"] = {"enabled": True}
     whole = Job(tmp_path / "whole", **keys).train()
     broken = Job(tmp_path / "broken", **keys).train(
-        env={"SHARDRUN_INJECT": "kill:rank=1,step=4,generation=1"}
+        env={"SHARDRUN_INJECT": "kill:rank=1,step=5,generation=0"}
     )
     assert "continuing from" in broken.console
     assert broken.metrics("loss") == whole.metrics("loss")

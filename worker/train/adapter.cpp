@@ -173,6 +173,9 @@ void settle_adapter(Workload& run, c10::Device device, bool downloaded) {
         models::is_within(models::parent_of(parameter.name), saved))
       adapter.in_base.erase(parameter.name);
   }
+  run.job.notes.push_back(fmt::format("{} parameters train, with LoRA of rank {} on {} modules",
+                                      format_count(run.parameter_numel(/*trained_only=*/true)),
+                                      run.job.model.lora->rank, adapted_modules(run).size()));
 }
 
 Names saved_modules(const Workload& run) { return models::saved_modules(*run.job.model.lora, run.data.task); }

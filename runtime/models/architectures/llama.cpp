@@ -93,13 +93,15 @@ class Llama {
     const Embedding words = add_embedding(blueprint_, "model.embed_tokens",
                                           {settings_.size("vocab_size"), width_, settings_.padding_row()});
     std::vector<BlockPtr> layers;
-    for (std::int64_t i = 0; i < settings_.layer_count("num_hidden_layers"); ++i) {
-      layers.push_back(decoder_layer(i));
-    }
+    const std::int64_t count = settings_.layer_count("num_hidden_layers");
+    const BlockPtr labelled = head.predicts_tokens() ? select_labelled() : nullptr;
+    for (std::int64_t i = 0; i < count; ++i)
+      layers.push_back(decoder_layer(i, i == count - 1 ? labelled : nullptr));
+    if (count == 0) layers.push_back(labelled);
     const BlockPtr body = sequence({
         lookup(words, LookupKey::kToken),
         with_side(rotary_angles(read_rotation(settings_, head_width_)), layers),
-        head.predicts_tokens() ? select_labelled() : select_last(settings_.pad_token()),
+        labelled ? nullptr : select_last(settings_.pad_token()),
         norm("model.norm"),
     });
     blueprint_.begin_head();
@@ -114,12 +116,14 @@ class Llama {
     return rms_norm(blueprint_, name, width_, settings_.number("rms_norm_eps"));
   }
 
-  BlockPtr decoder_layer(std::int64_t index) const {
+  /// Unless it is null, `selection` drops tokens as soon as attention has used them.
+  BlockPtr decoder_layer(std::int64_t index, const BlockPtr& selection) const {
     const std::string name = "model.layers." + std::to_string(index);
     const std::int64_t inner = settings_.size("intermediate_size");
     const bool bias = variation_.mlp_bias;
     return layer({
-        residual({norm(name + ".input_layernorm"), self_attention(name + ".self_attn", index)}),
+        residual({norm(name + ".input_layernorm"), self_attention(name + ".self_attn", index, selection)},
+                 selection),
         residual({
             norm(name + ".post_attention_layernorm"),
             gated({.gate = linear(blueprint_, name + ".mlp.gate_proj", {width_, inner, bias}),
@@ -130,7 +134,7 @@ class Llama {
     });
   }
 
-  BlockPtr self_attention(const std::string& name, std::int64_t index) const {
+  BlockPtr self_attention(const std::string& name, std::int64_t index, const BlockPtr& selection) const {
     const std::int64_t heads = settings_.size("num_attention_heads");
     const std::int64_t key_heads = settings_.has("num_key_value_heads")
                                        ? settings_.divisor("num_key_value_heads", "num_attention_heads")
@@ -153,6 +157,7 @@ class Llama {
              .dropout = settings_.has("attention_dropout") ? settings_.probability("attention_dropout") : 0,
              .causal = true,
              .window = variation_.windows.empty() ? 0 : variation_.windows[index]}),
+        selection,
         linear(blueprint_, name + ".o_proj", {heads * head_width_, width_, variation_.output_bias}),
     });
   }

@@ -174,6 +174,13 @@ int export_command(const std::vector<std::string>& words) {
   // A limit on file size then gives an error that names the file, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
   const std::vector<fs::path> before = checkpoints_at(parsed.folders[0]);
+  if (before.empty() && fs::exists(parsed.folders[0] / checkpoint::kAdapterConfigFile)) {
+    throw InputError(
+        "{} holds a finished adapter, and no checkpoint to export. To merge it, use PEFT's merge_and_unload, "
+        "or train "
+        "with a save_strategy other than no",
+        parsed.folders[0].string());
+  }
   try {
     export_newest(parsed);
   } catch (const std::exception& error) {
