@@ -24,9 +24,10 @@ from typing import Any, NamedTuple
 
 from harness import Json, new_parser, rank_environment, read_rows, table, train_command, write_rows
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS_IN_A_STEP = 8
-SEARCH_STEPS = 3
+# The search takes smaller steps, so that the untimed one is a smaller part of a short run.
+SEARCH_CHATS_IN_A_STEP = 4
+SEARCH_STEPS = 4
 # About as many tokens as two chats have, so that a packed step is as large as any other.
 BIN_TOKENS = 512
 LEAST_SPEEDUP = 2.5
@@ -50,6 +51,14 @@ class Setting(NamedTuple):
     processes: int = 1
 
 
+class Work(NamedTuple):
+    model: str
+    lora: Json
+    cores: int
+    rows: Path
+    chats_in_a_step: int
+
+
 class Result(NamedTuple):
     tokens_per_second: float
     tokens_per_step: float
@@ -69,16 +78,16 @@ def changes(cores: int) -> list[Json]:
     ]
 
 
-def write_chats(path: Path, steps: int) -> Path:
+def write_chats(path: Path, count: int) -> Path:
     """One to three exchanges, whose lengths are log-normal. No chat is cut."""
     generator = random.Random(0)
 
     def turn(role: str, median: int) -> Json:
-        count = min(math.ceil(generator.lognormvariate(math.log(median), 0.8)), 5 * median)
-        return {"role": role, "content": " ".join(generator.choices(WORDS.split(), k=count)) + "."}
+        words = min(math.ceil(generator.lognormvariate(math.log(median), 0.8)), 5 * median)
+        return {"role": role, "content": " ".join(generator.choices(WORDS.split(), k=words)) + "."}
 
     chats: list[Json] = []
-    while len(chats) < steps * CHATS_IN_A_STEP:
+    while len(chats) < count:
         exchanges = range(generator.choice((1, 1, 2, 3)))
         messages = [one for _ in exchanges for one in (turn("user", 20), turn("assistant", 50))]
         if sum(len(one["content"].split()) + 8 for one in messages) < BIN_TOKENS - 32:
@@ -123,9 +132,9 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def run_trl(setting: Setting, rows: Path, lora: Json, cores: int) -> Result:
-    folder = Path(tempfile.mkdtemp(dir=rows.parent))
-    samples = CHATS_IN_A_STEP // (2 if setting.packing else 1)
+def run_trl(setting: Setting, work: Work) -> Result:
+    folder = Path(tempfile.mkdtemp(dir=work.rows.parent))
+    samples = work.chats_in_a_step // (2 if setting.packing else 1)
     arguments = {
         "bf16": setting.autocast,
         "per_device_train_batch_size": setting.batch,
@@ -136,13 +145,19 @@ def run_trl(setting: Setting, rows: Path, lora: Json, cores: int) -> Result:
         "pad_to_multiple_of": setting.pad_to,
         "gradient_checkpointing": setting.checkpointing,
     }
-    environments = [{"OMP_NUM_THREADS": str(cores)}]
+    environments = [{"OMP_NUM_THREADS": str(work.cores)}]
     if setting.processes > 1:
         arguments |= {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         ranks = range(setting.processes)
         environments = [rank_environment(Path(sys.executable), rank, len(ranks)) | meeting for rank in ranks]
-    job = {"model": MODEL, "rows": str(rows), "dtype": setting.dtype, "lora": lora, "arguments": arguments}
+    job = {
+        "model": work.model,
+        "rows": str(work.rows),
+        "dtype": setting.dtype,
+        "lora": work.lora,
+        "arguments": arguments,
+    }
     (folder / "job.json").write_text(json.dumps(job))
     script = Path(__file__).with_name("trl_script.py")
     peak = run([sys.executable, str(script), str(folder / "job.json")], folder, environments)
@@ -151,26 +166,26 @@ def run_trl(setting: Setting, rows: Path, lora: Json, cores: int) -> Result:
     return Result(tokens / seconds, steps[-1]["tokens"] / len(steps), peak)
 
 
-def run_shardrun(rows: Path, lora: Json, cores: int, ranks: int) -> Result:
-    folder = Path(tempfile.mkdtemp(dir=rows.parent))
+def run_shardrun(work: Work, ranks: int) -> Result:
+    folder = Path(tempfile.mkdtemp(dir=work.rows.parent))
     keys: dict[str, Any] = {
-        "model_name_or_path": MODEL,
-        "train_file": rows,
+        "model_name_or_path": work.model,
+        "train_file": work.rows,
         "output_dir": folder / "out",
         "device": "cpu",
         "nproc_per_node": ranks,
         "max_length": BIN_TOKENS,
         "per_device_train_batch_size": 1,
-        "global_batch_size": max(CHATS_IN_A_STEP // 2, ranks),
+        "global_batch_size": max(work.chats_in_a_step // 2, ranks),
         "num_train_epochs": 1,
         "save_strategy": "no",
-        "lora_r": lora["r"],
-        "lora_alpha": lora["lora_alpha"],
-        "lora_dropout": lora["lora_dropout"],
+        "lora_r": work.lora["r"],
+        "lora_alpha": work.lora["lora_alpha"],
+        "lora_dropout": work.lora["lora_dropout"],
     }
-    targets = ["--lora_target_modules", lora["target_modules"]] if lora["target_modules"] else []
+    targets = ["--lora_target_modules", work.lora["target_modules"]] if work.lora["target_modules"] else []
     command = train_command(keys, "--assistant_only_loss", "--packing", "--use_peft", "--bf16", *targets)
-    peak = run(command, folder, [{"OMP_NUM_THREADS": str(cores // ranks)}])
+    peak = run(command, folder, [{"OMP_NUM_THREADS": str(work.cores // ranks)}])
     steps = read_rows(folder / "out/metrics.jsonl")
     tokens, seconds = (sum(step[key] for step in steps[1:]) for key in ("tokens", "step_seconds"))
     return Result(tokens / seconds, sum(step["tokens"] for step in steps) / len(steps), peak)
@@ -195,12 +210,12 @@ def show(results: dict[str, Result]) -> None:
     )
 
 
-def search(start: Setting, rows: Path, lora: Json, cores: int) -> Setting:
+def search(start: Setting, work: Work) -> Setting:
     best = start
-    results = {best: run_trl(best, rows, lora, cores)}
-    for change in changes(cores):
+    results = {best: run_trl(best, work)}
+    for change in changes(work.cores):
         if (tried := best._replace(**change)) not in results:
-            results[tried] = run_trl(tried, rows, lora, cores)
+            results[tried] = run_trl(tried, work)
         best = max(results, key=lambda one: results[one].tokens_per_second)
     show({described(setting): result for setting, result in results.items()})
     return best
@@ -212,7 +227,10 @@ def main() -> int:
     parser.add_argument("--setting", type=json.loads, default={}, help='for TRL, as in {"batch": 2}')
     parser.add_argument("--only", choices=["trl", "shardrun"], help="run one side, and do not compare")
     parser.add_argument("--all-linear", action="store_true", help="adapt every linear layer")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with its template"
+    )
     parser.add_argument("--cores", type=int, default=min(len(os.sched_getaffinity(0)), 2))
     options = parser.parse_args()
     targets = "all-linear" if options.all_linear else None
@@ -220,17 +238,17 @@ def main() -> int:
     ours: dict[str, Result] = {}
     theirs: dict[str, Result] = {}
     with tempfile.TemporaryDirectory() as name:
-        rows = write_chats(Path(name) / "chats.jsonl", options.steps)
+        rows = write_chats(Path(name) / "chats.jsonl", options.steps * CHATS_IN_A_STEP)
+        work = Work(options.model, lora, options.cores, rows, CHATS_IN_A_STEP)
         if options.only != "trl":
             for ranks in sorted({1, options.cores}):
-                ours[f"shardrun, nproc_per_node {ranks}"] = run_shardrun(rows, lora, options.cores, ranks)
+                ours[f"shardrun, nproc_per_node {ranks}"] = run_shardrun(work, ranks)
         if options.only != "shardrun":
             setting = Setting(**options.setting)
             if not options.no_search:
-                setting = search(
-                    setting, write_chats(Path(name) / "few.jsonl", SEARCH_STEPS), lora, options.cores
-                )
-            theirs[described(setting)] = run_trl(setting, rows, lora, options.cores)
+                few = write_chats(Path(name) / "few.jsonl", SEARCH_STEPS * SEARCH_CHATS_IN_A_STEP)
+                setting = search(setting, work._replace(rows=few, chats_in_a_step=SEARCH_CHATS_IN_A_STEP))
+            theirs[described(setting)] = run_trl(setting, work)
     show(theirs | ours)
     if options.only:
         return 0
