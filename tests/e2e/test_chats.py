@@ -9,7 +9,7 @@ import torch
 from support import parity, reference
 from support.chats import CHATS, labelled, save_tokenizer, template_file
 from support.jobs import Job, write_config, write_rows
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, Gemma3ForCausalLM, Gemma3TextConfig, GenerationConfig
 
 ROOMY = {"vocab_size": 420, "n_positions": 256}
 
@@ -25,11 +25,25 @@ def chat_job(folder, model, **keys):
     return Job(folder, model_name_or_path=model, **(usual | keys))
 
 
-@pytest.mark.parametrize("packing", [False, True])
-def test_updates_are_those_of_transformers_on_separate_rows(tmp_path, packing):
-    model = reference.save_random_model(tmp_path / "model", "gpt2", "causal_lm", **ROOMY)
-    tokenizer = save_tokenizer(model, template_file("smollm2").read_text())
-    marked = template_file("smollm2_training").read_text()
+def save_gemma(folder):
+    """It is not built in, and its window is shorter than the rows."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "head_dim": 8, "num_attention_heads": 2}
+    config = Gemma3TextConfig(
+        vocab_size=420, num_hidden_layers=2, num_key_value_heads=1, sliding_window=9, **sizes
+    )
+    torch.manual_seed(0)
+    Gemma3ForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("family", "packing"), [("smollm2", False), ("smollm2", True), ("gemma3", True)])
+def test_updates_are_those_of_transformers_on_separate_rows(tmp_path, family, packing):
+    if family == "gemma3":
+        model = save_gemma(tmp_path / "model")
+    else:
+        model = reference.save_random_model(tmp_path / "model", "gpt2", "causal_lm", **ROOMY)
+    tokenizer = save_tokenizer(model, template_file(family).read_text())
+    marked = template_file(family + "_training").read_text()
     made = [labelled(tokenizer, messages, chat_template=marked) for messages in CHATS * 2]
     rows = [{"input_ids": ids, "labels": labels} for ids, labels in made]
     keys = {
@@ -42,7 +56,7 @@ def test_updates_are_those_of_transformers_on_separate_rows(tmp_path, packing):
     }
     job = chat_job(tmp_path, model, packing=packing, max_length=256, zero_stage=3, **keys).train()
     assert ("8 rows are packed into" in job.console) == packing
-    assert "⟦The keeper.<|im_end|>\\n⟧" in job.console
+    assert "\\n⟦The keeper.<" in job.console
 
     run = reference.train(
         model, "causal_lm", rows, 8, 3, lambda trained: torch.optim.SGD(trained.parameters(), lr=0.1)
