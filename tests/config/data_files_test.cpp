@@ -55,6 +55,20 @@ TEST_F(DataFileNames, EveryItemMustNameAFile) {
 
 using DataKeys = JobFixture;
 
+TEST_F(DataKeys, TheKeysOfAScriptChooseItsTask) {
+  const Job summaries = job("--text_column a --summary_column b --max_source_length 9 --lang de_DE");
+  EXPECT_EQ(summaries.task, Task::kSeq2Seq);
+  EXPECT_EQ(summaries.data.text_column_names, Names{"a"});
+  EXPECT_EQ(summaries.data.label_column_name, "b");
+  EXPECT_EQ(summaries.data.max_seq_length, 9);
+  EXPECT_EQ(summaries.data.seq2seq.target_lang, "de_DE");
+  EXPECT_EQ(job("--generation_num_beams 3").data.seq2seq.num_beams, 3);
+  EXPECT_EQ(job("--label_all_tokens").task, Task::kTokenClassification);
+  EXPECT_EQ(job("--task_name pos").task, Task::kTokenClassification);
+  EXPECT_FALSE(job("--predict_with_generate false").task);
+  EXPECT_TRUE(refused("--task causal_lm --predict_with_generate", {"predict_with_generate", "for seq2seq"}));
+}
+
 TEST_F(DataKeys, EvaluationOrPredictionWithoutDoTrainDoesNotTrain) {
   write_job("test_file: 'rows.txt'");
   for (const char* flags : {"--do_eval", "--do_predict", "--do_eval --eval_strategy steps"}) {

@@ -191,6 +191,19 @@ def test_lists_of_one_number_stay_single_labels(bert_folder, tmp_path):
     assert load(file, ENCODER, bert_folder)["task"] == "classification"
 
 
+@pytest.mark.parametrize(
+    ("row", "task"),
+    [
+        ({"text": "a b", "tokens": ["a", "b"], "tags": ["O", "O"], "label": 1}, "classification"),
+        ({"text": "a b c d e", "authors": ["x"], "tags": ["y"]}, "causal_lm"),
+        ({"input_ids": [5, 6], "labels": [5, 6], "topic_tags": ["y"]}, "causal_lm"),
+    ],
+)
+def test_other_tasks_rows_may_have_lists(row, task, bert_folder, tmp_path):
+    model = ENCODER | {"tasks": [*ENCODER["tasks"], "causal_lm"], "saved_task": task}
+    assert load(write(tmp_path / "a.jsonl", [row] * 2), model, bert_folder, block_size=4)["task"] == task
+
+
 def test_labels_divided_by_commas_need_the_task(bert_folder, tmp_path):
     file = write(tmp_path / "a.csv", 'text,label\nthe sea,"b, a"\nthe light,a\nthe boat,b\nthe end,\n')
     assert load(file, ENCODER, bert_folder, task="multi_label")["train"]["targets"] == [

@@ -43,12 +43,27 @@ std::optional<Task> infer_from_ready_row(const Record& first, const std::string&
   if (labels->size() == ids->size()) {
     // These would suit a language model too, but for the tags that they were made from.
     const bool tagged =
-        std::ranges::any_of(first.columns, [](const auto& name) { return name.ends_with("tags"); });
-    return tagged ? std::optional(Task::kTokenClassification) : std::nullopt;
+        std::ranges::any_of(first.columns, [](const auto& name) { return name.ends_with("_tags"); });
+    return tagged && model.saved_task != Task::kCausalLm ? std::optional(Task::kTokenClassification)
+                                                         : std::nullopt;
   }
   const auto is_bit = [](const std::string& item) { return item == "0" || item == "1"; };
   const bool bits = labels->size() > 1 && std::ranges::all_of(*labels, is_bit);
   return bits && model.saved_task != Task::kRegression ? std::optional(Task::kMultiLabel) : std::nullopt;
+}
+
+/// Rows for a classifier or a language model may have lists too, beside their text.
+bool has_tagged_words(const Record& first, const std::string& label_column, const Request& request) {
+  const std::string column = column_of_words(first, request.config);
+  const auto words = list_items(first.find(column));
+  const auto tags = list_items(first.find(column_of_tags(first, request.config)));
+  if (!words || !tags) return false;
+  if (request.model.saved_task == Task::kTokenClassification) return true;
+  if (!label_column.empty() && !list_items(first.find(label_column))) return false;
+  const bool usual = among({"tokens", "words"}, column);
+  if (first.find("text") == nullptr || same_name(column, "text"))
+    return usual || words->size() == tags->size();
+  return usual && words->size() == tags->size() && request.model.saved_task != Task::kCausalLm;
 }
 
 std::optional<Task> infer_list_task(const Record& first, const Request& request) {
@@ -58,10 +73,7 @@ std::optional<Task> infer_list_task(const Record& first, const Request& request)
     return infer_from_ready_row(first, ready_label_column(first, config), request);
   const std::string column =
       config.label_column_name.empty() ? first_column(first, {"label", "labels"}) : config.label_column_name;
-  if (list_items(first.find(column_of_words(first, config))) &&
-      list_items(first.find(column_of_tags(first, config)))) {
-    return Task::kTokenClassification;
-  }
+  if (has_tagged_words(first, column, request)) return Task::kTokenClassification;
   if (model.saved_task != Task::kRegression && lists_several_labels(first, column, model))
     return Task::kMultiLabel;
   if (model.saved_task == Task::kTokenClassification && column.empty() &&

@@ -205,8 +205,9 @@ ColumnPair guess_pair(const Record& first, const config::DataConfig& config, boo
   }
   const std::vector<std::string> spare =
       spare_columns(first, {.input_columns = named, .label_column = config.label_column_name});
-  const bool needs_target = labelled && config.label_column_name.empty();
-  if (spare.empty() || spare.size() != (named.empty() ? 1U : 0U) + (needs_target ? 1U : 0U)) return {};
+  const std::size_t sources = named.empty() ? 1 : 0;
+  const bool needs_target = config.label_column_name.empty() && (labelled || spare.size() > sources);
+  if (spare.empty() || spare.size() != sources + (needs_target ? 1 : 0)) return {};
   return {spare.front(), needs_target ? spare.back() : ""};
 }
 
