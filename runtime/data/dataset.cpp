@@ -81,9 +81,10 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
                               .labelled = labelled};
     return std::make_unique<Dataset>(file, part, collation);
   };
-  const bool generates =
-      summary.task == config::Task::kSeq2Seq &&
-      (summary.test.rows > 0 || (summary.validation.rows > 0 && config.seq2seq.predict_with_generate));
+  const config::Seq2SeqConfig& writing = config.seq2seq;
+  const bool generates = summary.task == config::Task::kSeq2Seq &&
+                         (summary.test.rows > 0 || writing.predict_with_generate ||
+                          !writing.target_lang.empty() || !writing.forced_bos_token.empty());
   return {summary.task,
           dataset(summary.train, true),
           dataset(summary.validation, true),
@@ -96,7 +97,7 @@ Data load(const config::DataConfig& config, std::optional<config::Task> task, co
           summary.test_ids,
           summary.test_has_targets,
           generates ? std::make_shared<GenerationPlan>(
-                          plan_generation(config.seq2seq, tokenizer_folder, summary.ready_rows))
+                          plan_generation(writing, tokenizer_folder, summary.ready_rows))
                     : nullptr};
 }
 

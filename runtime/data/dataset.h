@@ -68,7 +68,7 @@ struct Data {
   RowIds test_ids;
   /// Sequence to sequence: every row of `test` has a target.
   bool test_has_targets = false;
-  /// Set if the job generates text.
+  /// Set if the job generates text, or tells its export how to.
   std::shared_ptr<const GenerationPlan> generation;
 };
 

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
+#include "runtime/data/lists/generation.h"
 #include "runtime/data/tokenizer/files.h"
 #include "runtime/data/tokenizer/vocabulary_files.h"
 #include "runtime/onnx/trainable_graph.h"
@@ -22,6 +23,7 @@ using SpecialIds = data::ExportedTokenizer::Ids;
 constexpr std::array kGenerationKeys{"bos_token_id",
                                      "eos_token_id",
                                      "pad_token_id",
+                                     "decoder_start_token_id",
                                      "max_length",
                                      "max_new_tokens",
                                      "min_length",
@@ -101,14 +103,18 @@ bool is_overridden(const Workload& workload, std::string_view key) {
 
 data::TokenizerUse tokenizer_use(const Workload& workload) {
   const models::Description& model = workload.description;
-  data::TokenizerUse use{.config_json = model.config_json,
-                         .vocab_size = model.facts.vocab_size,
-                         .ready_rows = workload.data.ready_rows,
-                         .drop_token_types = is_decoder(workload),
-                         .pad_on_the_right = workload.data.task != config::Task::kCausalLm,
-                         .usual_pad = model.facts.pad_token_id,
-                         .chat_template = workload.data.chat.chat_template,
-                         .eos_token = workload.data.chat.eos_token};
+  data::TokenizerUse use{
+      .config_json = model.config_json,
+      .vocab_size = model.facts.vocab_size,
+      .ready_rows = workload.data.ready_rows,
+      .drop_token_types = is_decoder(workload),
+      .pad_on_the_right = workload.data.task != config::Task::kCausalLm,
+      .words = workload.data.task == config::Task::kTokenClassification && !workload.data.ready_rows,
+      .language = workload.job.data.seq2seq.source_lang,
+      .target_language = workload.job.data.seq2seq.target_lang,
+      .usual_pad = model.facts.pad_token_id,
+      .chat_template = workload.data.chat.chat_template,
+      .eos_token = workload.data.chat.eos_token};
   if (!reads_last_token(workload)) return use;
   const std::optional<std::int64_t> trained = model.facts.pad_token_id;
   if (is_overridden(workload, "pad_token_id")) {
@@ -194,9 +200,16 @@ checkpoint::Attachments attachments_of(const Workload& workload, const Notify& n
     if (!generation.empty()) files[kGenerationFile] = generation.dump(2) + "\n";
   }
   if (workload.data.task == config::Task::kSeq2Seq) {
-    const std::filesystem::path stored = workload.weights_folder / kGenerationFile;
-    if (std::filesystem::exists(stored))
-      files[kGenerationFile] = stored_generation_config(workload, config, notify).dump(2) + "\n";
+    json generation = stored_generation_config(workload, config, notify);
+    if (const auto& plan = workload.data.generation) {
+      if (plan->start_id) generation["decoder_start_token_id"] = *plan->start_id;
+      if (plan->forced_first_id) generation["forced_bos_token_id"] = *plan->forced_first_id;
+    }
+    // Without a first token, the file would hide the one that the model's class assumes.
+    if (std::filesystem::exists(workload.weights_folder / kGenerationFile) ||
+        generation.contains("decoder_start_token_id")) {
+      files[kGenerationFile] = generation.dump(2) + "\n";
+    }
   }
   if (workload.hosted) files.insert(workload.hosted->files().begin(), workload.hosted->files().end());
   if (tokenizer.ids) align_config(workload, *tokenizer.ids, config);
