@@ -35,7 +35,7 @@ constexpr auto kGlueTasks = std::to_array<GlueTask>({
 
 /// Null if the job names none.
 const GlueTask* glue_task_of(Settings& settings) {
-  if (!settings.has("task_name")) return nullptr;
+  if (!settings.has("task_name") || names_tags(settings)) return nullptr;
   std::string name = lower_case(settings.text("task_name"));
   // The benchmark's own spellings are SST-2 and STS-B.
   std::erase(name, '-');
@@ -44,8 +44,8 @@ const GlueTask* glue_task_of(Settings& settings) {
     if (task.name == name) return &task;
     names.push_back(task.name);
   }
-  throw InputError("{}, which is not one of GLUE's tasks: {}", settings.quote("task_name"),
-                   fmt::join(names, ", "));
+  throw InputError("{}, which is not one of GLUE's tasks: {}; nor is it ner, pos or chunk",
+                   settings.quote("task_name"), fmt::join(names, ", "));
 }
 
 bool uses_dataset(Settings& settings) {

@@ -133,7 +133,9 @@ void add_dataset_keys(KeyTable& t) {
   t.honoured("dataset_name", kModel, "", "A data set's hub id or folder, in place of train_file");
   t.honoured("dataset_config_name", kText, "", "Its subset, if it has several", Also{"dataset_config"});
   t.honoured("dataset_revision", kText, "main", "Its branch, tag or commit");
-  t.honoured("task_name", kText, "", "One of GLUE's tasks, such as mrpc, with its data and metrics");
+  t.honoured(
+      "task_name", kText, "",
+      "One of GLUE's tasks, such as mrpc, with its data and metrics, or run_ner.py's ner, pos or chunk");
   t.honoured("train_split_name", kText, "train", "The split to train on", Also{"dataset_train_split"});
   t.honoured("validation_split_name", kText, "",
              "The split to evaluate. If evaluation is asked for, the default is validation, or else test",

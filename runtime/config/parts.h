@@ -33,6 +33,8 @@ void translate_glue(Settings& settings);
 void infer_task(Settings& settings);
 /// The part of that for the keys of sequence to sequence and token classification.
 void translate_task_keys(Settings& settings);
+/// Whether `task_name` is one of run_ner.py's, and not one of GLUE's.
+bool names_tags(const Settings& settings);
 
 LaunchConfig launch_of(Settings& settings);
 ClusterConfig cluster_of(Settings& settings);

@@ -55,7 +55,18 @@ void add_task_keys(KeyTable& t) {
              &DataConfig::entity_level_metrics);
 }
 
+bool names_tags(const Settings& settings) {
+  return settings.is("task_name", "ner") || settings.is("task_name", "pos") ||
+         settings.is("task_name", "chunk");
+}
+
 void translate_task_keys(Settings& settings) {
+  if (names_tags(settings)) {
+    choose_task_by(settings, "token_classification", "task_name");
+    // ner_tags is the first of the usual columns anyway.
+    if (const std::string kind = settings.text("task_name"); kind != "ner")
+      settings.suggest("label_column_name", kind + "_tags", "task_name");
+  }
   choose_task_by(
       settings, "seq2seq",
       "summary_column source_prefix source_lang target_lang lang max_source_length max_target_length "
