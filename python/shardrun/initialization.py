@@ -25,6 +25,7 @@ from .module_methods import guard_modules
 from .optimizers import AdoptedOptimizer, ConfiguredOptimizer, ConfiguredScheduler
 from .plain_backward import follow_backward
 from .pretrained import Pretrained
+from .profiling import guard_profiler
 from .stepping import Stepping
 from .threads import intercept_new_threads
 from .world import init_distributed, note
@@ -178,6 +179,7 @@ def shard(
     intercept_new_threads()
     if settings.stage == 3:
         raw_access.guard_paged_tensors()
+        guard_profiler()
     filling = Filling(model, world.device, saved)
     place_buffers(model, world.device, settings.dtype)
     filling.finish(stepping.start(world.device).native)
