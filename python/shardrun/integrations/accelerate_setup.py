@@ -33,6 +33,35 @@ def unwrap_without_importing() -> None:
     other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
 
 
+def gather_unless_forbidden() -> None:
+    """Lets get_state_dict() work at stage 3, where Accelerate's default would fail a run at its very end.
+
+    That default becomes 0. To Accelerate it is still false, but the engine can tell it from a user's false.
+    """
+    plugin: Any = sys.modules["accelerate.utils.dataclasses"].DeepSpeedPlugin
+    start, fill = plugin.__post_init__, plugin.fill_match
+    key = "stage3_gather_16bit_weights_on_model_save"
+
+    @functools.wraps(start)
+    def start_with_default(self: Any) -> None:
+        is_asked = "ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL" in os.environ
+        if self.zero3_save_16bit_model is None and not is_asked:
+            self.zero3_save_16bit_model = 0
+        start(self)
+
+    @functools.wraps(fill)
+    def fill_match(
+        self: Any, ds_key_long: str, mismatches: Any = None, must_match: bool = True, **values: Any
+    ) -> None:
+        fill(self, ds_key_long, mismatches, must_match, **values)
+        # Only a script insists on its values, through deepspeed_config_process().
+        if ds_key_long == f"zero_optimization.{key}" and must_match and values.get(ds_key_long) is False:
+            block = self.hf_ds_config.config["zero_optimization"]
+            block[key] = bool(block.get(key))
+
+    plugin.__post_init__, plugin.fill_match = start_with_default, fill_match
+
+
 def count_every_process() -> None:
     """Makes a DeepSpeed job without GPUs data parallel, or else refuses it.
 

@@ -34,7 +34,7 @@ def read(source: Any) -> dict[str, Any]:
     is_file = os.path.isfile(name)
     try:
         if is_file:
-            text = Path(name).read_text()
+            text = Path(name).read_text(encoding="utf-8-sig")
         else:
             text = name if name.lstrip().startswith("{") else base64.urlsafe_b64decode(name).decode()
         config = json.loads(_TRAILING_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)))

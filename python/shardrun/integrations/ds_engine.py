@@ -256,8 +256,8 @@ class DeepSpeedEngine(Engine):
         return bool(self._setting("zero_optimization.offload_optimizer.device") == "cpu")
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        """True unless the configuration forbids it, so that a saved model can be loaded."""
-        return bool(self._setting(f"zero_optimization.{ds_config.GATHERS_ON_SAVE}", True))
+        """True unless the user has forbidden it. `accelerate_setup` makes Accelerate's own default 0."""
+        return self._setting(f"zero_optimization.{ds_config.GATHERS_ON_SAVE}") is not False
 
     def empty_partition_cache(self) -> None:
         self._native.end_forward()

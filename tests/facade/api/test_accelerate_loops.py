@@ -83,6 +83,24 @@ def test_a_student_learns_from_a_teacher_with_a_plugin_of_its_own(tmp_path):
     reference.assert_matches(student.module.state_dict())
 
 
+@pytest.mark.parametrize("has_config", [False, True])
+def test_the_model_is_gathered_unless_the_script_has_forbidden_that(has_config):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    key = "stage3_gather_16bit_weights_on_model_save"
+    chosen = plugin(3, zero={key: "auto"}) if has_config else DeepSpeedPlugin(zero_stage=3)
+    chosen.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
+    accelerator, model = Accelerator(deepspeed_plugin=chosen), mlp()
+    expected = copy.deepcopy(model.state_dict())
+    engine = accelerator.prepare(model)
+    weights = accelerator.get_state_dict(engine)
+    if accelerator.is_main_process:
+        torch.testing.assert_close(weights, expected)
+    chosen.deepspeed_config_process(**{f"zero_optimization.{key}": False})
+    with pytest.raises(ValueError, match=key):
+        accelerator.get_state_dict(engine)
+
+
 def test_a_configuration_may_forbid_gathering_the_model():
     from accelerate import Accelerator
 
