@@ -114,6 +114,76 @@ def test_the_clock_saves_a_trainer_until_it_has_finished(script, trainer):
     assert "continuing" not in timed.run(plan={"step 2": "stop"}, expect=75).console
 
 
+def test_a_trainer_with_a_best_model_loses_no_step_to_a_fault_at_its_end(script):
+    options = {"save_strategy": "steps", "save_steps": 5, "saves_epochs": True, "save_total_limit": 1}
+    options |= {"eval_strategy": "steps", "eval_steps": 5, "eval_on_start": True, "logging_steps": 4}
+    # The worst model counts as the best, so that the Trainer deletes the last checkpoint at its end.
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    unbroken, broken = script("recovered_trainer", **options).run(), script("recovered_trainer", **options)
+    plan = {"step 7": "save", "save 15 after its epoch": "SIGKILL", "the end": "SIGKILL"}
+    broken.run("--max_restarts", 2, plan=plan).assert_ends_as(unbroken)
+    assert broken.console.count("checkpoint-15, which this command saved") == 2
+    assert broken.names("out/*") == sorted([*unbroken.names("out/*"), "checkpoint-7"])
+    for key in ("losses", "mean_loss", "evaluations"):
+        assert broken.result()[key] == pytest.approx(unbroken.result()[key], rel=1e-6)
+
+
+def test_a_call_is_made_again_if_a_later_one_has_replaced_its_best_model(script):
+    options = {"save_strategy": "epoch", "num_train_epochs": 2, "trains_again": True}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    broken = script("recovered_trainer", **options)
+    broken.run("--max_restarts", 1, plan={"the second end": "SIGKILL"})
+    assert "checkpoint-5 has been replaced" in broken.console
+    broken.assert_ends_as(script("recovered_trainer", **options).run())
+
+
+def test_an_adapter_continues_only_over_the_same_frozen_weights(script):
+    pytest.importorskip("peft")
+    options = {
+        "adapter": True,
+        "max_steps": 4,
+        "save_strategy": "steps",
+        "save_steps": 2,
+        "eval_strategy": "no",
+    }
+    plan = {"step 3": "SIGKILL", "step 4": "SIGKILL"}
+    broken = script("recovered_trainer", remove_unused_columns=False, **options)
+    console = broken.run("--max_restarts", 2, ranks=1, plan=plan).console
+    assert console.count("now has other values") == console.count("shardrun: continuing from") == 1
+
+
+def test_the_clock_leaves_the_checkpoints_of_other_runs_alone(script):
+    timed = script("recovered_trainer", max_steps=4)
+    (timed.folder / "out/checkpoint-2").mkdir(parents=True)
+    (timed.folder / "out/checkpoint-2/kept").touch()
+    assert timed.run("--save_seconds", 0.001).names("out/*/*") == ["kept"]
+
+
+def test_another_optimizer_block_starts_afresh(script):
+    block = {"type": "SGD", "params": {"lr": "auto", "momentum": 0.9}}
+    stopped = script("recovered_trainer", blocks={"optimizer": block}).run(plan={"step 2": "stop"}, expect=75)
+    block["params"]["momentum"] = 0.5
+    assert "with another optimizer block" in stopped.run(plan={"step 1": "stop"}, expect=75).console
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("recovered_trainer", {"stream": True, "max_steps": 9}),
+        ("recovered_trainer", {"dataloader_num_workers": 1, "max_steps": 9}),
+        ("recovered_lightning", {"loader": "stream", "workers": 1, "max_epochs": 2}),
+        ("recovered_lightning", {"loader": "stateful", "limit_train_batches": 10, "max_epochs": 2}),
+        ("recovered_lightning", {"loader": "sampler", "max_epochs": 2}),
+    ],
+    ids=["trainer-stream", "trainer-workers", "lightning-stream", "lightning-stateful", "lightning-sampler"],
+)
+def test_any_loader_continues_in_an_epoch_and_after_one(script, name, options):
+    plan = {"step 5": "save", "step 6": "SIGKILL", "step 8": "save", "step 9": "SIGKILL"}
+    broken = script(name, **options).run("--max_restarts", 2, plan=plan)
+    assert broken.console.count("continuing from") == 2
+    broken.assert_ends_as(script(name, **options).run())
+
+
 @pytest.mark.parametrize("name", ["recovered_trainer", "recovered_lightning"])
 def test_other_numbers_of_ranks_keep_the_global_batch_or_say_what_changes(script, name):
     moved = script(name, noise=0).run(plan={"step 7": "stop"}, expect=75)
@@ -155,3 +225,7 @@ def test_a_loop_on_accelerate_is_told_that_it_cannot_continue_from_a_stop(script
     stopped = script("accelerate_counter").run(plan={"step 2": "stop"}, expect=75)
     assert "the program has state of its own" in stopped.console
     assert stopped.names("logs/without-client-state/*") == ["checkpoint-2"]
+
+
+def test_lightning_scripts_get_the_types_and_files_that_they_expect_of_deepspeed(script):
+    assert script("lightning_graph").run().names("whole.ckpt")

@@ -38,6 +38,11 @@ QUICK = {
     "dpo-synced": {"kind": "DPO", "reference": True, "args": SYNC},
     "dpo-lora-precomputed": {"kind": "DPO", "lora": {}, "args": PRECOMPUTE},
     "grpo-reward-model": {"kind": "GRPO", "reward_model": True, "args": {"beta": 0.1}},
+    # Its checkpoint comes before the last of the three steps that share a batch of completions.
+    "grpo-synced": {
+        "kind": "GRPO",
+        "args": SYNC | {"beta": 0.1, "num_iterations": 3, "max_completion_length": 24},
+    },
 }
 MORE = {
     "sft": {"kind": "SFT", "by_name": True, "args": REENTRANT},
@@ -45,7 +50,6 @@ MORE = {
     "dpo-precomputed": {"kind": "DPO", "args": PRECOMPUTE},
     "dpo-lora": {"kind": "DPO", "lora": {}, "args": REENTRANT},
     "dpo-offloaded": {"kind": "DPO", "by_name": True, "zero": OFFLOAD},
-    "grpo-synced": {"kind": "GRPO", "args": SYNC | {"beta": 0.1, "num_iterations": 2}},
     "grpo-lora-ungathered": {
         "kind": "GRPO",
         "lora": {},
@@ -59,8 +63,7 @@ def choose_runs(everything):
     runs = {}
     for name, run in (QUICK | MORE if everything else QUICK).items():
         runs[name] = run | {"stage": 3}
-        # A checkpoint has no reference model, so a synced one starts afresh.
-        if name == "sft-lora" or (everything and "synced" not in name):
+        if everything or name == "sft-lora" or "synced" in name:
             runs[f"{name}-resumed"] = run | {"stage": 3, "like": name, "resume": name}
         for stage in range("zero" in run, 3) if everything else ():
             runs[f"{name}-stage{stage}"] = run | {"stage": stage, "like": name}

@@ -29,17 +29,34 @@ def _parts(loader: Any) -> list[Any]:
     for _ in range(8):
         names = ("base_dataloader", "batch_sampler", "sampler")
         inner = next((part for name in names if (part := getattr(parts[-1], name, None)) is not None), None)
+        if type(parts[-1]).__name__ == "DistributedSamplerWrapper":
+            # Lightning divides a script's own sampler among the ranks by taking it for a data set.
+            inner = getattr(parts[-1].dataset, "_sampler", None)
         if inner is None:
             break
         parts.append(inner)
     return parts
 
 
-def count_examples(loader: Any) -> int | None:
+def follows_from_its_sampler(loader: Any) -> bool:
+    """Whether `seek` finds a batch of this loader as quickly and surely as its own state would."""
+    is_indexed = isinstance(loader, torch.utils.data.DataLoader) and not isinstance(
+        loader.dataset, torch.utils.data.IterableDataset
+    )
+    return is_indexed and not any(
+        hasattr(part, "load_state_dict") for part in (loader.dataset, *_parts(loader)[1:])
+    )
+
+
+def length_of(dataset: Any) -> int | None:
     try:
-        return len(loader.dataset)
+        return len(dataset)
     except (AttributeError, TypeError, NotImplementedError):
         return None
+
+
+def count_examples(loader: Any) -> int | None:
+    return length_of(getattr(loader, "dataset", None))
 
 
 def _plain(value: Any) -> Any:
@@ -70,8 +87,13 @@ class _SkipsOnce:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        # A sampler may shuffle right here, so it must be asked at the same moment as in an unbroken run.
+        return self._skip(iter(self._sampler))
+
+    def _skip(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A loader with workers makes two iterators, and uses only the second."""
         count, self._count = self._count, 0
-        yield from itertools.islice(self._sampler, count, None)
+        yield from itertools.islice(batches, count, None)
 
 
 @dataclass
@@ -211,7 +233,8 @@ class DataPosition:
         """`steady_samplers` names the classes whose order is the same on any number of ranks."""
         if saved["batching"]["ranks"] == dist.get_world_size() or saved["batches"] in (0, saved["length"]):
             return
-        if any(type(_parts(loader)[-1]).__name__ not in steady_samplers for loader in self._loaders):
+        kinds = ({type(part).__name__ for part in _parts(loader)} for loader in self._loaders)
+        if any(map(steady_samplers.isdisjoint, kinds)):
             note(
                 "this loader's order may depend on the number of ranks, which has changed. So the rest of "
                 "this epoch may repeat some samples and miss others"

@@ -77,6 +77,11 @@ def read_state(folder: Path, weights_only: bool) -> dict[str, Any]:
 
 def _convert(original: Method, checkpoint_dir: Any, output_file: Any, tag: str | None = None) -> Any:
     # Lightning's own function unpickles the checkpoint too.
+    if Path(checkpoint_dir).is_file():
+        # It was saved with weights_only, and is whole already.
+        whole = torch.load(checkpoint_dir, map_location="cpu", weights_only=False)
+        torch.save(whole, output_file)
+        return whole
     state = read_state(Path(checkpoint_dir), weights_only=False)
     if not state:
         return original(checkpoint_dir, output_file, tag)

@@ -6,7 +6,9 @@ The job's checkpoints are made there, and one that the script has just saved get
 """
 
 import contextlib
+import copy
 import importlib
+import itertools
 import os
 import signal
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ from ..module_methods import Method, wrap
 from ..optimizers import saved_groups
 from ..world import note
 from . import lightning_checkpoints
-from .data_position import Batching, DataPosition, batches_done
+from .data_position import Batching, DataPosition, batches_done, follows_from_its_sampler
 from .progress import Kind, Progress, exit_if_stopping, wanted_kind
 
 # Keys of Lightning's checkpoint.
@@ -68,7 +70,8 @@ class Fit:
 
     def __init__(self, trainer: Any, folder: Path) -> None:
         self.trainer, self.loop, self._folder = trainer, trainer.fit_loop, folder
-        self.progress = Progress(folder, trainer.lightning_module, _settings(trainer))
+        saves_frozen = not trainer.strategy.exclude_frozen_parameters
+        self.progress = Progress(folder, trainer.lightning_module, _settings(trainer), saves_frozen)
         self.data = DataPosition()
         self.checkpoint: str | None = None
         self._recovered = False
@@ -80,6 +83,8 @@ class Fit:
         self._is_settled = False
         # The script's checkpoint of the present weights, until the fit has settled.
         self._unsettled: Path | None = None
+        # The states of the loaders that have one, from before Lightning read a batch ahead.
+        self._states_before_batch: list[Any] | None = None
 
     @classmethod
     def begin(cls, trainer: Any, given: Any, weights_only: bool) -> "Fit | None":
@@ -153,12 +158,28 @@ class Fit:
         in_epoch = epochs.started > epochs.processed
         batches = self.loop.epoch_loop.batch_progress.current.processed if in_epoch else 0
         metrics = trainer.callback_metrics
+        # Lightning saves only rank 0's.
+        states: list[Any] = [None] * trainer.world_size
+        own = self._states_before_batch if batches else None
+        torch.distributed.all_gather_object(states, own or self._loader_states())
         return self.data.describe(self._batching(), batches, self._length()) | {
+            "loaders": states,
             "settled": self._is_settled,
             "stopped": bool(trainer.should_stop),
             "loaded_at": self.loop._last_train_dl_reload_epoch,
             "metrics": {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value)},
         }
+
+    def _loader_states(self) -> list[Any]:
+        """A state has no sampler's random numbers, so it is used only where nothing else will do."""
+        if all(map(follows_from_its_sampler, self._loaders())):
+            return []
+        return list(self.loop._combined_loader._state_dicts())
+
+    def before_batch(self, fetcher: Any) -> None:
+        self.data.before_batch()
+        reads_ahead = bool(getattr(fetcher, "batches", None))
+        self._states_before_batch = copy.deepcopy(self._loader_states()) if reads_ahead else None
 
     def _is_between_steps(self) -> bool:
         loop = self.loop.epoch_loop
@@ -210,6 +231,9 @@ class Fit:
 
     def before_loop(self) -> None:
         """The checkpoint is loaded, and Lightning is about to decide whether there is anything left to do."""
+        if self._saved:
+            # Lightning would load them before a sampler knows its epoch, and so continue in another order.
+            self.loop._combined_loader_states_to_load = []
         if self._saved and self._recovered:
             self.trainer.should_stop = self._saved["stopped"]
             self.trainer.callback_metrics.update(self._saved["metrics"])
@@ -234,28 +258,51 @@ class Fit:
         if saved is None:
             return
         progress = self.loop.epoch_loop.batch_progress
+        combined, loaders = self.loop._combined_loader, self._loaders()
+        same_ranks = len(saved["loaders"]) == self.trainer.world_size
+        states = saved["loaders"][self.trainer.global_rank] if same_ranks else []
+        if any(saved["loaders"]) and not same_ranks:
+            note(
+                "the loaders' states are from another number of ranks, so the data may come in another order"
+            )
         if saved["batches"] == 0 or not (saved["settled"] or progress.current.ready):
+            if states:
+                # This is the last epoch's iterator, which a loader must have left to begin the next.
+                combined._load_state_dicts(states)
+                iter(combined)
+                self.data.restore_random_state(saved)
             iter(fetcher)
             fetcher.fetched += progress.current.ready
             return
         batches = batches_done(saved, self._batching(), self._length())
         progress.current.reset()
         progress.current.increment_by(batches)
-        loaders = self._loaders()
-        if all(hasattr(loader, "load_state_dict") for loader in loaders):
-            # Lightning leaves these unloaded if the loaders were made before it read the checkpoint.
-            if states := self.loop._combined_loader_states_to_load:
-                self.loop._combined_loader._load_state_dicts(states)
-                self.loop._combined_loader_states_to_load = []
-                iter(fetcher)
-            self.data.restore_random_state(saved)
+        if len(states) == len(loaders):
+            combined._load_state_dicts(states)
+            self._continue_loaders(fetcher, saved)
         elif hasattr(fetcher, "iterator_wrapper"):
             note("training_step takes the iterator, so this epoch begins again at the loader's first batch")
         else:
             self.data.warn_of_other_order(saved, {"DistributedSampler", "DistributedSamplerWrapper"})
-            self.data.seek(saved, batches, fetcher.__iter__, can_skip=len(loaders) == 1)
+            # A loader with a state must count the batches that are passed over.
+            can_skip = len(loaders) == 1 and not any(saved["loaders"])
+            self.data.seek(saved, batches, fetcher.__iter__, can_skip)
         fetcher.fetched = batches + len(getattr(fetcher, "batches", ()))
         fetcher.done = fetcher.done or (fetcher.length is not None and batches >= fetcher.length)
+
+    def _continue_loaders(self, fetcher: Any, saved: dict[str, Any]) -> None:
+        """As iter(fetcher), but a batch that is read ahead gets the random numbers that it had before."""
+        if not hasattr(fetcher, "batches"):
+            iter(fetcher)
+        else:
+            fetcher.iterator = iter(fetcher.combined_loader)
+            fetcher.reset()
+            if fetcher.length is None:
+                for moment in ("first", "latest"):
+                    self.data.restore_random_state(saved, moment)
+                fetcher.batches = list(itertools.islice(fetcher.iterator, fetcher.prefetch_batches))
+                fetcher.done = not fetcher.batches
+        self.data.restore_random_state(saved)
 
     def end(self) -> None:
         Fit.active = None
@@ -314,7 +361,7 @@ def _begin_epoch(original: Method, loop: Any, data_fetcher: Any) -> None:
 
 def _advance(original: Method, loop: Any, data_fetcher: Any) -> None:
     if fit := _fit_of(loop.trainer):
-        fit.data.before_batch()
+        fit.before_batch(data_fetcher)
     original(loop, data_fetcher)
 
 

@@ -5,6 +5,7 @@ of train() or fit() keeps a record there, named after the command. A checkpoint 
 """
 
 import functools
+import glob
 import hashlib
 import itertools
 import json
@@ -17,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -62,6 +64,25 @@ def kind_of(checkpoint: str | Path) -> Kind:
     return kind
 
 
+def _change_kind(checkpoint: str, kind: Kind) -> None:
+    mark = Path(checkpoint, _MARK)
+    write_whole(mark, json.dumps(read_json(mark) | {"kind": kind}).encode())
+
+
+def exists_for_leader(path: Path) -> bool:
+    """Together. Ranks on other hosts may see the folder later than rank 0 does."""
+    answer = [path.exists()]
+    dist.broadcast_object_list(answer)
+    return answer[0]
+
+
+def _mark_of(checkpoint: Path) -> dict[str, Any]:
+    """Also of one that `Progress.finish` has renamed."""
+    places = (checkpoint, *checkpoint.parent.glob(f"_shardrun-*.{glob.escape(checkpoint.name)}"))
+    marks = [place / _MARK for place in places if (place / _MARK).exists()]
+    return read_json(max(marks, key=os.path.getmtime)) if marks else {}
+
+
 def wanted_kind() -> Kind | None:
     """The checkpoint that the ranks have agreed to save, if any."""
     if DelegatedSaves.is_requested() or DelegatedSaves.is_stopping():
@@ -83,20 +104,36 @@ def _command() -> list[str]:
 def _source_files() -> dict[str, str]:
     """The script, and the files of settings that its arguments name. They may be edited while it runs."""
     files = {}
+    # As a script's only argument, a JSON file has its settings. Among others, it is data or DeepSpeed's.
+    suffixes = (*_SETTINGS_FILES, ".json") if len(_command()) == 2 else _SETTINGS_FILES
     for argument in _command():
         with suppress(OSError, ValueError):
-            if (name := argument.rpartition("=")[2]).endswith(_SETTINGS_FILES):
+            if (name := argument.rpartition("=")[2]).endswith(suffixes) and not argument.startswith(
+                "--deepspeed"
+            ):
                 files[name] = _digest(Path(name).read_bytes())
     return files
+
+
+def _describe_frozen(model: nn.Module) -> dict[str, list[float]]:
+    """Together. The sum and the norm of each frozen weight."""
+    return {
+        name: [p.sum(dtype=torch.float32).item(), torch.linalg.vector_norm(p, dtype=torch.float32).item()]
+        for name, p in model.named_parameters()
+        if not p.requires_grad and p.is_floating_point() and p.itemsize in (2, 4) and not p.is_meta
+    }
 
 
 class Progress:
     """Of one call of train() or fit(). Every rank makes each call, and rank 0 keeps the files.
 
-    `settings` are the values in which another run of the same command would differ.
+    `settings` are the values in which another run of the same command would differ. Unless the checkpoints
+    have the frozen weights (`saves_frozen`), each attempt must have made the same ones.
     """
 
-    def __init__(self, folder: str | Path, model: nn.Module, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: str | Path, model: nn.Module, settings: dict[str, Any], saves_frozen: bool
+    ) -> None:
         global _job
         self._leads = init_distributed().rank == 0
         self.name = f"shardrun-{_digest((_command(), next(_calls)))}"
@@ -104,11 +141,12 @@ class Progress:
         self._file = Path(folder, f"_{self.name}.json").resolve()
         last = DelegatedSaves.last_checkpoint()
         self._is_kept = self._leads and last is not None
-        self._last = read_json(Path(last, _MARK)) if last else {}
+        self._last = _mark_of(Path(last)) if last and self._leads else {}
         _job = _job or self._last.get("job") or uuid.uuid4().hex
         shapes = [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()]
         self._settings = {name: _digest(value) for name, value in (settings | {"the model": shapes}).items()}
         self._settings |= _source_files()
+        self._frozen = {} if saves_frozen or last is None else _describe_frozen(model)
         self._record: dict[str, Any] = {"checkpoints": []}
         self._by_the_clock: list[str] = []
         self._engine: Engine | None = None
@@ -139,9 +177,9 @@ class Progress:
             return start, False
 
         restarted = same_job and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if not restarted and (changed := self._changes_since(record)):
+        if obstacle := self._obstacle(record, earlier, restarted):
             if whole:
-                note(f"not continuing from {whole[-1]}, which this command saved with another {changed}")
+                note(f"not continuing from {whole[-1]}, {obstacle}")
             _job = uuid.uuid4().hex
             self._file.unlink(missing_ok=True)
             return start, False
@@ -162,6 +200,20 @@ class Progress:
     def _is_ours(self, checkpoint: str, record: Path) -> bool:
         return read_json(Path(checkpoint, _MARK)).get("record") == str(record)
 
+    def _obstacle(self, record: dict[str, Any], file: Path, restarted: bool) -> str | None:
+        if not restarted and (changed := self._changes_since(record)):
+            return f"which this command saved with another {changed}"
+        for name, (total, norm) in self._frozen.items():
+            # The rows of added tokens are drawn so close to the mean that they count as the same.
+            if abs(total - record["frozen"].get(name, [total])[0]) > 1e-4 * norm:
+                return (
+                    f"which lacks the frozen weights, and {name} now has other values. If they are random, "
+                    "set a seed before the model is made"
+                )
+        if record.get("best") and not self._is_ours(record["best"], file):
+            return f"since its best model in {record['best']} has been replaced or deleted"
+        return None
+
     def _changes_since(self, record: dict[str, Any]) -> str:
         now, before = self._settings, record["settings"]
         changes = [name for name in now if before.get(name) != now[name]]
@@ -173,7 +225,7 @@ class Progress:
     def _write(self) -> None:
         if self._is_kept:
             self._record = {"finished": False} | self._record
-            self._record |= {"job": _job, "settings": self._settings}
+            self._record |= {"job": _job, "settings": self._settings, "frozen": self._frozen}
             write_whole(self._file, json.dumps(self._record, indent=1).encode())
 
     def take_over(self, engine: Engine) -> None:
@@ -187,10 +239,15 @@ class Progress:
         assert self._engine is not None
         step = self._engine._native.steps()
         DelegatedSaves.begin_save(step)
-        if self._leads and not (is_atomic and os.path.exists(checkpoint)):
-            self._record["writing"] = os.path.realpath(checkpoint)
+        path = os.path.realpath(checkpoint)
+        # A step may be saved again as its epoch ends, and by then all earlier ones may have been pruned.
+        is_repeated = path in self._record["checkpoints"][-1:]
+        if self._leads and not ((is_atomic or is_repeated) and os.path.exists(path)):
+            self._record["writing"] = path
             self._write()
             Path(checkpoint, _MARK).unlink(missing_ok=True)
+        elif self._leads and not is_atomic:
+            _change_kind(path, "script")
         barrier()
         try:
             yield
@@ -219,11 +276,43 @@ class Progress:
         if kind == "request" and DelegatedSaves.is_stopping():
             note(f"saved {path}")
 
-    def finish(self) -> None:
-        """Training has ended. Until the script has too, a fault must not cost all of it."""
+    def spares(self, checkpoint: str) -> bool:
+        """Whether this one, which the library is about to delete, stays until the script has succeeded."""
+        path = os.path.realpath(checkpoint)
+        is_needed = (
+            self._is_kept and path in self._record["checkpoints"][-1:] and self._is_ours(path, self._file)
+        )
+        if is_needed:
+            _change_kind(path, "clock")
+            self._by_the_clock.append(path)
+        return is_needed
+
+    def _set_aside(self, checkpoint: Path) -> Path:
+        """A later call may save under the same name, and its checkpoint must not be removed for this one."""
+        if self.name in checkpoint.name:
+            return checkpoint
+        aside = checkpoint.with_name(f"_{self.name}.{checkpoint.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        listed = self._record["checkpoints"]
+        listed.insert(listed.index(str(checkpoint)), str(aside))
+        self._write()
+        try:
+            return checkpoint.rename(aside)
+        except OSError:
+            # Some mounts of object stores cannot rename a folder.
+            return checkpoint
+
+    def finish(self, best: str | None = None) -> None:
+        """Training has ended. Until the script has too, a fault must not cost all of it.
+
+        `best` is a checkpoint that the call has loaded at its end, and would load again after a fault.
+        """
         if not self._is_kept or not self._file.exists():
             return
         self._record["finished"] = True
+        if best and self._is_ours(best, self._file):
+            self._record["best"] = os.path.realpath(best)
         self._write()
-        for path in (self._file, *map(Path, self._by_the_clock)):
+        temporary = [Path(path) for path in self._by_the_clock if kind_of(path) == "clock"]
+        for path in (self._file, *map(self._set_aside, temporary)):
             DelegatedSaves.remove_after_success(path)

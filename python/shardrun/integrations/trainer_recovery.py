@@ -5,17 +5,30 @@ import enum
 import json
 import math
 import os
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..engine import Engine
 from ..module_methods import Method, wrap
 from ..world import note
-from .data_position import Batching, DataPosition, batches_done, count_examples
-from .progress import Kind, Progress, exit_if_stopping, kind_of, read_json, wanted_kind, write_whole
+from . import trl_recovery
+from .data_position import Batching, DataPosition, batches_done, count_examples, length_of
+from .progress import (
+    Kind,
+    Progress,
+    exists_for_leader,
+    exit_if_stopping,
+    kind_of,
+    read_json,
+    wanted_kind,
+    write_whole,
+)
 
 _POSITION = "shardrun_position.json"
 _STEADY_SAMPLERS = {"SeedableRandomSampler", "RandomSampler", "SequentialSampler"}
@@ -46,8 +59,12 @@ def _settings(trainer: Any) -> dict[str, Any]:
     plain = {
         name: value for name, value in values.items() if isinstance(value, int | float | str | enum.Enum)
     }
-    dataset = trainer.train_dataset
-    return plain | {"size of the data set": len(dataset) if hasattr(dataset, "__len__") else None}
+    config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+    return plain | {
+        "size of the data set": length_of(trainer.train_dataset),
+        # The checkpoint's settings would take the place of those in a changed block.
+        "optimizer block": config.get("optimizer"),
+    }
 
 
 class _Epoch:
@@ -91,9 +108,13 @@ class _Run:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, args = trainer, trainer.args
-        self.progress = Progress(args.output_dir, trainer.model, _settings(trainer))
+        has_adapter = sys.modules["transformers.trainer"]._is_peft_model(trainer.model)
+        self.progress = Progress(args.output_dir, trainer.model, _settings(trainer), not has_adapter)
         self.data = DataPosition()
+        self.checkpoint: str | None = None
         self.recovered = False
+        # The Trainer's arguments that have other values during this call.
+        self.arguments: dict[str, Any] = {}
         # The position in the checkpoint, until the first epoch has ended.
         self.saved: dict[str, Any] | None = None
         self.epoch = self.batches = 0
@@ -116,9 +137,13 @@ class _Run:
         if given is True and os.path.isdir(args.output_dir):
             newest = sys.modules["transformers.trainer_utils"].get_last_checkpoint(args.output_dir)
         checkpoint, self.recovered = self.progress.choose(newest if given is True else given or None)
+        self.checkpoint = checkpoint
         if checkpoint is None:
             # With nothing to resume from, True gets the Trainer's own error.
-            return given is True or None
+            return (given is True and newest is None) or None
+        if self.recovered:
+            # A further evaluation would use up some of early stopping's patience.
+            self.arguments["eval_on_start"] = False
         saved = read_json(Path(checkpoint, _POSITION))
         if saved and args.ignore_data_skip:
             note("ignore_data_skip is set, so the epoch's samples before the checkpoint are trained on again")
@@ -127,8 +152,12 @@ class _Run:
             # Otherwise the user has asked for another batch, and gets what the Trainer makes of that.
             if self.recovered or now.has_settings_of(before) or now.global_batch == before.global_batch:
                 now.keep_global_batch(before)
-                args.gradient_accumulation_steps = now.accumulation
+                self.arguments["gradient_accumulation_steps"] = now.accumulation
+                if now.per_pass != before.per_pass:
+                    self.arguments |= trl_recovery.settings_for(args, saved["generation"], now.per_pass)
                 self.saved = saved
+                if saved["has_gradient"]:
+                    note("the checkpoint is from within a step, and lacks that step's first batches")
         return checkpoint
 
     def plan(self, loader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -142,7 +171,9 @@ class _Run:
             return values
         batching = self.batching()
         self.epoch, self.batches = self.saved["epoch"], batches_done(self.saved, batching, self.length)
-        self.data.warn_of_other_order(self.saved, _STEADY_SAMPLERS)
+        # The order of TRL's sampler follows from the size of a generation.
+        same_generation = trl_recovery.generation_batch(self.trainer.args) == self.saved["generation"]
+        self.data.warn_of_other_order(self.saved, {*_STEADY_SAMPLERS, *["RepeatSampler"] * same_generation})
         if self.length is None:
             return values
         done = self.epoch * steps_in_epoch + math.ceil(self.batches / batching.accumulation)
@@ -153,12 +184,32 @@ class _Run:
             epochs = math.ceil((max_steps - extra) / steps_in_epoch)
         return epochs, steps_in_epoch, *others, batches_in_epoch, max_steps
 
-    def restore_callbacks(self) -> None:
-        """Such as the patience that early stopping has left. The Trainer does that only if it is asked to."""
-        states = self.trainer.state.stateful_callbacks
-        for callback in self.trainer.callback_handler.callbacks:
-            if isinstance(state := states.get(type(callback).__name__), dict):
+    def restore(self) -> None:
+        """What the Trainer does not take from a checkpoint by itself."""
+        trainer, saved = self.trainer, self.saved
+        if self.checkpoint is None:
+            return
+        trl_recovery.load_references(trainer, Path(self.checkpoint))
+        if saved and saved["generation"] and Batching(**saved["batching"]) == self.batching():
+            trl_recovery.load_completions(trainer, Path(self.checkpoint))
+        # Such as the patience that early stopping has left.
+        for callback in trainer.callback_handler.callbacks if self.recovered else ():
+            if isinstance(state := trainer.state.stateful_callbacks.get(type(callback).__name__), dict):
                 vars(callback).update(state.get("attributes", {}))
+
+    def on_train_begin(self, *_args: Any, **_kwargs: Any) -> None:
+        trainer = self.trainer
+        # The Trainer gives a metric only to a scheduler that it knows, not to one in Accelerate's wrapper.
+        inner = getattr(trainer.lr_scheduler, "scheduler", None)
+        if isinstance(inner, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            trainer.lr_scheduler = inner
+        if self.saved and self.recovered:
+            # The Trainer would divide the later steps' losses by the count of all steps.
+            unlogged, trainer._total_loss_scalar, trainer._globalstep_last_logged = self.saved["losses"]
+            is_own = len(unlogged) == trainer.args.world_size
+            trainer._tr_loss.fill_(
+                unlogged[trainer.args.process_index] if is_own else statistics.mean(unlogged)
+            )
 
     def on_epoch_begin(self, *_args: Any, **_kwargs: Any) -> None:
         if self.saved and self.batches == 0:
@@ -178,9 +229,8 @@ class _Run:
 
     def run_epoch(self, original: Method, arguments: dict[str, Any]) -> Any:
         trainer = self.trainer
-        if not self.has_begun:
-            self.has_begun = True
-            self.progress.take_over(trainer.model_wrapped)
+        self.has_begun = True
+        self.progress.take_over(trainer.model_wrapped)
         self.epoch, self._epoch_ended = arguments["epoch"], False
         self._served_step = trainer.state.global_step
         if self.saved and (
@@ -204,13 +254,17 @@ class _Run:
         if step == self._served_step:
             return
         self._served_step = step
-        if (kind := wanted_kind()) is None or not self._is_between_generations():
+        # Between two generations, a run can continue on any number of ranks.
+        if (kind := wanted_kind()) is None or self.batches % trl_recovery.batches_per_generation(
+            trainer.args
+        ):
             return
         if step != self._saved_step:
+            # The folder is the script's or another run's, and the clock would later delete it.
+            if kind == "clock" and exists_for_leader(self._folder()):
+                return
             if step == self._weights_step:
                 # The script's own checkpoint of this step has only the weights. It stays the script's.
-                if kind == "clock":
-                    return
                 kind = "script"
             with ExitStack() as changes:
                 changes.enter_context(_changed(self, "kind", kind))
@@ -218,13 +272,6 @@ class _Run:
                 changes.enter_context(_changed(trainer.args, "push_to_hub", False))
                 trainer._save_checkpoint(trainer.model_wrapped, None)
         exit_if_stopping()
-
-    def _is_between_generations(self) -> bool:
-        """TRL's online trainers spread one batch of completions over several steps, and do not save it."""
-        trainer = self.trainer
-        passes = getattr(trainer.args, "steps_per_generation", None) or 1
-        passes *= getattr(trainer.args, "num_iterations", 1)
-        return bool(self.batches % passes == 0)
 
     def _folder(self) -> Path:
         return Path(self.trainer.args.output_dir, f"checkpoint-{self.trainer.state.global_step}")
@@ -235,6 +282,8 @@ class _Run:
         self.rotation = None
         with self.progress.saving(folder):
             position = self.data.describe(self.batching(), self.batches, self.length)
+            if not trainer.args.save_only_model:
+                trl_recovery.save(trainer, folder)
             write()
             # The Trainer takes any folder of its best step for the best checkpoint.
             if (found := state.best_model_checkpoint) != best and (
@@ -246,11 +295,16 @@ class _Run:
             if trainer.args.save_only_model:
                 self._weights_step = state.global_step
             else:
+                unlogged = trainer.accelerator.gather(trainer._tr_loss.reshape(1)).tolist()
                 position |= {
                     "step": state.global_step,
                     "epoch": self.epoch,
                     "epoch_ended": self._epoch_ended,
                     "stopped": trainer.control.should_training_stop,
+                    # The Trainer carries the last batches of a stream over into the next epoch's first step.
+                    "has_gradient": trainer.model_wrapped._shards.accumulating,
+                    "losses": [unlogged, trainer._total_loss_scalar, trainer._globalstep_last_logged],
+                    "generation": trl_recovery.generation_batch(trainer.args),
                 }
                 if trainer.is_world_process_zero():
                     write_whole(folder / _POSITION, json.dumps(position).encode())
@@ -277,12 +331,13 @@ def _train(
     run = _Run(trainer)
     with ExitStack() as changes:
         changes.enter_context(_changed(sys.modules[__name__], "_run", run))
-        accumulation = trainer.args.gradient_accumulation_steps
-        changes.enter_context(_changed(trainer.args, "gradient_accumulation_steps", accumulation))
+        checkpoint = run.choose(resume_from_checkpoint)
+        for name, value in run.arguments.items():
+            changes.enter_context(_changed(trainer.args, name, value))
         trainer.callback_handler.callbacks.insert(0, run)
         changes.callback(trainer.callback_handler.remove_callback, _Run)
-        result = original(trainer, run.choose(resume_from_checkpoint), trial, *args, **kwargs)
-    run.progress.finish()
+        result = original(trainer, checkpoint, trial, *args, **kwargs)
+    run.progress.finish(trainer.state.best_model_checkpoint if trainer.args.load_best_model_at_end else None)
     return result
 
 
@@ -295,8 +350,7 @@ def _init_training_state(original: Method, trainer: Any, *args: Any, **kwargs: A
     position = original(trainer, *args, **kwargs)
     if (run := _run_of(trainer)) is None:
         return position
-    if run.recovered:
-        run.restore_callbacks()
+    run.restore()
     return (run.epoch, run.batches) if run.saved else position
 
 
@@ -340,6 +394,15 @@ def _sort_checkpoints(original: Method, *args: Any, **kwargs: Any) -> Any:
     return [path for path in checkpoints if kind_of(path) == _run.kind] if _run else checkpoints
 
 
+def _sort_at_end(original: Method, *args: Any, **kwargs: Any) -> Any:
+    """With a limit of 1 the Trainer deletes all but the best of these, though the script may yet fail."""
+    checkpoints = _sort_checkpoints(original, *args, **kwargs)
+    if _run is None or _run.trainer.args.save_total_limit != 1 or not kwargs.get("best_model_checkpoint"):
+        return checkpoints
+    best = os.path.realpath(kwargs["best_model_checkpoint"])
+    return [path for path in checkpoints if os.path.realpath(path) == best or not _run.progress.spares(path)]
+
+
 def install() -> None:
     module = sys.modules["transformers.trainer"]
     guards: dict[str, Method] = {
@@ -350,7 +413,11 @@ def install() -> None:
         "_load_rng_state": _load_rng_state,
         "_save_checkpoint": _save_checkpoint,
     }
-    functions = {"skip_first_batches": _skip_first_batches, "rotate_checkpoints": _rotate_checkpoints}
+    functions: dict[str, Method] = {
+        "skip_first_batches": _skip_first_batches,
+        "rotate_checkpoints": _rotate_checkpoints,
+        "sort_checkpoints": _sort_at_end,
+    }
     # With another version's loop, the Trainer is a program with state of its own like any other.
     if (
         not all(hasattr(module.Trainer, name) for name in guards)

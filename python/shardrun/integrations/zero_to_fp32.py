@@ -23,6 +23,7 @@ from .. import _native, checkpoints
 from .._native import InputError
 from ..shards import find_engine, names_with_wrappers, plain_name
 from .ds_checkpoint import DeepSpeedCheckpoint, is_deepspeeds, model_file
+from .ds_files import File, Stored
 
 __all__ = [
     "convert_zero_checkpoint_to_fp32_state_dict",
@@ -57,6 +58,11 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
+def _lazy(stored: Stored) -> LazyTensor:
+    dtype = _widened(stored.dtype)
+    return LazyTensor(torch.Size(stored.shape), dtype, functools.partial(stored.to, dtype))
+
+
 def _of_deepspeed(folder: Path, without_frozen: bool) -> dict[str, LazyTensor]:
     saved = DeepSpeedCheckpoint(folder)
     saved.verify()
@@ -69,9 +75,7 @@ def _of_deepspeed(folder: Path, without_frozen: bool) -> dict[str, LazyTensor]:
         first = saved.ties.get(name, name)
         stored, trained = saved.find([first, name])
         if stored and (trained or first in saved.buffers or not without_frozen):
-            dtype = _widened(stored.dtype)
-            lazy = LazyTensor(torch.Size(stored.shape), dtype, functools.partial(stored.to, dtype))
-            tensors[name] = by_source.setdefault(stored, lazy)
+            tensors[name] = by_source.setdefault(stored, _lazy(stored))
     return tensors
 
 
@@ -97,7 +101,20 @@ def _of_shardrun(folder: Path, without_frozen: bool) -> dict[str, LazyTensor]:
     return tensors | {name: tensors[first] for name, first in ties.items() if first in tensors}
 
 
+def _of_lightning(path: Path, without_frozen: bool) -> dict[str, LazyTensor]:
+    """With weights_only, the strategy writes one file where DeepSpeed's would write a folder."""
+    file = File(path)
+    if "pytorch-lightning_version" not in file.contents:
+        raise InputError(f"{path} is a file, but must be the folder that save_checkpoint was given")
+    if without_frozen:
+        raise InputError(f"{path} does not say which parameters are frozen, so they cannot be left out")
+    weights = file.contents["state_dict"].items()
+    return {name: _lazy(Stored.whole(file, value)) for name, value in weights if torch.is_tensor(value)}
+
+
 def _lazy_state_dict(checkpoint_dir: str | Path, tag: object, without_frozen: bool) -> dict[str, LazyTensor]:
+    if Path(checkpoint_dir).is_file():
+        return _of_lightning(Path(checkpoint_dir), without_frozen)
     if not Path(checkpoint_dir).is_dir():
         raise FileNotFoundError(f"there is no folder {checkpoint_dir}")
     folder = checkpoints.locate(Path(checkpoint_dir), tag, has_trained=True)

@@ -182,6 +182,19 @@ def test_each_trial_starts_from_model_init_and_may_save_only_the_model(tmp_path)
     assert not list(tmp_path.glob("out/*/global_step*"))
 
 
+def test_a_plateau_lowers_the_rate_of_the_configurations_optimizer(tmp_path):
+    initial = save_base(tmp_path)
+    arguments = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+    arguments |= {"lr_scheduler_type": "reduce_lr_on_plateau"}
+    # No evaluation can improve by this much.
+    arguments |= {"lr_scheduler_kwargs": {"patience": 0, "factor": 0.5, "threshold": 0.9}}
+    plain = trained(make(tmp_path, None, **arguments))
+    expected = saved(plain, tmp_path)
+    trainer = trained(make(tmp_path, settings(2, optimizer=OPTIMIZER), **arguments))
+    assert logged(trainer, "learning_rate") == logged(plain, "learning_rate") == [0.01, 0.01, 0.005, 0.0025]
+    assert_moved_alike(saved(trainer, tmp_path), expected, initial)
+
+
 def test_bf16_stays_within_its_rounding(tmp_path):
     save_base(tmp_path)
     plain, trainer = (trained(make(tmp_path, d, bf16=bool(d))) for d in (None, settings(3)))

@@ -18,6 +18,29 @@ class Rows(torch.utils.data.TensorDataset):
         return row + noise * torch.randn(4), row[:1].sin()
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (rows[index] for index in range(trainer.global_rank, len(rows), trainer.world_size))
+
+
+class StatefulLoader:
+    """Its state is its rank's own, and runs on from one epoch to the next."""
+
+    def __init__(self):
+        self.place = trainer.global_rank * 20
+
+    def __iter__(self):
+        while True:
+            self.place += 2
+            yield torch.utils.data.default_collate([rows[(self.place + i) % 37] for i in range(2)])
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
 class Model(pl.LightningModule):
     def __init__(self, activation):
         super().__init__()
@@ -45,6 +68,7 @@ pl.seed_everything(0)
 rows = Rows(torch.randn(40, 4))
 saver = pl.callbacks.ModelCheckpoint(**options.pop("saver", {"monitor": "worse", "save_last": True}))
 resume, workers = options.pop("resume", None), options.pop("workers", 0)
+kind = options.pop("loader", None)
 trainer = pl.Trainer(
     strategy="deepspeed_stage_3",
     devices=int(os.environ["WORLD_SIZE"]),
@@ -54,7 +78,15 @@ trainer = pl.Trainer(
     enable_progress_bar=False,
     **{"max_epochs": 3, "accumulate_grad_batches": 2, "log_every_n_steps": 1} | options,
 )
-loader = torch.utils.data.DataLoader(rows, 2, shuffle=True, num_workers=workers)
+if kind == "stateful":
+    loader = StatefulLoader()
+elif kind == "stream":
+    loader = torch.utils.data.DataLoader(Stream(), 2, num_workers=workers)
+elif kind == "sampler":
+    sampler = torch.utils.data.WeightedRandomSampler(torch.rand(40), 40, generator=torch.Generator())
+    loader = torch.utils.data.DataLoader(rows, 2, sampler=sampler)
+else:
+    loader = torch.utils.data.DataLoader(rows, 2, shuffle=True, num_workers=workers)
 trainer.fit(Model(torch.nn.Tanh()), loader, torch.utils.data.DataLoader(rows, 10), ckpt_path=resume)
 faults.at("the end")
 weights = trainer.strategy.model.full_state_dict()
