@@ -1,4 +1,4 @@
-"""Answers the worker's calls. It imports transformers only once the worker can report that it is missing."""
+"""Answers the worker's calls. It does without transformers, so that it can report that as missing."""
 
 import importlib.metadata
 import importlib.util

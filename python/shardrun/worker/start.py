@@ -1,5 +1,7 @@
 """A worker replaces itself with this script, and gives it its own command line."""
 
+import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -14,5 +16,8 @@ if __name__ == "__main__":
     from shardrun.worker import calls
 
     del sys.path[0]
+    # Until a worker has joined, it may take long. A failure comes again once it can be reported.
+    with contextlib.suppress(Exception):
+        importlib.import_module("shardrun.worker.model")
     library = Path(_native.__file__).with_name("libshardrun-worker.so")
     sys.exit(_native.run_worker(library, [os.fsencode(word) for word in sys.argv[1:]], calls.answer))
