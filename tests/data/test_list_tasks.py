@@ -244,6 +244,8 @@ MULTI = ENCODER | {"saved_task": "multi_label", "num_labels": 2}
             [{"tokens": ["a"], "tags": ["O"]}, {"tokens": ["a"], "tags": [None]}],
             "line 2: .* a list of",
         ),
+        (ENCODER, [{"tokens": "['a', b]", "ner_tags": "['O']"}], 'line 1: "tokens" is .* must be a list'),
+        (ENCODER, [{"labels": ["a", "b"]}] * 2, "cannot tell which of the columns .* holds the text"),
         (ENCODER, [{"tokens": ["a"], "tags": ["O"]}], "needs two classes or more"),
         (
             TAGGER,

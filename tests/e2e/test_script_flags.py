@@ -85,5 +85,5 @@ def test_a_token_classifiers_rows_train_no_language_model_unless_the_job_says_so
     folder = write_config(tmp_path / "model", architectures=["GPT2ForTokenClassification"])
     rows = write_rows(tmp_path / "tags.jsonl", [{"input_ids": [5, 6, 7], "labels": [-100, 0, 1]}] * 8)
     job = Job(tmp_path, model_name_or_path=folder, train_file=rows, task=None)
-    assert "GPT2ForTokenClassification" in shardrun("plan", job.file, expect=2)
+    assert "2 classes, in this order" in shardrun("plan", job.file)
     shardrun("plan", job.file, "--task", "causal_lm")

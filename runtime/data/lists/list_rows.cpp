@@ -56,8 +56,13 @@ std::optional<Task> infer_from_ready_row(const Record& first, const std::string&
 bool has_tagged_words(const Record& first, const std::string& label_column, const Request& request) {
   const std::string column = column_of_words(first, request.config);
   const auto words = list_items(first.find(column));
-  const auto tags = list_items(first.find(column_of_tags(first, request.config)));
-  if (!words || !tags) return false;
+  const std::string tag_column = column_of_tags(first, request.config);
+  const auto tags = list_items(first.find(tag_column));
+  if (same_name(column, tag_column)) return false;
+  // Reading a row whose list is broken says what is wrong with it.
+  if (!words || !tags)
+    return column == "tokens" && tag_column == "ner_tags" && label_column.empty() &&
+           first.find("text") == nullptr;
   if (request.model.saved_task == Task::kTokenClassification) return true;
   if (!label_column.empty() && !list_items(first.find(label_column))) return false;
   const bool usual = among({"tokens", "words"}, column);

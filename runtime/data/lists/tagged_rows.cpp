@@ -172,7 +172,8 @@ std::unique_ptr<ListRows> tagged_rows(const Record& first, const Request& reques
   const auto missing = [&](const std::string& column) {
     return column.empty() || !among(first.columns, column);
   };
-  if (missing(words) || config.text_column_names.size() > 1 || (labelled && missing(layout.label_column))) {
+  if (missing(words) || config.text_column_names.size() > 1 ||
+      (labelled && (missing(layout.label_column) || same_name(words, layout.label_column)))) {
     throw InputError(
         "token classification needs a list of words and a list of their tags, but the columns of {} are {}; "
         "name two of them in text_column_name and label_column_name",
