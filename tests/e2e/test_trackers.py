@@ -141,6 +141,22 @@ def test_a_server_that_fails_is_named_once_and_later_gets_what_it_missed(
     assert len(mlflow_runs(tmp_path)) == 2
 
 
+def test_a_stop_reaches_the_trackers(env: dict[str, str], tmp_path: Path) -> None:
+    job = tracked(tmp_path, report_to="wandb,mlflow").update(max_steps=10**6, eval_steps=10**6)
+    process = job.start(env=env | {"SHARDRUN_INJECT": "slow:phase=backward,seconds=0.3"})
+    console = job.folder / "console.txt"
+    wait_for(
+        lambda: all(line in console.read_text() for line in ["wandb: offline", "mlflow: run"]), "both runs"
+    )
+    process.terminate()
+    assert process.wait() == 75 and PROBLEM not in console.read_text()
+    losses = list(enumerate(job.metrics("loss"), 1))
+    (run,) = mlflow_runs(tmp_path)
+    assert mlflow_series(run, "loss") == wandb_series(wandb_records(tmp_path), "train/loss") == losses
+    # MLflow numbers its states, and this one is KILLED.
+    assert "status: 5" in (run / "meta.yaml").read_text()
+
+
 def with_client(source: str, folder: Path) -> dict[str, str]:
     (folder / "wandb.py").write_text(
         f"import os, pathlib, signal\npathlib.Path(__file__ + '.ran').touch()\n{source}\n"
