@@ -2,6 +2,7 @@
 
 import pytest
 from hosted.plain_loop import Case, sweep
+from support.parity import TOLERANCE
 
 PACKED, LORA, RECOMPUTED = {"packing": True}, {"use_peft": True}, {"gradient_checkpointing": True}
 ROUTER_LOSS = {"changes": {"output_router_logits": True, "router_aux_loss_coef": 0.1}}
@@ -33,3 +34,8 @@ def named(cases, *marks):
 @pytest.mark.parametrize(("model_type", "task", "stage", "ranks", "keys"), named(QUICK) + named(WIDE, sweep))
 def test_a_job_follows_the_plain_loop(tmp_path, model_type, task, stage, ranks, keys):
     Case(tmp_path, model_type, task, stage, ranks, **keys).check()
+
+
+@sweep
+def test_a_job_in_bf16_stays_near_the_plain_loop(tmp_path):
+    Case(tmp_path, "gemma2", "causal_lm", stage=3, ranks=1, bf16=True, **PACKED).check(TOLERANCE["bf16"])
