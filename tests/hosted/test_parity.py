@@ -2,6 +2,7 @@
 
 import pytest
 from hosted.plain_loop import Case, sweep
+from support import simulated
 from support.parity import TOLERANCE
 
 PACKED, LORA, RECOMPUTED = {"packing": True}, {"use_peft": True}, {"gradient_checkpointing": True}
@@ -39,3 +40,9 @@ def test_a_job_follows_the_plain_loop(tmp_path, model_type, task, stage, ranks, 
 @sweep
 def test_a_job_in_bf16_stays_near_the_plain_loop(tmp_path):
     Case(tmp_path, "gemma2", "causal_lm", stage=3, ranks=1, bf16=True, **PACKED).check(TOLERANCE["bf16"])
+
+
+@sweep
+def test_a_job_on_a_simulated_gpu_follows_the_plain_loop(tmp_path):
+    case = Case(tmp_path, "gemma2", "causal_lm", stage=3, ranks=1, device="cuda", **PACKED | RECOMPUTED)
+    case.check(env=simulated.environment(gpus=1))
