@@ -291,15 +291,25 @@ def test_a_language_models_key_decides_the_task_and_the_first_column_is_the_text
 @pytest.mark.parametrize(
     "rows",
     [
-        [{"instruction": "Name a sea.", "input": "", "output": "Baltic"}],
         [{"question": "Who keeps the light?", "answer": "Tom"}],
         [{"q": "Who keeps the light?", "a": "Tom"}, {"q": "And then?", "a": "It is put out at dawn."}],
-        [{"source": "the web", "messages": [{"role": "user", "content": "a"}]}],
         [{"sentiment": "good", "review": "the sea"}],
     ],
 )
 def test_a_language_model_takes_no_first_column_if_the_text_may_be_elsewhere(rows, tmp_path):
     with pytest.raises(Refused, match="set text_column_names. To learn to write answers"):
+        load(write(tmp_path / "a.jsonl", rows), task="causal_lm", line_by_line=True)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"instruction": "Name a sea.", "input": "", "output": "Baltic"}],
+        [{"source": "the web", "messages": [{"role": "user", "content": "a"}]}],
+    ],
+)
+def test_a_language_model_takes_no_first_column_of_a_chat(rows, tmp_path):
+    with pytest.raises(Refused, match="the rows are chats, but .* has no chat template"):
         load(write(tmp_path / "a.jsonl", rows), task="causal_lm", line_by_line=True)
 
 
