@@ -259,6 +259,8 @@ MULTI = ENCODER | {"saved_task": "multi_label", "num_labels": 2}
             [{"text": "a", "labels": [0, 1, 0]}, {"text": "a", "labels": [0, 1]}],
             "line 2: .* one for every",
         ),
+        (ENCODER, [{"text": "a", "labels": ["fear", "joy", "Fear"]}], '"Fear" is nearly "fear"'),
+        (ENCODER, [{"tokens": ["a", "b"], "tags": ["B-PER", "B-per"]}], '"B-per" is nearly "B-PER"'),
         (ENCODER, [{"text": "a", "labels": [0.25, 0.75]}], "has 0.25"),
         (MULTI, [{"text": "a", "labels": [0, 1, 0]}], "3 zeros and ones, but the model has 2"),
         (WRITER, [{"a": "x", "b": "y", "c": "z"}], "name them in text_column and summary_column"),

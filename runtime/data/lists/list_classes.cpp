@@ -157,6 +157,7 @@ Classes ListedLabels::classes(const Request& request, Task task, bool integers_a
   Classes classes = labels_.empty() ? Classes{saved.names}
                     : by_name ? classes_by_name(labels_, texts, coded ? declared : sorted, saved, request)
                               : classes_by_number(labels_, saved, request.model, integers_are_ids);
+  if (!integers && classes.names != saved.names) refuse_twins(labels_);
   if (classes.names.size() < 2) {
     throw InputError(
         "the task needs two classes or more, and the rows and the model give {}; check "
