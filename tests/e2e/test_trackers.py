@@ -1,6 +1,7 @@
 """report_to, with W&B's client in its offline mode and MLflow's on a local folder."""
 
 import json
+import runpy
 import signal
 import struct
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import pytest
 from hub.mock_hub import Server
-from support.jobs import Job, random_rows, wait_for, write_rows
+from support.jobs import ROOT, Job, random_rows, wait_for, write_rows
 
 SECRET = "0123456789abcdef0123456789abcdef01234567"
 PROBLEM = "may lack this job's metrics"
@@ -155,6 +156,18 @@ def test_a_stop_reaches_the_trackers(env: dict[str, str], tmp_path: Path) -> Non
     assert mlflow_series(run, "loss") == wandb_series(wandb_records(tmp_path), "train/loss") == losses
     # MLflow numbers its states, and this one is KILLED.
     assert "status: 5" in (run / "meta.yaml").read_text()
+
+
+def test_mlflow_takes_the_figures_of_a_class_with_any_name(
+    env: dict[str, str], tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    report = runpy.run_path(str(ROOT / "python/shardrun/trackers/report.py"))
+    client = report["Mlflow"](None, None, {})
+    client.log([report["Entry"]("evaluation", 4, {"eval_PRP$_f1": 0.5}, 0)])
+    client.close("succeeded")
+    assert mlflow_series(mlflow_runs(tmp_path)[0], "eval_PRP__f1") == [(4, 0.5)]
 
 
 def with_client(source: str, folder: Path) -> dict[str, str]:

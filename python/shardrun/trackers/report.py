@@ -163,7 +163,7 @@ class Mlflow:
             mlflow.set_tags(json.loads(tags))
         limit = os.environ.get("MLFLOW_MAX_LOG_PARAMS", "")
         longest = mlflow.utils.validation.MAX_PARAM_VAL_LENGTH
-        fitting = [(re.sub(r"[^\w./ -]", "_", key), str(value)) for key, value in settings.items()]
+        fitting = [(self.allowed_name(key), str(value)) for key, value in settings.items()]
         fitting = [(key, text) for key, text in fitting if len(text) <= longest]
         # A run's parameters cannot be changed, so those of its first launch stay.
         new = [
@@ -174,6 +174,11 @@ class Mlflow:
         self.client.log_batch(
             self.id, params=[mlflow.entities.Param(*item) for item in new], synchronous=True
         )
+
+    @staticmethod
+    def allowed_name(name: str) -> str:
+        """One bad name, as a class such as PRP$ gives its figures, would have a whole request refused."""
+        return re.sub(r"[^\w./ -]", "_", name)
 
     def can_continue(self, run_id: str | None) -> bool:
         try:
@@ -189,7 +194,7 @@ class Mlflow:
 
     def log(self, entries: list[Entry]) -> None:
         metrics = [
-            self.mlflow.entities.Metric(key, value, int(entry.seconds * 1000), entry.step)
+            self.mlflow.entities.Metric(self.allowed_name(key), value, int(entry.seconds * 1000), entry.step)
             for entry in entries
             for key, value in entry.metrics.items()
         ]
