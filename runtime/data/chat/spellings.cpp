@@ -7,6 +7,7 @@
 #include <absl/strings/str_replace.h>
 #include <nlohmann/json.hpp>
 
+#include "runtime/data/tokenizer/characters.h"
 #include "runtime/data/tokenizer/spec.h"
 #include "runtime/data/unicode.h"
 
@@ -16,20 +17,6 @@ namespace {
 /// The bytes that are shown at each end of a long stretch, and of a row before the rest is left out.
 constexpr std::size_t kShownEdge = 120;
 constexpr std::size_t kShownRow = 1200;
-
-/// GPT-2's alphabet has the visible bytes as they are, and the others in their order from U+0100.
-char byte_of_letter(char32_t letter) {
-  if (letter < 0x100) return static_cast<char>(letter);
-  const char32_t spare = letter - 0x100;
-  if (spare <= 0x20) return static_cast<char>(spare);
-  return static_cast<char>(spare < 0x43 ? spare + 0x5e : 0xad);
-}
-
-std::string from_byte_letters(std::string_view letters) {
-  std::string bytes;
-  for (std::size_t at = 0; at < letters.size();) bytes += byte_of_letter(next_character(letters, at));
-  return bytes;
-}
 
 std::string from_piece(std::string_view piece, const nlohmann::json& model) {
   if (piece.size() == 6 && piece.starts_with("<0x") && piece.ends_with('>')) {
@@ -78,7 +65,7 @@ Spellings::Spellings(const std::filesystem::path& folder) {
   for (const auto& [key, entry] : vocabulary.items()) {
     const std::string piece = vocabulary.is_array() ? entry.at(0).get<std::string>() : key;
     set(vocabulary.is_array() ? index++ : entry.get<std::size_t>(),
-        by_bytes ? from_byte_letters(piece) : from_piece(piece, model));
+        by_bytes ? bytes_of_letters(piece).value_or(piece) : from_piece(piece, model));
   }
   for (const nlohmann::json& token : spec.at("added_tokens")) {
     set(token.at("id"), token.at("content"));

@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <span>
+#include <unordered_map>
 
 #include <utf8proc.h>
+
+#include "runtime/data/tokenizer/stages.h"
+#include "runtime/data/unicode.h"
 
 namespace shardrun::data {
 namespace {
@@ -75,6 +79,21 @@ bool is_chinese(char32_t c) {
                                       {0x20000, 0x2a6df}, {0x2a700, 0x2b81f}, {0x2b920, 0x2ceaf},
                                       {0x2f800, 0x2fa1f}};
   return c >= kBlocks[0].first && within(kBlocks, c);
+}
+
+std::optional<std::string> bytes_of_letters(std::string_view token) {
+  static const auto kBytes = [] {
+    std::unordered_map<char32_t, char> bytes;
+    for (const char32_t letter : letters_of_bytes()) bytes.emplace(letter, static_cast<char>(bytes.size()));
+    return bytes;
+  }();
+  std::string bytes;
+  for (std::size_t at = 0; at < token.size();) {
+    const auto found = kBytes.find(next_character(token, at));
+    if (found == kBytes.end()) return std::nullopt;
+    bytes += found->second;
+  }
+  return bytes;
 }
 
 }  // namespace shardrun::data

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <map>
 #include <set>
 #include <utility>
 
@@ -10,6 +9,7 @@
 #include <absl/strings/str_replace.h>
 #include <nlohmann/json.hpp>
 
+#include "runtime/data/tokenizer/characters.h"
 #include "runtime/data/tokenizer/family.h"
 #include "runtime/data/tokenizer/stages.h"
 #include "runtime/data/unicode.h"
@@ -59,25 +59,11 @@ Decoder for_each_token(std::function<void(std::string& token, bool first)> chang
   };
 }
 
-Decoder read_spelled_bytes() {
-  std::map<char32_t, char> byte_of;
-  const std::array<char32_t, 256> letters = letters_of_bytes();
-  for (std::size_t byte = 0; byte < letters.size(); ++byte) byte_of[letters[byte]] = static_cast<char>(byte);
-  return [byte_of](Spellings& tokens) {
-    std::string all;
-    for (const std::string& token : tokens) {
-      std::string bytes;
-      bool spelled = true;
-      for (std::size_t at = 0; spelled && at < token.size();) {
-        const auto found = byte_of.find(next_character(token, at));
-        spelled = found != byte_of.end();
-        if (spelled) bytes += found->second;
-      }
-      // An added token is plain text.
-      all += spelled ? bytes : token;
-    }
-    tokens = {mended(all)};
-  };
+void read_spelled_bytes(Spellings& tokens) {
+  std::string all;
+  // An added token is plain text.
+  for (const std::string& token : tokens) all += bytes_of_letters(token).value_or(token);
+  tokens = {mended(all)};
 }
 
 /// Joins each run of tokens such as <0xE2> into the characters that it spells.
@@ -116,7 +102,7 @@ Decoder join_word_pieces(const std::string& prefix, bool cleanup) {
 Decoder make_decoder(const Json& spec) {
   if (spec.is_null()) return [](Spellings& tokens) { tokens = {absl::StrJoin(tokens, " ")}; };
   const std::string type = spec.at("type");
-  if (type == "ByteLevel") return read_spelled_bytes();
+  if (type == "ByteLevel") return read_spelled_bytes;
   if (type == "ByteFallback") return read_byte_tokens;
   if (type == "WordPiece") return join_word_pieces(spec.value("prefix", "##"), spec.value("cleanup", true));
   if (type == "Fuse") return [](Spellings& tokens) { tokens = {absl::StrJoin(tokens, "")}; };
