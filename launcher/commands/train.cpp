@@ -44,7 +44,7 @@ class ScratchFolder {
 /// The files and folders of this host that the workers read.
 std::vector<fs::path> inputs_of(const config::Job& job) {
   std::vector<fs::path> inputs = {job.model.name_or_path, job.model.config_name, job.model.tokenizer_name,
-                                  job.data.dataset.name};
+                                  job.data.dataset.name, job.data.chat.template_path};
   // A run that has saved may have pruned the checkpoint that it began from.
   if (fs::exists(job.save.resume_from)) inputs.push_back(job.save.resume_from);
   for (const config::DataFiles* files :

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import torch
+from hub.mock_hub import MockHub
 from support import parity, reference
 from support.chats import CHATS, labelled, save_tokenizer, template_file
 from support.jobs import Job, write_config, write_rows
@@ -94,6 +95,26 @@ def test_the_export_has_the_template_of_training_and_stops_at_the_end_of_a_turn(
     assert (tokenizer.chat_template, tokenizer.eos_token) == (template.read_text(), "<|done|>")
     stops = GenerationConfig.from_pretrained(job.output).eos_token_id
     assert {"<|done|>", "<end_of_turn>"} <= set(tokenizer.convert_ids_to_tokens(stops))
+
+
+def test_a_template_from_the_hub_brings_its_end_token_and_keeps_its_commit(tmp_path):
+    source = template_file("smollm2").read_text()
+    lender = save_tokenizer(tmp_path / "lender", source)
+    lender.eos_token = "<|im_end|>"
+    lender.save_pretrained(tmp_path / "lender")
+    hub = MockHub({file.name: file.read_bytes() for file in (tmp_path / "lender").iterdir()})
+    env = hub.variables(tmp_path / "hub")
+    model = write_config(tmp_path / "model", **ROOMY)
+    save_tokenizer(model, None, more_special=["<|im_start|>", "<|im_end|>"])
+    try:
+        job = chat_job(tmp_path, model, chat_template_path="owner/model", max_steps=2, save_steps=1)
+        job.train(env=env)
+        hub.commit, hub.files["chat_template.jinja"] = "c1" * 20, b"changed" + source.encode()
+        assert "continuing from" in job.update(max_steps=3).train(env=env).console
+    finally:
+        hub.close()
+    tokenizer = AutoTokenizer.from_pretrained(job.output)
+    assert (tokenizer.chat_template, tokenizer.eos_token) == (source, "<|im_end|>")
 
 
 def test_a_run_keeps_its_date_when_it_resumes_on_another_day(tmp_path):

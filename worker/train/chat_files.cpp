@@ -33,10 +33,17 @@ config::DataConfig with_chat_files(const config::Job& job, const Progress& progr
   if (team.pinned.contains(key)) request.commit = team.pinned.at(key);
   if (commits.contains(key)) request.commit = commits.at(key);
   request.moves_ref = request.commit.empty();
-  const auto repository = hub::open(request, progress, notify);
-  config.chat.template_path = repository->fetch({kTokenizerFiles.begin(), kTokenizerFiles.end()});
-  repository->fetch_if_reachable({"chat_template.json"});
-  commits[key] = repository->commit();
+  const std::vector<std::string> found = once_per_node(team, "template", [&] {
+    const auto repository = hub::open(request, progress, notify);
+    // The end token comes with the template, and it takes all of a tokenizer's files to tell which that is.
+    std::vector<std::string> names = data::tokenizer_file_names();
+    names.emplace_back("config.json");
+    repository->fetch_if_reachable(names);
+    const std::string folder = repository->fetch({kTokenizerFiles.begin(), kTokenizerFiles.end()});
+    return std::vector{folder, repository->commit()};
+  });
+  config.chat.template_path = found.at(0);
+  commits[key] = found.at(1);
   return config;
 }
 
