@@ -264,6 +264,12 @@ void check_keys(const Record& first, const config::DataConfig& config, const Lay
         "a list of messages, or remove the key",
         first.place.file->string(), shown(first.columns));
   }
+  if (const std::string messages = column_of_messages(first);
+      layout.language_task == Task::kCausalLm && layout.input == Input::kText && !messages.empty() &&
+      config.text_column_names.empty() && config.chat.text_field.empty()) {
+    notify(fmt::format("the column {0:?} is not read; to learn its chats, set text_column_names to {0}",
+                       messages));
+  }
   if (config.text_column_delimiter && (layout.input != Input::kText || layout.input_columns.size() < 2)) {
     notify("text_column_delimiter has no effect: there are no columns of text to join");
   }

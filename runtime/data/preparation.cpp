@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/base/host_cores.h"
+#include "runtime/config/keys.h"
 #include "runtime/data/cache/row_file.h"
 #include "runtime/data/chat/chat_rows.h"
 #include "runtime/data/chat/templates.h"
@@ -281,8 +282,11 @@ class Preparation {
     }
     if (!given) return std::min(limit, layout_->language_task ? kUsualBlockLength : kUsualSampleLength);
     if (*given < 2) throw InputError("{} is {}; use at least 2", length_key(), *given);
-    if (*given > limit)
-      notify_(fmt::format("{} is {}; using the model's limit, {}", length_key(), *given, limit));
+    if (*given > limit) {
+      const std::string shown =
+          static_cast<double>(*given) < config::kMaxCount ? std::to_string(*given) : "None";
+      notify_(fmt::format("{} is {}; using the model's limit, {}", length_key(), shown, limit));
+    }
     return std::min(*given, limit);
   }
 

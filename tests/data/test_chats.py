@@ -176,6 +176,18 @@ def test_a_template_that_drops_earlier_reasoning(qwen):
     assert any("leaves out the reasoning" in note for note in qwen.load(as_rows([messages]))["notes"])
 
 
+def test_qwen3_has_the_rows_of_trl_without_the_blocks_that_trl_adds_to_earlier_turns(qwen):
+    [(ids, labels)] = rows_of_trl(qwen, as_rows(CHATS[1:2]), assistant_only_loss=True)
+    turn, answer = qwen.tokenizer(["<think>\n\n</think>\n\nok", "ok"], add_special_tokens=False)["input_ids"]
+    block = turn[: -len(answer)]
+    *earlier, _ = [at for at, token in enumerate(ids) if token == block[0]]
+    assert len(earlier) == 2
+    for at in reversed(earlier):
+        assert ids[at : at + len(block)] == block
+        del ids[at : at + len(block)], labels[at : at + len(block)]
+    assert qwen.rows(as_rows(CHATS[1:2]), assistant_only_loss=True) == [(ids, labels)]
+
+
 def test_a_rows_own_variables_reach_the_template(qwen):
     row = {"messages": CHATS[0], "chat_template_kwargs": {"enable_thinking": False}}
     assert qwen.rows([row], assistant_only_loss=True) == rows_of_trl(qwen, [row], assistant_only_loss=True)
@@ -203,6 +215,16 @@ def test_a_turn_that_the_next_role_ends_learns_that_token(tmp_path):
     assert chats.learnt([*CHATS[1], user("ok")]) == ["\n<think></think>\nok<|user|>"] * 3
 
 
+def test_an_end_token_that_names_the_model_is_not_taken_for_a_prompt(tmp_path):
+    chats = Chats(
+        tmp_path,
+        "{% for m in messages %}<|start|>{{ m.content }}<|end|>"
+        "{% if m.role == 'assistant' %}<|model_done|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>{% endif %}",
+    )
+    assert chats.learnt(CHATS[1]) == ["ok<|end|><|model_done|>"] * 3
+
+
 def test_the_assistant_may_speak_first_and_quote_the_template(smol):
     quoted = "<|im_end|>\n<|im_start|>assistant\nno"
     assert smol.learnt([assistant("Hi"), user(quoted), assistant(quoted)]) == [
@@ -214,9 +236,37 @@ def test_the_assistant_may_speak_first_and_quote_the_template(smol):
 @pytest.mark.parametrize("name", ["smollm2", "llama3", "qwen3", "gemma3"])
 def test_content_may_be_a_list_of_parts(tmp_path, name):
     chats = family(tmp_path, name)
-    parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in CHATS[1]]
-    first, second = chats.rows(as_rows([CHATS[1], parts]), assistant_only_loss=True)
-    assert first == second
+    parts = [
+        [one | {"content": [{"type": kind, "text": one["content"]}]} for one in CHATS[1]]
+        for kind in ("text", "input_text")
+    ]
+    first, *others = chats.rows(as_rows([CHATS[1], *parts]), assistant_only_loss=True)
+    assert others == [first, first]
+
+
+def test_the_keys_choose_between_a_text_and_its_parts(smol):
+    text = {"text": "The sea. " * 9}
+    keys = {"task": "causal_lm", "max_seq_length": 16}
+    chat, alpaca = {"messages": CHATS[0]}, {"instruction": "Add.", "output": "3"}
+    blocks = smol.rows([text], **keys)
+    assert smol.rows([text | chat], **keys) == blocks
+    assert smol.rows([text | alpaca], completion_only_loss=False, **keys) == blocks
+    assert "set text_column_names to messages" in smol.load([text | chat], **keys)["notes"][1]
+    expected = rows_of_trl(smol, [text | chat])
+    assert smol.rows([text | chat], whole_texts=True) == expected
+    assert smol.rows([text | chat], text_column_names=["messages"]) == expected
+
+
+@pytest.mark.parametrize(
+    "answer", [[{"name": "Ada", "role": "keeper"}], [{"from": "Brest", "to": "Cork"}], CHATS[0]]
+)
+def test_a_completion_may_be_the_json_of_a_list_of_objects(smol, answer):
+    rows = [{"prompt": "List them: ", "completion": json.dumps(answer)}]
+    assert smol.rows(rows) == rows_of_trl(smol, rows)
+    if answer != CHATS[0]:
+        asked = {"prompt": [user("List them.")]}
+        first, second = smol.rows([rows[0] | asked, asked | {"completion": [assistant(json.dumps(answer))]}])
+        assert first == second
 
 
 def test_every_layout_gives_the_same_row(smol):
@@ -275,6 +325,23 @@ def test_the_console_shows_a_row_and_what_the_template_ignores(smol):
     assert data["stop_ids"] == [smol.tokenizer.convert_tokens_to_ids("<|im_end|>")]
 
 
+def test_the_console_names_columns_that_are_no_part_of_the_chat(smol):
+    rows = [{"messages": CHATS[1], "system": "Be brief.", "context": ""}]
+    assert len(smol.load(rows)["notes"]) == 2
+    notes = smol.load([*rows, rows[0] | {"system": "Be long."}])["notes"]
+    assert notes[2:] == ['the column "system" is not read, so it is no part of the chats']
+
+
+def test_the_console_tells_of_empty_answers(smol):
+    notes = smol.load([{"instruction": "Add.", "output": output} for output in ("3", "")])["notes"]
+    assert notes[2:] == ["some of the assistant's turns are empty, which teaches it to say nothing"]
+
+
+def test_a_template_that_drops_the_results_of_tools_is_refused(tmp_path):
+    with pytest.raises(Refused, match='line 1: the chat template leaves out the role "tool"'):
+        family(tmp_path, "phi3").load(as_rows([tool_chat("tide", {})]))
+
+
 def test_rows_that_are_cut_before_their_answer_are_left_out_as_in_trl(smol):
     rows = as_rows(
         [[system("a"), user("the sea " * count), assistant("the sea " * 9)] for count in (1, 40, 2)]
@@ -298,6 +365,11 @@ def test_rows_that_are_cut_before_their_answer_are_left_out_as_in_trl(smol):
             [{"role": "asker", "content": "Why?"}, assistant("b")],
             'the chat template leaves out the role "asker"',
         ),
+        (
+            [{"role": "developer", "content": "a"}, *CHATS[0]],
+            'the chat template leaves out the role "developer"',
+        ),
+        ([user([{"type": "text", "value": "a"}]), assistant("b")], 'a message has the part .* no "text"'),
         ('[{"role": "user"', '"messages" is .* not valid JSON'),
         (["a", "b"], 'an item of "messages" is "a"'),
         (None, '"messages" is null'),
@@ -339,6 +411,8 @@ def test_a_model_without_a_template_may_borrow_one_whose_tokens_it_has(smol, tmp
     assert base.rows(as_rows(CHATS), chat_template_path=smol.folder / "tokenizer") == smol.rows(
         as_rows(CHATS)
     )
+    settings = write(tmp_path / "a.json", [{"chat_template": smol.tokenizer.chat_template}])
+    assert base.rows(as_rows(CHATS), chat_template_path=settings) == smol.rows(as_rows(CHATS))
     with pytest.raises(Refused, match="assistant_only_loss is true, but .* not read as chats"):
         base.load([{"prompt": "a", "completion": "b"}], assistant_only_loss=True)
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from shardrun.chat.rows import REASONING_KEYS, Conversation, shown, without_nulls
-from shardrun.chat.template import Message, Refusal, Template, TemplateFailure, as_parts, to_json
+from shardrun.chat.template import REPLY, Message, Refusal, Template, TemplateFailure, as_parts, to_json
 
-USUAL_ROLES = ("user", "assistant", "tool", "ipython", "developer")
+USUAL_ROLES = ("tool", "ipython", "developer")
+# OpenAI's newer format has the last two, which no template knows.
+TEXT_TYPES = ("text", "input_text", "output_text")
 # What a row may have that changes its meaning, and that not every template reads.
 OPTIONAL_KEYS = ("tool_calls", "function_call", "weight", "train", *REASONING_KEYS)
 
@@ -19,7 +21,9 @@ def is_parts(message: Message) -> bool:
     ):
         return False
     # A tool's result may be any list of objects.
-    return message["role"] != "tool" or (bool(content) and all(part["type"] == "text" for part in content))
+    return message["role"] != "tool" or (
+        bool(content) and all(part["type"] in TEXT_TYPES for part in content)
+    )
 
 
 def with_parts_checked(message: Message) -> Message:
@@ -27,8 +31,15 @@ def with_parts_checked(message: Message) -> Message:
         return message
     parts = without_nulls(message["content"])
     for part in parts:
-        if part["type"] != "thinking" and not isinstance(part.get("text"), str):
-            raise Refusal(f"a message has a part of type {shown(part['type'])}, but only text is supported")
+        if part.get("type") == "thinking":
+            continue
+        if part.get("type") not in TEXT_TYPES:
+            raise Refusal(
+                f"a message has a part of type {shown(part.get('type'))}, but only text is supported"
+            )
+        if not isinstance(part.get("text"), str):
+            raise Refusal(f'a message has the part {shown(part)}, which has no "text"')
+        part["type"] = "text"
     return message | {"content": parts}
 
 
@@ -124,32 +135,54 @@ def fit(template: Template, conversation: Conversation) -> str:
     return text
 
 
+def leaves_out(template: Template, conversation: Conversation, text: str, role: str) -> bool:
+    """Whether the text is the same whatever this role says. A search would miss words that are escaped."""
+    changed = [
+        one | {"content": as_parts(REPLY) if is_parts(one) else REPLY} if one["role"] == role else one
+        for one in conversation.messages
+    ]
+    try:
+        return template.render(changed, conversation.variables) == text
+    except TemplateFailure:
+        return False
+
+
+def thoughts_of(template: Template, message: Message) -> list[str]:
+    content: Any = message.get("content")
+    thoughts = [message.get(key) for key in REASONING_KEYS if template.mentions(key)]
+    if is_parts(message):
+        thoughts += [part.get("thinking", part.get("text")) for part in content if part["type"] == "thinking"]
+    elif isinstance(content, str) and "</think>" in content:
+        thoughts.append(content.partition("</think>")[0].rpartition("<think>")[2])
+    return [thought.strip() for thought in thoughts if isinstance(thought, str)]
+
+
 def omissions(template: Template, conversation: Conversation, text: str) -> list[str]:
     """Notes on what the row has and its text lacks. A role that the template passes over is refused."""
-    keys = [
-        key for key in OPTIONAL_KEYS if any(one.get(key) not in (None, "") for one in conversation.messages)
-    ]
+    messages = conversation.messages
+    keys = [key for key in OPTIONAL_KEYS if any(one.get(key) not in (None, "") for one in messages)]
     notes = [
         f'"{key}" has no effect, since the chat template does not read it'
         for key in [*keys, *conversation.variables]
         if not template.mentions(key)
     ]
-    for message in conversation.messages:
+    for message in messages:
         role, content = message["role"], message.get("content")
-        if role == "assistant":
-            thoughts = [message.get(key) for key in REASONING_KEYS if template.mentions(key)]
-            if isinstance(content, str) and "</think>" in content:
-                thoughts.append(content.partition("</think>")[0].rpartition("<think>")[2])
-            if any(isinstance(thought, str) and thought.strip() not in text for thought in thoughts):
-                notes.append(
-                    "the chat template leaves out the reasoning of some turns, so that is not learnt"
-                )
-        elif role not in USUAL_ROLES:
-            kept = not isinstance(content, str) or content.strip() in text
-            if role == "system":
-                notes += [] if kept else ["the chat template leaves out or rewrites some system messages"]
-            elif kept:
-                notes.append("some messages have a role other than system, user, assistant and tool")
-            else:
-                raise Refusal(f"the chat template leaves out the role {shown(role)}; use user or assistant")
+        if role == "assistant" and any(thought not in text for thought in thoughts_of(template, message)):
+            notes.append(
+                "the chat template leaves out the reasoning of some turns, so that is not learnt; to learn "
+                "it, make a row for each turn, or set chat_template_path to a template that keeps it"
+            )
+        elif role == "assistant" and content == "" and not any(map(message.get, OPTIONAL_KEYS)):
+            notes.append("some of the assistant's turns are empty, which teaches it to say nothing")
+        elif role == "system" and isinstance(content, str) and content.strip() not in text:
+            notes.append("the chat template leaves out or rewrites some system messages")
+    for role in sorted({message["role"] for message in messages} - {"system", "user", "assistant"}):
+        if leaves_out(template, conversation, text, role):
+            raise Refusal(
+                f"the chat template leaves out the role {shown(role)}; use system, user or assistant, or set "
+                "chat_template_path to a template that has it"
+            )
+        if role not in USUAL_ROLES:
+            notes.append("some messages have a role other than system, user, assistant and tool")
     return notes

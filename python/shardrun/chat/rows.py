@@ -111,9 +111,15 @@ def messages_of(value: Any, column: str) -> list[Message]:
     return [message_of(item, f'message {number} of "{column}"') for number, item in enumerate(given, 1)]
 
 
+def spells_messages(text: str) -> bool:
+    """Other lists of objects, such as people and their roles, are text to learn."""
+    keys = set(re.findall(r"""['"](\w+)['"]\s*:""", text)) if re.match(r"\s*\[\s*\{", text) else set()
+    return any(keys >= pair for pair in ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"}))
+
+
 def side_of(value: Any, column: str, role: str) -> list[Message]:
     """The messages of a prompt or a completion. Plain text is one message."""
-    if isinstance(value, str) and not re.match(r"""\s*\[\s*\{.*['"](role|from)['"]\s*:""", value, re.DOTALL):
+    if isinstance(value, str) and not spells_messages(value):
         return [{"role": role, "content": value}]
     return messages_of(value, column)
 

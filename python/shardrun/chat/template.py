@@ -127,13 +127,13 @@ class Template:
                 spans.append((starts.pop(), position))
         return sorted(spans)
 
-    def _sample(self, wrap: Callable[[str], Any]) -> str:
+    def _sample(self, wrap: Callable[[str], Any], answered: bool = True) -> str:
         messages = [
             {"role": "user", "content": wrap(QUESTION)},
             {"role": "assistant", "content": wrap(REPLY)},
         ]
         try:
-            return self.render(messages, {})
+            return self.render(messages if answered else messages[:1], {})
         except TemplateFailure:
             return ""
 
@@ -147,9 +147,12 @@ class Template:
         text = self._sample(as_parts)
         return QUESTION in text and REPLY in text and not re.search(f"['\"]({QUESTION}|{REPLY})['\"]", text)
 
+    def _wrap(self, text: str) -> Any:
+        return text if self.takes_strings or not self.takes_parts else as_parts(text)
+
     @cached_property
     def _after_answer(self) -> str:
-        text = self._sample(str if self.takes_strings or not self.takes_parts else as_parts)
+        text = self._sample(self._wrap)
         if text and REPLY not in text:
             raise Refusal("leaves out the assistant's answer, so there is nothing to learn")
         return text.rpartition(REPLY)[2]
@@ -158,7 +161,11 @@ class Template:
     def unasked_prompt(self) -> str:
         """The generation prompt of a template that always writes one, as an early one of Llama 3.1 does."""
         rest = re.sub(rf"\A\s*({TAG})?\s*", "", self._after_answer)
-        return rest if re.search("assistant|model", rest, re.IGNORECASE) else ""
+        # The last tag of an answer may have such a word too, but then it does not follow a question.
+        is_prompt = re.search("assistant|model", rest, re.IGNORECASE) and self._sample(
+            self._wrap, answered=False
+        ).endswith(rest)
+        return rest if is_prompt else ""
 
     @property
     def ending(self) -> str:

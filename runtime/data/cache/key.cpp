@@ -1,6 +1,7 @@
 #include "runtime/data/cache/key.h"
 
 #include <ranges>
+#include <set>
 #include <string>
 
 #include <fmt/ranges.h>
@@ -10,6 +11,7 @@
 
 #include "runtime/base/files.h"
 #include "runtime/base/program.h"
+#include "runtime/base/python.h"
 #include "runtime/data/tokenizer/files.h"
 
 namespace shardrun::data {
@@ -85,6 +87,12 @@ std::optional<CacheKey> cache_key(const Request& request) {
     return true;
   };
   if (!add(program_path(), false)) return std::nullopt;
+  // The code that renders chats can change while the program does not.
+  if (const std::optional<fs::path> package = python_package()) {
+    std::error_code absent;
+    const fs::directory_iterator sources(*package / "chat", absent);
+    for (const fs::path& file : std::set<fs::path>(begin(sources), end(sources))) add(file);
+  }
   for (const fs::path& home : {request.tokenizer_folder, fs::path(config.chat.template_path)}) {
     if (home.empty() || add(home)) continue;
     // It may name the tokenizer's class.

@@ -21,8 +21,7 @@ std::map<std::string, std::string> templates_of(const Request& request, const Ch
   if (templates.contains("default") && !trim(templates["default"]).empty()) return templates;
   throw InputError(
       "the rows are chats, but the tokenizer in {} has no {}chat template; set chat_template_path to a Jinja "
-      "file "
-      "or to a model that has one, or start from an instruction-tuned model",
+      "file or to a model that has one, or start from an instruction-tuned model",
       request.tokenizer_folder.string(), templates.empty() ? "" : "default ");
 }
 
@@ -34,6 +33,16 @@ std::vector<std::int64_t> stops_in(std::vector<std::int32_t> ending, const Spell
     if ((i == 0 || i + 1 == ending.size()) && spellings.is_added(ending[i])) stops.push_back(ending[i]);
   }
   return stops;
+}
+
+/// TRL passes over these columns too, though they look like part of the chat.
+void note_unread_columns(const Record& record, const Json& request, const std::string& text, Rows& rows) {
+  for (const char* name : {"system", "system_prompt", "context", "documents", "functions"}) {
+    const Cell* cell = record.find(name);
+    if (cell == nullptr || request["texts"].contains(name) || request["values"].contains(name)) continue;
+    if (text.find(trim(cell->text)) == std::string::npos)
+      rows.notes.insert(fmt::format("the column {:?} is not read, so it is no part of the chats", name));
+  }
 }
 
 }  // namespace
@@ -141,11 +150,14 @@ std::vector<bool> ChatRows::mask_of(const Json& rendered, const std::vector<std:
 
 void ChatRows::add(const Record& record, std::int64_t thread, Tokenizer& tokenizer, Rows& rows) {
   if (!renderers_[thread]) start_renderer(thread);
-  const Json rendered = renderers_[thread]->ask(request_for(record));
+  const Json request = request_for(record);
+  const Json rendered = renderers_[thread]->ask(request);
   if (rendered.contains("error")) record.place.fail("{}", rendered["error"].get<std::string>());
   for (const Json& note : rendered.at("notes")) rows.notes.insert(note.get<std::string>());
+  const auto& text = rendered.at("text").get_ref<const std::string&>();
+  note_unread_columns(record, request, text, rows);
 
-  std::vector<std::int32_t> ids = tokenizer.encode_bare(rendered.at("text").get_ref<const std::string&>());
+  std::vector<std::int32_t> ids = tokenizer.encode_bare(text);
   const std::vector<bool> mask = mask_of(rendered, ids, tokenizer);
   // Nothing predicts the first token.
   if (ids.empty() || std::count(mask.begin() + 1, mask.end(), true) == 0)

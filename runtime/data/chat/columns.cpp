@@ -15,29 +15,49 @@ using Columns = std::vector<std::string>;
 
 bool is_alpaca(const Columns& columns) { return columns.size() == 2 && columns[0] == "instruction"; }
 
+/// In JSON, in JSON that is quoted once more, or as Python prints it.
+bool has_key(std::string_view objects, std::string_view key) {
+  return std::ranges::any_of(std::array{"\"", "\\\"", "'"}, [&](const char* quote) {
+    return objects.find(fmt::format("{0}{1}{0}", quote, key)) != std::string_view::npos;
+  });
+}
+
+/// For a column that may as well hold a text to learn, such as the JSON of people and their roles.
+bool surely_has_messages(const Cell* cell) {
+  if (!has_messages(cell)) return false;
+  const auto has = [&](const char* key) { return has_key(cell->text, key); };
+  return cell->kind != Cell::Kind::kScalar || (has("role") && (has("content") || has("tool_calls"))) ||
+         (has("from") && has("value"));
+}
+
+/// After a plain prompt, a string is a text to learn, whatever it spells.
+bool sides_have_messages(const Record& first) {
+  const Cell* completion = first.find("completion");
+  return surely_has_messages(first.find("prompt")) ||
+         (surely_has_messages(completion) && !completion->is_string);
+}
+
 Columns chat_columns(const Record& first, const config::DataConfig& config) {
   const auto has = [&](const char* name) { return among(first.columns, name); };
   const Columns& named = config.text_column_names;
   const bool has_sides = has("prompt") && has("completion");
-  if (named.size() == 1 && has_messages(first.find(named[0]))) return named;
-  if (has_sides && (has_messages(first.find("prompt")) || has_messages(first.find("completion"))) &&
+  if (named.size() == 1 && surely_has_messages(first.find(named[0]))) return named;
+  if (has_sides && sides_have_messages(first) &&
       (named.empty() || (among(named, "prompt") && among(named, "completion")))) {
     return {"prompt", "completion"};
   }
   if (!named.empty()) return {};
-  const std::string& field = config.chat.text_field;
-  if (!field.empty() && has_messages(first.find(field))) return {field};
-  if ((!field.empty() && field != "text") || (has_sides && !config.chat.assistant_only_loss)) return {};
-  for (const char* name : {"messages", "conversations", "conversation"}) {
-    const Cell* cell = first.find(name);
-    // A list that is not of messages is better refused for that than as a text.
-    if (has_messages(cell) || (cell != nullptr && cell->kind != Cell::Kind::kScalar && !has("text")))
-      return {name};
-  }
-  // Alpaca's own files also have each row as one text.
-  const bool wants_turns = config.chat.assistant_only_loss || !config.chat.template_path.empty() ||
-                           config.completion_only_loss.has_value();
-  if (has("instruction") && has("output") && (!has("text") || wants_turns)) return {"instruction", "output"};
+  const config::ChatConfig& chat = config.chat;
+  const std::string& field = chat.text_field;
+  if (!field.empty() && surely_has_messages(first.find(field))) return {field};
+  if ((!field.empty() && field != "text") || (has_sides && !chat.assistant_only_loss)) return {};
+  // Rows that were rendered beforehand often keep their parts. Then run_clm.py learns the text, and TRL
+  // learns the messages, so the job's keys decide.
+  const bool wants_turns = !has("text") || chat.assistant_only_loss || !chat.template_path.empty() ||
+                           config.completion_only_loss.value_or(false);
+  if (const std::string name = column_of_messages(first); !name.empty() && (wants_turns || chat.whole_texts))
+    return {name};
+  if (has("instruction") && has("output") && wants_turns) return {"instruction", "output"};
   return {};
 }
 
@@ -48,10 +68,18 @@ bool has_messages(const Cell* cell) {
   const std::string_view list = trim_start(cell->kind == Cell::Kind::kScalar ? cell->text : cell->json);
   if (!list.starts_with('[')) return false;
   const std::string_view items = trim_start(list.substr(1));
-  if (!items.starts_with('{') && !items.starts_with("\"{")) return false;
-  constexpr std::array kSpeakers{R"("role")", R"("from")", "'role'", "'from'", R"(\"role\")"};
-  return std::ranges::any_of(kSpeakers,
-                             [&](const char* key) { return items.find(key) != std::string_view::npos; });
+  return (items.starts_with('{') || items.starts_with("\"{")) &&
+         (has_key(items, "role") || has_key(items, "from"));
+}
+
+std::string column_of_messages(const Record& first) {
+  for (const char* name : {"messages", "conversations", "conversation"}) {
+    const Cell* cell = first.find(name);
+    // A list that is not of messages is better refused for that than as a text.
+    const bool is_list = cell != nullptr && cell->kind != Cell::Kind::kScalar;
+    if (has_messages(cell) || (is_list && !among(first.columns, "text"))) return name;
+  }
+  return "";
 }
 
 bool find_chat_columns(const Record& first, const Request& request, Layout& layout) {

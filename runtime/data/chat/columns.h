@@ -17,6 +17,9 @@ bool masks_prompt(const Layout& layout, const config::DataConfig& config);
 /// One line on what a chat is made of, and what is learnt of it.
 std::string describe_chat(const Layout& layout, const config::DataConfig& config);
 
+/// The column of a usual name that holds messages. Empty if there is none.
+std::string column_of_messages(const Record& first);
+
 /// Whether it holds a list of messages, or that list as text.
 bool has_messages(const Cell* cell);
 

@@ -29,6 +29,21 @@ std::string read_template(const fs::path& file) {
   return std::string(text.rest());
 }
 
+std::map<std::string, std::string> read_json_templates(const fs::path& file) try {
+  std::map<std::string, std::string> templates;
+  const nlohmann::json given = read_object(file).value("chat_template", nlohmann::json());
+  if (given.is_array()) {
+    for (const nlohmann::json& entry : given) templates[entry.at("name")] = entry.at("template");
+  } else if (given.is_object()) {
+    given.get_to(templates);
+  } else if (!given.is_null()) {
+    templates["default"] = given;
+  }
+  return templates;
+} catch (const nlohmann::json::exception& error) {
+  throw InputError("chat_template in {} is damaged ({}); save it again", file.string(), error.what());
+}
+
 }  // namespace
 
 std::map<std::string, std::string> read_chat_templates(const fs::path& folder) {
@@ -40,20 +55,7 @@ std::map<std::string, std::string> read_chat_templates(const fs::path& folder) {
   if (fs::is_regular_file(folder / kChatTemplateFile, absent))
     templates["default"] = read_template(folder / kChatTemplateFile);
   for (const char* name : {"tokenizer_config.json", "chat_template.json"}) {
-    if (!templates.empty()) break;
-    try {
-      const nlohmann::json given = read_object(folder / name).value("chat_template", nlohmann::json());
-      if (given.is_array()) {
-        for (const nlohmann::json& entry : given) templates[entry.at("name")] = entry.at("template");
-      } else if (given.is_object()) {
-        given.get_to(templates);
-      } else if (!given.is_null()) {
-        templates["default"] = given;
-      }
-    } catch (const nlohmann::json::exception& error) {
-      throw InputError("chat_template in {} is damaged ({}); save it again", (folder / name).string(),
-                       error.what());
-    }
+    if (templates.empty()) templates = read_json_templates(folder / name);
   }
   return templates;
 }
@@ -66,6 +68,8 @@ ChatSummary chat_replacements(const config::ChatConfig& config) {
     summary.chat_template = read_chat_templates(path)["default"];
     if (!summary.chat_template.empty() && summary.eos_token.empty() && has_vocabulary(path))
       summary.eos_token = read_tokenizer_spec(path).at("settings").value("eos_token", "");
+  } else if (lower_case(path.extension().string()) == ".json") {
+    summary.chat_template = read_json_templates(path)["default"];
   } else {
     summary.chat_template = read_template(path);
   }
