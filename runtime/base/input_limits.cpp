@@ -4,6 +4,27 @@
 #include "runtime/base/files.h"
 
 namespace shardrun {
+namespace {
+
+/// transformers 4 saved a bare Infinity, as in Mamba 2's time_step_limit. That is no JSON, so it gets the tag
+/// that transformers 5 gives it.
+std::string with_tagged_floats(std::string_view text) {
+  std::string result;
+  bool in_string = false;
+  while (!text.empty()) {
+    std::string_view item = text.substr(0, in_string && text[0] == '\\' ? 2 : 1);
+    if (item == "\"") in_string = !in_string;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!in_string && text.starts_with(word)) item = word;
+    }
+    result +=
+        in_string || item.size() == 1 ? std::string(item) : fmt::format(R"({{"__float__": "{}"}})", item);
+    text.remove_prefix(item.size());
+  }
+  return result;
+}
+
+}  // namespace
 
 JsonExtent json_extent(std::string_view text) {
   int depth = 0;
@@ -36,6 +57,7 @@ void check_json_limits(std::string_view text, std::string_view name, std::size_t
 
 std::string read_json_file(const std::filesystem::path& path) {
   std::string text = read_file(path, kMaxJsonBytes);
+  if (path.filename().string().ends_with("config.json")) text = with_tagged_floats(text);
   check_json_limits(text, path.string());
   return text;
 }

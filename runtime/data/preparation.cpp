@@ -201,12 +201,18 @@ class Preparation {
         length, name_of_length(config_.block_size.has_value()), *given);
   }
 
+  /// Gemma 3's models of text have the tokenizer of its models of images, and no row for that last token.
+  bool lacks_only_the_image_token() {
+    return model_.model_type == "gemma3_text" && tokenizer_->size() == model_.vocab_size + 1 &&
+           std::ranges::count(tokenizer_->encode_bare("<image_soft_token>"), model_.vocab_size) > 0;
+  }
+
   /// run_clm.py and run_mlm.py give the model a row for each of the tokenizer's ids. The classifiers' scripts
   /// fail at the first id past the model's, so there it grows only for such a row, and not for a tokenizer so
   /// much larger that it is another model's.
   void make_room_for_added_tokens() {
     const std::int64_t size = tokenizer_->size();
-    if (!model_.may_grow || size <= model_.vocab_size) return;
+    if (!model_.may_grow || size <= model_.vocab_size || lacks_only_the_image_token()) return;
     if (!layout_->language_task && (!trains() || 2 * size > 3 * model_.vocab_size)) return;
     model_.vocab_size = size;
     added_ids_unused_ = !layout_->language_task;

@@ -141,6 +141,24 @@ def test_the_vocabulary_grows_to_the_tokenizers(stated, row, size, byte_level, t
     assert load(path, GPT2 | {"vocab_size": stated, "may_grow": True}, **keys)["vocab_size"] == size
 
 
+@pytest.mark.parametrize(("added", "size"), [("<image_soft_token>", 512), ("<own>", 513)])
+def test_gemma_3_does_not_grow_for_its_image_token(added, size, byte_level, tmp_path):
+    tokenizer = tokenizers.Tokenizer.from_str(byte_level.to_str())
+    tokenizer.add_special_tokens([added])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    facts = GPT2 | {"vocab_size": 512, "may_grow": True, "model_type": "gemma3_text"}
+    path = write(tmp_path / "a.jsonl", [{"text": "the sea"}])
+    assert load(path, facts, tokenizer=tmp_path, line_by_line=True, task="causal_lm")["vocab_size"] == size
+
+
+def test_a_tokenizer_loads_beside_a_configuration_with_infinity(byte_level, tmp_path):
+    byte_level.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "mamba2", "time_step_limit": [0.0, Infinity]}')
+    path = write(tmp_path / "a.jsonl", [{"text": "the sea"}])
+    batch = load(path, tokenizer=tmp_path, line_by_line=True, task="causal_lm")["train"]
+    assert unpadded(batch) == [byte_level.encode("the sea").ids]
+
+
 def test_a_classifier_does_not_grow_to_another_models_tokenizer(tmp_path):
     with pytest.raises(Refused, match="use the model's own tokenizer"):
         load(

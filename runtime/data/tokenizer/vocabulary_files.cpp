@@ -174,7 +174,8 @@ Json sentencepiece_spec(const fs::path& file, Family family, Json& settings) {
 
 Json read_object(const fs::path& file) {
   if (!fs::exists(file)) return Json::object();
-  const std::string text = read_text(file);
+  // A model's configuration may have numbers that JSON lacks.
+  const std::string text = file.filename() == "config.json" ? read_json_file(file) : read_text(file);
   check_json_limits(text, file.string());
   try {
     Json object = Json::parse(text);
