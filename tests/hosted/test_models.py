@@ -90,6 +90,35 @@ def test_a_model_that_sees_later_tokens_is_noticed():
         assert passes.dependence(CPU, torch.float32) == (not is_decoder, False)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "pad"), [("gpt_neox", None), ("gpt_neox", -1), ("gpt_neox", VOCABULARY), ("xlnet", 0)]
+)
+def test_a_classifier_reads_the_last_real_token(model_type, pad):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    sizes |= {"d_head": 16} if model_type == "xlnet" else {}
+    config = transformers.AutoConfig.for_model(model_type, pad_token_id=pad, **sizes)
+    model = tiny.CLASSES["classification"].from_config(config).eval()
+    rows = rows_for("classification", 4)
+    batch, _ = batch_of("classification", rows)
+    alone = torch.cat([model(torch.tensor([row["input_ids"]])).logits for row in rows])
+    torch.testing.assert_close(Passes(model, "classification").run(False, **batch)["logits"], alone)
+    assert model.config.pad_token_id == pad
+
+
+def test_an_evaluation_leaves_the_weights_of_rwkv_alone(tmp_path):
+    tiny.tiny_config("rwkv", rescale_every=1).save_pretrained(tmp_path)
+    model = source_of(tmp_path).construct("causal_lm").eval()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model(torch.ones(1, 3, dtype=torch.long))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_trial_leaves_big_bird_sparse():
+    model = tiny.CLASSES["masked_lm"].from_config(tiny.tiny_config("big_bird")).eval()
+    Passes(model, "masked_lm").can_select(CPU, torch.float32)
+    assert model.bert.attention_type == "block_sparse"
+
+
 def test_new_weights_follow_the_models_initialiser_and_the_seed(tmp_path):
     config = tiny.tiny_config("mamba")
     config.save_pretrained(tmp_path)

@@ -108,7 +108,8 @@ data::TokenizerUse tokenizer_use(const Workload& workload) {
       .vocab_size = model.facts.vocab_size,
       .ready_rows = workload.data.ready_rows,
       .drop_token_types = is_decoder(workload),
-      .pad_on_the_right = workload.data.task != config::Task::kCausalLm,
+      // XLNet's classifier reads the last column.
+      .pad_on_the_right = workload.data.task != config::Task::kCausalLm && model.model_type != "xlnet",
       .words = workload.data.task == config::Task::kTokenClassification && !workload.data.ready_rows,
       .language = workload.job.data.seq2seq.source_lang,
       .target_language = workload.job.data.seq2seq.target_lang,

@@ -39,7 +39,7 @@ def _kept(made: Any) -> dict[str, int]:
 
 
 def open_source(reason: str, **arguments: Any) -> dict[str, Any]:
-    require("transformers", (5, 0), f"the model is not built in ({reason})")
+    require("transformers", (5, 10), f"the model is not built in ({reason})")
     from .source import Source
 
     return _kept(Source(reason, **arguments))

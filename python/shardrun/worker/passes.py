@@ -27,6 +27,12 @@ def _differ(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:
     return bool(errors.median() > (1e-4 if dtype == torch.float32 else 0.1))
 
 
+def _padded_on_the_left(inputs: Tensors) -> Tensors:
+    """XLNet's classifier reads the last column, and its positions are relative."""
+    order = inputs["attention_mask"].argsort(dim=1, stable=True)
+    return {name: matrix.gather(1, order) for name, matrix in inputs.items()}
+
+
 class Passes:
     def __init__(self, model: Any, task: str) -> None:
         self._model, self._task = model, task
@@ -68,6 +74,8 @@ class Passes:
         """
         inputs = self.inputs(**batch)
         if positions is None:
+            if getattr(self._text, "summary_type", None) == "last":
+                inputs = _padded_on_the_left(inputs)
             with self._padding_marked(inputs):
                 return {"logits": self._outputs(inputs).logits}
         if self.has_own_loss:
@@ -112,7 +120,9 @@ class Passes:
 
     def can_select(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether the model gives the same logits if its output layer gets only some of the tokens."""
-        if self.has_own_loss or not isinstance(self._head, nn.Module):
+        # One short row would switch BigBird to full attention for good.
+        is_sparse = getattr(self._text, "attention_type", None) == "block_sparse"
+        if self.has_own_loss or is_sparse or not isinstance(self._head, nn.Module):
             return False
         inputs = self.inputs(*self._probe_rows(device))
         shapes: list[torch.Size] = []
@@ -141,8 +151,9 @@ class Passes:
 
     @contextmanager
     def _padding_marked(self, inputs: dict[str, Any]) -> Iterator[None]:
-        """A decoder's classifier finds a row's last token by pad_token_id, and needs one for a batch."""
-        if getattr(self._text, "pad_token_id", 0) is not None:
+        """A decoder's classifier finds a row's last token by pad_token_id, and a batch needs a real one."""
+        stated = getattr(self._text, "pad_token_id", 0)
+        if stated is not None and 0 <= stated < (number(self._text, "vocab_size") or stated + 1):
             yield
             return
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
@@ -153,4 +164,4 @@ class Passes:
         try:
             yield
         finally:
-            self._text.pad_token_id = None
+            self._text.pad_token_id = stated

@@ -315,4 +315,7 @@ class Source:
         kind, config = self._class_for(task or self.task), copy.deepcopy(self.config)
         if kind.config_class is config.sub_configs.get("text_config") is not None:
             config = config.get_text_config()
+        # RWKV would divide its weights in place to evaluate, and a checkpoint or an export would keep that.
+        if hasattr(config, "rescale_every"):
+            config.rescale_every = 0
         return kind._from_config(config, dtype=dtype, **self._kernels)
