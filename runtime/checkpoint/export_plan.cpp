@@ -7,8 +7,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "runtime/checkpoint/planned_tensors.h"
-
 namespace shardrun::checkpoint {
 namespace {
 
@@ -19,9 +17,9 @@ constexpr const char* kPythonStateFile = "python_state.pt";
 constexpr const char* kOtherWeightsFolder = "other_weights";
 
 /// For a checkpoint without a plan, whose tensors are the model's own.
-json plan_by_names(const Reader& checkpoint) {
+json plan_by_names(const Manifest& manifest) {
   json tensors = json::array();
-  for (const TensorRecord& record : checkpoint.manifest().tensors) {
+  for (const TensorRecord& record : manifest.tensors) {
     tensors.push_back({{"name", unwrapped_name(record.parameter.name)},
                        {"source", record.parameter.name},
                        {"shape", record.parameter.shape}});
@@ -29,8 +27,7 @@ json plan_by_names(const Reader& checkpoint) {
   return {{"version", kPlanVersion}, {"model", {{"tensors", std::move(tensors)}}}};
 }
 
-void check_needs_no_plan(const Reader& checkpoint, const Attachments& attachments) {
-  const Manifest& manifest = checkpoint.manifest();
+void check_needs_no_plan(const Manifest& manifest, const Attachments& attachments) {
   for (const TensorRecord& record : manifest.tensors) {
     const std::string name = unwrapped_name(record.parameter.name);
     const bool is_wrapped = name.find("base_model.model.") != std::string::npos;
@@ -72,11 +69,11 @@ fs::path find_base_model(const json& base, const ExportRequest& request) {
 
 class Planner {
  public:
-  Planner(const Reader& checkpoint, json plan, ModelExport common, const ExportRequest& request)
+  Planner(const SavedState& saved, json plan, ModelExport common, const ExportRequest& request)
       : plan_(std::move(plan)),
         common_(std::move(common)),
         tensors_(std::make_shared<PlannedTensors>(
-            checkpoint, std::bind_front(find_base_model, plan_.value("base", json::object()), request))) {
+            saved, std::bind_front(find_base_model, plan_.value("base", json::object()), request))) {
     for (const json& adapter : plan_.value("adapters", json::array())) {
       const std::string file = adapter.at("config");
       adapter_configs_.insert(common_.attachments.extract(file));
@@ -194,24 +191,32 @@ void set_config_aside(Attachments& attachments) {
     attachments[kAdapterBaseConfigFile] = config.mapped();
 }
 
-std::vector<ExportPart> plan_export(const Reader& checkpoint, const ExportRequest& request,
+std::vector<ExportPart> plan_export(SavedState saved, const ExportRequest& request,
                                     const Notify& notify) try {
-  ModelExport common = model_of(checkpoint, request.type);
+  ModelExport common{.type = request.type, .attachments = std::exchange(saved.attachments, {})};
   const auto file = common.attachments.extract(kPlanFile);
   common.attachments.erase(kPythonStateFile);
   common.attachments.erase(kComputedTensorsFile);
-  if (file.empty()) check_needs_no_plan(checkpoint, common.attachments);
-  json plan = file.empty() ? plan_by_names(checkpoint) : json::parse(file.mapped());
+  if (file.empty()) check_needs_no_plan(saved.manifest, common.attachments);
+  json plan = file.empty() ? plan_by_names(saved.manifest) : json::parse(file.mapped());
   if (plan.at("version") != kPlanVersion) throw InputError("its {} is of a later shardrun", kPlanFile);
   if (plan.contains("refusal")) throw InputError("{}", plan.at("refusal").get<std::string>());
 
-  const Planner planner(checkpoint, std::move(plan), std::move(common), request);
+  const Planner planner(saved, std::move(plan), std::move(common), request);
   if (request.merge && !planner.has_adapters()) throw InputError("it has no adapter; remove --merge");
   return planner.has_adapters() && !request.merge ? planner.adapters(notify) : planner.model();
 } catch (const InputError& error) {
-  throw InputError("cannot export {}: {}", checkpoint.folder().string(), error.what());
+  throw InputError("cannot export {}: {}", saved.folder.string(), error.what());
 } catch (const json::exception& error) {
-  throw InputError("the {} of {} is malformed: {}", kPlanFile, checkpoint.folder().string(), error.what());
+  throw InputError("the {} of {} is malformed: {}", kPlanFile, saved.folder.string(), error.what());
+}
+
+std::vector<ExportPart> plan_export(const Reader& checkpoint, const ExportRequest& request,
+                                    const Notify& notify) {
+  return plan_export(
+      SavedState{checkpoint.folder(), checkpoint.manifest(), model_of(checkpoint, request.type).attachments,
+                 std::bind_front(&Reader::read, &checkpoint)},
+      request, notify);
 }
 
 }  // namespace shardrun::checkpoint

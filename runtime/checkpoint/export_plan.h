@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/checkpoint/model_export.h"
+#include "runtime/checkpoint/planned_tensors.h"
 
 /// A checkpoint names its tensors as the training program did, with any wrappers and adapters. Its attachment
 /// export_plan.json says how they become the tensors that transformers or PEFT loads.
@@ -46,6 +47,7 @@ struct ExportPart {
 
 /// The first part is the export's own folder. Throws InputError if the export would not load, or would not
 /// be the model that was trained.
+std::vector<ExportPart> plan_export(SavedState saved, const ExportRequest& request, const Notify& notify);
 std::vector<ExportPart> plan_export(const Reader& checkpoint, const ExportRequest& request,
                                     const Notify& notify);
 

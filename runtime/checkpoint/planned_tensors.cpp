@@ -41,7 +41,7 @@ std::string unwrapped_name(const std::string& name) {
 }
 
 std::int64_t checksum_of_values(const LazyTensor& tensor) {
-  constexpr std::int64_t kBlockNumel = 1 << 16;
+  constexpr std::int64_t kBlockNumel = 1 << 20;
   const std::int64_t numel = tensor.parameter.numel();
   Checksum checksum;
   std::vector<float> block;
@@ -53,13 +53,13 @@ std::int64_t checksum_of_values(const LazyTensor& tensor) {
   return static_cast<std::int64_t>(std::stoull(checksum.text(), nullptr, 16) >> 1);
 }
 
-PlannedTensors::PlannedTensors(const Reader& checkpoint, FindBase find_base)
-    : checkpoint_(checkpoint), find_base_(std::move(find_base)) {
-  const Manifest& manifest = checkpoint.manifest();
+PlannedTensors::PlannedTensors(SavedState checkpoint, FindBase find_base)
+    : checkpoint_(std::move(checkpoint)), find_base_(std::move(find_base)) {
+  const Manifest& manifest = checkpoint_.manifest;
   for (const TensorRecord& record : manifest.tensors)
     records_[unwrapped_name(record.parameter.name)] = &record;
   if (std::ranges::count(manifest.files, kComputedTensorsFile, &FileRecord::name) > 0)
-    computed_.emplace(checkpoint.folder() / kComputedTensorsFile);
+    computed_.emplace(checkpoint_.folder / kComputedTensorsFile);
 }
 
 bool PlannedTensors::was_trained(const nlohmann::json& entry) const {
@@ -78,7 +78,7 @@ LazyTensor PlannedTensors::stored(const std::string& name) const {
     return {ParameterShape{name, computed_->tensors().at(name).shape},
             std::bind_front(&TensorFile::read, &*computed_, name)};
   }
-  if (!checkpoint_.manifest().values.contains(kWithoutFrozenValue)) {
+  if (!checkpoint_.manifest.values.contains(kWithoutFrozenValue)) {
     throw InputError("the checkpoint lacks {}, which the model gained after initialize", name);
   }
   throw InputError(
@@ -122,7 +122,7 @@ LazyTensor PlannedTensors::source(const nlohmann::json& entry) {
   const ParameterShape wanted = planned_shape(entry);
   const auto record = records_.find(unwrapped_name(entry.at("source")));
   if (record == records_.end() && entry.contains("base") &&
-      checkpoint_.manifest().values.contains(kWithoutFrozenValue))
+      checkpoint_.manifest.values.contains(kWithoutFrozenValue))
     return from_base(wanted, entry);
   LazyTensor tensor = stored(entry.at("source"));
   if (tensor.parameter.shape != wanted.shape) {

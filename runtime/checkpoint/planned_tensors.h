@@ -7,7 +7,8 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "runtime/checkpoint/reader.h"
+#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/safetensors.h"
 #include "runtime/checkpoint/weight_edits.h"
 
 namespace shardrun::checkpoint {
@@ -16,6 +17,14 @@ namespace shardrun::checkpoint {
 inline constexpr const char* kComputedTensorsFile = "adapter_computed.safetensors";
 /// In a manifest's `values`: 1 if the frozen parameters were left out.
 inline constexpr const char* kWithoutFrozenValue = "without_frozen";
+
+/// What an export reads: a checkpoint, or files that stand for one.
+struct SavedState {
+  std::filesystem::path folder;
+  Manifest manifest;
+  Attachments attachments;
+  StateReader read;
+};
 
 /// Without the parts that torch.compile and PyTorch's activation checkpointing add.
 std::string unwrapped_name(const std::string& name);
@@ -29,7 +38,7 @@ class PlannedTensors {
  public:
   using FindBase = std::function<std::filesystem::path()>;
 
-  PlannedTensors(const Reader& checkpoint, FindBase find_base);
+  PlannedTensors(SavedState checkpoint, FindBase find_base);
 
   /// Whether an optimizer has updated the entry's source.
   bool was_trained(const nlohmann::json& entry) const;
@@ -43,7 +52,7 @@ class PlannedTensors {
   LazyTensor source(const nlohmann::json& entry);
   LazyTensor from_base(const ParameterShape& wanted, const nlohmann::json& entry);
 
-  const Reader& checkpoint_;
+  SavedState checkpoint_;
   std::map<std::string, const TensorRecord*> records_;
   std::optional<SafetensorsReader> computed_;
   FindBase find_base_;

@@ -77,12 +77,16 @@ def test_a_new_adapter_trains_and_merges_as_in_peft(tmp_path, kind, task, fields
     keys |= {"nproc_per_node": ranks, "gradient_accumulation_steps": 2, "gradient_checkpointing": ranks == 2}
     job = case.job(tmp_path / "job", stage, save_strategy="steps", **keys).train()
     assert_trains_as_peft(case, job, model)
-    shardrun("export", job.output, tmp_path / "adapter")
+    (checkpoint,) = job.output.glob("checkpoint-*")
+    shardrun("export", checkpoint, tmp_path / "adapter")
     assert files_in(job.output, like=tmp_path / "adapter") == files_in(
         tmp_path / "adapter", tmp_path / "adapter"
     )
-    shardrun("export", job.output, tmp_path / "merged", "--merge")
+    shardrun("export", checkpoint, tmp_path / "merged", "--merge")
     assert_same_logits(case, reference.load(tmp_path / "merged", task), model)
+    shutil.rmtree(checkpoint)
+    shardrun("export", job.output, tmp_path / "finished", "--merge")
+    assert files_in(tmp_path / "finished", tmp_path / "merged") == files_in(*[tmp_path / "merged"] * 2)
 
 
 def test_new_factors_have_pefts_distributions(tmp_path):
@@ -199,9 +203,10 @@ def test_an_adapter_and_its_base_may_both_be_on_the_hub(llama, tmp_path):
     job = llama.job(tmp_path, 3, model_name_or_path="owner/tuned", cache_dir=tmp_path / "cache")
     assert_trains_as_peft(llama, job.train(env={"HF_HUB_OFFLINE": "1"}), model)
     assert peft.PeftConfig.from_pretrained(job.output).base_model_name_or_path == "owner/base"
-    assert "no checkpoint to export" in shardrun(
-        "export", job.output, tmp_path / "merged", "--merge", expect=2
-    )
+    assert not list(job.output.glob("checkpoint-*"))
+    shardrun("export", job.output, tmp_path / "merged", "--merge")
+    assert_same_logits(llama, reference.load(tmp_path / "merged", "causal_lm"), model)
+    assert "merge_and_unload" in shardrun("export", tmp_path / "adapter", tmp_path / "x", "--merge", expect=2)
 
 
 @pytest.mark.parametrize("zero", [{"stage": 1}, {"stage": 3, "offload_param": {"device": "cpu"}}], ids=str)
@@ -232,6 +237,8 @@ def test_the_best_adapter_is_exported(llama, tmp_path):
     assert job.results()["eval_loss"] == max(losses) > losses[3]
     model = load_adapter(job.output, "causal_lm")
     assert reference.mean_loss(model, "causal_lm", llama.rows).item() == pytest.approx(max(losses), rel=1e-5)
+    shardrun("export", job.output, tmp_path / "merged", "--merge")
+    assert_same_logits(llama, reference.load(tmp_path / "merged", "causal_lm"), model)
 
 
 def test_a_changed_base_or_adapter_is_refused(llama, tmp_path):

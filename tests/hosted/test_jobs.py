@@ -1,6 +1,7 @@
 """What a job does around a model of transformers: choosing it, resuming, verifying, exporting and failing."""
 
 import json
+import math
 import os
 
 import pytest
@@ -49,6 +50,8 @@ def own_job(folder, most_batches=100, **keys):
     (model / "own.py").write_text(OWN_CODE)
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     config = {"model_type": "own", "vocab_size": 101, "auto_map": classes, "most_batches": most_batches}
+    # This is written as transformers 4 wrote it, which is no JSON.
+    config |= {"limits": [-math.inf, math.inf], "note": 'a " NaN'}
     (model / "config.json").write_text(json.dumps(config))
     return Job(folder, model_name_or_path=model, nproc_per_node=1, trust_remote_code=True, **keys)
 
@@ -64,6 +67,8 @@ def test_a_models_own_code_trains_from_scratch_and_resumes_exactly_with_its_buff
     assert load_file(job.output / "model.safetensors")["batches"].item() == 6
     assert (job.output / "own.py").read_text() == OWN_CODE
     assert json.loads((job.output / "config.json").read_text())["auto_map"]["AutoConfig"] == "own.OwnConfig"
+    config = transformers.PreTrainedConfig.from_pretrained(job.output)
+    assert (config.limits, config.note) == ([-math.inf, math.inf], 'a " NaN')
 
     shardrun("export", job.output / "checkpoint-3", tmp_path / "half", "--dtype", "bf16")
     half = load_file(tmp_path / "half/model.safetensors")
@@ -88,7 +93,7 @@ def test_without_transformers_only_a_model_that_is_not_built_in_fails(tmp_path):
     write_config(tmp_path / "job/model", activation_function="laplace")
     console = shardrun("plan", job.file, expect=2, env=without)
     assert "activation_function" in console
-    assert "-m pip install 'transformers>=5.0'" in console
+    assert "-m pip install 'transformers>=5.10'" in console
     assert "remove model_impl" in shardrun("plan", job.file, "--model_impl", "builtin", expect=2)
 
 
@@ -120,6 +125,17 @@ def test_an_adapter_of_fused_experts_merges_as_in_peft(tmp_path):
     shardrun("export", case.job.train().output, tmp_path / "merged", "--merge")
     merged = case.exported().merge_and_unload()
     torch.testing.assert_close(load(tmp_path / "merged", "causal_lm").state_dict(), merged.state_dict())
+
+
+@pytest.mark.parametrize(("model_type", "ranks"), [("t5", 1), pytest.param("marian", 2, marks=sweep)])
+def test_a_merge_that_parts_tied_weights_keeps_the_logits(tmp_path, model_type, ranks):
+    """T5 scales them if its weights are tied. Marian has a buffer, and constants that no file holds."""
+    keys = {"use_peft": True, "lora_modules_to_save": ["lm_head"], "save_strategy": "no"}
+    case = Case(tmp_path, model_type, "seq2seq", stage=3, ranks=ranks, **keys)
+    shardrun("export", case.job.train().output, tmp_path / "merged", "--merge")
+    batch, _ = batch_of("seq2seq", case.rows)
+    logits = [model(**batch).logits for model in (load(tmp_path / "merged", "seq2seq"), case.exported())]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
 @sweep

@@ -9,7 +9,8 @@ shardrun_library(train
     checkpoints/folder_model.cpp checkpoints/run_identity.cpp checkpoints/run_record.cpp checkpoints/run_start.cpp
     checkpoints/training_settings.cpp
     dataset_files.cpp early_stopping.cpp glue.cpp tracker_settings.cpp
-    adapter.cpp stored_adapter.cpp checkpoints/adapter_export.cpp checkpoints/frozen_base.cpp
+    adapter.cpp stored_adapter.cpp checkpoints/adapter_export.cpp checkpoints/finished_adapter.cpp
+    checkpoints/frozen_base.cpp
   PUBLIC shardrun::base shardrun::checkpoint
   PRIVATE shardrun::rank shardrun::control shardrun::data shardrun::hosted shardrun::memory shardrun::models
           shardrun::onnx shardrun::onnx_file shardrun::ops shardrun::optim shardrun::update shardrun::zero

@@ -111,8 +111,7 @@ config::LoraConfig StoredAdapter::settings_for(const config::Job& job) const {
     if (same || !is_given(key)) return;
     throw InputError(
         "{} differs from the adapter in {}, which this job continues. Remove the key, or for a new adapter "
-        "give "
-        "a whole model, such as this one merged into its base",
+        "give a whole model, such as this one merged into its base",
         key, file_->path().parent_path().string());
   };
   const auto is_asked_for = [&](const std::string& module) {

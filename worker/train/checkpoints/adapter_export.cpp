@@ -172,7 +172,8 @@ json merged_model(const Workload& run, const std::map<std::string, std::int64_t>
 
   const json edits = adapted_parameters(run, "edits");
   json model{{"tensors", json::array()}};
-  if (unties) model["config"] = {{"tie_word_embeddings", false}};
+  // T5 and its relatives scale their logits by this field. Tensors that differ load untied without it.
+  if (unties && run.data.task != Task::kSeq2Seq) model["config"] = {{"tie_word_embeddings", false}};
   for (const ModelTensor& tensor : tensors) {
     for (const std::string& name : std::span(tensor.names).first(unties ? tensor.names.size() : 1)) {
       json& entry = model["tensors"].emplace_back(plan_entry(name, tensor.stored));
@@ -223,6 +224,14 @@ std::string adapter_export_plan(const Workload& run, const std::map<std::string,
               {"adapters", json::array({adapter})},
               {"model", merged_model(run, checksums)}}
       .dump();
+}
+
+std::vector<ParameterShape> tensors_outside_adapter(const Workload& run) {
+  NameSet inside;
+  for (const auto& [name, source] : adapter_tensors(run)) inside.insert(source.name);
+  std::vector<ParameterShape> shapes = saved_shapes(run);
+  std::erase_if(shapes, [&](const ParameterShape& one) { return inside.contains(one.name); });
+  return shapes;
 }
 
 void export_only_adapter(const Workload& run, checkpoint::ModelExport& model) {

@@ -18,6 +18,9 @@ void add_adapter_attachments(const Workload& run, checkpoint::Attachments& attac
 /// The export_plan.json from which `shardrun export` makes the adapter or the merged model.
 std::string adapter_export_plan(const Workload& run, const std::map<std::string, std::int64_t>& checksums);
 
+/// Those of a checkpoint's tensors that the adapter's file lacks.
+std::vector<ParameterShape> tensors_outside_adapter(const Workload& run);
+
 /// Turns the export of the whole model into that of the adapter. Only rank 0 has attachments.
 void export_only_adapter(const Workload& run, checkpoint::ModelExport& model);
 /// The same for what a rank writes of it.

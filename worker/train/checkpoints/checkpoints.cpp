@@ -9,6 +9,7 @@
 #include "runtime/zero/checkpointing.h"
 #include "worker/train/checkpoints/adapter_export.h"
 #include "worker/train/checkpoints/buffers.h"
+#include "worker/train/checkpoints/finished_adapter.h"
 
 namespace shardrun::worker {
 namespace {
@@ -157,7 +158,15 @@ void Checkpoints::export_model(std::int64_t step) {
   std::vector<StateRange> owned = engine_->owned_state();
   StateReader read = std::bind_front(&zero::Engine::read_state, engine_);
   if (rank_.leads()) export_buffers(*run_, owned, read);
-  if (run_->adapter) export_only_adapter(*run_, owned, read);
+  if (base_) {
+    MergeInputs inputs{.attachments = attachments_, .other_tensors = tensors_outside_adapter(*run_)};
+    if (rank_.leads()) {
+      inputs.run_id = run_id(identity_->facts());
+      inputs.attachments[checkpoint::kPlanFile] = adapter_export_plan(*run_, base_->checksums());
+    }
+    save_merge_inputs(folder_.path(), inputs, owned, read, group_, rank_.progress);
+    export_only_adapter(*run_, owned, read);
+  }
   checkpoint::export_model(folder_, model_export(), owned, read, group_, model_ ? model_->claims() : unused,
                            rank_.progress, rank_.notify);
   if (model_) model_->record(step);

@@ -7,6 +7,7 @@
 #include "runtime/checkpoint/start.h"
 #include "runtime/hub/hub.h"
 #include "runtime/onnx/file/graph_export.h"
+#include "worker/train/checkpoints/finished_adapter.h"
 #include "worker/train/checkpoints/folder_model.h"
 #include "worker/train/commands.h"
 
@@ -110,7 +111,7 @@ fs::path fetch_model(const std::string& name, const std::string& revision) {
   return hub::fetch(request, ignore_progress, tell);
 }
 
-void write_part(const checkpoint::Reader& source, const checkpoint::ExportPart& part, const fs::path& to,
+void write_part(const fs::path& source, const checkpoint::ExportPart& part, const fs::path& to,
                 checkpoint::FileClaims& claims) {
   const checkpoint::ModelExport& model = part.model;
   const bool is_graph = model.files != nullptr;
@@ -126,20 +127,16 @@ void write_part(const checkpoint::Reader& source, const checkpoint::ExportPart& 
   } catch (const checkpoint::RangeError& error) {
     throw InputError("{}{}", error.what(), is_graph ? "" : "; give a wider --dtype");
   }
-  fmt::print("exported {} to {} ({}{}, {})\n", source.folder().string(), to.string(),
+  fmt::print("exported {} to {} ({}{}, {})\n", source.string(), to.string(),
              part.description.empty() ? "" : part.description + ", ",
              is_graph ? "ONNX" : checkpoint::torch_name(model.type),
              format_bytes(fs::file_size(to / (is_graph ? model.files->names()[0] : model.weights_file))));
 }
 
-void export_newest(const ExportArguments& arguments) {
-  checkpoint::Group alone;
-  const auto source = checkpoint::open_newest(arguments.folders[0], alone, ignore_progress, tell);
-  checkpoint::ExportRequest request = arguments.request;
-  request.find_model = fetch_model;
-  std::vector<checkpoint::ExportPart> parts = checkpoint::plan_export(*source, request, tell);
+void write_parts(const fs::path& source, std::vector<checkpoint::ExportPart> parts,
+                 checkpoint::FileClaims claims, const ExportArguments& arguments) {
   if (checkpoint::ModelExport& model = parts[0].model; model.attachments.contains(onnx::kSkeletonFile)) {
-    if (request.type != FloatType::kF32) {
+    if (arguments.request.type != FloatType::kF32) {
       throw InputError("--dtype does not apply to an ONNX graph, whose weights keep their types; remove it");
     }
     onnx::export_as_graph(model, model.attachments.at(onnx::kSkeletonFile));
@@ -147,7 +144,6 @@ void export_newest(const ExportArguments& arguments) {
   const auto folder_of = [&](const checkpoint::ExportPart& part) {
     return part.subfolder.empty() ? arguments.folders[1] : arguments.folders[1] / part.subfolder;
   };
-  checkpoint::FileClaims claims = claims_of(*source);
   for (const checkpoint::ExportPart& part : parts) {
     if (checkpoint::is_checkpoint(folder_of(part))) {
       throw InputError("{} is a checkpoint, and exporting into it would damage it; name another folder",
@@ -155,7 +151,32 @@ void export_newest(const ExportArguments& arguments) {
     }
     claim_destination(folder_of(part), part.model, arguments.overwrite, claims);
   }
-  for (const checkpoint::ExportPart& part : parts) write_part(*source, part, folder_of(part), claims);
+  for (const checkpoint::ExportPart& part : parts) write_part(source, part, folder_of(part), claims);
+}
+
+/// A job's finished adapter comes before all but a later checkpoint, since it may be the best one's.
+void export_newest(const ExportArguments& arguments) {
+  const fs::path& from = arguments.folders[0];
+  checkpoint::ExportRequest request = arguments.request;
+  request.find_model = fetch_model;
+  if (fs::exists(from / checkpoint::kAdapterWeightsFile) && !checkpoint::is_checkpoint(from)) {
+    const std::vector<checkpoint::Entry> saved = checkpoint::OutputFolder(from).entries();
+    const bool is_newest = finished_step(from) >= (saved.empty() ? 1 : saved.front().step);
+    if (const auto adapter = is_newest ? open_finished_adapter(from) : std::nullopt) {
+      return write_parts(from, checkpoint::plan_export(*adapter, request, tell),
+                         {from, run_id(adapter->manifest.run)}, arguments);
+    }
+    if (saved.empty()) {
+      throw InputError(
+          "{} holds an adapter, but is not the output_dir in which a job finished it. Name that folder or a "
+          "checkpoint, or merge the adapter with PEFT's merge_and_unload",
+          from.string());
+    }
+  }
+  checkpoint::Group alone;
+  const auto source = checkpoint::open_newest(from, alone, ignore_progress, tell);
+  write_parts(source->folder(), checkpoint::plan_export(*source, request, tell), claims_of(*source),
+              arguments);
 }
 
 /// `source` itself, and the checkpoints in it.
@@ -174,13 +195,6 @@ int export_command(const std::vector<std::string>& words) {
   // A limit on file size then gives an error that names the file, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
   const std::vector<fs::path> before = checkpoints_at(parsed.folders[0]);
-  if (before.empty() && fs::exists(parsed.folders[0] / checkpoint::kAdapterConfigFile)) {
-    throw InputError(
-        "{} holds a finished adapter, and no checkpoint to export. To merge it, use PEFT's merge_and_unload, "
-        "or train "
-        "with a save_strategy other than no",
-        parsed.folders[0].string());
-  }
   try {
     export_newest(parsed);
   } catch (const std::exception& error) {
