@@ -30,7 +30,8 @@ void add_model_keys(KeyTable& t) {
              "Whose code computes the model. auto is the built-in model, if there is one that can do the job",
              &ModelConfig::implementation, kCompares);
   t.honoured("attn_implementation", kText, "",
-             "The attention of a model that is not built in, such as eager, sdpa or flash_attention_2");
+             "The attention of a model that is not built in, such as eager, sdpa or flash_attention_2",
+             &ModelConfig::attn_implementation);
   t.honoured("do_regression", kBoolean, "", "True sets the task to regression");
   t.honoured("config_name", kModel, "", "Where config.json is, if not with the model",
              &ModelConfig::config_name);

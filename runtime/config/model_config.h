@@ -42,6 +42,8 @@ struct ModelConfig {
   /// For the head of an ONNX graph that ends in hidden states.
   std::optional<Pooling> pooling;
   Implementation implementation = Implementation::kAuto;
+  /// For a model that is not built in. Empty: its default.
+  std::string attn_implementation;
   /// Set if only an adapter trains.
   std::optional<LoraConfig> lora;
 };

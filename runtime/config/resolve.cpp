@@ -46,8 +46,6 @@ Job resolve(const JobSource& source, const Facts& facts) {
   auto job = read_fields<Job>(settings);
   job.model = read_fields<ModelConfig>(settings);
   job.model.lora = lora_of(settings);
-  // Reading it lists it in Job::settings, from where it goes to transformers as it is.
-  if (settings.has("attn_implementation")) settings.text("attn_implementation");
   job.data = data_of(settings);
   job.launch = launch_of(settings);
   job.save = save_of(settings);

@@ -57,7 +57,7 @@ json settings_of(const std::optional<config::LoraConfig>& lora) {
 Source::Source(const config::ModelConfig& model, const Options& options) {
   const json reply = call(0, "open_source",
                           {{"reason", options.reason},
-                           {"attention", options.attention},
+                           {"attention", model.attn_implementation},
                            {"file", options.config_file.string()},
                            {"text", read_json_file(options.config_file)},
                            {"overrides", model.config_overrides},

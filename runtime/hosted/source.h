@@ -24,8 +24,6 @@ class Source {
     std::string reason;
     /// That of a model on the hub.
     std::string commit;
-    /// attn_implementation; empty for the model's default.
-    std::string attention;
   };
 
   Source(const config::ModelConfig& model, const Options& options);

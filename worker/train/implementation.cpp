@@ -22,10 +22,6 @@ std::shared_ptr<hosted::Source> open_hosted(const config::Job& job, const ModelF
       (model.config_name.empty() ? model.name_or_path : model.config_name) + '@' + model.revision);
   hosted::Source::Options options{.config_file = files.config, .reason = reason};
   if (commit != files.commits.end()) options.commit = commit->second;
-  for (const config::Setting& setting : job.settings) {
-    if (setting.key == "attn_implementation" && setting.origin != config::Origin::kDefault)
-      options.attention = setting.value;
-  }
   return std::make_shared<hosted::Source>(model, options);
 }
 
