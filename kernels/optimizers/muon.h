@@ -46,6 +46,7 @@ struct Muon : Adam {
   float gain, matrix_rate, matrix_shrink;
   bool nesterov;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): the kernels take the struct as a type.
   void prepare(const Hyperparameters& value, const Step& step) {
     Adam::prepare(
         [&](std::string_view name) {

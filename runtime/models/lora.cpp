@@ -39,8 +39,8 @@ std::optional<Factors> add_factors(Blueprint& blueprint, const std::string& modu
 
 at::Tensor adapted_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                           bool transposed, const Factors& factors, const Pass& pass) {
-  const at::Tensor a = pass[factors.a];
-  const at::Tensor b = pass[factors.b];
+  const at::Tensor& a = pass[factors.a];
+  const at::Tensor& b = pass[factors.b];
   const double scale = factors.scale;
   const ops::Dropout dropout = ops::Dropout::draw(pass.training ? factors.dropout : 0, input.device());
   // In both passes the base's product is added onto the adapter's, so the larger term is rounded only once.

@@ -25,6 +25,7 @@ PythonProcess::PythonProcess(const std::vector<std::string>& words) {
 
 void PythonProcess::become() {
   std::vector<char*> arguments;
+  arguments.reserve(command_.size() + 1);
   for (std::string& word : command_) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   std::fflush(nullptr);

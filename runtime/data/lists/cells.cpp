@@ -54,8 +54,8 @@ std::optional<std::string> take_python_string(std::string_view& text) {
       continue;
     }
     std::uint32_t code = 0;
-    const char* end = digits.data() + digits.size();
-    if (std::from_chars(digits.data(), end, code, 16).ptr != end || code > 0x10ffff) break;
+    const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), code, 16);
+    if (parsed.ptr != digits.data() + digits.size() || code > 0x10ffff) break;
     append(value, code >= 0xd800 && code < 0xe000 ? 0xfffd : code);
     at += digits.size();
   }

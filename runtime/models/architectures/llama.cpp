@@ -95,6 +95,7 @@ class Llama {
     std::vector<BlockPtr> layers;
     const std::int64_t count = settings_.layer_count("num_hidden_layers");
     const BlockPtr labelled = head.predicts_tokens() ? select_labelled() : nullptr;
+    layers.reserve(count);
     for (std::int64_t i = 0; i < count; ++i)
       layers.push_back(decoder_layer(i, i == count - 1 ? labelled : nullptr));
     if (count == 0) layers.push_back(labelled);
