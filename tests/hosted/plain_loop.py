@@ -55,11 +55,11 @@ def with_adapter(model, task, **settings):
     return model
 
 
-def train(model, task, steps):
+def train(model, task, steps, rate=RATE):
     """`steps` has the rows of each micro-batch of each step."""
     trained = {name: one for name, one in model.train().named_parameters() if one.requires_grad}
     run = reference.Run(initial={name: one.detach().clone() for name, one in trained.items()})
-    optimizer = torch.optim.SGD(trained.values(), lr=RATE)
+    optimizer = torch.optim.SGD(trained.values(), lr=rate)
     for micro_batches in steps:
         batches = [batch_of(task, rows) for rows in micro_batches]
         total = sum(terms for _, terms in batches)
@@ -109,9 +109,8 @@ class Case:
         model = load(self.model, self.task)
         if self.job.keys.get("use_peft"):
             model = with_adapter(model, self.task, target_modules=self.job.keys["lora_target_modules"])
-        if self.job.keys.get("packing"):
-            return train(model, self.task, [[self.rows]] * STEPS)
-        return train(model, self.task, cut(cut(self.rows, 2), self.ranks))
+        steps = [[self.rows]] * STEPS if self.job.keys.get("packing") else cut(cut(self.rows, 2), self.ranks)
+        return train(model, self.task, steps, self.job.keys["learning_rate"])
 
     def exported(self):
         if not self.job.keys.get("use_peft"):

@@ -7,24 +7,41 @@ from support.parity import TOLERANCE
 
 PACKED, LORA, RECOMPUTED = {"packing": True}, {"use_peft": True}, {"gradient_checkpointing": True}
 ROUTER_LOSS = {"changes": {"output_router_logits": True, "router_aux_loss_coef": 0.1}}
+# At the usual rate some weights move so little that one rounding of fp32 is over 1e-4 of their update, and
+# the plain loop differs that much from itself on reordered rows.
+FASTER = {"learning_rate": 0.25}
 
 QUICK = [
     ("mixtral", "causal_lm", 3, 2, ROUTER_LOSS | RECOMPUTED),
     ("qwen3_moe", "causal_lm", 3, 1, LORA | PACKED),
 ]
+ARCHITECTURES = [
+    ("mixtral", "causal_lm", {}),
+    ("qwen3_moe", "causal_lm", LORA),
+    ("gemma2", "causal_lm", {}),
+    ("gemma3", "causal_lm", LORA | {"lora_target_modules": ["q_proj", "v_proj"]}),
+    ("mamba", "causal_lm", {}),
+    ("jamba", "causal_lm", RECOMPUTED),
+    ("glm4_moe", "causal_lm", {}),
+    ("gpt_oss", "causal_lm", {}),
+    ("phi3", "causal_lm", LORA),
+    ("gpt_neox", "classification", LORA),
+    ("modernbert", "masked_lm", FASTER),
+    ("electra", "regression", FASTER),
+    ("t5", "seq2seq", {}),
+    ("bart", "seq2seq", LORA | FASTER),
+]
+# Each runs at every stage and on one to three ranks, and a causal one both packed and not.
 WIDE = [
-    ("gemma2", "causal_lm", 0, 3, PACKED),
-    ("gemma3", "causal_lm", 3, 1, LORA | {"lora_target_modules": ["q_proj", "v_proj"]}),
-    ("mamba", "causal_lm", 3, 2, PACKED),
-    ("jamba", "causal_lm", 2, 1, PACKED | RECOMPUTED),
-    ("glm4_moe", "causal_lm", 1, 2, {}),
-    ("gpt_oss", "causal_lm", 2, 1, {}),
-    ("phi3", "causal_lm", 1, 1, LORA),
-    ("gpt_neox", "classification", 2, 1, LORA),
-    ("modernbert", "masked_lm", 2, 2, {}),
-    ("electra", "regression", 0, 1, {}),
-    ("t5", "seq2seq", 3, 3, {}),
-    ("bart", "seq2seq", 0, 1, LORA),
+    (
+        name,
+        task,
+        stage,
+        1 + (i + stage) % 3,
+        keys | (PACKED if task == "causal_lm" and (i + stage) % 2 else {}),
+    )
+    for i, (name, task, keys) in enumerate(ARCHITECTURES)
+    for stage in range(4)
 ]
 
 
