@@ -19,7 +19,7 @@ std::shared_ptr<hosted::Source> open_hosted(const config::Job& job, const ModelF
   if (model.implementation == Implementation::kBuiltIn)
     throw InputError("{}, or remove model_impl so that transformers computes the model", reason);
   const auto commit = files.commits.find(
-      (model.config_name.empty() ? model.name_or_path : model.config_name) + '@' + model.revision);
+      commit_key(model.config_name.empty() ? model.name_or_path : model.config_name, model));
   hosted::Source::Options options{.config_file = files.config, .reason = reason};
   if (commit != files.commits.end()) options.commit = commit->second;
   return std::make_shared<hosted::Source>(model, options);

@@ -25,10 +25,6 @@ using Names = std::vector<std::string>;
 
 bool is_graph(const fs::path& file) { return lower_case(file.extension().string()) == ".onnx"; }
 
-std::string key_of(const std::string& name, const config::ModelConfig& model) {
-  return name + '@' + model.revision;
-}
-
 /// Empty if there is none.
 std::string commit_of(const Commits& commits, const std::string& key) {
   return commits.contains(key) ? commits.at(key) : "";
@@ -47,7 +43,7 @@ class Locator {
     if (std::ranges::any_of(opened_, changed)) files = find();
     for (const auto& [name, opened] : opened_) {
       const std::string commit = opened.repository->commit();
-      if (!commit.empty()) files.commits[key_of(name, model_)] = commit;
+      if (!commit.empty()) files.commits[commit_key(name, model_)] = commit;
       if (team_.store != nullptr && team_.rank == 0)
         team_.store->set(store_key(team_, "commit/" + name), commit);
       if (const std::string outage = opened.repository->outage(); !outage.empty()) {
@@ -102,7 +98,7 @@ class Locator {
     hub::Request request{name, model_.revision, model_.cache_dir, data::tokenizer_file_names()};
     request.files.insert(request.files.end(), {"model.safetensors", "model.onnx", "onnx/model.onnx",
                                                checkpoint::kAdapterConfigFile});
-    request.commit = commit_of(team_.pinned, key_of(name, model_));
+    request.commit = commit_of(team_.pinned, commit_key(name, model_));
     // The model's moves once its weights are there.
     request.moves_ref = request.commit.empty() && name != model_.name_or_path;
     if (team_.rank > 0) {
@@ -198,6 +194,10 @@ ModelFiles locate_one(const config::ModelConfig& model, const Progress& progress
 
 }  // namespace
 
+std::string commit_key(const std::string& name, const config::ModelConfig& model) {
+  return name + '@' + model.revision;
+}
+
 std::string store_key(const Team& team, std::string_view topic) {
   return fmt::format("hub/{}/{}{}", team.pinned, team.scope, topic);
 }
@@ -245,7 +245,7 @@ ModelFiles locate(const config::ModelConfig& model, const Progress& progress, co
 
 fs::path locate_weights(const config::ModelConfig& model, const ModelFiles& files, bool download,
                         const Progress& progress, const Notify& notify, const Team& team) {
-  const std::string key = key_of(model.name_or_path, model);
+  const std::string key = commit_key(model.name_or_path, model);
   const bool is_built_in = files.graph.empty();
   if (!is_built_in && !files.commits.contains(key)) return files.graph.parent_path();
   const hub::Request request{.name_or_path = model.name_or_path,

@@ -17,6 +17,9 @@ inline constexpr const char* kGenerationFile = "generation_config.json";
 /// The commits of repositories on the hub, by NAME@REVISION.
 using Commits = std::map<std::string, std::string>;
 
+/// The key in Commits of a repository that the job takes at `model`'s revision.
+std::string commit_key(const std::string& name, const config::ModelConfig& model);
+
 /// Where a model is on this host, but for the weights of a built-in one.
 struct ModelFiles {
   /// Empty unless the model is an ONNX graph.

@@ -215,7 +215,7 @@ std::string adapter_export_plan(const Workload& run, const std::map<std::string,
   for (const auto& [name, source] : adapter_tensors(run))
     adapter["tensors"].push_back(plan_entry(name, source));
   const config::ModelConfig& model = run.job.model;
-  const auto commit = run.commits.find(model.name_or_path + '@' + model.revision);
+  const auto commit = run.commits.find(commit_key(model.name_or_path, model));
   const json base{{"name", model.name_or_path},
                   {"revision", commit == run.commits.end() ? model.revision : commit->second},
                   {"folder", run.weights_folder.string()}};
