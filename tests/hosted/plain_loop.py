@@ -7,7 +7,7 @@ import torch
 from shardrun.worker import lora
 from support import reference, tiny
 from support.jobs import Job, random_rows, write_rows
-from support.parity import FP32_TOLERANCE, tight_zero
+from support.parity import FP32_TOLERANCE, PLAIN_SGD, tight_zero
 
 # Each rank spends seconds on importing transformers, so most jobs run only if asked.
 sweep = pytest.mark.skipif(not os.environ.get("SHARDRUN_SWEEP"), reason="runs under SHARDRUN_SWEEP=1")
@@ -90,12 +90,8 @@ class Case:
             "train_file": write_rows(folder / "train.jsonl", self.rows),
             "nproc_per_node": ranks,
             "deepspeed": {"zero_optimization": tight_zero(stage)},
-            "gradient_accumulation_steps": 1,
-            "train_sampling_strategy": "sequential",
-            "optim": "sgd",
+            **PLAIN_SGD,
             "learning_rate": RATE,
-            "lr_scheduler_type": "constant",
-            "max_grad_norm": 0,
             "max_steps": STEPS,
             "max_restarts": 0,
         }

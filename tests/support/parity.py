@@ -15,6 +15,14 @@ FP32_TOLERANCE = 1e-4
 # fifty rounded operators, whose errors add like a random walk to about seven roundings, and later steps
 # start from weights that already differ; 16 roundings cover both. A wrong scale is off by 33% or more.
 TOLERANCE = {"bf16": 16 * 2**-8, "fp16": 16 * 2**-11}
+# With these keys a job takes the steps of a plain loop.
+PLAIN_SGD = {
+    "train_sampling_strategy": "sequential",
+    "optim": "sgd",
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "gradient_accumulation_steps": 1,
+}
 
 
 def tight_zero(stage):
@@ -45,14 +53,10 @@ class Case:
             "model_name_or_path": self.model,
             "train_file": self.train_file,
             "deepspeed": {"zero_optimization": tight_zero(stage) | (zero or {})},
-            "train_sampling_strategy": "sequential",
-            "optim": "sgd",
+            **PLAIN_SGD,
             "learning_rate": RATE,
-            "lr_scheduler_type": "constant",
-            "max_grad_norm": 0,
             "max_steps": STEPS,
             "save_strategy": "no",
-            "gradient_accumulation_steps": 1,
         }
         return Job(folder, **defaults | keys)
 
