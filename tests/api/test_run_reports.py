@@ -61,7 +61,7 @@ def eventful(tmp_path_factory):
         eval_strategy="steps",
         eval_steps=2,
     )
-    return job.train(env={"SHARDRUN_INJECT": "kill:generation=0,step=8"}).train("--max_steps", 12)
+    return job.train(env={"SHARDRUN_INJECT": "kill:generation=0,step=8,after=save"}).train("--max_steps", 12)
 
 
 def test_tensorboard_has_each_step_once(eventful):

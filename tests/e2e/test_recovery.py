@@ -32,6 +32,13 @@ def test_crashes_in_and_after_training_do_not_change_the_result(tmp_path):
     assert broken.results()["train_loss"] == unbroken.results()["train_loss"]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_injected_fault_can_wait_for_the_save_before_it(tmp_path, rank):
+    fault = f"kill:rank={rank},step=3,generation=0,after=save"
+    job = Job(tmp_path, max_steps=3, save_steps=2).train(env={"SHARDRUN_INJECT": fault})
+    assert "after step 2" in job.console
+
+
 @pytest.mark.parametrize(
     ("action", "phase", "collectives"),
     [("hang", "data", "shm"), ("hang", "backward", "gloo"), ("kill", "forward", "gloo")],

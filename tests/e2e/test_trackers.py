@@ -84,7 +84,7 @@ def test_one_run_spans_a_fault_and_a_second_launch(env: dict[str, str], tmp_path
     job.update(max_restarts=1, hub_token=SECRET)
     env |= {"WANDB_PROJECT": "tests", "WANDB_API_KEY": SECRET, "MLFLOW_EXPERIMENT_NAME": "tests"}
     env |= {"MLFLOW_TAGS": '{"team": "a"}'}
-    faults = "kill:step=5,generation=0;kill:step=6,generation=1"
+    faults = "kill:step=5,generation=0,after=save;kill:step=6,generation=1"
     job.train(env=env | {"SHARDRUN_INJECT": faults}, expect=1)
     assert "continuing from" in job.train(env=env).console and PROBLEM not in job.console
     losses = job.metrics("loss")

@@ -67,6 +67,11 @@ void Control::report_checkpoint(const protocol::CheckpointSaved& saved) {
   send(saved);
 }
 
+void Control::wait_for_save() {
+  if (save_waiter_) save_waiter_();
+  flush();
+}
+
 void Control::finish(Outcome outcome, const protocol::Results& results) {
   log(fmt::format("{} at step {}", outcome == Outcome::kStopped ? "stopped" : "finished",
                   position_.step.load()));

@@ -68,6 +68,11 @@ class Control {
   /// published or deleted. The metrics of a checkpoint's steps then outlive any process.
   void flush() { deliver(heartbeat()); }
 
+  /// Blocks until the coordinator has heard of the checkpoint that is being written, if there is one. Its
+  /// writer says how to wait for it. Both are for the training thread.
+  void wait_for_save();
+  void set_save_waiter(std::function<void()> waiter) { save_waiter_ = std::move(waiter); }
+
   /// The last call. Both block, briefly, until the coordinator has heard. Rank 0's `results` become
   /// all_results.json.
   void finish(Outcome outcome, const protocol::Results& results);
@@ -87,6 +92,7 @@ class Control {
   protocol::SharedPosition& position_ = own_position_;
   const std::chrono::steady_clock::time_point born_ = std::chrono::steady_clock::now();
   std::function<void(const protocol::Position&)> observer_;
+  std::function<void()> save_waiter_;
   Activity activity_;
   std::atomic<std::int64_t> moves_ = 0;
   std::atomic<bool> signalled_ = false;

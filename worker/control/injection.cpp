@@ -42,6 +42,9 @@ void set(Injection& injection, std::string_view key, std::string_view value) {
     injection.step = parse_number<std::int64_t>(key, value);
   } else if (key == "seconds") {
     injection.seconds = parse_number<double>(key, value);
+  } else if (key == "after") {
+    if (value != "save") throw InputError("{} has after='{}'; use after=save", kInjectVariable, value);
+    injection.after_save = true;
   } else if (key == "phase") {
     injection.phase = protocol::named<protocol::Phase>(value);
     if (!injection.phase) {
@@ -49,8 +52,8 @@ void set(Injection& injection, std::string_view key, std::string_view value) {
                        value);
     }
   } else {
-    throw InputError("{} has the key '{}'; use rank, generation, step, phase or seconds", kInjectVariable,
-                     key);
+    throw InputError("{} has the key '{}'; use rank, generation, step, phase, after or seconds",
+                     kInjectVariable, key);
   }
 }
 

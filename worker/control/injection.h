@@ -22,6 +22,8 @@ struct Injection {
   std::optional<protocol::Phase> phase;
   /// How long kSlow takes.
   double seconds = 1;
+  /// Whether it waits for a checkpoint that is still being written, so that the restart point is certain.
+  bool after_save = false;
 
   bool matches(const protocol::Assignment& worker, const protocol::Position& position) const;
   void strike() const;

@@ -61,12 +61,13 @@ std::unique_ptr<Control> open_control(bool is_worker) {
       std::make_unique<Control>(Link::open(std::move(options)), is_worker ? map_shared_position() : nullptr);
   try {
     if (const char* text = std::getenv(kInjectVariable)) {
-      control->on_enter(
-          [faults = parse_injections(text), &self = control->assignment()](const auto& position) {
-            for (const Injection& fault : faults) {
-              if (fault.matches(self, position)) fault.strike();
-            }
-          });
+      control->on_enter([faults = parse_injections(text), &self = *control](const auto& position) {
+        for (const Injection& fault : faults) {
+          if (!fault.matches(self.assignment(), position)) continue;
+          if (fault.after_save) self.wait_for_save();
+          fault.strike();
+        }
+      });
     }
   } catch (const InputError& error) {
     control->fail(Failure::kBadInput, error.what());

@@ -24,7 +24,11 @@ CheckpointWriter::CheckpointWriter(Control& control, comm::Collectives& collecti
       group_(collectives.rank(), collectives.world_size(), control.store(),
              [&collectives](std::span<std::int64_t> values) {
                collectives.all_reduce(values, comm::Reduction::kSum);
-             }) {}
+             }) {
+  control_.set_save_waiter([this] { wait(); });
+}
+
+CheckpointWriter::~CheckpointWriter() { control_.set_save_waiter({}); }
 
 void CheckpointWriter::open(zero::Engine& engine, const checkpoint::OutputFolder& folder,
                             checkpoint::SaverOptions options, bool reports) {

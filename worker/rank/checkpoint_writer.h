@@ -41,6 +41,9 @@ class CheckpointWriter {
  public:
   /// Blocks for the other ranks.
   CheckpointWriter(Control& control, comm::Collectives& collectives);
+  CheckpointWriter(const CheckpointWriter&) = delete;
+  CheckpointWriter& operator=(const CheckpointWriter&) = delete;
+  ~CheckpointWriter();
 
   checkpoint::Group& group() { return group_; }
 
