@@ -1,12 +1,13 @@
 #include "launcher/agent/worker_process.h"
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 
 #include <boost/scope/scope_exit.hpp>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
@@ -43,39 +44,85 @@ std::vector<std::string> environment_with(Environment variables) {
   return entries;
 }
 
-/// `descriptors` maps the child's numbers to ours.
-pid_t spawn(const WorkerProcess::Options& options, const std::map<int, Descriptor>& descriptors) {
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  const boost::scope::scope_exit destroy_files([&] { posix_spawn_file_actions_destroy(&files); });
-  // Copies with high numbers, so that putting one in its place cannot overwrite another.
-  std::vector<Descriptor> copies;
-  for (const auto& [theirs, ours] : descriptors) {
-    copies.push_back(copy_of(ours.get(), descriptors.rbegin()->first + 1));
-    posix_spawn_file_actions_adddup2(&files, copies.back().get(), theirs);
-  }
+/// All that a child needs, made beforehand because the child must not allocate.
+struct Birth {
+  std::vector<char*> command;
+  std::vector<char*> environment;
+  /// By the child's numbers. These copies have higher ones, so putting one in its place overwrites no other.
+  std::map<int, Descriptor> descriptors;
+  int lifeline;
+  /// Gets errno if the command cannot be run.
+  Descriptor complaint;
+  sigset_t blocked;
+  /// These get their default action even if this process ignores them.
+  sigset_t defaults;
+};
 
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  sigset_t blocked = protocol::stop_signal_set();
-  sigset_t defaults = blocked;
-  if (options.on_output) {
-    sigemptyset(&blocked);
-    sigaddset(&defaults, SIGPIPE);
-    sigaddset(&defaults, SIGXFSZ);
-  }
-  posix_spawnattr_setsigmask(&attributes, &blocked);
-  posix_spawnattr_setsigdefault(&attributes, &defaults);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+/// Runs in the child, with all signals blocked. It shares its parent's memory, so it only makes system calls.
+[[noreturn, gnu::noinline]] void become(const Birth& birth) {
+  ::setsid();
+  // Where a sandbox refuses these, a worker still ends itself when its stream to the coordinator breaks.
+  if (::fcntl(birth.lifeline, F_SETSIG, SIGKILL) == 0 && ::fcntl(birth.lifeline, F_SETOWN, -::getpid()) == 0)
+    ::fcntl(birth.lifeline, F_SETFL, O_ASYNC);
 
+  for (int number = 1; number < NSIG; ++number) {
+    struct sigaction action{};
+    ::sigaction(number, nullptr, &action);
+    if (action.sa_handler != SIG_IGN || sigismember(&birth.defaults, number) == 1) ::signal(number, SIG_DFL);
+  }
+  ::pthread_sigmask(SIG_SETMASK, &birth.blocked, nullptr);
+
+  const auto place = [](const auto& entry) { return ::dup2(entry.second.get(), entry.first) >= 0; };
+  if (std::ranges::all_of(birth.descriptors, place)) {
+    // Given a path, execvpe would hand a program for another processor to the shell.
+    const auto run = std::strchr(birth.command.front(), '/') != nullptr ? ::execve : ::execvpe;
+    run(birth.command.front(), birth.command.data(), birth.environment.data());
+  }
+  const int error = errno;
+  ::_exit(::write(birth.complaint.get(), &error, sizeof error) < 0 ? 1 : 0);
+}
+
+/// posix_spawn cannot set the lifeline, and fork would run gRPC's handlers.
+pid_t start_child(const Birth& birth) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  const boost::scope::scope_exit unblock([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
+  const pid_t pid = ::vfork();
+  if (pid == 0) become(birth);
+  if (pid < 0) throw_system_error(fmt::format("start {}", birth.command.front()));
+  return pid;
+}
+
+/// `descriptors` maps the child's numbers to ours. `lifeline` is one of ours.
+pid_t spawn(const WorkerProcess::Options& options, const std::map<int, Descriptor>& descriptors,
+            int lifeline) {
   std::vector<std::string> command = options.command;
   std::vector<std::string> environment = environment_with(options.environment);
-  pid_t pid = 0;
-  const int error = ::posix_spawnp(&pid, command.front().c_str(), &files, &attributes,
-                                   c_strings(command).data(), c_strings(environment).data());
-  posix_spawnattr_destroy(&attributes);
-  if (error != 0) throw_system_error("start " + command.front(), error);
-  return pid;
+  const int high = descriptors.rbegin()->first + 1;
+  Pipe complaints = Pipe::open();
+  Birth birth{.command = c_strings(command),
+              .environment = c_strings(environment),
+              .lifeline = lifeline,
+              .complaint = copy_of(complaints.write_end.get(), high),
+              .blocked = protocol::stop_signal_set(),
+              .defaults = protocol::stop_signal_set()};
+  for (const auto& [theirs, ours] : descriptors) birth.descriptors[theirs] = copy_of(ours.get(), high);
+  if (options.on_output) {
+    sigemptyset(&birth.blocked);
+    sigaddset(&birth.defaults, SIGPIPE);
+    sigaddset(&birth.defaults, SIGXFSZ);
+  }
+
+  const pid_t pid = start_child(birth);
+  birth.complaint = Descriptor();
+  complaints.write_end = Descriptor();
+  int error = 0;
+  while (::read(complaints.read_end.get(), &error, sizeof error) < 0 && errno == EINTR) continue;
+  if (error == 0) return pid;
+  ::waitpid(pid, nullptr, 0);
+  throw_system_error("start " + command.front(), error);
 }
 
 }  // namespace
@@ -94,10 +141,7 @@ WorkerProcess::WorkerProcess(const Options& options) : log_(options.log) {
   const int held = lifeline.read_end.get();
   descriptors[options.on_output ? kProgramLifeline : protocol::kLifelineDescriptor] =
       std::move(lifeline.read_end);
-  pid_ = spawn(options, descriptors);
-  // Where a sandbox refuses these, a worker still ends itself when its stream to the coordinator breaks.
-  if (::fcntl(held, F_SETSIG, SIGKILL) == 0 && ::fcntl(held, F_SETOWN, -pid_) == 0)
-    ::fcntl(held, F_SETFL, O_ASYNC);
+  pid_ = spawn(options, descriptors, held);
   lifeline_ = std::move(lifeline.write_end);
 }
 

@@ -27,7 +27,8 @@ std::filesystem::path worker_program();
 /// Note "Lifeline": the child holds the read end of a pipe whose only write end is here. The read end
 /// is set to send SIGKILL, in place of SIGIO, to the child's process group. So when this object or
 /// this process goes, however it goes, the kernel kills the child and the child's children, even if
-/// they are stopped. PR_SET_PDEATHSIG would reach the child alone.
+/// they are stopped. PR_SET_PDEATHSIG would reach the child alone. The child sets this up itself, while it
+/// still has a copy of the write end, so it never runs its command without it.
 class WorkerProcess {
  public:
   struct Options {

@@ -257,6 +257,21 @@ def test_nothing_outlives_a_killed_launcher(folder):
     wait_for(lambda: not any(map(is_alive, pids)), "the program's children to go")
 
 
+def test_nothing_outlives_a_launcher_that_is_killed_as_it_starts_the_program(folder):
+    # On one core, the program mostly runs before the launcher goes on.
+    core = {"preexec_fn": lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])}
+    for _ in range(5):
+        script = "echo $$ >program; kill -KILL $PPID; exec sleep 1000"
+        shardrun("run", "--log_dir=job", "sh", "-c", script, expect=-signal.SIGKILL, **core)
+        wait_for(lambda: not is_alive(int((folder / "program").read_text())), "the program to go")
+
+
+def test_a_program_that_the_kernel_refuses_is_named(folder):
+    (folder / "foreign").write_bytes(b"\x7fELF for another processor")
+    (folder / "foreign").chmod(0o755)
+    assert "cannot start ./foreign: Exec format error" in shardrun("run", "./foreign", expect=1)
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
