@@ -119,11 +119,10 @@ def test_master_addr_may_name_this_host_or_the_first(net):
 
 
 def test_no_secret_is_in_any_arguments_and_nothing_outlives_the_launcher(net, tmp_path):
-    program = ["sh", "-c", "touch ready-$RANK; exec sleep 1000"]
-    line = [*command("run", "--log_dir=job"), *net.flags, *program]
+    line = [*command("run", "--log_dir=job"), *net.flags, "sleep", "1000"]
     launcher = net.nodes["n1"]
     launcher.start(*line, env={"HF_TOKEN": "hf_secret"}, cwd=tmp_path, log=tmp_path / "console.txt")
-    wait_for(lambda: len(list(tmp_path.glob("ready-*"))) == 6, "the program to start")
+    wait_for(lambda: sum(len(host.processes("sleep")) for host in net.nodes.values()) == 6, "the program")
 
     token = (tmp_path / "job/.shardrun/contact").read_text().split()[1]
     found = [host.processes(name) for host in net.nodes.values() for name in ("ssh", "shardrun", "sleep")]

@@ -107,7 +107,7 @@ def test_a_stop_in_the_best_evaluation_and_another_world_size(
     unbroken: Job, best: int, tmp_path: Path
 ) -> None:
     job = like(unbroken, tmp_path)
-    slow = f"slow:rank=0,step={best},phase=evaluating,seconds=1.5"
+    slow = f"slow:rank=0,step={best},phase=evaluating,seconds=0,after=stop"
     with running(job, env={"SHARDRUN_INJECT": slow}) as run:
         wait_for(lambda: len(job.metrics()) >= best or run.process.poll() is not None, "the evaluation")
         run.process.send_signal(signal.SIGTERM)

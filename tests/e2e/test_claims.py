@@ -29,7 +29,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_job_that_has_lost_its_folder_leaves_the_next_jobs_alone(tmp_path, loss):
-    freeze = {"SHARDRUN_INJECT": "freeze:rank=0,phase=saving"}
+    freeze = {"SHARDRUN_INJECT": "freeze:rank=0,phase=saving,after=save"}
     with endless_fake_job(tmp_path, save_steps=2, heartbeat_timeout=DEADLINE, env=freeze) as run:
         job = run.job
         saver = run.worker_pids()[0]

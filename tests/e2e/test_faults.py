@@ -43,14 +43,15 @@ def test_an_error_that_repeats_is_tried_twice_and_stated_once(tmp_path):
 
 
 def test_kills_at_one_step_use_up_the_restarts(tmp_path):
-    job = Job(tmp_path, save_steps=2).train(expect=1, env=fake_worker(SHARDRUN_INJECT="kill:rank=0,step=3"))
+    fault = "kill:rank=0,step=3,after=save"
+    job = Job(tmp_path, save_steps=2).train(expect=1, env=fake_worker(SHARDRUN_INJECT=fault))
     assert job.status()["restarts"] == 3
     job.train(env=fake_worker())
     assert not (job.output / "failure.json").exists()
 
 
 def test_faults_with_checkpoints_between_them_never_use_up_the_restarts(tmp_path):
-    faults = ";".join(f"kill:rank=0,step={3 * index + 3},generation={index}" for index in range(3))
+    faults = ";".join(f"kill:rank=0,step={3 * index + 3},generation={index},after=save" for index in range(3))
     job = Job(tmp_path, max_steps=10, save_steps=2, max_restarts=1)
     job.train(env=fake_worker(SHARDRUN_INJECT=faults))
     assert (job.status()["restarts"], job.metrics("step")) == (3, list(range(1, 11)))

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.jobs import Job, shardrun, wait_for
+from support.jobs import DEADLINE, Job, shardrun, wait_for
 
 PARTS = ["compute", "gathers", "reduction", "optimizer", "data", "peers", "other"]
 
@@ -67,7 +67,7 @@ def test_a_stopped_job_leaves_its_profile(tmp_path):
         try:
             wait_for(lambda: len(job.metrics()) > 1, "two steps")
             shardrun("stop", job.output)
-            assert process.wait(60) == 75
+            assert process.wait(DEADLINE) == 75
         finally:
             process.kill()
     assert read(job, "rank-0.json")["steps"] == len(job.metrics()) - 1

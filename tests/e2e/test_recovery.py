@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.jobs import DEADLINE, ROOT, Job, shardrun, wait_for
-from support.running import ENDLESS, failure, is_alive, running
+from support.running import ENDLESS, failure, is_alive, running, signal_each
 
 
 def test_a_short_soak_ends_with_the_bits_of_an_unbroken_run():
@@ -54,8 +54,7 @@ def test_signals_to_all_give_one_checkpoint_from_which_the_job_continues(tmp_pat
     job = Job(tmp_path, max_steps=ENDLESS, save_steps=ENDLESS, gradient_accumulation_steps=3)
     with running(job) as run:
         run.until_step(2)
-        for pid in [run.process.pid, *run.worker_pids()]:
-            os.kill(pid, signal.SIGUSR1)
+        signal_each([run.process.pid, *run.worker_pids()], signal.SIGUSR1)
         run.process.send_signal(signal.SIGTERM)
         run.ends_with(75)
     step = job.metrics("step")[-1]

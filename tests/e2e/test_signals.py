@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 from support.jobs import Job, wait_for
-from support.running import endless_fake_job, fake_worker, is_alive, running
+from support.running import endless_fake_job, fake_worker, is_alive, running, signal_each
 
 
 @pytest.mark.parametrize("whom", ["coordinator", "worker", "all"])
@@ -34,8 +34,7 @@ def test_no_ordinary_signal_ends_a_job_without_its_save(tmp_path, name):
     options = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
     with running(job, env=fake_worker(FAKE_STEP_SECONDS=0.05), **options) as run:
         run.until_step(1)
-        for pid in [*run.worker_pids(), run.process.pid]:
-            os.kill(pid, signal.Signals[name])
+        signal_each([*run.worker_pids(), run.process.pid], signal.Signals[name])
         run.ends_with(75)
     assert (job.status()["faults"], job.status()["checkpoint_step"]) == ([], job.metrics("step")[-1])
 

@@ -149,6 +149,7 @@ def test_a_stop_reaches_the_trackers(env: dict[str, str], tmp_path: Path) -> Non
     wait_for(
         lambda: all(line in console.read_text() for line in ["wandb: offline", "mlflow: run"]), "both runs"
     )
+    wait_for(job.metrics, "a step")
     process.terminate()
     assert process.wait() == 75 and PROBLEM not in console.read_text()
     losses = list(enumerate(job.metrics("loss"), 1))

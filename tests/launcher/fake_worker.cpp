@@ -35,6 +35,8 @@ class FakeTrainer {
     std::ifstream(job_.output_dir / "fake-checkpoint") >> step;
     agree({});
     if (self_.rank == 0) control_.begin_training({step, job_.max_steps});
+    // A fake's steps take no time, so a fault could otherwise overtake that report.
+    control_.flush();
 
     Requests agreed;
     while (step < job_.max_steps && !agreed.stop) {

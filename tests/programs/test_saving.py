@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.jobs import DEADLINE, command, shardrun, wait_for
+from support.running import signal_each
 
 SCRIPT = Path(__file__).with_name("script.py")
 RUN = ("run", "--nproc_per_node", 2, "--log_dir", "logs")
@@ -157,8 +158,8 @@ def test_saves_by_the_clock_keep_out_of_a_programs_way():
 def test_a_signal_saves(whom):
     with slow_job("--loads") as job:
         ranks = [worker["pid"] for worker in status()["workers"]]
-        for pid in {"launcher": [job.pid], "one rank": ranks[1:], "all": [*ranks, job.pid]}[whom]:
-            os.kill(pid, signal.SIGTERM)
+        pids = {"launcher": [job.pid], "one rank": ranks[1:], "all": [*ranks, job.pid]}[whom]
+        signal_each(pids, signal.SIGTERM)
     assert checkpoints("saved") == [f"checkpoint-{status()['step']}"]
     assert status()["faults"] == []
 

@@ -4,8 +4,6 @@ import signal
 
 from support.jobs import DEADLINE, wait_for
 
-SLOW = {"SHARDRUN_INJECT": "slow:rank=0,phase=optimizer,seconds=0.03"}
-
 
 def contents(folder):
     """Every file below the folder, hidden ones too."""
@@ -19,7 +17,10 @@ def saved_steps(job):
 def interrupt(job, steps, how=signal.SIGTERM, env=None):
     """Signals the job once its console has shown that many steps. Returns its exit code."""
     console = job.folder / "console.txt"
-    with job.start("--logging_steps=1", env=SLOW | (env or {})) as process:
+    # The job waits for the signal soon after, so it cannot finish first.
+    held = max(saved_steps(job), default=0) + steps + 1
+    hold = {"SHARDRUN_INJECT": f"slow:rank=0,step={held},phase=optimizer,seconds=0,after=stop"}
+    with job.start("--logging_steps=1", env=hold | (env or {})) as process:
         try:
             wait_for(
                 lambda: process.poll() is not None or console.read_text().count("\nstep ") >= steps, "steps"

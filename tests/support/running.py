@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from support.jobs import DEADLINE, Job, command, wait_for
@@ -24,6 +24,14 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def signal_each(pids, number):
+    """The first signal may end the job before the last is sent."""
+    os.kill(pids[0], number)
+    for pid in pids[1:]:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def failure(job):

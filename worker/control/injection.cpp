@@ -43,8 +43,9 @@ void set(Injection& injection, std::string_view key, std::string_view value) {
   } else if (key == "seconds") {
     injection.seconds = parse_number<double>(key, value);
   } else if (key == "after") {
-    if (value != "save") throw InputError("{} has after='{}'; use after=save", kInjectVariable, value);
-    injection.after_save = true;
+    if (value != "save" && value != "stop")
+      throw InputError("{} has after='{}'; use save or stop", kInjectVariable, value);
+    injection.after = value == "save" ? Injection::After::kSave : Injection::After::kStop;
   } else if (key == "phase") {
     injection.phase = protocol::named<protocol::Phase>(value);
     if (!injection.phase) {

@@ -14,6 +14,7 @@ inline constexpr const char* kInjectVariable = "SHARDRUN_INJECT";
 /// A fault for tests and drills. It strikes whenever a worker enters a phase and all that is set matches.
 struct Injection {
   enum class Action { kThrow, kSegfault, kAbort, kKill, kHang, kFreeze, kSlow };
+  enum class After { kNothing, kSave, kStop };
 
   Action action = Action::kThrow;
   std::optional<std::int64_t> rank;
@@ -22,8 +23,8 @@ struct Injection {
   std::optional<protocol::Phase> phase;
   /// How long kSlow takes.
   double seconds = 1;
-  /// Whether it waits for a checkpoint that is still being written, so that the restart point is certain.
-  bool after_save = false;
+  /// What it waits for: a checkpoint that is still being written, or a request to stop.
+  After after = After::kNothing;
 
   bool matches(const protocol::Assignment& worker, const protocol::Position& position) const;
   void strike() const;

@@ -1,8 +1,10 @@
 // How a process finds the coordinator of its job.
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <thread>
 #include <tuple>
 
 #include <boost/scope/scope_exit.hpp>
@@ -64,7 +66,9 @@ std::unique_ptr<Control> open_control(bool is_worker) {
       control->on_enter([faults = parse_injections(text), &self = *control](const auto& position) {
         for (const Injection& fault : faults) {
           if (!fault.matches(self.assignment(), position)) continue;
-          if (fault.after_save) self.wait_for_save();
+          if (fault.after == Injection::After::kSave) self.wait_for_save();
+          while (fault.after == Injection::After::kStop && !self.requests().stop)
+            std::this_thread::sleep_for(std::chrono::milliseconds(5));
           fault.strike();
         }
       });

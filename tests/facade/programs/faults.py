@@ -13,7 +13,6 @@ from pathlib import Path
 
 def at(moment):
     plan = json.loads(Path("plan.json").read_text()) if Path("plan.json").exists() else {}
-    time.sleep(plan.get("pause", 0))
     if moment not in plan or os.environ["RANK"] != "0" or Path(f"came to {moment}").exists():
         return
     Path(f"came to {moment}").touch()
