@@ -70,7 +70,7 @@ def parse_options() -> argparse.Namespace:
     )
     add("--cache", type=Path, default=CACHE, help="for DeepSpeed and the weights; default: %(default)s")
     options = parser.parse_args()
-    choose_workloads(parser, options, WORKLOADS)
+    choose_workloads(parser, options)
     if options.include and not options.include.is_file():
         parser.error(f"{options.include} is not a file")
     return options
@@ -109,6 +109,7 @@ def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, Job],
         timed = range(options.ranks * size, count, size)
         facts[name] = {
             "title": workload.title,
+            "required": workload.required,
             "ragged": not workload.length,
             "parameters": int((folders[name] / "parameters").read_text()),
             "flops": statistics.mean(workload.needed_flops(rows[start : start + size]) for start in timed),

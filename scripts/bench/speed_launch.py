@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -21,20 +21,8 @@ OURS = ("shardrun", "module")
 PEERS: tuple[str, ...] = ("ddp", "fsdp2", "deepspeed-1", "deepspeed-2", "deepspeed-3")
 # With these glibc keeps freed memory, which PyTorch would otherwise fault in again at every step.
 TUNED_ALLOCATOR = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 40))
-# A place has a network of its own, in which any port is free.
-COORDINATOR_PORT = 29500
 
 Command = tuple[list[str], dict[str, str]]
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a rank runs that is a node by itself."""
-
-    # The words before its command, such as `ip netns exec NAME`.
-    prefix: tuple[str, ...]
-    address: str
-    interface: str
 
 
 @dataclass(frozen=True)
@@ -50,18 +38,9 @@ class Job:
     # The first step takes two tokens, and only creates the optimizer's state.
     brief: bool = False
     python: Path = Path(sys.executable)
-    # One for each rank. Without any, the ranks share this host.
-    places: tuple[Place, ...] = ()
-    # More keys for `shardrun train`.
-    keys: Json = field(default_factory=dict)
 
 
-def placed(command: Command, place: Place) -> Command:
-    words, environment = command
-    return [*place.prefix, *words], environment | {"GLOO_SOCKET_IFNAME": place.interface}
-
-
-def native_commands(job: Job, folder: Path) -> list[Command]:
+def native_command(job: Job, folder: Path) -> Command:
     keys = {
         "model_name_or_path": job.model,
         "task": job.workload.task,
@@ -80,16 +59,8 @@ def native_commands(job: Job, folder: Path) -> list[Command]:
         "max_restarts": 0,
         "save_strategy": "no",
         "output_dir": folder,
-    } | job.keys
-    environment = {"OMP_NUM_THREADS": "1"}
-    if not job.places:
-        return [(train_command(keys), environment)]
-    keys |= {"nnodes": job.ranks, "nproc_per_node": 1}
-    keys |= {"master_addr": job.places[0].address, "master_port": COORDINATOR_PORT}
-    return [
-        placed((train_command(keys | {"node_rank": rank, "local_addr": place.address}), environment), place)
-        for rank, place in enumerate(job.places)
-    ]
+    }
+    return train_command(keys), {"OMP_NUM_THREADS": "1"}
 
 
 def python_commands(job: Job, folder: Path) -> list[Command]:
@@ -98,14 +69,7 @@ def python_commands(job: Job, folder: Path) -> list[Command]:
     (folder / "job.json").write_text(json.dumps(described | {"bf16": job.precision == "bf16"}, default=str))
     words = [str(job.python), str(Path(__file__).with_name("speed_rank.py")), str(folder / "job.json")]
     environments = (rank_environment(job.python, rank, job.ranks, job.device) for rank in range(job.ranks))
-    commands = [(words, environment | TUNED_ALLOCATOR) for environment in environments]
-    if not job.places:
-        return commands
-    alone = {"LOCAL_RANK": "0", "LOCAL_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-    return [
-        placed((words, environment | alone), place)
-        for (words, environment), place in zip(commands, job.places, strict=True)
-    ]
+    return [(words, environment | TUNED_ALLOCATOR) for environment in environments]
 
 
 def family(processes: list[psutil.Popen]) -> list[psutil.Process]:
@@ -165,7 +129,9 @@ def launch(job: Job, scratch: Path) -> Json:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
         log = stack.enter_context((scratch / "log").open("w+"))
-        commands = (native_commands if job.trainer == "shardrun" else python_commands)(job, folder)
+        commands = (
+            [native_command(job, folder)] if job.trainer == "shardrun" else python_commands(job, folder)
+        )
         if job.device == "cuda":
             stack.enter_context(gpu_samples(job, scratch / "gpus"))
         start = time.monotonic()

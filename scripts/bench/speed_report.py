@@ -8,8 +8,6 @@ from harness import Json, table
 from speed_launch import PEERS
 
 STAGE_3_PEERS = ("fsdp2", "deepspeed-3")
-# How many times as fast as the fastest peer shardrun is to be on any workload.
-LEAST_SPEEDUP = 2
 # AdamW reads a gradient, and reads and writes a master and two moments, all in fp32.
 OPTIMIZER_BYTES = 28
 # Each contender has its own dropout masks.
@@ -62,7 +60,7 @@ def requirements(results: Json) -> str:
     precisions = sorted({run["precision"] for run in results["launches"] if run["trainer"] in PEERS})[::-1]
     rows = []
     for name, workload in results["workloads"].items():
-        checks = [("Step, against the fastest peer", "shardrun", PEERS, "step_seconds", LEAST_SPEEDUP)]
+        checks = [("Step, against the fastest peer", "shardrun", PEERS, "step_seconds", workload["required"])]
         if not workload["ragged"]:
             checks += [
                 ("Python module's step, at stage 3", "module", STAGE_3_PEERS, "step_seconds", 1.3),

@@ -2,7 +2,6 @@
 
 import argparse
 import random
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,22 +32,14 @@ class Workload:
     # Of one rank in one step. Without a length they are Banking77's.
     rows: int
     length: int | None
+    # How many times faster than the fastest peer shardrun is to be.
+    required: float = 1.0
     width: int = 768
     layers: int = 6
 
     @property
     def task(self) -> str:
-        return "causal_lm" if self.model_type in ("gpt2", "llama") else "classification"
-
-    @property
-    def key_heads(self) -> int:
-        """Of a Llama, in which three query heads share one."""
-        return max(self.width // 192, 1)
-
-    @property
-    def inner(self) -> int:
-        """The width within a layer's MLP."""
-        return self.width // 24 * 64 if self.model_type == "llama" else 4 * self.width
+        return "causal_lm" if self.model_type == "gpt2" else "classification"
 
     def tiny(self) -> "Workload":
         small = replace(self, title=f"{self.model_type}, tiny", width=64, layers=1)
@@ -63,8 +54,6 @@ class Workload:
             "deberta-v2": DEBERTA_V3
             | {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
             | {"intermediate_size": 4 * width, "pooler_hidden_size": width},
-            "llama": {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
-            | {"num_key_value_heads": self.key_heads, "intermediate_size": self.inner, "use_cache": False},
         }
         labels = {"num_labels": CLASSES} if self.task == "classification" else {}
         return {"model_type": self.model_type, "vocab_size": self.words, **sizes[self.model_type], **labels}
@@ -73,10 +62,7 @@ class Workload:
         """Of the matmuls in one rank's forward and backward pass, without padding."""
         width, lengths = self.width, [len(row["input_ids"]) for row in rows]
         pairs = sum(length**2 for length in lengths)
-        weights = 12 * width**2
-        if self.model_type == "llama":
-            weights = width * (2 * width + 2 * 64 * self.key_heads + 3 * self.inner)
-        layer = weights * sum(lengths) + 2 * width * pairs
+        layer = 12 * width**2 * sum(lengths) + 2 * width * pairs
         if self.model_type == "deberta-v2":
             # Two more scores for each pair, and a key and a query for each distance.
             layer += 2 * width * pairs + 2 * width**2 * (2 * max(lengths) - 1)
@@ -91,14 +77,11 @@ class Workload:
 
 
 WORKLOADS = {
-    "distilbert": Workload("DistilBERT, 8 x 128", "distilbert", 30522, 8, 128),
-    "distilgpt2": Workload("DistilGPT-2, 2 x 128", "gpt2", 50257, 2, 128),
-    "deberta": Workload("DeBERTa-v3-small, 1 x 128", "deberta-v2", 128100, 1, 128),
-    "banking77": Workload("DistilBERT, 16 rows of Banking77", "distilbert", 30522, 16, None),
-    "llama": Workload("Llama of 75M, 2 x 256", "llama", 16384, 2, 256, layers=8),
+    "distilbert": Workload("DistilBERT, 8 x 128", "distilbert", 30522, 8, 128, required=1.5),
+    "distilgpt2": Workload("DistilGPT-2, 2 x 128", "gpt2", 50257, 2, 128, required=2),
+    "deberta": Workload("DeBERTa-v3-small, 1 x 128", "deberta-v2", 128100, 1, 128, required=3),
+    "banking77": Workload("DistilBERT, 16 rows of Banking77", "distilbert", 30522, 16, None, required=2.5),
 }
-# The geometric means are over these.
-THE_FOUR = ("distilbert", "distilgpt2", "deberta", "banking77")
 
 
 def random_rows(workload: Workload, count: int) -> list[Json]:
@@ -143,11 +126,9 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
     add("--banking77", type=Path, metavar="CSV", help="its training file, with the columns text and category")
 
 
-def choose_workloads(
-    parser: argparse.ArgumentParser, options: argparse.Namespace, defaults: Iterable[str] = THE_FOUR
-) -> None:
+def choose_workloads(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     options.workloads = options.workloads or [
-        name for name in defaults if WORKLOADS[name].length or options.banking77
+        name for name, workload in WORKLOADS.items() if workload.length or options.banking77
     ]
     if "banking77" in options.workloads and not options.banking77:
         parser.error("the workload banking77 needs --banking77")

@@ -45,7 +45,7 @@ def test_it_runs_on_a_tiny_model(tmp_path):
 def test_ratios_are_against_the_best_peer(bench):
     launches = [launch("shardrun", seconds, peak_bytes=90, first_step_at=1.0) for seconds in (1, 2, 4)]
     launches += [launch("module", 4), launch("ddp", 4), launch("fsdp2", 5, first_step_at=6.0)]
-    workloads = {"w": {"title": "W", "ragged": False}}
+    workloads = {"w": {"title": "W", "required": 1.5, "ragged": False}}
     lines = bench("speed_report").requirements({"launches": launches, "workloads": workloads}).splitlines()
     assert [line.split(" | ")[-1].removesuffix(" |") for line in lines[2:]] == [
         "2.00x (1.00-4.00) ddp: met",
@@ -64,7 +64,7 @@ def test_a_contender_that_trains_something_else_is_named(bench, fault):
     assert problem.startswith("w, fsdp2 in bf16")
 
 
-@pytest.mark.parametrize("name", ["distilbert", "distilgpt2", "llama"])
+@pytest.mark.parametrize("name", ["distilbert", "distilgpt2"])
 def test_the_flops_are_those_that_pytorch_counts(bench, name):
     import torch
     import transformers
