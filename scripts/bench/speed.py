@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,21 +82,22 @@ def model_folder(cache: Path, workload: Workload) -> Path:
     return cache.absolute() / "bench" / f"{workload.model_type}-{digest}"
 
 
+def set_up(cache: Path, device: str, workloads: Iterable[Workload]) -> Json:
+    """Writes the models that the cache lacks, and returns the machine's limits."""
+    configs = {model_folder(cache, workload): workload.config() for workload in workloads}
+    missing = {str(folder): keys for folder, keys in configs.items() if not (folder / "parameters").exists()}
+    setup = Path(__file__).with_name("speed_setup.py")
+    machine: Json = json.loads(subprocess.check_output([sys.executable, setup, device, json.dumps(missing)]))
+    return machine
+
+
 def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, Job], Json]:
     """Each workload's job, and the results before any launch."""
     workloads = {
         name: WORKLOADS[name].tiny() if options.tiny else WORKLOADS[name] for name in options.workloads
     }
     folders = {name: model_folder(options.cache, workload) for name, workload in workloads.items()}
-    missing = {
-        str(folder): workloads[name].config()
-        for name, folder in folders.items()
-        if not (folder / "parameters").exists()
-    }
-    setup = Path(__file__).with_name("speed_setup.py")
-    machine = json.loads(
-        subprocess.check_output([sys.executable, setup, options.device, json.dumps(missing)])
-    )
+    machine = set_up(options.cache, options.device, workloads.values())
     jobs, facts = {}, {}
     for name, workload in workloads.items():
         steps, size = options.steps + 1, workload.rows

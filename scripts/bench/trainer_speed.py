@@ -18,7 +18,7 @@ import tempfile
 from pathlib import Path
 
 from harness import CACHE, Json, install_deepspeed, new_parser, table, write_rows
-from speed import positive
+from speed import model_folder, positive, set_up
 from speed_launch import TUNED_ALLOCATOR
 from speed_workloads import WORKLOADS, add_workload_options, choose_workloads, rows_of
 
@@ -40,7 +40,7 @@ def parse_options() -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
     add_workload_options(parser)
-    add("--rounds", type=positive, default=3, help="launches of each engine; default: %(default)s")
+    add("--rounds", type=positive, default=5, help="launches of each engine; default: %(default)s")
     add("--steps", type=positive, default=5, help="timed steps of a launch; default: %(default)s")
     add("--untuned", action="store_true", help="keep the usual sizes of buckets, and glibc's defaults")
     options = parser.parse_args()
@@ -65,15 +65,12 @@ def launcher_of(engine: str) -> list[str]:
 
 
 def prepare(name: str, options: argparse.Namespace, scratch: Path) -> Json:
-    """Writes a workload's model and rows, and returns what the script needs to know."""
-    workload, model, steps = WORKLOADS[name], scratch / name, options.steps + 1
-    setup = Path(__file__).with_name("speed_setup.py")
-    command = [sys.executable, str(setup), "cpu", json.dumps({str(model): workload.config()})]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    """Writes a workload's rows, and returns what the script needs to know."""
+    workload, steps = WORKLOADS[name], options.steps + 1
     rows = rows_of(workload, steps * RANKS * workload.rows, options.banking77)
     data = write_rows(scratch / f"{name}.jsonl", rows)
     return {
-        "model": str(model),
+        "model": str(model_folder(CACHE, workload)),
         "data": str(data),
         "rows": workload.rows,
         "steps": steps,
@@ -141,6 +138,7 @@ def measure(settings: Json, launchers: dict[str, list[str]], rounds: int) -> lis
 def main() -> None:
     options = parse_options()
     launchers = {engine: launcher_of(engine) for engine in ENGINES}
+    set_up(CACHE, "cpu", (WORKLOADS[name] for name in options.workloads))
     results = []
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
