@@ -1,4 +1,4 @@
 shardrun_library(hosted
-  SOURCES length_groups.cpp model.cpp python_call.cpp source.cpp
+  SOURCES model.cpp python_call.cpp source.cpp split_batch.cpp
   PUBLIC shardrun::models
   PRIVATE shardrun::checkpoint shardrun::ops)

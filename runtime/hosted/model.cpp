@@ -10,7 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/checkpoint/safetensors.h"
-#include "runtime/hosted/length_groups.h"
+#include "runtime/hosted/split_batch.h"
 #include "runtime/models/loss.h"
 #include "runtime/ops/cross_entropy.h"
 #include "runtime/ops/upload.h"
@@ -128,7 +128,7 @@ void Model::probe(const Notify& notify) {
 
 std::vector<data::Batch> Model::split(data::Batch batch) const {
   if (packed_tokens_ == 0 || batch.length > separable_length_) return {std::move(batch)};
-  return length_groups(batch, options_.device.is_cpu() ? kPassTokensOnCpu : kPassTokensOnGpu, packed_tokens_);
+  return split_batch(batch, options_.device.is_cpu() ? kPassTokensOnCpu : kPassTokensOnGpu, packed_tokens_);
 }
 
 std::vector<std::vector<std::int64_t>> Model::generate(const data::Batch& batch,

@@ -1,4 +1,4 @@
-#include "runtime/hosted/length_groups.h"
+#include "runtime/hosted/split_batch.h"
 
 #include <algorithm>
 #include <functional>
@@ -41,8 +41,8 @@ data::Batch take_rows(const data::Batch& batch, std::span<const std::int64_t> ro
 
 }  // namespace
 
-std::vector<data::Batch> length_groups(const data::Batch& batch, std::int64_t overhead,
-                                       std::int64_t most_tokens) {
+std::vector<data::Batch> split_batch(const data::Batch& batch, std::int64_t overhead,
+                                     std::int64_t most_tokens) {
   if (batch.attention_mask.empty()) return {batch};
   Numbers lengths;
   for (std::int64_t row = 0; row < batch.rows; ++row) lengths.push_back(row_length(batch, row));
