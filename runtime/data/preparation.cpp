@@ -201,9 +201,10 @@ class Preparation {
         length, name_of_length(config_.block_size.has_value()), *given);
   }
 
-  /// Gemma 3's models of text have the tokenizer of its models of images, and no row for that last token.
+  /// A model of text may share the tokenizer of a model of images, whose last token only holds an image's
+  /// place and is never looked up.
   bool lacks_only_the_image_token() {
-    return model_.model_type == "gemma3_text" && tokenizer_->size() == model_.vocab_size + 1 &&
+    return tokenizer_->size() == model_.vocab_size + 1 &&
            std::ranges::count(tokenizer_->encode_bare("<image_soft_token>"), model_.vocab_size) > 0;
   }
 

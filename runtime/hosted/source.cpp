@@ -81,6 +81,7 @@ models::Description Source::fit(Task task, const std::vector<std::string>& label
   const json reply =
       call(object_, "fit", {{"task", task_name(task)}, {"fields", fields}, {"vocab_size", vocab_size}});
   is_decoder_ = reply.at("is_decoder");
+  reads_last_column_ = reply.at("reads_last_column");
   files_ = reply.at("files");
   return description_in(reply);
 }

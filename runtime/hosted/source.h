@@ -40,6 +40,8 @@ class Source {
 
   /// Whether a token sees only those before it, so that a classifier reads a row's last one.
   bool is_decoder() const { return is_decoder_; }
+  /// Whether its classifier reads a batch's last column, and so needs the padding on the left.
+  bool reads_last_column() const { return reads_last_column_; }
   /// What else the export needs: a processor's settings, and the model's own code under trust_remote_code.
   const std::map<std::string, std::string>& files() const { return files_; }
 
@@ -47,6 +49,7 @@ class Source {
   int object_ = 0;
   models::Description stored_;
   bool is_decoder_ = false;
+  bool reads_last_column_ = false;
   std::map<std::string, std::string> files_;
 };
 

@@ -142,11 +142,11 @@ def test_the_vocabulary_grows_to_the_tokenizers(stated, row, size, byte_level, t
 
 
 @pytest.mark.parametrize(("added", "size"), [("<image_soft_token>", 512), ("<own>", 513)])
-def test_gemma_3_does_not_grow_for_its_image_token(added, size, byte_level, tmp_path):
+def test_a_model_of_text_does_not_grow_for_an_images_placeholder(added, size, byte_level, tmp_path):
     tokenizer = tokenizers.Tokenizer.from_str(byte_level.to_str())
     tokenizer.add_special_tokens([added])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    facts = GPT2 | {"vocab_size": 512, "may_grow": True, "model_type": "gemma3_text"}
+    facts = GPT2 | {"vocab_size": 512, "may_grow": True}
     path = write(tmp_path / "a.jsonl", [{"text": "the sea"}])
     assert load(path, facts, tokenizer=tmp_path, line_by_line=True, task="causal_lm")["vocab_size"] == size
 

@@ -108,8 +108,8 @@ data::TokenizerUse tokenizer_use(const Workload& workload) {
       .vocab_size = model.facts.vocab_size,
       .ready_rows = workload.data.ready_rows,
       .drop_token_types = is_decoder(workload),
-      // XLNet's classifier reads the last column.
-      .pad_on_the_right = workload.data.task != config::Task::kCausalLm && model.model_type != "xlnet",
+      .pad_on_the_right = workload.data.task != config::Task::kCausalLm &&
+                          !(workload.hosted && workload.hosted->reads_last_column()),
       .words = workload.data.task == config::Task::kTokenClassification && !workload.data.ready_rows,
       .language = workload.job.data.seq2seq.source_lang,
       .target_language = workload.job.data.seq2seq.target_lang,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import quirks
 from .source import number, text_config
 
 Tensors = dict[str, torch.Tensor]
@@ -28,7 +29,6 @@ def _differ(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _padded_on_the_left(inputs: Tensors) -> Tensors:
-    """XLNet's classifier reads the last column, and its positions are relative."""
     order = inputs["attention_mask"].argsort(dim=1, stable=True)
     return {name: matrix.gather(1, order) for name, matrix in inputs.items()}
 
@@ -74,7 +74,7 @@ class Passes:
         """
         inputs = self.inputs(**batch)
         if positions is None:
-            if getattr(self._text, "summary_type", None) == "last":
+            if quirks.reads_last_column(self._text):
                 inputs = _padded_on_the_left(inputs)
             with self._padding_marked(inputs):
                 return {"logits": self._outputs(inputs).logits}
@@ -120,9 +120,11 @@ class Passes:
 
     def can_select(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether the model gives the same logits if its output layer gets only some of the tokens."""
-        # One short row would switch BigBird to full attention for good.
-        is_sparse = getattr(self._text, "attention_type", None) == "block_sparse"
-        if self.has_own_loss or is_sparse or not isinstance(self._head, nn.Module):
+        if (
+            self.has_own_loss
+            or quirks.changes_on_short_rows(self._text)
+            or not isinstance(self._head, nn.Module)
+        ):
             return False
         inputs = self.inputs(*self._probe_rows(device))
         shapes: list[torch.Size] = []

@@ -13,6 +13,7 @@ import transformers
 from transformers import dynamic_module_utils, initialization
 
 from .._native import InputError
+from . import quirks
 
 Fields = dict[str, Any]
 
@@ -284,7 +285,8 @@ class Source:
                 file.name: file.read_text() for file in self._file.parent.glob("*processor_config.json")
             }
         self.task, self._fields, self.config = task, fields, self._read(fields)
-        return self.describe() | {"is_decoder": is_decoder, "files": files}
+        last_column = quirks.reads_last_column(text_config(self.config))
+        return self.describe() | {"is_decoder": is_decoder, "reads_last_column": last_column, "files": files}
 
     def _export_code(self, fields: Fields, task: str) -> dict[str, str]:
         """Returns the files of the model's own classes, and leaves only those in the auto_map."""
@@ -315,7 +317,5 @@ class Source:
         kind, config = self._class_for(task or self.task), copy.deepcopy(self.config)
         if kind.config_class is config.sub_configs.get("text_config") is not None:
             config = config.get_text_config()
-        # RWKV would divide its weights in place to evaluate, and a checkpoint or an export would keep that.
-        if hasattr(config, "rescale_every"):
-            config.rescale_every = 0
+        quirks.keep_weights_in_evaluation(config)
         return kind._from_config(config, dtype=dtype, **self._kernels)
