@@ -154,6 +154,7 @@ std::int64_t Model::activation_bytes(std::int64_t rows, std::int64_t length, boo
       footprints_[trains] = {one.at("fixed"), one.at("per_token"), one.at("per_token_pair"),
                              one.at("per_logit_row")};
     }
+    trace_failure_ = measured.at("failure");
   }
   const Footprint& footprint = footprints_.at(training);
   const double tokens = static_cast<double>(rows) * static_cast<double>(length);

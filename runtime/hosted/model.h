@@ -27,6 +27,9 @@ class Model final : public models::Model {
   std::int64_t activation_bytes(std::int64_t rows, std::int64_t length, bool training) const override;
   models::Arithmetic arithmetic(std::int64_t length) const override;
 
+  /// After activation_bytes(): why its figure is that of a usual transformer. Empty if it is the model's own.
+  const std::string& trace_failure() const { return trace_failure_; }
+
   /// Once the model has its weights: a forward pass that finds whether split() would change its loss, and
   /// whether the logits of the labelled tokens can be computed alone. Until then it does neither.
   void probe(const Notify& notify);
@@ -68,6 +71,7 @@ class Model final : public models::Model {
   std::vector<models::Parameter> parameters_;
   /// By whether it trains. They are measured when they are first needed.
   mutable std::map<bool, Footprint> footprints_;
+  mutable std::string trace_failure_;
 };
 
 }  // namespace shardrun::hosted

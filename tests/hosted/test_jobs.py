@@ -97,6 +97,16 @@ def test_without_transformers_only_a_model_that_is_not_built_in_fails(tmp_path):
     assert "remove model_impl" in shardrun("plan", job.file, "--model_impl", "builtin", expect=2)
 
 
+def test_plan_says_that_it_could_not_trace_a_model(tmp_path):
+    job = own_job(tmp_path)
+    code = OWN_CODE.replace("self.words(input_ids)", "self.words(torch.tensor(input_ids.tolist()))")
+    (tmp_path / "model/own.py").write_text(code.replace("if self.training", "if False"))
+    assumed = [line for line in shardrun("plan", job.file).splitlines() if line.startswith("Assumed:")]
+    assert len(assumed) == 1
+    assert "those of a usual transformer" in assumed[0]
+    assert "at own.py:26" in assumed[0]
+
+
 def test_verify_passes_for_experts_in_16_bits(tmp_path):
     case = Case(tmp_path, "glm4_moe", "causal_lm", stage=3, ranks=1, bf16=True, gradient_checkpointing=True)
     assert "verified" in shardrun("verify", case.job.file)

@@ -198,7 +198,9 @@ def test_overrides_reach_sections_and_derived_fields(tmp_path):
 def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, model_type):
     tiny.tiny_config(model_type, num_hidden_layers=2, max_position_embeddings=256).save_pretrained(tmp_path)
     source = source_of(tmp_path)
-    estimate = costs.footprint(source.skeleton("causal_lm"), "causal_lm", training=True, on_cpu=True)
+    found = costs.footprints(source.skeleton("causal_lm"), "causal_lm", on_cpu=True)
+    assert found["failure"] == ""
+    estimate = found["training"]
     rows, length = 3, 200
     per_token = estimate["per_token"] + estimate["per_logit_row"] + length * estimate["per_token_pair"]
 

@@ -191,6 +191,12 @@ MemoryPlan plan_memory(const Workload& workload, int world_size, const Capacity&
   const config::ZeroConfig& own = job.engine.zero;
 
   MemoryPlan plan{.world_size = world_size, .capacity = capacity};
+  if (const hosted::Model* model = workload.hosted_model(); model && !model->trace_failure().empty()) {
+    plan.guess = fmt::format(
+        "the activations are those of a usual transformer of this width and depth, and may be far off, since "
+        "the model cannot be traced without its weights ({})",
+        model->trace_failure());
+  }
   for (const config::ZeroConfig& zero : alternatives(own)) {
     const std::size_t index = plan.choices.size();
     const Choice& choice = plan.choices.emplace_back(

@@ -52,6 +52,8 @@ struct MemoryPlan {
   /// Index the choices.
   std::size_t of_job = 0;
   std::optional<std::size_t> fastest;
+  /// Empty unless the activations are a guess. Then it says so, and why.
+  std::string guess;
 };
 
 /// Call it before the engine exists, since it measures this process.

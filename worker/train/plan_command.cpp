@@ -128,6 +128,7 @@ void print_json(const Workload& workload, const MemoryPlan& plan, const DiskPlan
        {{"device", or_null(plan.capacity.device_bytes)}, {"host", or_null(plan.capacity.host_bytes)}}},
       {"headroom", json_of(headroom(plan.capacity))},
       {"assumed_row_length", assumed_length > 0 ? Json(assumed_length) : Json()},
+      {"assumed_activations", plan.guess.empty() ? Json() : Json(plan.guess)},
       {"output",
        {{"checkpoint", disk.checkpoint_bytes},
         {"checkpoints_kept", or_null(disk.checkpoints_kept)},
@@ -163,6 +164,7 @@ void print_text(const Workload& workload, const MemoryPlan& plan, const DiskPlan
         data.assumed_length,
         data.label_names.empty() ? "" : fmt::format(" and {} classes", data.label_names.size()));
   }
+  if (!plan.guess.empty()) fmt::print("Assumed:  {}\n", plan.guess);
   fmt::print(
       "Memory:   {}\nHeadroom: a job fits only if it leaves {}% free, which is {}{} of host memory\n"
       "Disk:     {}\n\n",

@@ -88,6 +88,7 @@ void check_memory(TrainingRank& rank) {
   const MemoryPlan plan = plan_memory(rank.workload, assignment.world_size,
                                       capacity_here(assignment.local_world_size, device_memory(rank.device)));
   rank.memory_table = table(plan);
+  if (!plan.guess.empty()) rank.memory_table += "\nAssumed: " + plan.guess;
   if (plainly_too_large(plan))
     throw InputError("the job cannot fit in memory\n{}\n{}", rank.memory_table, verdict(plan));
 }

@@ -4,9 +4,12 @@ Memory is measured in a pass over one short row on the meta device, which comput
 shape then says what it grows with.
 """
 
+import os
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -145,13 +148,23 @@ def _guessed(model: Any, task: str, training: bool) -> Footprint:
     return dict(zip(_KINDS, (0, kept + 20 * width, 0, logits), strict=True))
 
 
-def footprint(model: Any, task: str, training: bool, on_cpu: bool) -> Footprint:
-    """`model` is on the meta device."""
+def _cause_of(error: Exception) -> str:
+    """Names the innermost line that is the model's."""
+    others = (str(Path(torch.__file__).parent) + os.sep, __file__)
+    frames = traceback.extract_tb(error.__traceback__)
+    place = next((frame for frame in reversed(frames) if not frame.filename.startswith(others)), frames[-1])
+    return f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}"
+
+
+def footprints(model: Any, task: str, on_cpu: bool) -> dict[str, Any]:
+    """`model` is on the meta device. "failure" is empty unless the figures are a guess."""
+    modes = {"training": True, "evaluation": False}
     try:
-        return _measured(model, task, training, on_cpu)
-    except Exception:
+        return {name: _measured(model, task, mode, on_cpu) for name, mode in modes.items()} | {"failure": ""}
+    except Exception as error:
         # The model's path depends on values, as with a loop over the experts that tokens have chosen.
-        return _guessed(model, task, training)
+        guesses = {name: _guessed(model, task, mode) for name, mode in modes.items()}
+        return guesses | {"failure": _cause_of(error)}
 
 
 def arithmetic(model: Any) -> dict[str, float]:

@@ -246,11 +246,7 @@ class Model:
         for name, parameter in twin.named_parameters():
             if (own := self._parameters.get(lora.plain_name(name) or "")) is not None:
                 parameter.requires_grad_(own.requires_grad)
-        task, on_cpu = self._source.task, self._device.type == "cpu"
-        return {
-            "training": costs.footprint(twin, task, True, on_cpu),
-            "evaluation": costs.footprint(twin, task, False, on_cpu),
-        }
+        return costs.footprints(twin, self._source.task, on_cpu=self._device.type == "cpu")
 
     def arithmetic(self) -> dict[str, Any]:
         return costs.arithmetic(self._model)
