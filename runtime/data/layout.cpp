@@ -148,6 +148,7 @@ void keep_first_text(const Record& first, Layout& layout, const Notify& notify) 
 
 void infer_text_columns(const Record& first, Layout& layout, const Notify& notify) {
   layout.input_columns = spare_columns(first, layout);
+  layout.guessed_text = true;
   if (layout.language_task) keep_first_text(first, layout, notify);
   if (layout.input_columns.empty() || layout.input_columns.size() > (layout.language_task ? 1U : 2U)) {
     refuse_text_columns(first, layout);
@@ -269,6 +270,13 @@ void check_keys(const Record& first, const config::DataConfig& config, const Lay
       config.text_column_names.empty() && config.chat.text_field.empty()) {
     notify(fmt::format("the column {0:?} is not read; to learn its chats, set text_column_names to {0}",
                        messages));
+  }
+  if (layout.input == Input::kCompletion && !config.chat.template_path.empty()) {
+    notify(
+        "chat_template_path changes only the export: the prompts are plain text, and no lists of messages");
+  }
+  if (layout.input == Input::kCompletion && among(first.columns, "system")) {
+    notify("the column \"system\" is not read, so it is no part of the prompts");
   }
   if (config.text_column_delimiter && (layout.input != Input::kText || layout.input_columns.size() < 2)) {
     notify("text_column_delimiter has no effect: there are no columns of text to join");

@@ -31,6 +31,8 @@ struct Layout {
   RowFormat format;
   /// The columns that a language model leaves out because another comes first.
   std::vector<std::string> passed_over;
+  /// Whether the text is in a column that neither the job nor a usual name chose.
+  bool guessed_text = false;
 
   /// Whether the rows are ready: they come as ids or vectors, and so need no tokenizer.
   bool ready() const { return input == Input::kIds || input == Input::kVectors; }

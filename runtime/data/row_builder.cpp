@@ -267,6 +267,7 @@ void add_text_row(const Record& record, const Layout& layout, const ModelFacts& 
                   const TextOptions& options, Tokenizer& tokenizer, Rows& rows) {
   const std::vector<std::string>& columns = layout.input_columns;
   check_passed_over(record, layout);
+  check_plain_text(record, layout);
   std::string text = text_of(record, columns[0]);
   std::optional<std::string_view> second;
   if (columns.size() == 2 && !options.delimiter && !layout.language_task) {

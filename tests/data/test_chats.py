@@ -285,6 +285,8 @@ def test_every_layout_gives_the_same_row(smol):
         {"conversations": shared, "id": "x"},
         {"conversations": shared[1:], "system": "Be brief."},
         {"prompt": "Add.", "messages": messages, "text": "other"},
+        {"id": 1, "items": shared},
+        {"dialogue": json.dumps(messages)},
         alpaca,
     ):
         assert smol.rows([row], assistant_only_loss=True) == expected
@@ -332,8 +334,39 @@ def test_the_console_names_columns_that_are_no_part_of_the_chat(smol):
     assert notes[2:] == ['the column "system" is not read, so it is no part of the chats']
 
 
-def test_the_console_tells_of_empty_answers(smol):
-    notes = smol.load([{"instruction": "Add.", "output": output} for output in ("3", "")])["notes"]
+def test_the_console_tells_of_a_system_prompt_or_a_template_that_is_not_used(smol):
+    rows = [{"conversations": CHATS[1], "system": text} for text in ("Be brief.", "Be long.")]
+    assert len(smol.load(rows[:1])["notes"]) == 2
+    assert '"system" is not read in a chat that starts' in smol.load(rows)["notes"][2]
+    row = {"system": "Be brief.", "prompt": "Add.", "completion": "3"}
+    notes = smol.load([row], chat_template_path=template_file("smollm2"))["notes"]
+    assert "chat_template_path changes only the export" in notes[1]
+    assert '"system" is not read' in notes[2]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "found"),
+    [
+        ({"completion": "b c"}, {"prompt": "a", "completion": "b c"}, "a prompt and a completion"),
+        ({"output": "b c"}, {"instruction": "a", "output": "b c"}, "an instruction and an output"),
+        ({"messages": "cut short"}, {"messages": json.dumps(CHATS[0])}, "a list of messages"),
+    ],
+)
+def test_a_flawed_first_row_does_not_turn_chats_into_plain_text(smol, first, later, found):
+    with pytest.raises(Refused, match=f"line 2: the row has {found}, but the first row has only a text"):
+        smol.load([first, later], whole_texts=True)
+    assert smol.load([first, later], whole_texts=True, text_column_names=list(first))["train"]["samples"] == 2
+
+
+def test_a_chat_that_is_a_bare_list_is_not_learnt_message_by_message(smol):
+    chat = [{"content": message["content"], "role": message["role"]} for message in CHATS[0]]
+    with pytest.raises(Refused, match="line 1: the row is a single message; save each chat as"):
+        smol.load([chat, chat], task="causal_lm", whole_texts=True)
+
+
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_the_console_tells_of_empty_answers(smol, empty):
+    notes = smol.load([{"instruction": "Add.", "output": output} for output in ("3", empty)])["notes"]
     assert notes[2:] == ["some of the assistant's turns are empty, which teaches it to say nothing"]
 
 

@@ -260,7 +260,7 @@ def test_a_csv_file_may_hold_lists_of_ids(tmp_path):
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "lists of rows under the keys"),
         ("a.json", '{"data": [{"text": "a"},\n{"body": "b"}]}', 'line 2: the row has no "text"'),
         ("a.jsonl", '{"data": [{"text": "a"}]}\n' * 2, '"data" is a list with an object, not text'),
-        ("a.jsonl", '{"chat": [{"role": "user", "content": "a"}]}', "is a list of messages"),
+        ("a.jsonl", '{"text": "a"}\n{"text": [{"role": "user", "content": "a"}]}', "is a list of messages"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
 )

@@ -157,6 +157,10 @@ def thoughts_of(template: Template, message: Message) -> list[str]:
     return [thought.strip() for thought in thoughts if isinstance(thought, str)]
 
 
+def is_blank(content: Any) -> bool:
+    return isinstance(content, str) and not content.strip()
+
+
 def omissions(template: Template, conversation: Conversation, text: str) -> list[str]:
     """Notes on what the row has and its text lacks. A role that the template passes over is refused."""
     messages = conversation.messages
@@ -173,7 +177,7 @@ def omissions(template: Template, conversation: Conversation, text: str) -> list
                 "the chat template leaves out the reasoning of some turns, so that is not learnt; to learn "
                 "it, make a row for each turn, or set chat_template_path to a template that keeps it"
             )
-        elif role == "assistant" and content == "" and not any(map(message.get, OPTIONAL_KEYS)):
+        elif role == "assistant" and is_blank(content) and not any(map(message.get, OPTIONAL_KEYS)):
             notes.append("some of the assistant's turns are empty, which teaches it to say nothing")
         elif role == "system" and isinstance(content, str) and content.strip() not in text:
             notes.append("the chat template leaves out or rewrites some system messages")

@@ -43,7 +43,7 @@ class Renderer:
         text = fit(template, conversation)
         messages, variables = conversation.messages, conversation.variables
         turns = Turns(template, messages, variables, text)
-        notes = omissions(template, conversation, text)
+        notes = conversation.notes + omissions(template, conversation, text)
         answer: dict[str, Any] = {"text": text, "notes": notes}
 
         def offset(position: int) -> int:

@@ -31,6 +31,7 @@ class Conversation:
     # How many of the messages are the prompt. None if the row has no completion of its own.
     prompt: int | None = None
     variables: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def shown(value: Any) -> str:
@@ -174,6 +175,9 @@ def conversation_of(row: dict[str, Any], columns: list[str], filled: bool) -> Co
         completion = side_of(row["completion"], "completion", "assistant")
         return Conversation(prompt + completion, len(prompt), variables_of(row))
     messages = messages_of(row[columns[0]], columns[0])
+    system, notes = system_of(row), []
     if messages[0]["role"] != "system":
-        messages = system_of(row) + messages
-    return Conversation(messages, None, variables_of(row))
+        messages = system + messages
+    elif system and system[0]["content"] != messages[0].get("content"):
+        notes.append('the column "system" is not read in a chat that starts with a system message of its own')
+    return Conversation(messages, None, variables_of(row), notes)

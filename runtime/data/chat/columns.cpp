@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 #include <fmt/ranges.h>
@@ -61,6 +62,27 @@ Columns chat_columns(const Record& first, const config::DataConfig& config) {
   return {};
 }
 
+/// A file's one column may have any name.
+Columns sole_column_of_messages(const Record& first, const Layout& layout) {
+  const Columns spare = spare_columns(first, layout);
+  const bool is_sole = layout.label_column.empty() && spare.size() == 1 && !among(spare, "text");
+  return is_sole && surely_has_messages(first.find(spare[0])) ? spare : Columns();
+}
+
+/// A JSON list is read as a list of rows, so a chat that is saved as a bare list falls apart.
+void refuse_single_message(const Record& first) {
+  for (const auto& [speaker, words] : {std::pair{"role", "content"}, std::pair{"from", "value"}}) {
+    const Cell* role = first.find(speaker);
+    if (role == nullptr || first.columns.size() != 2 || !among(first.columns, words)) continue;
+    if (!among({"system", "user", "assistant", "human", "gpt"}, role->text)) continue;
+    first.place.fail(
+        "the row is a single message; save each chat as {{\"messages\": [...]}}, or set text_column_names to "
+        "{} "
+        "to learn the texts alone",
+        words);
+  }
+}
+
 }  // namespace
 
 bool has_messages(const Cell* cell) {
@@ -91,6 +113,10 @@ bool find_chat_columns(const Record& first, const Request& request, Layout& layo
                              config.label_column_name.empty();
   if (model.features != 0 || (request.task ? request.task != Task::kCausalLm : !may_be_causal)) return false;
   Columns columns = chat_columns(first, config);
+  if (columns.empty() && config.text_column_names.empty() && config.chat.text_field.empty()) {
+    refuse_single_message(first);
+    columns = sole_column_of_messages(first, layout);
+  }
   if (columns.empty()) return false;
   if (!request.task && !layout.label_column.empty()) {
     if (is_alpaca(columns) || among(first.columns, "text")) return false;
@@ -102,6 +128,21 @@ bool find_chat_columns(const Record& first, const Request& request, Layout& layo
   layout.input_columns = std::move(columns);
   layout.format.token_labels = config.chat.assistant_only_loss || masks_prompt(layout, config);
   return true;
+}
+
+void check_plain_text(const Record& record, const Layout& layout) {
+  if (!layout.guessed_text || layout.language_task != config::Task::kCausalLm) return;
+  const auto has = [&](const char* name) { return among(record.columns, name); };
+  const std::string& column = layout.input_columns[0];
+  const char* found = has("prompt") && has("completion")         ? "a prompt and a completion"
+                      : has("instruction") && has("output")      ? "an instruction and an output"
+                      : surely_has_messages(record.find(column)) ? "a list of messages"
+                                                                 : nullptr;
+  if (found == nullptr) return;
+  record.place.fail(
+      "the row has {}, but the first row has only a text in {:?}; correct the start of the file, or set "
+      "text_column_names to learn that column as plain text",
+      found, excerpt(column));
 }
 
 bool masks_prompt(const Layout& layout, const config::DataConfig& config) {

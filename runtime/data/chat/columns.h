@@ -11,6 +11,10 @@ namespace shardrun::data {
 /// or Alpaca's "instruction" and "output". Throws InputError.
 bool find_chat_columns(const Record& first, const Request& request, Layout& layout);
 
+/// The first row decides the layout, so a flaw in it can make a file of chats look like plain text. This
+/// refuses a later row that shows as much.
+void check_plain_text(const Record& record, const Layout& layout);
+
 /// Whether a chat's prompt is left out of the loss.
 bool masks_prompt(const Layout& layout, const config::DataConfig& config);
 
