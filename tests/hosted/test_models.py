@@ -90,6 +90,15 @@ def test_a_model_that_sees_later_tokens_is_noticed():
         assert passes.dependence(CPU, torch.float32) == (not is_decoder, False)
 
 
+def test_a_model_that_is_causal_only_beside_padding_is_noticed():
+    model = tiny.CLASSES["causal_lm"].from_config(tiny.tiny_config("gpt_neox", initializer_range=0.2)).eval()
+    model.register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"is_causal": not named["attention_mask"].all()}),
+        with_kwargs=True,
+    )
+    assert Passes(model, "causal_lm").dependence(CPU, torch.float32)[0]
+
+
 @pytest.mark.parametrize(
     ("model_type", "pad"), [("gpt_neox", None), ("gpt_neox", -1), ("gpt_neox", VOCABULARY), ("xlnet", 0)]
 )

@@ -149,7 +149,10 @@ class Passes:
         half = ids.shape[1] // 2
         together = self._outputs(self.inputs(ids, mask)).logits[:, :half]
         alone = self._outputs(self.inputs(ids[:1, :half])).logits[0]
-        return _differ(together[0], together[1], dtype), _differ(together[2], alone, dtype)
+        # transformers makes no mask for a batch without padding, and some models then lose their causality.
+        unpadded = self._outputs(self.inputs(ids[:2])).logits[:, :half]
+        sees_ahead = any(_differ(logits[0], logits[1], dtype) for logits in (together, unpadded))
+        return sees_ahead, _differ(together[2], alone, dtype)
 
     @contextmanager
     def _padding_marked(self, inputs: dict[str, Any]) -> Iterator[None]:
