@@ -31,10 +31,10 @@ def source_of(folder, overrides=""):
     return Source("no reason", str(file), file.read_text(), overrides, attention="", trusted=False, **origin)
 
 
-def model_of(folder, task, words=VOCABULARY, seed=1):
+def model_of(folder, task, words=VOCABULARY, seed=1, dtype="Float"):
     source = source_of(folder)
     source.fit(task, source.describe()["config"], words)
-    return Model(source, None, "cpu", "Float", False, str(folder), seed, [VOCABULARY, words])
+    return Model(source, None, "cpu", dtype, False, str(folder), seed, [VOCABULARY, words])
 
 
 def entries_of(model):
@@ -120,6 +120,16 @@ def test_an_evaluation_leaves_the_weights_of_rwkv_alone(tmp_path):
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model(torch.ones(1, 3, dtype=torch.long))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_routers_fixed_bias_is_not_rounded_to_16_bits(tmp_path):
+    tiny.save_tiny_model(tmp_path, "ernie4_5_moe", "causal_lm")
+    plain = tiny.CLASSES["causal_lm"].from_pretrained(tmp_path, dtype=torch.bfloat16).state_dict()
+    biases = {name: tensor for name, tensor in plain.items() if name.endswith("e_score_correction_bias")}
+    assert biases
+    torch.testing.assert_close(
+        model_of(tmp_path, "causal_lm", dtype="BFloat16").buffers(), biases, rtol=0, atol=0
+    )
 
 
 def test_the_trial_leaves_big_bird_sparse():

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +39,33 @@ def _freeze_other_media(model: Any) -> None:
             module.requires_grad_(False)
 
 
+def _kept_in_fp32(model: Any, dtype: torch.dtype) -> Iterator[tuple[nn.Module, list[str]]]:
+    """Each module with parameters that transformers keeps in fp32 beside this type, and their names."""
+    patterns = "|".join(pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
+    for path, module in model.named_modules() if patterns else ():
+        leaves = [leaf for leaf, _ in module.named_parameters(recurse=False)]
+        if kept := [leaf for leaf in leaves if re.search(patterns, f"{path}.{leaf}")]:
+            yield module, kept
+
+
+def _make_constants_buffers(model: Any) -> None:
+    """A frozen parameter has no master, and a router's bias chooses other experts once it is rounded."""
+    # The list for fp16 includes that for bf16, and a checkpoint must suit a job in any type.
+    for module, leaves in _kept_in_fp32(model, torch.float16):
+        for leaf in leaves:
+            if not module._parameters[leaf].requires_grad:
+                module.register_buffer(leaf, module._parameters.pop(leaf).detach())
+
+
 def _compute_in_fp32(model: Any, dtype: torch.dtype) -> None:
     """transformers keeps some parameters in fp32. The engine has one type, so each use gets an fp32 copy."""
 
     def widened(leaf: str) -> property:
         return property(lambda module: module._parameters[leaf].float())
 
-    patterns = "|".join(pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
-    for path, module in model.named_modules() if patterns else ():
-        leaves = [leaf for leaf, _ in module.named_parameters(recurse=False)]
-        if kept := {leaf: widened(leaf) for leaf in leaves if re.search(patterns, f"{path}.{leaf}")}:
-            module.__class__ = type(type(module).__name__, (type(module),), kept)
+    for module, leaves in _kept_in_fp32(model, dtype):
+        properties = {leaf: widened(leaf) for leaf in leaves}
+        module.__class__ = type(type(module).__name__, (type(module),), properties)
 
 
 def _separable_length(model: Any) -> int:
@@ -78,6 +95,7 @@ class Model:
         # Until Python has used a GPU, recomputation does not restore its random state.
         torch.empty(0, device=self._device)
         self._model = model = source.skeleton(dtype=self._dtype)
+        _make_constants_buffers(model)
         self._weights = Weights(model, source, self._folder, seed, grown)
         self._adapt(model)
         self._parameters = self._named_parameters()
