@@ -38,7 +38,8 @@ def inject(model: Any, task: str, settings: dict[str, Any]) -> Any:
             config = peft.LoraConfig(task_type=_TASK_TYPES.get(task), **settings)
             return peft.get_peft_model(model, config, autocast_adapter_dtype=False).peft_config["default"]
     except ValueError as error:
-        advice = "Set lora_target_modules to the ends of its linear layers' names, or to all-linear"
+        advice = "Set lora_target_modules to the ends of its linear layers' names"
+        advice += "" if targets == ["all-linear"] else ", or to all-linear"
         if "lora_dropout" in str(error):
             advice = "Set lora_dropout to 0, or leave the experts out of lora_target_modules"
         cause = str(error).splitlines()[0][:300].rstrip(".")
