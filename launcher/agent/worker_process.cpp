@@ -89,7 +89,7 @@ pid_t start_child(const Birth& birth) {
   sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const boost::scope::scope_exit unblock([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
-  const pid_t pid = ::vfork();
+  const pid_t pid = ::vfork();  // NOLINT(bugprone-unsafe-functions)
   if (pid == 0) become(birth);
   if (pid < 0) throw_system_error(fmt::format("start {}", birth.command.front()));
   return pid;
