@@ -166,7 +166,7 @@ def shard(
     if weights_for:
         with without_wrappers(model) as bare:
             saved = weights_for(bare)
-    stepping.check_groups()
+    stepping.changes.check_groups()
     if double := next((name for name, p in model.named_parameters() if p.dtype == torch.float64), None):
         note(f"{double} and any other float64 parameter are rounded to fp32, the type of the masters")
 

@@ -1,4 +1,4 @@
-"""Steps an engine's optimizers, and follows what the program changes in them and in the model."""
+"""Takes over the optimizers of an engine's model, and steps them."""
 
 import functools
 import gc
@@ -14,44 +14,23 @@ from torch.optim import Optimizer
 
 from . import _native, gradients
 from ._native import InputError
+from .model_changes import ModelChanges, Named, note_addition, watch_modules
 from .module_methods import Method, wrap
 from .optimizer_state import OptimizerState
 from .optimizers import AdoptedOptimizer, parameters_of
 from .own_update import OnMasters, OwnUpdate, one_tensor_at_a_time
-from .shards import Shards, is_sharded_type, live
-
-# Parameters that need a gradient but are in no optimizer get one if they have no more elements than this.
-# A frozen backbone that was merely left out of the optimizer would otherwise take eight times its memory.
-_MOST_SPARE_NUMEL = 1 << 24
+from .shards import Shards, live
 
 # Every optimizer in the process, in the order of their creation.
 _optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
 # Their state was in an engine, so it does not show that they have stepped.
 _used: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-# It grows whenever any module or optimizer gains a part, which is a cheap sign that a model may have changed.
-_additions = 0
-# The modules of the engines' models, by id.
-_watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-
-
-def _note_addition() -> None:
-    global _additions
-    _additions += 1
-    # resize_token_embeddings gives a weight another shape, and then registers its module again.
-    for shards in live.values():
-        shards.state.release_reshaped()
-
-
-def _note_registration(module: nn.Module, *_registered: Any) -> None:
-    """Other modules do not count. A model may build one in every pass, as by slicing a ModuleList."""
-    if id(module) in _watched:
-        _note_addition()
 
 
 def _add_param_group(original: Method, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
     original(optimizer, param_group)
     _optimizers[optimizer] = None
-    _note_addition()
+    note_addition()
 
 
 # A model's second optimizer is made before the engine, and nobody passes it in.
@@ -67,10 +46,8 @@ def _load_state_dict(original: Method, optimizer: Optimizer, state_dict: dict[st
 
 
 @functools.cache
-def _watch_program() -> None:
+def _watch_loading() -> None:
     wrap(Optimizer, "load_state_dict", _load_state_dict)
-    nn.modules.module.register_module_parameter_registration_hook(_note_registration)
-    nn.modules.module.register_module_module_registration_hook(_note_registration)
 
 
 class Stepping:
@@ -87,26 +64,19 @@ class Stepping:
         self.had_engine_pass = self.had_plain_pass = self.just_stepped = False
         # By optimizer and name: the attribute that it had before, if any.
         self._replaced: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
-        self._asked_for: set[torch.Tensor] = set()
-        self._former: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self._frozen: list[torch.Tensor] = []
-        # The main optimizer still has these, but the model does not.
-        self._left: list[torch.Tensor] = []
-        self._signature: Any = None
-        self._hint: Any = None
-        self._modules: list[nn.Module] = []
-        self._parts: Any = None
+        self.changes = ModelChanges(model, main)
         self._busy = False
         self.shards: Shards
 
     def start(self, device: torch.device) -> Shards:
         """Makes the engine."""
-        _watch_program()
+        _watch_loading()
+        watch_modules()
         named = dict(self.model.named_parameters())
         others = self._find_others(set(named.values()))
-        self.shards = Shards(self.model, self.config, device, *self._plan(named, others))
+        self.shards = Shards(self.model, self.config, device, *self.changes.plan(named, others))
         self.shards.stepping = weakref.ref(self)
-        self._note_model(named, others)
+        self._note_engine(named, others)
         return self.shards
 
     def take_over(self, step: Callable[[Callable[[bool], _native.StepResult | None]], None]) -> None:
@@ -163,108 +133,37 @@ class Stepping:
         self.follow_changes(thorough=True)
         return optimizer in self._replaced
 
-    def check_groups(self) -> None:
-        """A checkpoint could name no other tensor. One that has left the model gets no more gradients."""
-        known = set(self.model.parameters())
-        for index, group in enumerate(self.main.optimizer.param_groups if self.main else ()):
-            for tensor in group["params"]:
-                if tensor not in known and id(tensor) not in self._former:
-                    raise InputError(
-                        f"the optimizer's group {index} has a tensor of shape {list(tensor.shape)} that is "
-                        "no parameter of the model; make it one, or build the optimizer after the model's "
-                        "last change"
-                    )
-
-    def _plan(
-        self, named: dict[str, nn.Parameter], others: list[Optimizer]
-    ) -> tuple[list[_native.ParameterGroup], list[torch.Tensor]]:
-        """The groups, and the parameters outside them whose gradients are kept."""
-        if self.main is None:
-            return [], []
-        known = set(named.values())
-        self.main.follow_model(list(named.values()))
-        self.check_groups()
-        optimized = set(parameters_of(self.main.optimizer))
-        elsewhere = {parameter for optimizer in others for parameter in parameters_of(optimizer)}
-        outside = [p for p in named.values() if p.requires_grad and p not in optimized]
-        all_fit = sum(p.numel() for p in outside if p not in elsewhere) <= _MOST_SPARE_NUMEL
-        kept: list[torch.Tensor] = [p for p in outside if all_fit or p in elsewhere]
-        return self.main.groups(known), kept + [p for p in named.values() if p in self._asked_for]
-
-    def _describe(self, named: dict[str, nn.Parameter], others: list[Optimizer]) -> Any:
-        optimizers = ([self.main.optimizer] if self.main else []) + others
-        return (
-            [(name, id(p), p.shape) for name, p in named.items()],
-            [[id(p) for p in group["params"]] for o in optimizers for group in o.param_groups],
-            self.main and self.main.has_momentum(),
-            len(self._asked_for),
-        )
-
-    def _quick_hint(self) -> Any:
-        return _additions, self.main and [len(group["params"]) for group in self.main.optimizer.param_groups]
-
-    def _list_parts(self) -> Any:
-        """It changes with the model or the groups, and is far quicker than named_parameters()."""
-        return (
-            [
-                id(part)
-                for m in self._modules
-                for parts in (m._parameters, m._modules)
-                for part in parts.values()
-            ],
-            self._describe({}, self._others),
-        )
-
-    def _watch(self) -> None:
-        self._modules = list(self.model.modules())
-        _watched.update({id(module): module for module in self._modules})
-        self._hint, self._parts = self._quick_hint(), self._list_parts()
-
-    def _note_model(self, named: dict[str, nn.Parameter], others: list[Optimizer]) -> None:
-        shards = self.shards
-        self._signature = self._describe(named, others)
-        self._former.update({id(parameter): parameter for parameter in named.values()})
-        self._frozen = [p for p in shards.names if p not in shards.with_state and not p.requires_grad]
-        optimized = parameters_of(self.main.optimizer) if self.main else []
-        shards.optimized = shards.names.keys() & set(optimized)
-        self._left = [parameter for parameter in optimized if parameter not in shards.names]
+    def _note_engine(self, named: Named, others: list[Optimizer]) -> None:
+        self.changes.note_engine(self.shards, named, others)
         for optimizer in others:
             if optimizer not in self._replaced:
                 self._others.append(optimizer)
                 self._adopt(optimizer, self._step_other)
-        self._watch()
+        self.changes.watch(self._others)
 
     def follow_changes(self, thorough: bool = False) -> None:
         """Together if parameters have been added, unfrozen or regrouped. A thorough look misses nothing."""
-        unfrozen = any(parameter.requires_grad for parameter in self._frozen)
         reshaped = self.shards.state.release_reshaped()
-        hinted = unfrozen or reshaped or self._quick_hint() != self._hint
-        if self._busy or not (hinted or (thorough and self._list_parts() != self._parts)):
+        if self._busy or not (reshaped or self.changes.suspects(self._others, thorough)):
             return
         named = dict(self.model.named_parameters())
         others = self._find_others(set(named.values()))
         known = all(optimizer in self._replaced for optimizer in others)
-        if known and not unfrozen and self._describe(named, others) == self._signature:
-            self._watch()
+        if known and self.changes.fits_engine(named, others):
+            self.changes.watch(self._others)
             return
-        groups, with_gradients = self._plan(named, others)
+        groups, with_gradients = self.changes.plan(named, others)
         staying = {p for p in named.values() if self.shards.shapes.get(p) == p.shape}
         for state in self.states.values():
             state.let_go(self.shards.names.keys() - staying)
         self.shards.rebuild(self.model, groups, with_gradients)
-        self._note_model(named, others)
+        self._note_engine(named, others)
 
     def before_backward(self) -> None:
         """A new parameter that has to change its type must wait, since the graph has it as it is."""
         self.shards.assigned.follow_all(self.shards)
-        if self._quick_hint() != self._hint:
-            new = (p for p in self.model.parameters() if p not in self.shards.names and is_sharded_type(p))
-            if any(
-                p.device != self.shards.device or p.dtype not in (self.config.dtype, torch.complex64)
-                for p in new
-            ):
-                return
-        self.follow_changes()
+        if not self.changes.must_convert(self.shards, self.config.dtype):
+            self.follow_changes()
 
     def note_pass(self, plain: bool) -> None:
         self.had_plain_pass |= plain
@@ -275,7 +174,7 @@ class Stepping:
     def make_room_for_gradient(self, parameter: torch.Tensor) -> None:
         """The program is about to set one, which PyTorch allows for any parameter."""
         if self.main and parameter not in self.shards.with_state:
-            self._asked_for.add(parameter)
+            self.changes.asked_for.add(parameter)
             self.follow_changes(thorough=True)
 
     def absorb_state(self) -> None:
@@ -383,12 +282,7 @@ class Stepping:
         assert self.main is not None
         self.follow_changes(thorough=True)
         shards, optimizer = self.shards, self.main.optimizer
-        for parameter in self._left:
-            if parameter.grad is not None:
-                raise InputError(
-                    f"a parameter of shape {list(parameter.shape)} has left the model, but is in the "
-                    "optimizer and has a gradient; keep it in the model while it trains"
-                )
+        self.changes.check_gradients()
         shards.assigned.follow_all(shards)
         kept = list(shards.names)
         if clears:

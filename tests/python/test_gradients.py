@@ -244,7 +244,7 @@ def test_parameters_outside_the_optimizer_count_in_the_norm(world):
 
 def test_a_large_part_outside_the_optimizer_says_that_it_has_no_gradient(world):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shardrun.stepping, "_MOST_SPARE_NUMEL", 0)
+        patch.setattr(shardrun.model_changes, "_MOST_SPARE_NUMEL", 0)
         run = Sharded(mlp(), lambda model: sgd(model[4:]), 3)
     run.backward(0)
     with pytest.raises(shardrun.Error, match=r"0\.weight is in no optimizer"):
