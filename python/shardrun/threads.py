@@ -26,30 +26,21 @@ def _another_thread_runs() -> bool:
 
 
 @atexit.register
-def _wait_for_gloo() -> None:
-    """Its threads free a collective's tensors only after the caller has gone on, and need Python for that.
+def _let_other_threads_settle() -> None:
+    """A thread that asks for the interpreter once that has begun to shut down aborts the process.
 
-    One that asks for the interpreter once that has begun to shut down aborts the process.
+    A daemon thread does so as it returns from an operator. Gloo's threads do so to free a collective's
+    tensors, after the caller has gone on. Handlers that the program registers later run before this.
     """
-    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
+    _native.stop_other_threads()
+    has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    if not has_peers and threading.active_count() == 1:
         return
     deadline, idle = time.monotonic() + 1, 0
     # A thread that waits for the interpreter looks idle too, but gets it during the next sleep.
     while idle < 3 and time.monotonic() < deadline:
         time.sleep(0.002)
         idle = 0 if _another_thread_runs() else idle + 1
-
-
-@atexit.register
-def _stop_daemons() -> None:
-    """A daemon thread that returns from an operator while the interpreter shuts down aborts the process.
-
-    One that waits for other ranks is likely to. Handlers that the program registers later run before this.
-    """
-    _native.stop_other_threads()
-    if threading.active_count() > 1:
-        # The thread that had the last turn still has to get back into Python.
-        time.sleep(0.02)
 
 
 @functools.cache

@@ -291,17 +291,15 @@ def test_a_kernels_own_threads_use_a_parameter(world):
 
 
 DAEMON = """
-import atexit, threading, time
-# On a busy host, the thread may need longer than the engine gives it to come to rest.
-atexit.register(time.sleep, 0.5)
-import torch, shardrun
-model = torch.nn.Linear(4, 4)
+import threading, torch, shardrun
+model, watching = torch.nn.Linear(4, 4), threading.Event()
 def watch():
     while True:
         model.weight[0]
+        watching.set()
 shardrun.initialize(model=model, config={"train_batch_size": 1, "zero_optimization": {"stage": 3}})
 threading.Thread(target=watch, daemon=True).start()
-time.sleep(0.1)
+watching.wait()
 """
 
 
