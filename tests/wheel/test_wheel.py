@@ -98,35 +98,30 @@ def test_parquet_trains_as_json_does(tmp_path):
     assert losses(tmp_path / "parquet") == losses(tmp_path / "jsonl")
 
 
-@pytest.mark.parametrize("imports", ["shardrun, onnx, pyarrow, ssl", "ssl, pyarrow, onnx, shardrun"])
-def test_the_module_follows_pytorch_in_an_environment_that_was_not_activated(imports, tmp_path):
-    (tmp_path / "train.py").write_text(PROGRAM.format(imports=imports))
+def run_unactivated(folder, *arguments):
     done = subprocess.run(
-        [Path(sys.prefix, "bin/shardrun"), "run", "--standalone", "--nproc_per_node", "2", "train.py"],
-        cwd=tmp_path,
+        [Path(sys.prefix, "bin/shardrun"), "run", *arguments],
+        cwd=folder,
         env=os.environ | {"PATH": "/usr/bin:/bin"},
         capture_output=True,
         text=True,
         timeout=DEADLINE,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("refused") == 2
+    return done.stdout
+
+
+@pytest.mark.parametrize("imports", ["shardrun, onnx, pyarrow, ssl", "ssl, pyarrow, onnx, shardrun"])
+def test_the_module_follows_pytorch_in_an_environment_that_was_not_activated(imports, tmp_path):
+    (tmp_path / "train.py").write_text(PROGRAM.format(imports=imports))
+    assert run_unactivated(tmp_path, "--standalone", "--nproc_per_node=2", "train.py").count("refused") == 2
 
 
 def test_a_deepspeed_script_runs_from_a_shell_script_in_an_environment_that_was_not_activated(tmp_path):
     (tmp_path / "train.py").write_text(
         PROGRAM.format(imports="deepspeed, shardrun, onnx, ssl").replace("shardrun.init", "deepspeed.init")
     )
-    done = subprocess.run(
-        [Path(sys.prefix, "bin/shardrun"), "run", "sh", "-c", "deepspeed --num_gpus 2 train.py"],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": "/usr/bin:/bin"},
-        capture_output=True,
-        text=True,
-        timeout=DEADLINE,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("refused") == 2
+    assert run_unactivated(tmp_path, "sh", "-c", "deepspeed --num_gpus 2 train.py").count("refused") == 2
     assert importlib.util.find_spec("deepspeed") is None
 
 
