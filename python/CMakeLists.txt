@@ -17,7 +17,7 @@ foreach(headers ${SHARDRUN_PYTHON_HEADERS})
   set(module shardrun_native_${version})
   list(APPEND modules ${module})
   # pybind11 must be the one that PyTorch was built with, and lies among its headers.
-  add_library(${module} MODULE binding.cpp)
+  add_library(${module} MODULE binding.cpp profiler_inputs.cpp)
   target_include_directories(${module} SYSTEM BEFORE PRIVATE ${headers})
   target_link_libraries(${module} PRIVATE shardrun::engine ${TORCH_PYTHON_LIBRARY} ${CMAKE_DL_LIBS})
   # It only passes calls on.

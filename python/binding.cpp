@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <torch/csrc/utils/pybind.h>
 
+#include "profiler_inputs.h"
 #include "shardrun/init_shards.h"
 #include "shardrun/threads.h"
 
@@ -132,6 +133,7 @@ void bind_tensors(py::module_& module) {
   module.def("begin_kernel_turn", &Pointers::begin_turn);
   module.def("end_kernel_turn", &Pointers::end_turn);
   module.def("trace_as", &Pointers::trace_as);
+  module.def("show_profiler_stand_ins", &show_profiler_stand_ins);
 }
 
 /// Some of PyTorch's calls, such as slicing, keep the interpreter lock while their operators run.

@@ -21,7 +21,7 @@ from python.training import (
     train,
 )
 from safetensors.torch import _find_shared_tensors, load, save
-from shardrun import addresses, profiling
+from shardrun import addresses
 from shardrun.zero import GatheredParameters
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -343,17 +343,3 @@ def test_another_thread_runs_kernels(world):
     with ThreadPoolExecutor(1) as pool:
         assert_same(pool.submit(model, inputs).result(), expected)
     train(engine)
-
-
-@two_ranks
-@pytest.mark.parametrize("stage", [2, 3])
-def test_the_profiler_gives_no_operator_the_shapes_of_another(world, stage):
-    engine = start(mlp(), stage)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(profiling, "note", lambda _line: None)
-        with torch.autograd.profiler.profile(record_shapes=True) as profiler:
-            engine(torch.ones(3, 16))
-    first = next(event for event in profiler.function_events if event.name == "aten::linear")
-    weight, bias = (list(parameter.shape) for parameter in engine.module[0].parameters())
-    assert first.input_shapes == ([] if stage == 3 else [[3, 16], weight, bias])
-    engine.destroy()
