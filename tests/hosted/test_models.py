@@ -114,6 +114,15 @@ def test_a_classifier_reads_the_last_real_token(model_type, pad):
     assert model.config.pad_token_id == pad
 
 
+def test_a_classifier_that_turns_its_own_cache_off_runs():
+    part = tiny.tiny_config("gemma2").to_dict()
+    config = transformers.T5GemmaConfig(encoder=part, decoder=part, vocab_size=VOCABULARY, num_labels=3)
+    model = tiny.CLASSES["classification"].from_config(config).eval()
+    batch, _ = batch_of("classification", rows_for("classification", 3))
+    expected = model(**batch).logits
+    torch.testing.assert_close(Passes(model, "classification").run(False, **batch)["logits"], expected)
+
+
 def test_an_evaluation_leaves_the_weights_of_rwkv_alone(tmp_path):
     tiny.tiny_config("rwkv", rescale_every=1).save_pretrained(tmp_path)
     model = source_of(tmp_path).construct("causal_lm").eval()

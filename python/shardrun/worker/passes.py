@@ -38,6 +38,10 @@ class Passes:
         self._model, self._task = model, task
         self._arguments = inspect.signature(model.forward).parameters
         self._text = text_config(model.config)
+        self._no_cache = {"use_cache": False} if "use_cache" in self._arguments else {}
+        # A class without that argument may pass its own to its body, beside all those that it does not know.
+        if not self._no_cache and hasattr(self._text, "use_cache"):
+            self._text.use_cache = False
         predicts_words = task in ("causal_lm", "masked_lm", "seq2seq")
         self._head: Any = model.get_output_embeddings() if predicts_words else None
         self.has_own_loss = task == "seq2seq" or (task == "causal_lm" and _has_auxiliary_loss(self._text))
@@ -58,8 +62,7 @@ class Passes:
         return inputs
 
     def _outputs(self, inputs: dict[str, Any]) -> Any:
-        caches = "use_cache" in self._arguments or hasattr(self._text, "use_cache")
-        return self._model(**inputs, return_dict=True, **{"use_cache": False} if caches else {})
+        return self._model(**inputs, return_dict=True, **self._no_cache)
 
     def run(
         self,
