@@ -62,6 +62,22 @@ def gather_unless_forbidden() -> None:
     plugin.__post_init__, plugin.fill_match = start_with_default, fill_match
 
 
+def offload_any_optimizer() -> None:
+    """Under offload, Accelerate silently puts Adam in the place of any optimizer, since DeepSpeed needs that.
+
+    Here only those are replaced whose packages have kernels for GPUs.
+    """
+    module: Any = sys.modules["accelerate.accelerator"]
+    # Accelerate imports it only if it finds DeepSpeed.
+    replace = getattr(module, "map_pytorch_optim_to_deepspeed", None)
+
+    def choose(optimizer: Any) -> Any:
+        packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+        return replace(optimizer) if replace and packages & {"apex", "bitsandbytes", "torchao"} else optimizer
+
+    module.map_pytorch_optim_to_deepspeed = choose
+
+
 def count_every_process() -> None:
     """Makes a DeepSpeed job without GPUs data parallel, or else refuses it.
 

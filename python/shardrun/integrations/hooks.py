@@ -20,6 +20,7 @@ HOOKS: list[tuple[tuple[str, ...], str]] = [
     (("transformers.trainer",), "trainer_setup.start_afresh_each_time"),
     (("accelerate.state",), "accelerate_setup.count_every_process"),
     (("accelerate.utils.dataclasses",), "accelerate_setup.gather_unless_forbidden"),
+    (("accelerate.accelerator", "deepspeed"), "accelerate_setup.offload_any_optimizer"),
     (("accelerate.utils.deepspeed", "deepspeed"), "accelerate_recovery.install"),
     (("transformers.trainer",), "trainer_import.import_facade_early"),
     (("transformers.trainer", "deepspeed"), "trainer_recovery.install"),

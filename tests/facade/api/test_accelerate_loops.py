@@ -55,6 +55,17 @@ def test_dummies_accumulation_clipping_and_saved_state(stage, tmp_path):
         reference.assert_matches(weights)
 
 
+def test_offload_keeps_the_scripts_optimizer():
+    from accelerate import Accelerator
+
+    model = mlp()
+    reference = Unsharded(model).train()
+    accelerator = Accelerator(deepspeed_plugin=plugin(2, zero={"offload_optimizer": {"device": "cpu"}}))
+    engine, optimizer = accelerator.prepare(model, sgd(model))
+    run(accelerator, engine, optimizer, None, range(3))
+    reference.assert_matches(engine)
+
+
 def test_a_student_learns_from_a_teacher_with_a_plugin_of_its_own(tmp_path):
     from accelerate import Accelerator
 

@@ -148,6 +148,39 @@ def test_one_trainer_evaluates_and_trains_in_any_order(tmp_path):
     assert "optimizer" in trainer.deepspeed.config
 
 
+@pytest.mark.parametrize(
+    ("stage", "keys"),
+    [(3, {}), (2, {"zero": {"offload_optimizer": {"device": "cpu"}}}), (1, {"scheduler": SCHEDULER})],
+)
+def test_the_scripts_own_optimizer_trains_resumes_and_trains_again(stage, keys, tmp_path):
+    def with_optimizer(deepspeed):
+        trainer = make(tmp_path, deepspeed, save_strategy="steps", save_steps=3)
+        first, *others = trainer.model.parameters()
+        trainer.optimizer = torch.optim.RMSprop([{"params": others}, {"params": first}], 0.01, eps=1e-3)
+        trainer.optimizer.param_groups[1]["weight_decay"] = 0.5
+        if "scheduler" not in keys:
+            trainer.lr_scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.8)
+        return trainer
+
+    initial, results = save_base(tmp_path), []
+    for deepspeed in (None, settings(stage, **keys)):
+        trainer = with_optimizer(deepspeed)
+        results.append([])
+        for _ in range(2):
+            if not deepspeed:
+                # With DeepSpeed, each call starts without state.
+                trainer.optimizer.state.clear()
+                if "scheduler" in keys:
+                    follow_deepspeeds_schedule(trainer)
+            results[-1].append(saved(trained(trainer), tmp_path))
+            if deepspeed and len(results[-1]) == 1 and dist.get_rank() == 0:
+                (tmp_path / "out/checkpoint-3").rename(tmp_path / "first")
+    for expected, weights in zip(*results, strict=True):
+        assert_moved_alike(weights, expected, initial)
+    resumed = trained(with_optimizer(settings(stage, **keys)), resume_from_checkpoint=str(tmp_path / "first"))
+    torch.testing.assert_close(saved(resumed, tmp_path), results[1][0], rtol=0, atol=0)
+
+
 def test_an_evaluation_leaves_the_length_of_the_schedule_open(tmp_path):
     save_base(tmp_path)
     trainer = make(tmp_path, settings(3, optimizer=OPTIMIZER, scheduler=SCHEDULER))
