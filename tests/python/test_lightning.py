@@ -1,5 +1,6 @@
 """The Lightning strategy, under both of Lightning's package names."""
 
+import copy
 import importlib
 import json
 import logging
@@ -32,6 +33,7 @@ ADVICE = [
     "Using `DistributedSampler`",
     "exists and is not empty",
     "callbacks used to create",
+    "overrides the configure_model",
 ]
 two_ranks = pytest.mark.parametrize("world", [2])
 
@@ -176,6 +178,37 @@ def test_a_checkpoint_of_the_weights_alone_is_an_ordinary_file(world, tmp_path):
     fresh = make_trainer(world, tmp_path, "deepspeed_stage_3")
     fresh.validate(make_module(), ckpt_path=path, verbose=False)
     assert_same(weights_of(fresh), weights_of(trainer))
+
+    module.on_save_checkpoint = lambda checkpoint: checkpoint["state_dict"].pop("model.gru.bias_hh_l0")
+    trainer.save_checkpoint(path, weights_only=True)
+    assert module.state_dict().keys() - torch.load(path)["state_dict"].keys() == {"model.gru.bias_hh_l0"}
+
+
+@two_ranks
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_checkpoints_keep_what_a_callback_makes_of_the_weights(world, precision, tmp_path):
+    def fit(folder, epochs, resume=None):
+        torch.manual_seed(0)
+        callbacks = [pl.callbacks.WeightAveraging(), pl.callbacks.ModelCheckpoint(tmp_path / folder, "last")]
+        options = {"callbacks": callbacks, "enable_checkpointing": True, "precision": precision}
+        trainer = make_trainer(world, tmp_path, ShardrunStrategy(config=BUDGET), max_epochs=epochs, **options)
+        trainer.fit(make_module(), ckpt_path=resume)
+        return trainer
+
+    unbroken, first = fit("unbroken", 2), fit("broken", 1)
+    if precision == "32-true":
+        torch.manual_seed(0)
+        reference = Unsharded(make_module().model)
+        steps = [
+            copy.deepcopy(reference.train(forecast_loss, [step]).masters.state_dict()) for step in range(2)
+        ]
+        average = {name: (steps[0][name] + steps[1][name]) / 2 for name in steps[0]}
+        torch.testing.assert_close(weights_of(first), average)
+    fresh = make_trainer(world, tmp_path, "deepspeed_stage_2", precision=precision)
+    fresh.validate(make_module(), ckpt_path=tmp_path / "broken/last.ckpt", verbose=False)
+    # At its end, the callback has written the average in the compute type.
+    assert_same(dict(fresh.lightning_module.state_dict()), dict(first.lightning_module.state_dict()))
+    assert_same(weights_of(fit("broken", 2, tmp_path / "broken/last.ckpt")), weights_of(unbroken))
 
 
 @two_ranks

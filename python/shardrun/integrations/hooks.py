@@ -28,6 +28,8 @@ HOOKS: list[tuple[tuple[str, ...], str]] = [
     (("pytorch_lightning.strategies.deepspeed",), "lightning_strategy.replace_deepspeed_strategy"),
     (("lightning.pytorch.utilities.deepspeed",), "lightning_checkpoints.redirect_conversion"),
     (("pytorch_lightning.utilities.deepspeed",), "lightning_checkpoints.redirect_conversion"),
+    (("lightning.pytorch.core.saving",), "lightning_checkpoints.load_modules_from_folders"),
+    (("pytorch_lightning.core.saving",), "lightning_checkpoints.load_modules_from_folders"),
     (("lightning.fabric.strategies.deepspeed", "deepspeed"), "fabric_strategy.install"),
     (("lightning_fabric.strategies.deepspeed", "deepspeed"), "fabric_strategy.install"),
 ]

@@ -11,7 +11,10 @@ import torch
 from .. import checkpoints
 from .._native import InputError
 from ..module_methods import Method, wrap
+from .ds_utils import move_to_device
+from .lightning_weights import with_sharded
 from .progress import write_whole
+from .zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 _STATE = "python_state.pt"
 # Lightning's state at the first point after the save from which a run can continue exactly.
@@ -75,6 +78,20 @@ def read_state(folder: Path, weights_only: bool) -> dict[str, Any]:
     return dict(checkpoints.unpack({_STATE: newest.read_bytes()}, weights_only).get("client_state") or {})
 
 
+def _read_whole(folder: Path, weights_only: bool) -> dict[str, Any]:
+    """As an ordinary file of the weights has it. Empty unless shardrun wrote the folder."""
+    if not (state := read_state(folder, weights_only)):
+        return {}
+    if weights_only and _PICKLED in state:
+        raise InputError(
+            f"the hyperparameters in {folder} need an unpickler; if you trust them, pass weights_only=False"
+        )
+    for key in ("optimizer_states", "shardrun_position", "shardrun_groups"):
+        state.pop(key, None)
+    state = with_hyper_parameters(state, weights_only)
+    return with_sharded(state, get_fp32_state_dict_from_zero_checkpoint(folder))
+
+
 def _convert(original: Method, checkpoint_dir: Any, output_file: Any, tag: str | None = None) -> Any:
     # Lightning's own function unpickles the checkpoint too.
     if Path(checkpoint_dir).is_file():
@@ -82,23 +99,36 @@ def _convert(original: Method, checkpoint_dir: Any, output_file: Any, tag: str |
         whole = torch.load(checkpoint_dir, map_location="cpu", weights_only=False)
         torch.save(whole, output_file)
         return whole
-    state = read_state(Path(checkpoint_dir), weights_only=False)
+    state = _read_whole(Path(checkpoint_dir), weights_only=False)
     if not state:
         return original(checkpoint_dir, output_file, tag)
-    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-
-    state = with_hyper_parameters(state, weights_only=False)
-    for key in ("optimizer_states", "shardrun_position", "shardrun_groups"):
-        state.pop(key, None)
-    state["state_dict"] = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir)
     torch.save(state, output_file)
+    return state
+
+
+def _load(original: Method, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
+    is_folder = isinstance(path, str | Path) and Path(path).is_dir()
+    state = _read_whole(Path(path), weights_only is not False) if is_folder else {}
+    if not state:
+        return original(path, map_location=map_location, weights_only=weights_only)
+    if isinstance(map_location, str | torch.device):
+        state["state_dict"] = move_to_device(state["state_dict"], map_location)
     return state
 
 
 def redirect_conversion() -> None:
     """Lightning's function opens files that only DeepSpeed's checkpoints have."""
+    _wrap_once("utilities.deepspeed", "convert_zero_checkpoint_to_fp32_state_dict", _convert)
+
+
+def load_modules_from_folders() -> None:
+    """Lets load_from_checkpoint take a folder of shards."""
+    _wrap_once("core.saving", "pl_load", _load)
+
+
+def _wrap_once(module_name: str, name: str, guard: Method) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        module = sys.modules.get(f"{package}.utilities.deepspeed")
-        function = getattr(module, "convert_zero_checkpoint_to_fp32_state_dict", None)
+        module = sys.modules.get(f"{package}.{module_name}")
+        function = getattr(module, name, None)
         if function and not hasattr(function, "__wrapped__"):
-            wrap(module, function.__name__, _convert)
+            wrap(module, name, guard)

@@ -211,6 +211,7 @@ class Fit:
         try:
             if folder is not None and trainer.strategy.broadcast(folder.is_dir()):
                 state = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+                state = trainer.strategy.stored_form(state)
                 state["optimizer_states"] = [{"param_groups": saved_groups(o)} for o in trainer.optimizers]
                 state |= describe_groups(trainer) | {_POSITION: self._position()}
                 if trainer.is_global_zero:

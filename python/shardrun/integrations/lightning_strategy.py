@@ -23,7 +23,7 @@ from ..initialization import initialize
 from ..module_methods import Method, wrap
 from ..optimizers import ConfiguredScheduler
 from ..world import init_distributed, note
-from . import lightning_checkpoints, lightning_recovery
+from . import lightning_checkpoints, lightning_recovery, lightning_weights
 from .lightning_recovery import Fit
 
 _TYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
@@ -158,6 +158,8 @@ class _Strategy:
         self._fp16 = {key: others[key] for key in others.keys() & _FP16_ARGUMENTS}
         self._ignored = sorted(others.keys() & _IGNORED_ARGUMENTS)
         self._max_norm = 0.0
+        # The module's tensors in the checkpoint that is being saved or loaded.
+        self._shown: dict[str, Any] = {}
         # Whether a backward pass has come since the last optimizer's step.
         self.has_gradient = False
         # The ckpt_path and weights_only of the Trainer's call under way.
@@ -313,11 +315,19 @@ class _Strategy:
         return self.engine
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """The engine saves the weights and the optimizer's state."""
-        return {}
+        self._shown = self.lightning_module.state_dict()
+        return copy.copy(self._shown)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The engine saves it."""
         return {}
+
+    def stored_form(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Together. Of the checkpoint that Lightning has just made."""
+        shown, self._shown = self._shown, {}
+        if "optimizer_states" in checkpoint:
+            checkpoint = lightning_weights.without_sharded(checkpoint, shown)
+        return lightning_weights.with_masters(checkpoint, shown, self._engine)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Writes a folder of shards, or for weights alone one of Lightning's own files."""
@@ -326,6 +336,7 @@ class _Strategy:
             raise InputError(
                 f"{filepath} must be on a file system that the ranks share, with no storage_options"
             )
+        checkpoint = self.stored_form(checkpoint)
         if "optimizer_states" in checkpoint:
             checkpoint = lightning_checkpoints.make_loadable(checkpoint)
             checkpoint |= lightning_recovery.describe_groups(self.lightning_module.trainer)
@@ -340,7 +351,6 @@ class _Strategy:
                     exclude_frozen_parameters=self.exclude_frozen_parameters,
                 )
         else:
-            checkpoint["state_dict"] = self._engine.full_state_dict(only_on=0)
             self._ddp.save_checkpoint(checkpoint, path)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -348,6 +358,7 @@ class _Strategy:
         fitting = module.trainer.state.fn == "fit"
         # Left to itself, Lightning would run the code in a file that comes from a URL.
         weights_only = weights_only is not False and self.load_arguments[1]
+        self._shown = {}
         if not Path(checkpoint_path).is_dir():
             if fitting and not self.load_full_weights:
                 raise InputError(
@@ -365,13 +376,16 @@ class _Strategy:
             raise InputError(f"{checkpoint_path} holds no checkpoint of Lightning's")
         if fitting:
             checkpoint = lightning_checkpoints.read_settled(Path(checkpoint_path), weights_only) or checkpoint
-        # DeepSpeed's checkpoints have neither.
-        checkpoint = {"state_dict": {}, "optimizer_states": []} | checkpoint
+        self._shown = module.state_dict()
+        # DeepSpeed's checkpoints have no such list.
+        checkpoint = lightning_weights.with_sharded({"optimizer_states": []} | checkpoint, self._shown)
         return lightning_checkpoints.with_hyper_parameters(checkpoint, weights_only, module)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if checkpoint["state_dict"]:
-            self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)
+        """From a folder, the engine has loaded all but what the hooks have changed."""
+        shown, self._shown = self._shown, {}
+        if state := lightning_weights.changes(checkpoint["state_dict"], shown):
+            self.lightning_module.load_state_dict(state, strict=strict and not shown)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """From a folder it is loaded already. From a file, the schedulers need their groups' settings."""

@@ -46,11 +46,15 @@ trainer = pl.Trainer(
     enable_progress_bar=False,
 )
 trainer.fit(copy.deepcopy(start), torch.utils.data.DataLoader(rows, 8 // RANKS))
+trainer.save_checkpoint("shards.ckpt")
 if trainer.is_global_zero:
     convert_zero_checkpoint_to_fp32_state_dict(saver.best_model_path, "whole.ckpt")
     weights = Network.load_from_checkpoint("whole.ckpt").state_dict()
     torch.testing.assert_close(weights, plain.state_dict(), rtol=0, atol=2**-8)
     torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(saver.best_model_path), weights)
+    torch.testing.assert_close(
+        Network.load_from_checkpoint("shards.ckpt").state_dict(), weights, rtol=0, atol=0
+    )
 
 fabric = lightning_fabric.Fabric(strategy="deepspeed_stage_2", devices=RANKS)
 fabric.launch()
