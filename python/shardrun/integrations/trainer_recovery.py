@@ -53,6 +53,10 @@ def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+def _is_prepared(optimizer: Any) -> bool:
+    return isinstance(optimizer, sys.modules["accelerate.optimizer"].AcceleratedOptimizer)
+
+
 def _settings(trainer: Any) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(trainer.args))
     values = {name: getattr(trainer.args, name) for name in names if not name.startswith(_FREE_ARGUMENTS)}
@@ -122,6 +126,7 @@ class _Run:
         self.kind: Kind = "script"
         self.rotation: Callable[..., None] | None = None
         self._accumulation = args.gradient_accumulation_steps
+        self._was_given_optimizer = trainer.optimizer is not None
         self._served_step = self._saved_step = self._weights_step = -1
         self._epoch_ended = False
         self.has_begun = False
@@ -145,6 +150,8 @@ class _Run:
             # A further evaluation would use up some of early stopping's patience.
             self.arguments["eval_on_start"] = False
         saved = read_json(Path(checkpoint, _POSITION))
+        if not saved.get("was_given_optimizer"):
+            self._drop_given_optimizer()
         if saved and args.ignore_data_skip:
             note("ignore_data_skip is set, so the epoch's samples before the checkpoint are trained on again")
         elif saved:
@@ -159,6 +166,13 @@ class _Run:
                 if saved["has_gradient"]:
                     note("the checkpoint is from within a step, and lacks that step's first batches")
         return checkpoint
+
+    def _drop_given_optimizer(self) -> None:
+        """As the run that saved the checkpoint did, if DeepSpeed trained it."""
+        trainer = self.trainer
+        if trainer.optimizer is not None and not _is_prepared(trainer.optimizer):
+            note(f"{self.checkpoint} is from the Trainer's default optimizer, so the script's is not used")
+            trainer.optimizer, self._was_given_optimizer = None, False
 
     def plan(self, loader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """Corrects the Trainer's counts of epochs and steps, if earlier steps had another size."""
@@ -304,6 +318,7 @@ class _Run:
                     # The Trainer carries the last batches of a stream over into the next epoch's first step.
                     "has_gradient": trainer.model_wrapped._shards.accumulating,
                     "losses": [unlogged, trainer._total_loss_scalar, trainer._globalstep_last_logged],
+                    "was_given_optimizer": self._was_given_optimizer,
                     "generation": trl_recovery.generation_batch(trainer.args),
                 }
                 if trainer.is_world_process_zero():

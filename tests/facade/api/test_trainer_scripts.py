@@ -181,6 +181,18 @@ def test_the_scripts_own_optimizer_trains_resumes_and_trains_again(stage, keys, 
     torch.testing.assert_close(saved(resumed, tmp_path), results[1][0], rtol=0, atol=0)
 
 
+def test_a_run_on_the_default_optimizer_continues_with_that(tmp_path):
+    save_base(tmp_path)
+    arguments = {"save_strategy": "steps", "save_steps": 1}
+    expected = saved(trained(make(tmp_path, settings(2), **arguments)), tmp_path)
+    # The second checkpoint is from the first of these runs.
+    for step in (2, 3):
+        trainer = make(tmp_path, settings(2), **arguments)
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.5)
+        trainer.train(resume_from_checkpoint=str(tmp_path / f"out/checkpoint-{step}"))
+        torch.testing.assert_close(saved(trainer, tmp_path), expected, rtol=0, atol=0)
+
+
 def test_an_evaluation_leaves_the_length_of_the_schedule_open(tmp_path):
     save_base(tmp_path)
     trainer = make(tmp_path, settings(3, optimizer=OPTIMIZER, scheduler=SCHEDULER))
