@@ -91,8 +91,6 @@ Registry& registry() {
   return instance;
 }
 
-std::array<std::atomic<std::int64_t>, kCounts> counts;
-
 thread_local const char* thread_name = "helper";
 
 Recorder& own_recorder() {
@@ -115,10 +113,6 @@ void detail::open(Part part, std::string_view name) { own_recorder().open(part, 
 
 void detail::close() { own_recorder().close(); }
 
-void detail::add(Count what, std::int64_t amount) { counts[static_cast<std::size_t>(what)] += amount; }
-
-std::int64_t counted(Count what) { return counts[static_cast<std::size_t>(what)]; }
-
 void name_thread(const char* name) { thread_name = name; }
 
 std::atomic<bool> detail::recording = false;
@@ -126,7 +120,6 @@ std::atomic<bool> detail::recording = false;
 void set_recording(bool on) { detail::recording = on; }
 
 void clear_totals() {
-  for (auto& sum : counts) sum = 0;
   const std::lock_guard lock(registry().mutex);
   for (const auto& recorder : registry().recorders) recorder->clear_totals();
 }
@@ -152,12 +145,6 @@ const char* name_of(Part part) {
   constexpr std::array<const char*, kParts> kNames{"compute", "gathers", "reduction", "optimizer",
                                                    "data",    "peers",   "other"};
   return kNames[static_cast<std::size_t>(part)];
-}
-
-const char* name_of(Count what) {
-  constexpr std::array<const char*, kCounts> kNames{"host_exchanges",  "exchange_messages", "device_waits",
-                                                    "kernel_launches", "gathered_bytes",    "reduced_bytes"};
-  return kNames[static_cast<std::size_t>(what)];
 }
 
 std::string chrome_trace(const std::vector<Track>& tracks, int rank) {

@@ -19,21 +19,6 @@ enum class Part : std::uint8_t {
   kOther,
 };
 
-/// What a profile counts, on all threads together.
-enum class Count : std::uint8_t {
-  /// All-reduces on the host, in each of which the ranks wait for each other.
-  kHostExchanges,
-  /// What this rank sends over the network in them.
-  kExchangeMessages,
-  /// Times that the host waits for the device.
-  kDeviceWaits,
-  kKernelLaunches,
-  /// What this rank receives from others in gathers.
-  kGatheredBytes,
-  /// What this rank sends to others in reductions.
-  kReducedBytes,
-};
-
 namespace detail {
 
 /// Not inline, since a worker in Python and libshardrun.so would then each have their own.
@@ -42,16 +27,8 @@ extern std::atomic<bool> recording;
 void open(std::string_view name);
 void open(Part part, std::string_view name);
 void close();
-void add(Count what, std::int64_t amount);
 
 }  // namespace detail
-
-/// Like a Span, it costs only a branch unless a profile is being recorded.
-inline void count(Count what, std::int64_t amount = 1) {
-  if (detail::recording.load(std::memory_order_relaxed)) [[unlikely]] {
-    detail::add(what, amount);
-  }
-}
 
 /// Times a scope on the calling thread's track, while a profile is being recorded; otherwise it costs a
 /// branch. The time of spans inside it is theirs, not its own. Names must come from a small set.

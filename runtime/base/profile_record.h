@@ -11,7 +11,6 @@
 namespace shardrun::profile {
 
 constexpr std::size_t kParts = static_cast<std::size_t>(Part::kOther) + 1;
-constexpr std::size_t kCounts = static_cast<std::size_t>(Count::kReducedBytes) + 1;
 
 /// All spans of one name and part on one thread.
 struct Total {
@@ -44,10 +43,8 @@ constexpr std::size_t kEventsPerTrack = 200'000;
 /// Spans that begin while this is on are recorded, on every thread.
 void set_recording(bool on);
 
-/// Sets the totals and the counts to zero, and keeps the events.
+/// Sets the totals to zero, and keeps the events.
 void clear_totals();
-
-std::int64_t counted(Count what);
 
 /// The spans that have ended. The calling thread's track is the first.
 std::vector<Track> tracks();
@@ -56,8 +53,6 @@ std::array<std::int64_t, kParts> nanoseconds_by_part(const Track& track);
 
 /// Such as "compute".
 const char* name_of(Part part);
-/// Such as "host_exchanges".
-const char* name_of(Count what);
 
 /// In the JSON format of Chrome's and Perfetto's trace viewers.
 std::string chrome_trace(const std::vector<Track>& tracks, int rank);

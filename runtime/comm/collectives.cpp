@@ -55,7 +55,6 @@ std::unique_ptr<Work> Collectives::all_gather(const at::Tensor& shard, const at:
                 describe(shard));
   }
   const Call call = next_call(Call::Kind::kAllGather, full.scalar_type(), shard.numel());
-  profile::count(profile::Count::kGatheredBytes, (world_size_ - 1) * shard.numel() * full.element_size());
   ++activity_.enqueued;
   return parts_.runner->start([&transport = *parts_.transport, call, shard, full] {
     const profile::Span span(profile::Part::kGathers, "all_gather");
@@ -74,7 +73,6 @@ std::unique_ptr<Work> Collectives::reduce_scatter(const at::Tensor& full, const 
   }
   const Call call = next_call(Call::Kind::kReduceScatter, full.scalar_type(), shard.numel());
   const Summation sum{.full = full, .shard = shard, .onto = onto, .squares = squares};
-  profile::count(profile::Count::kReducedBytes, (world_size_ - 1) * shard.numel() * full.element_size());
   ++activity_.enqueued;
   return parts_.runner->start([&transport = *parts_.transport, call, sum] {
     const profile::Span span(profile::Part::kReduction, "reduce_scatter");
@@ -135,7 +133,6 @@ void Collectives::reduce_on_host(std::span<T> values, Reduction reduction) {
   const Call call = next_call(kind_of(reduction), c10::CppTypeToScalarType<T>::value, std::ssize(values));
   ++activity_.rounds;
   if (!parts_.rounds) return;
-  profile::count(profile::Count::kHostExchanges);
   const WaitTimer timer(activity_);
   const profile::Span span(profile::Part::kPeers, "round");
   Link& link = *parts_.rounds;

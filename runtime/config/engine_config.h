@@ -30,13 +30,6 @@ struct ZeroConfig {
   std::string param_nvme_path;
   /// From stage 2, gradient sums that are not offloaded are rounded to bf16 after each addition.
   bool bf16_sums = false;
-  /// The type in which gradients travel between ranks. Without one, it is their own.
-  std::optional<Precision> communication_type;
-  /// The ranks that share one copy of the state: a number of them, or one of the two values below.
-  int shard_group_size = kAllRanks;
-
-  static constexpr int kAllRanks = 0;
-  static constexpr int kRanksOfAHost = -1;
 };
 
 /// Any other optimizer in kernels/optimizers has a value after these, which a configuration's optimizer

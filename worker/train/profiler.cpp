@@ -101,11 +101,6 @@ void Profiler::write() const {
   const std::vector<profile::Track> tracks = profile::tracks();
   const std::int64_t steps = std::max<std::int64_t>(steps_ - 1, 1);
   Json breakdown{{"rank", rank_.index()}, {"device", rank_.device.str()}, {"steps", steps}};
-  for (std::size_t i = 0; i < profile::kCounts; ++i) {
-    const auto what = static_cast<profile::Count>(i);
-    breakdown["counts"][profile::name_of(what)] =
-        static_cast<double>(profile::counted(what)) / static_cast<double>(steps);
-  }
   for (const profile::Track& track : tracks) breakdown["threads"].push_back(describe(track, steps));
 
   const std::filesystem::path folder = rank_.job().output_dir / "profile";
