@@ -56,9 +56,9 @@ def _make_functional(original: Method, tensor: torch.Tensor) -> Any:
     return functional
 
 
-def _trace_attribute(original: Method, variable: Any, translator: Any, name: str) -> Any:
+def _trace_gradient(variable: Any, original: Method, translator: Any) -> Any:
     """A trace would take a sharded gradient for None, so the graph ends where one is read."""
-    fake = variable.as_proxy().node.meta.get("example_value") if name == "grad" else None
+    fake = variable.as_proxy().node.meta.get("example_value")
     if getattr(fake, "_has_sharded_gradient", False):
         torch._dynamo.exc.unimplemented(
             gb_type="Gradient of a sharded parameter",
@@ -66,7 +66,7 @@ def _trace_attribute(original: Method, variable: Any, translator: Any, name: str
             explanation="shardrun keeps p.grad in shards, which a compiled graph cannot read.",
             hints=["Read the gradient outside the compiled function, or leave out fullgraph=True."],
         )
-    return original(variable, translator, name)
+    return original(variable, translator)
 
 
 def _run_inductor_graph(original: Method, graph: Any, inputs: Sequence[Any]) -> Any:
@@ -126,7 +126,9 @@ def support_compiling() -> None:
 
     wrap(FakeTensorConverter, "from_real_tensor", _make_fake)
     wrap(FunctionalTensor, "to_functional", _make_functional)
-    wrap(TensorVariable, "var_getattr", _trace_attribute)
+    # Dynamo asks a method of this name first, if there is one. A None leaves the attribute to Dynamo.
+    inherited = getattr(TensorVariable, "method_attr_grad", lambda *_: None)
+    TensorVariable.method_attr_grad = functools.partialmethod(_trace_gradient, inherited)
     wrap(CompiledFxGraph, "__call__", _run_inductor_graph)
     wrap(torch._TorchCompileInductorWrapper, "__call__", _compile_graph)
     wrap(torch._TorchCompileWrapper, "__call__", _compile_graph)
