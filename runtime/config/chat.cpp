@@ -19,13 +19,15 @@ void add_chat_keys(KeyTable& t) {
   t.honoured("packing", kBoolean, "false",
              "Make a sample of as many whole rows as fit in max_length. They never attend to each other",
              &DataConfig::packing);
+  t.honoured("router_aux_loss_coef", kNonNegative, "",
+             "Add the load-balancing loss of a mixture of experts, with this weight. 0 leaves it out",
+             &ModelConfig::router_aux_loss_coef, Rerun::kCompares);
   t.unsupported("packing_strategy", "bfd", "Rows are packed whole, by best-fit decreasing");
   t.unsupported("truncation_mode", "keep_start", "A row that is too long loses its end");
   t.unsupported("loss_type", "nll chunked_nll", "The loss is plain cross-entropy");
   t.unsupported("pad_token", "", "Padding is masked, and an export keeps the tokenizer's pad token");
   t.unsupported("dataset_kwargs", "", "Rows of input_ids are always used as they are");
-  t.unsupported("model_init_kwargs router_aux_loss_coef", "",
-                "Use dtype, model_revision and config_overrides");
+  t.unsupported("model_init_kwargs", "", "Use dtype, model_revision and config_overrides");
   t.unsupported("activation_offloading", "false", "Use gradient_checkpointing");
   t.harmless("eval_packing", kBoolean, "Evaluation is not packed, and its loss is the same either way");
   t.harmless("padding_free", kBoolean, "Padding never changes the loss");

@@ -44,6 +44,8 @@ struct ModelConfig {
   Implementation implementation = Implementation::kAuto;
   /// For a model that is not built in. Empty: its default.
   std::string attn_implementation;
+  /// The weight of the routers' load-balancing loss. Unset: as config.json says.
+  std::optional<double> router_aux_loss_coef;
   /// Set if only an adapter trains.
   std::optional<LoraConfig> lora;
 };

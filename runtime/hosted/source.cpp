@@ -55,12 +55,14 @@ json settings_of(const std::optional<config::LoraConfig>& lora) {
 }  // namespace
 
 Source::Source(const config::ModelConfig& model, const Options& options) {
+  const json router_weight = model.router_aux_loss_coef ? json(*model.router_aux_loss_coef) : json();
   const json reply = call(0, "open_source",
                           {{"reason", options.reason},
                            {"attention", model.attn_implementation},
                            {"file", options.config_file.string()},
                            {"text", read_json_file(options.config_file)},
                            {"overrides", model.config_overrides},
+                           {"router_weight", router_weight},
                            {"trusted", model.trust_remote_code},
                            {"repository", model.config_name.empty() ? model.name_or_path : model.config_name},
                            {"revision", options.commit.empty() ? model.revision : options.commit},

@@ -38,8 +38,8 @@ def batch_of(task, rows):
     return {"input_ids": ids, "attention_mask": ids.ne(0).long(), "labels": labels}, terms
 
 
-def load(folder, task):
-    model, report = tiny.CLASSES[task].from_pretrained(folder, output_loading_info=True)
+def load(folder, task, **changes):
+    model, report = tiny.CLASSES[task].from_pretrained(folder, output_loading_info=True, **changes)
     assert not any(report.values()), report
     return model
 
@@ -102,7 +102,9 @@ class Case:
         self.job = Job(folder, **defaults | keys)
 
     def plain_run(self):
-        model = load(self.model, self.task)
+        weight = self.job.keys.get("router_aux_loss_coef")
+        routers = {"output_router_logits": True, "router_aux_loss_coef": weight} if weight else {}
+        model = load(self.model, self.task, **routers)
         if self.job.keys.get("use_peft"):
             model = with_adapter(model, self.task, target_modules=self.job.keys["lora_target_modules"])
         steps = [[self.rows]] * STEPS if self.job.keys.get("packing") else cut(cut(self.rows, 2), self.ranks)

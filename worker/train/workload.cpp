@@ -266,6 +266,8 @@ Workload load_workload(const config::JobSource& source, const WorkloadOptions& o
     models::check_remote_code(files.tokenizer_folder / "tokenizer_config.json", data.task, trusted,
                               options.notify);
   }
+  if (job.model.router_aux_loss_coef > 0 && (!hosted || data.task != config::Task::kCausalLm))
+    throw InputError("router_aux_loss_coef is for causal_lm on a mixture of experts; remove it");
   if (hosted) {
     workload.description = hosted->fit(data.task, data.label_names, data.vocab_size);
   } else {

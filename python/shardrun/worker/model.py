@@ -103,7 +103,7 @@ class Model:
         self._fill_buffers()
         for parameter in self._parameters.values() if self._device.type != "meta" else ():
             become(parameter, _native.placeholder(parameter.shape, self._dtype, self._device))
-        self._passes = Passes(model, source.task)
+        self._passes = Passes(model, source.task, balances_routers=bool(source.router_weight))
         self._mode: bool | None = None
 
     def _adapt(self, model: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._native import InputError
 from . import quirks
 from .source import number, text_config
 
@@ -34,8 +35,8 @@ def _padded_on_the_left(inputs: Tensors) -> Tensors:
 
 
 class Passes:
-    def __init__(self, model: Any, task: str) -> None:
-        self._model, self._task = model, task
+    def __init__(self, model: Any, task: str, balances_routers: bool = False) -> None:
+        self._model, self._task, self._balances_routers = model, task, balances_routers
         self._arguments = inspect.signature(model.forward).parameters
         self._text = text_config(model.config)
         self._no_cache = {"use_cache": False} if "use_cache" in self._arguments else {}
@@ -44,7 +45,8 @@ class Passes:
             self._text.use_cache = False
         predicts_words = task in ("causal_lm", "masked_lm", "seq2seq")
         self._head: Any = model.get_output_embeddings() if predicts_words else None
-        self.has_own_loss = task == "seq2seq" or (task == "causal_lm" and _has_auxiliary_loss(self._text))
+        has_more_terms = balances_routers or _has_auxiliary_loss(self._text)
+        self.has_own_loss = task == "seq2seq" or (task == "causal_lm" and has_more_terms)
 
     def inputs(
         self,
@@ -91,11 +93,18 @@ class Passes:
         shift = getattr(self._model, "prepare_decoder_input_ids_from_labels", None)
         if shift is not None and self._task == "seq2seq":
             inputs["decoder_input_ids"] = shift(labels=inputs["labels"])
+        if self._balances_routers:
+            # A model of images and text goes by this argument, and not by its configuration.
+            inputs["output_router_logits"] = True
         with ExitStack() as stack:
             if isinstance(self._head, nn.Module):
                 # Some models would compute the loss in 16 bits.
                 stack.enter_context(self._head.register_forward_hook(lambda _head, _inputs, out: out.float()))
             outputs = self._outputs(inputs)
+        if self._balances_routers and outputs.get("aux_loss") is None:
+            raise InputError(
+                f"{type(self._model).__name__} has no load-balancing loss; remove router_aux_loss_coef"
+            )
         if self._model.training:
             return {"loss": outputs.loss}
         return {"loss": outputs.loss, "logits": outputs.logits.flatten(0, 1)[positions]}

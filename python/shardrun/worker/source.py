@@ -105,7 +105,15 @@ def number(config: Any, *names: str) -> int:
 
 class Source:
     def __init__(
-        self, reason: str, file: str, text: str, overrides: str, attention: str, trusted: bool, **origin: str
+        self,
+        reason: str,
+        file: str,
+        text: str,
+        overrides: str,
+        attention: str,
+        trusted: bool,
+        router_weight: float | None = None,
+        **origin: str,
     ) -> None:
         transformers.logging.set_verbosity_error()
         self._reason, self._file, self._trusted, self._origin = reason, Path(file), trusted, origin
@@ -113,6 +121,8 @@ class Source:
         self._classes: dict[str, Any] = {}
         self._overridden: list[str] = []
         self.task = ""
+        # The job's router_aux_loss_coef. It changes the loss, and not the configuration that is exported.
+        self.router_weight = router_weight
         # Whether the output layer may get only the labelled tokens. It holds for each model that is built.
         self.selects = False
         try:
@@ -136,6 +146,8 @@ class Source:
                 f"{file} has a quantization_config; a quantised model cannot be trained, so use the "
                 "original one"
             )
+        if router_weight and not hasattr(text_config(self.config), "router_aux_loss_coef"):
+            raise InputError(f"a {self.config.model_type} model has no router_aux_loss_coef; remove it")
 
     def _remote(self, auto_class: str) -> Any:
         """None unless the model has such a class of its own, and may run it."""
@@ -318,4 +330,7 @@ class Source:
         if kind.config_class is config.sub_configs.get("text_config") is not None:
             config = config.get_text_config()
         quirks.keep_weights_in_evaluation(config)
+        if self.router_weight is not None and hasattr(text := text_config(config), "output_router_logits"):
+            text.output_router_logits = self.router_weight > 0
+            text.router_aux_loss_coef = self.router_weight
         return kind._from_config(config, dtype=dtype, **self._kernels)
