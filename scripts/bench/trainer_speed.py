@@ -28,11 +28,13 @@ LEAST_SPEEDUP = 2
 MOST_MEMORY = 0.6
 RANK_FLAGS = ("--standalone", f"--nproc_per_node={RANKS}")
 # Runs a script. DeepSpeed would first spend minutes compiling collectives that only its inference uses.
-WITHOUT_COMPILING = """
-import deepspeed, runpy, sys
+# Its process now and then aborts while Python shuts down, so that part is skipped.
+ON_DEEPSPEED = """
+import deepspeed, os, runpy, sys
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
+os._exit(0)
 """
 
 
@@ -60,7 +62,7 @@ def launcher_of(engine: str) -> list[str]:
         "--no_python",
         python,
         "-c",
-        WITHOUT_COMPILING,
+        ON_DEEPSPEED,
     ]
 
 
