@@ -15,11 +15,14 @@ from support.jobs import Job
 WEIGHT = 0.3
 
 
+def built(folder, weight):
+    file = folder / "config.json"
+    return Source("no reason", str(file), file.read_text(), "", "", False, weight).construct("causal_lm")
+
+
 def loss_of(folder, weight, batch):
     """None if the model leaves the loss to the worker."""
-    file = folder / "config.json"
-    source = Source("no reason", str(file), file.read_text(), "", "", False, weight)
-    model = source.construct("causal_lm")
+    model = built(folder, weight)
     return Passes(model, "causal_lm", bool(weight)).run(False, positions=torch.arange(2), **batch).get("loss")
 
 
@@ -29,12 +32,14 @@ def test_a_job_adds_the_loss_and_exports_the_configuration_as_it_was(tmp_path):
     assert not json.loads((case.job.output / "config.json").read_text())["output_router_logits"]
 
 
-def test_a_model_of_images_and_text_adds_it_too():
+def test_a_model_of_images_and_text_adds_it_too(tmp_path):
     config = tiny.tiny_config("qwen3_vl_moe")
-    config.text_config.router_aux_loss_coef = WEIGHT
-    model = transformers.AutoModelForImageTextToText.from_config(config)
+    plain = transformers.AutoModelForImageTextToText.from_config(config)
+    config.save_pretrained(tmp_path)
+    model = built(tmp_path, WEIGHT)
+    model.load_state_dict(plain.state_dict())
     batch, _ = batch_of("causal_lm", rows_for("causal_lm", 3))
-    expected = model(**batch).loss + WEIGHT * model(**batch, output_router_logits=True).aux_loss
+    expected = plain(**batch).loss + WEIGHT * plain(**batch, output_router_logits=True).aux_loss
     outputs = Passes(model, "causal_lm", balances_routers=True).run(False, positions=torch.arange(2), **batch)
     torch.testing.assert_close(outputs["loss"], expected)
 

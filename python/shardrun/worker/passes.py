@@ -45,8 +45,7 @@ class Passes:
             self._text.use_cache = False
         predicts_words = task in ("causal_lm", "masked_lm", "seq2seq")
         self._head: Any = model.get_output_embeddings() if predicts_words else None
-        has_more_terms = balances_routers or _has_auxiliary_loss(self._text)
-        self.has_own_loss = task == "seq2seq" or (task == "causal_lm" and has_more_terms)
+        self.has_own_loss = task == "seq2seq" or (task == "causal_lm" and _has_auxiliary_loss(self._text))
 
     def inputs(
         self,

@@ -330,7 +330,8 @@ class Source:
         if kind.config_class is config.sub_configs.get("text_config") is not None:
             config = config.get_text_config()
         quirks.keep_weights_in_evaluation(config)
-        if self.router_weight is not None and hasattr(text := text_config(config), "output_router_logits"):
+        if self.router_weight is not None:
+            text = text_config(config)
             text.output_router_logits = self.router_weight > 0
             text.router_aux_loss_coef = self.router_weight
         return kind._from_config(config, dtype=dtype, **self._kernels)
